@@ -1,10 +1,11 @@
 """One task: where its records are, and how a record becomes an example."""
 
+import codecs
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, ValidationInfo, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, ValidationInfo, model_validator
 
 from polymoe.config.section import Section, beside_config
 
@@ -29,6 +30,23 @@ def _read_source(value: Any, info: ValidationInfo) -> Any:
     return path
 
 
+def _text_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"found {name!r}, which is no text encoding. Give one such as cp1252 or utf-16.") from None
+    # The same encoding, but a byte-order mark is skipped.
+    return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
+
+
+def _delimiter(text: str) -> str:
+    # Outside double quotes, YAML leaves \t as two characters.
+    text = text.replace("\\t", "\t")
+    if len(text) != 1 or text in '"\r\n':
+        raise ValueError(f"found {text!r}. Give the one character between cells, such as ';'.")
+    return text
+
+
 Source = Annotated[Path | HubSource, BeforeValidator(_read_source)]
 
 
@@ -39,9 +57,9 @@ class TaskConfig(Section):
     weight: PositiveFloat = 1.0
 
     format: Literal["jsonl", "json", "csv", "tsv", "parquet", "text"] | None = None
-    encoding: str = "utf-8-sig"
-    delimiter: str | None = Field(None, min_length=1, max_length=1)
-    columns: list[str] | None = None
+    encoding: Annotated[str, AfterValidator(_text_encoding)] = "utf-8-sig"
+    delimiter: Annotated[str, AfterValidator(_delimiter)] | None = None
+    columns: list[str] | None = Field(None, min_length=1)
 
     prompt: str | None = None
     response: str | None = None

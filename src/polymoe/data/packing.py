@@ -1,0 +1,123 @@
+"""A step's examples to microbatches with as little padding as possible."""
+
+from bisect import bisect_left, insort
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+
+from polymoe.data.mixture import Sample
+
+IGNORE = -100
+
+_Row = list[Sample]
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Tensors are int64 [rows, width]. Positions restart with each document, and with the trailing padding."""
+
+    input_ids: torch.Tensor
+    position_ids: torch.Tensor
+    # Already shifted: the token that each position must predict, or IGNORE.
+    labels: torch.Tensor
+    # Both -1 on padding.
+    task_ids: torch.Tensor
+    example_ids: torch.Tensor
+    num_tokens: int
+    num_targets: int
+
+    def to(self, device: torch.device | str) -> Self:
+        tensors = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+        return replace(self, **tensors)  # type: ignore[arg-type]
+
+
+def microbatches(samples: Sequence[Sample], *, seq_len: int, microbatch_tokens: int, pack: bool) -> list[Batch]:
+    """Each holds at most `microbatch_tokens` positions, unless one example alone is longer."""
+    ordered = _longest_first(samples)
+    if ordered and len(ordered[0].example) > seq_len:
+        raise ValueError(f"an example of {len(ordered[0].example)} tokens exceeds seq_len={seq_len}")
+    rows = _best_fit(ordered, min(seq_len, microbatch_tokens)) if pack else [[sample] for sample in ordered]
+    rows.sort(key=_length, reverse=True)
+
+    batches, start = [], 0
+    while start < len(rows):
+        group = rows[start : start + max(microbatch_tokens // _length(rows[start]), 1)]
+        batches.append(_collate(_levelled(group) if pack else group))
+        start += len(group)
+    return batches
+
+
+def _best_fit(longest_first: Sequence[Sample], width: int) -> list[_Row]:
+    """Puts each example in the fullest row that has room for it."""
+    rows: list[_Row] = []
+    rows_by_room: dict[int, list[_Row]] = {}
+    rooms: list[int] = []  # The keys of rows_by_room in order: at most `width` of them, however many rows there are.
+    for sample in longest_first:
+        length = len(sample.example)
+        index = bisect_left(rooms, length)
+        if index == len(rooms):
+            room = width
+            rows.append(row := [])
+        else:
+            room = rooms[index]
+            row = rows_by_room[room].pop()
+            if not rows_by_room[room]:
+                del rows_by_room[room], rooms[index]
+        row.append(sample)
+        if (room := room - length) > 0:
+            if room not in rows_by_room:
+                insort(rooms, room)
+            rows_by_room.setdefault(room, []).append(row)
+    return rows
+
+
+def _levelled(rows: list[_Row]) -> list[_Row]:
+    """Repacks into the narrowest rows that hold the same examples, so that a half-empty last row is not padded."""
+    samples = _longest_first([sample for row in rows for sample in row])
+    count = len(rows)
+    low, high = max(len(samples[0].example), -(-_length(samples) // count)), _length(rows[0])
+    while low < high:
+        width = (low + high) // 2
+        if len(narrower := _best_fit(samples, width)) <= count:
+            rows, high = narrower, width
+        else:
+            low = width + 1
+    return rows
+
+
+def _collate(rows: list[_Row]) -> Batch:
+    shape = len(rows), max(map(_length, rows))
+    input_ids, position_ids, labels, task_ids, example_ids = (
+        np.full(shape, padding, np.int64) for padding in (0, 0, IGNORE, -1, -1)
+    )
+    for index, row in enumerate(rows):
+        end = 0
+        for sample in row:
+            example = sample.example
+            start, end = end, end + len(example)
+            input_ids[index, start:end] = example.tokens
+            position_ids[index, start:end] = np.arange(len(example))
+            labels[index, start : end - 1] = np.where(example.is_target[1:], input_ids[index, start + 1 : end], IGNORE)
+            task_ids[index, start:end] = sample.task
+            example_ids[index, start:end] = sample.example_id
+        position_ids[index, end:] = np.arange(shape[1] - end)
+    return Batch(
+        input_ids=torch.from_numpy(input_ids),
+        position_ids=torch.from_numpy(position_ids),
+        labels=torch.from_numpy(labels),
+        task_ids=torch.from_numpy(task_ids),
+        example_ids=torch.from_numpy(example_ids),
+        num_tokens=sum(map(_length, rows)),
+        num_targets=int((labels != IGNORE).sum()),
+    )
+
+
+def _longest_first(samples: Sequence[Sample]) -> list[Sample]:
+    return sorted(samples, key=lambda sample: -len(sample.example))
+
+
+def _length(row: _Row) -> int:
+    return sum(len(sample.example) for sample in row)

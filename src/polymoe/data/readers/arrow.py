@@ -1,0 +1,86 @@
+"""Parquet files and hub data sets, which both arrive as Arrow batches."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from polymoe.config import HubSource
+from polymoe.data.records import Record, listing
+from polymoe.errors import UserError
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+_BATCH_ROWS = 256
+
+
+def read_parquet(path: Path) -> Iterator[Record]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        # Without a buffer size, a whole row group is read at once.
+        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            yield from _records(file.iter_batches(_BATCH_ROWS), str(path))
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise UserError(f"{path}: not a readable Parquet file ({_one_line(error)}). Export it again.") from None
+
+
+def load_hub(source: HubSource, key: str, splits: Sequence[str]) -> "Dataset":
+    """Loads the split that the source names, or else the first of `splits` that exists."""
+    import datasets
+
+    try:
+        loaded = datasets.load_dataset(source.hub, source.subset, split=source.split, revision=source.revision)
+    except Exception as error:  # The hub, the network and each file format raise types of their own.
+        raise UserError(
+            f"{key}: {source.hub!r} is neither a file nor a data set that loads from the hub ({_one_line(error)}). "
+            "Check the name, 'subset' and 'split', and your connection."
+        ) from None
+    if source.split is not None:
+        return loaded
+    for split in splits:
+        if split in loaded:
+            return loaded[split]
+    raise UserError(
+        f"{key}: {source.hub!r} has no split {' or '.join(map(repr, splits))}; found {listing(loaded)}. "
+        f"Name one: {{hub: {source.hub}, split: NAME}}."
+    )
+
+
+def read_hub(dataset: "Dataset", name: str) -> Iterator[Record]:
+    """Class labels become their names, since the number means nothing to a language model."""
+    import datasets
+
+    labels = {column: kind.names for column, kind in dataset.features.items() if isinstance(kind, datasets.ClassLabel)}
+    for record in _records(dataset.with_format("arrow").iter(_BATCH_ROWS), name):
+        for column, names in labels.items():
+            number = record.values[column]
+            record.values[column] = None if number is None or number < 0 else names[number]
+        yield record
+
+
+def hub_digest(dataset: "Dataset") -> str:
+    digest = hashlib.sha256(repr(dataset.features).encode())
+    for table in dataset.with_format("arrow").iter(16 * _BATCH_ROWS):
+        for batch in table.to_batches():
+            digest.update(batch.serialize())
+    return f"hub:{digest.hexdigest()}"
+
+
+def _records(batches: Iterable[Any], name: str) -> Iterator[Record]:
+    rows = (row for batch in batches for row in batch.to_pylist())
+    for number, row in enumerate(rows, 1):
+        yield Record(f"{name}, row {number}", {column: _without_nulls(value) for column, value in row.items()})
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each nested object the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__

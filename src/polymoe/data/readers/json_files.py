@@ -1,0 +1,120 @@
+"""JSON Lines and JSON arrays, one record at a time."""
+
+import json
+import re
+import reprlib
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from polymoe.data import records
+from polymoe.data.readers.text import TextFile, open_text
+from polymoe.data.records import Record, too_long
+from polymoe.errors import UserError
+
+_SPACE = re.compile(r"\s*")
+
+
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} appears twice")
+    return values
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_refuse_repeated_keys)
+
+
+def read_jsonl(path: Path, encoding: str) -> Iterator[Record]:
+    fix = "Each line holds one JSON object; for an array or indented objects, set 'format: json'."
+    with open_text(path, encoding) as file:
+        for number, line in file:
+            # Files that were joined end to end have a byte-order mark at each seam.
+            if text := line.removeprefix("\ufeff").strip():
+                place = f"{path}, line {number}"
+                try:
+                    value = _DECODER.decode(text)
+                except (ValueError, RecursionError) as error:
+                    raise UserError(f"{place}: {_not_json(error)} {fix}") from None
+                yield _record(place, value, fix)
+
+
+def read_json(path: Path, encoding: str) -> Iterator[Record]:
+    """An array of objects, or objects one after another, as in JSON Lines saved under a .json name."""
+    with open_text(path, encoding) as file:
+        cursor = _Cursor(file, path)
+        if not cursor.skip("["):
+            while not cursor.at_end():
+                yield cursor.record()
+            return
+        if not cursor.skip("]"):
+            yield cursor.record()
+            while cursor.skip(","):
+                yield cursor.record()
+            if not cursor.skip("]"):
+                raise cursor.unexpected("',' or ']'")
+        if not cursor.at_end():
+            raise cursor.unexpected("the end of the file")
+
+
+class _Cursor:
+    """A window on the file that reaches at least one whole record ahead."""
+
+    def __init__(self, file: TextFile, path: Path) -> None:
+        self._file, self._path = file, path
+        self._text, self._position, self._line, self._has_more = "", 0, 1, True
+
+    def at_end(self) -> bool:
+        while True:
+            if self._has_more and len(self._text) - self._position <= records.MAX_RECORD_CHARS:
+                more = self._file.read(records.MAX_RECORD_CHARS + 1)
+                self._text, self._position, self._has_more = self._text[self._position :] + more, 0, bool(more)
+            space = _SPACE.match(self._text, self._position)
+            if space is None or not space[0]:
+                return self._position == len(self._text)
+            self._advance(space.end())
+
+    def skip(self, mark: str) -> bool:
+        found = not self.at_end() and self._text[self._position] == mark
+        self._position += found
+        return found
+
+    def record(self) -> Record:
+        self.at_end()
+        place, limit = f"{self._path}, line {self._line}", self._position + records.MAX_RECORD_CHARS
+        try:
+            value, end = _DECODER.raw_decode(self._text, self._position)
+        except json.JSONDecodeError as error:
+            if error.pos >= limit or (error.msg.startswith("Unterminated") and len(self._text) > limit):
+                raise too_long(place) from None
+            self._advance(error.pos)
+            raise UserError(f"{self._path}, line {self._line}: {_not_json(error)} Repair the file there.") from None
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{place}: {_not_json(error)} Repair that record.") from None
+        if end > limit:
+            raise too_long(place)
+        self._advance(end)
+        return _record(place, value, "Each record is a JSON object of named columns.")
+
+    def unexpected(self, expected: str) -> UserError:
+        rest = self._text[self._position : self._position + 20]
+        found = repr(rest) if rest else "the end of the file"
+        return UserError(f"{self._path}, line {self._line}: found {found} where {expected} belongs. Repair the JSON.")
+
+    def _advance(self, position: int) -> None:
+        self._line += self._text.count("\n", self._position, position)
+        self._position = position
+
+
+def _record(place: str, value: Any, fix: str) -> Record:
+    if not isinstance(value, dict):
+        raise UserError(f"{place}: found {reprlib.repr(value)}, not an object. {fix}")
+    return Record(place, value)
+
+
+def _not_json(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
+        return f"not valid JSON ({error.msg.removesuffix(' at')}, near {near!r})."
+    return f"not valid JSON ({'nested too deeply' if isinstance(error, RecursionError) else error})."

@@ -1,0 +1,72 @@
+"""Picks the reader for a task's `train` or `eval` setting."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from polymoe.config import HubSource, TaskConfig
+from polymoe.data.readers.arrow import hub_digest, load_hub, read_hub, read_parquet
+from polymoe.data.readers.delimited import read_delimited
+from polymoe.data.readers.json_files import read_json, read_jsonl
+from polymoe.data.readers.text import read_documents
+from polymoe.data.records import Record
+from polymoe.data.store import file_digest
+from polymoe.errors import UserError, suggest
+
+_FORMATS = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".txt": "text",
+    ".md": "text",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    records: Callable[[], Iterator[Record]]
+    # Names the content and its format, never its location.
+    digest: Callable[[], str]
+
+
+def open_source(location: Path | HubSource, task: TaskConfig, key: str, wanted: Sequence[str]) -> Source:
+    """`key` is the setting, such as "tasks.math.eval". `wanted` are the columns by which a header row is known."""
+    if isinstance(location, HubSource):
+        dataset = load_hub(location, key, splits=["validation", "test"] if key.endswith(".eval") else ["train"])
+        name = f"{location.hub} ({dataset.split})"
+        return Source(name, lambda: read_hub(dataset, name), lambda: hub_digest(dataset))
+
+    _check_file(location, key)
+    file_format = task.format or _FORMATS.get(location.suffix.lower())
+    if file_format is None:
+        raise UserError(
+            f"{key}: cannot tell the format of {location} from its name. Unpack it if it is compressed, "
+            f"or set 'format' to one of {', '.join(dict.fromkeys(_FORMATS.values()))}."
+        )
+    readers: dict[str, Callable[[], Iterator[Record]]] = {
+        "jsonl": lambda: read_jsonl(location, task.encoding),
+        "json": lambda: read_json(location, task.encoding),
+        "csv": lambda: read_delimited(location, task, wanted, quoted=True),
+        "tsv": lambda: read_delimited(location, task, wanted, quoted=False),
+        "parquet": lambda: read_parquet(location),
+        "text": lambda: read_documents(location, task.encoding),
+    }
+    return Source(str(location), readers[file_format], lambda: f"{file_format}:{file_digest(location)}")
+
+
+def _check_file(path: Path, key: str) -> None:
+    try:
+        if path.is_file():
+            path.open("rb").close()
+            return
+        if path.exists():
+            raise UserError(f"{key}: {path} is a folder or a pipe. Give one regular file.")
+        hint = suggest(path.name, [other.name for other in path.parent.iterdir()]) if path.parent.is_dir() else ""
+    except OSError as error:
+        raise UserError(f"{key}: cannot read {path} ({error.strerror}). Check the path and its permissions.") from None
+    fix = hint if hint.startswith("Did you mean") else "Check the path, which is relative to the config file."
+    raise UserError(f"{key}: {path} does not exist. {fix}")

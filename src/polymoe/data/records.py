@@ -1,0 +1,52 @@
+"""What every reader yields, and how its columns are looked up."""
+
+import json
+import reprlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from polymoe.errors import UserError, suggest
+
+MAX_RECORD_CHARS = 8_000_000
+
+
+class Record(NamedTuple):
+    """`place` starts an error message, such as "train.csv, line 7"."""
+
+    place: str
+    values: dict[str, Any]
+
+    def cell(self, column: str) -> Any:
+        if column in self.values:
+            return self.values[column]
+        matches = [name for name in self.values if plain_name(name) == plain_name(column)]
+        if len(matches) > 1:
+            raise UserError(f"{self.place}: {column!r} could mean any of {listing(matches)}. Spell it as one of them.")
+        if not matches:
+            raise UserError(f"{self.place}: {missing_column(column, self.values)}")
+        return self.values[matches[0]]
+
+
+def plain_name(column: str) -> str:
+    return column.strip().casefold()
+
+
+def listing(names: Iterable[str], limit: int = 20) -> str:
+    shown = [reprlib.repr(name) for name in names]
+    return ", ".join(shown[:limit] + ["..."] * (len(shown) > limit)) or "nothing"
+
+
+def missing_column(column: str, found: Iterable[str]) -> str:
+    found = list(found)
+    hint = suggest(column, found)
+    fix = hint if hint.startswith("Did you mean") else "Use one of those in the task, or add the column."
+    return f"no column {column!r}; found {listing(found)}. {fix}"
+
+
+def too_long(place: str) -> UserError:
+    return UserError(f"{place}: a record is past the limit of {MAX_RECORD_CHARS:,} characters. Split it into several.")
+
+
+def as_json(value: Any) -> str:
+    """Dates and decimals, which Parquet can hold, become their usual text."""
+    return json.dumps(value, ensure_ascii=False, default=str)

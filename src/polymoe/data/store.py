@@ -1,0 +1,141 @@
+"""Tokenised examples on disk, and memory-mapped views of them."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+# Raise this whenever the files below, or the way a record becomes tokens, change.
+FORMAT_VERSION = 1
+
+# One row per example. A dropped record keeps a row of length 0, so that every view can count its own.
+_ROW = np.dtype(
+    [("start", "<i8"), ("group", "<u8"), ("length", "<i4"), ("targets", "<i4"), ("max_id", "<i4"), ("truncated", "?")]
+)
+_FILES: dict[str, np.dtype] = {"tokens.bin": np.dtype("<i4"), "is_target.bin": np.dtype("?"), "rows.bin": _ROW}
+_MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """`is_target[j]` says that `tokens[j]` is predicted from the tokens before it, so `is_target[0]` is False."""
+
+    tokens: np.ndarray
+    is_target: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+class Encoded(NamedTuple):
+    """An example to be stored, or None for a dropped record. Identical records, and their pieces, share a group."""
+
+    example: Example | None
+    group: int
+    truncated: bool = False
+
+
+class TokenStore:
+    """A sequence of examples whose tokens stay on disk."""
+
+    def __init__(self, tokens: np.ndarray, is_target: np.ndarray, rows: np.ndarray, digest: str) -> None:
+        self._tokens, self._is_target, self._rows, self._digest = tokens, is_target, rows, digest
+        self._kept = np.flatnonzero(rows["length"])
+        self.lengths: np.ndarray = rows["length"][self._kept]
+        self.num_tokens = int(self.lengths.sum(dtype=np.int64))
+        self.num_targets = int(rows["targets"].sum(dtype=np.int64))
+        self.num_truncated = int(rows["truncated"].sum())
+        self.num_dropped = len(rows) - len(self._kept)
+        self.max_token_id = int(rows["max_id"].max(initial=-1))
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def __getitem__(self, index: int) -> Example:
+        start = int(self._rows["start"][self._kept[index]])
+        span = slice(start, start + int(self.lengths[index]))
+        return Example(self._tokens[span].astype(np.int64), self._is_target[span].copy())
+
+    def __iter__(self) -> Iterator[Example]:
+        return (self[index] for index in range(len(self)))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the tokens and of which examples this view holds. Paths and times play no part."""
+        digest = hashlib.sha256(self._digest.encode() if len(self) else b"")
+        digest.update(self._rows["start"][self._kept].tobytes())
+        digest.update(self.lengths.tobytes())
+        return digest.hexdigest()
+
+    def head(self, count: int | None) -> Self:
+        """The first `count` examples; None means all."""
+        return self if count is None or count >= len(self) else self._view(slice(self._kept[count]))
+
+    def split(self, share: float, limit: int) -> tuple[Self, Self]:
+        """The rest, and `share` of the distinct records: at least one, at most `limit`, and never all."""
+        groups = self._rows["group"]
+        # Dropped records take part, so that the split does not move with seq_len, unless that empties a side.
+        for candidates in (groups, groups[self._kept]):
+            distinct = np.unique(candidates)
+            if share == 0 or len(distinct) < 2:
+                break
+            count = min(max(round(share * len(distinct)), 1), limit, len(distinct) - 1)
+            # Groups are content hashes, so the lowest ones are a sample from all over the file.
+            held = groups < distinct[count]
+            if 0 < held[self._kept].sum() < len(self):
+                return self._view(~held), self._view(held)
+        return self, self._view(slice(0))
+
+    def _view(self, rows: slice | np.ndarray) -> Self:
+        return type(self)(self._tokens, self._is_target, self._rows[rows], self._digest)
+
+
+def empty_store() -> TokenStore:
+    tokens, is_target, rows = (np.empty(0, dtype) for dtype in _FILES.values())
+    return TokenStore(tokens, is_target, rows, "")
+
+
+def write_store(folder: Path, items: Iterable[Encoded]) -> None:
+    tokens_path, is_target_path, rows_path = (folder / name for name in _FILES)
+    with tokens_path.open("wb") as tokens, is_target_path.open("wb") as is_target, rows_path.open("wb") as rows:
+        start = 0
+        for example, group, truncated in items:
+            row = (start, group, 0, 0, -1, False)
+            if example is not None:
+                row = (start, group, len(example), int(example.is_target.sum()), example.tokens.max(), truncated)
+                tokens.write(example.tokens.astype(_FILES["tokens.bin"]).tobytes())
+                is_target.write(example.is_target.tobytes())
+                start += len(example)
+            rows.write(np.array(row, _ROW).tobytes())
+    (folder / _MANIFEST).write_text(json.dumps(_manifest(folder)))
+
+
+def open_store(folder: Path) -> TokenStore | None:
+    """None if the folder is missing, damaged or of another version."""
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        if manifest != _manifest(folder):
+            return None
+    except (OSError, ValueError):
+        return None
+    tokens, is_target, rows = (_map(folder / name, dtype) for name, dtype in _FILES.items())
+    return TokenStore(tokens, is_target, rows, manifest["tokens.bin"] + manifest["is_target.bin"])
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _manifest(folder: Path) -> dict[str, int | str]:
+    return {"version": FORMAT_VERSION} | {name: file_digest(folder / name) for name in _FILES}
+
+
+def _map(path: Path, dtype: np.dtype) -> np.ndarray:
+    # An empty file cannot be mapped.
+    return np.asarray(np.memmap(path, dtype, mode="r")) if path.stat().st_size else np.empty(0, dtype)

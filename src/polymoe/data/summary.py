@@ -1,0 +1,68 @@
+"""What the model will see of each task, shown before training."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from polymoe.data.store import Example
+from polymoe.data.tasks import Task
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_OPEN, _CLOSE = "⟦", "⟧"
+_MAX_RUN_CHARS = 200
+_MAX_RUNS = 6
+
+
+def summarize(tasks: Sequence[Task], tokenizer: "PreTrainedTokenizerBase") -> RenderableType:
+    parts: list[RenderableType] = [
+        _table(tasks),
+        Text(f"One example of each task, with {_OPEN}targets{_CLOSE} marked:"),
+    ]
+    for task in tasks:
+        example = _marked((task.train or task.eval)[0], tokenizer)
+        parts.append(Text.assemble("\n", (_printable(task.name), "bold"), ": ", example))
+    return Group(*parts)
+
+
+def _table(tasks: Sequence[Task]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    table.add_column("Task", overflow="fold")
+    for title in ("Train\nexamples", "Eval\nexamples", "Target\ntokens", "Share of\ntargets", "Truncated", "Dropped"):
+        table.add_column(title, justify="right", overflow="fold")
+    # Weights share out examples, so a task with long answers gets more of the loss than its weight suggests.
+    rates = [task.weight * task.train.num_targets / max(len(task.train), 1) for task in tasks]
+    total = sum(rates)
+    for task, rate in zip(tasks, rates, strict=True):
+        table.add_row(
+            Text(_printable(task.name)),
+            f"{len(task.train):,}",
+            f"{len(task.eval):,}",
+            f"{(task.train or task.eval).num_targets:,}",
+            f"{rate / total:.1%}" if rate else "-",
+            f"{task.train.num_truncated + task.eval.num_truncated:,}",
+            f"{task.train.num_dropped + task.eval.num_dropped:,}",
+        )
+    return table
+
+
+def _marked(example: Example, tokenizer: "PreTrainedTokenizerBase") -> Text:
+    runs = []
+    for is_target, run in groupby(zip(example.tokens.tolist(), example.is_target, strict=True), lambda pair: pair[1]):
+        text = str(tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False))
+        if len(text) > _MAX_RUN_CHARS:
+            text = f"{text[: _MAX_RUN_CHARS // 2]} … {text[-_MAX_RUN_CHARS // 2 :]}"
+        runs.append(Text(f"{_OPEN}{_printable(text)}{_CLOSE}", "green") if is_target else Text(_printable(text)))
+    if len(runs) > _MAX_RUNS:
+        runs[_MAX_RUNS - 2 : -2] = [Text(" … ")]
+    return Text().join(runs)
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

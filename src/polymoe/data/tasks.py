@@ -1,0 +1,102 @@
+"""The `tasks:` section of a config to token stores."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from polymoe.config import TaskConfig
+from polymoe.data.cache import cached_store, tokenizer_digest
+from polymoe.data.drafts import Drafter
+from polymoe.data.encode import Encoder
+from polymoe.data.readers import open_source
+from polymoe.data.store import Encoded, TokenStore, empty_store
+from polymoe.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+MAX_HELD_OUT_RECORDS = 1000
+
+_CHECKED_RECORDS = 16
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    weight: float
+    train: TokenStore
+    eval: TokenStore
+
+
+def prepare_tasks(
+    tasks: Mapping[str, TaskConfig],
+    tokenizer: "PreTrainedTokenizerBase",
+    *,
+    seq_len: int,
+    cache: Path,
+    max_eval_examples: int | None = None,
+    eval_only: bool = False,
+) -> list[Task]:
+    """The tasks in the order given, so that a task's id is its index.
+
+    With `eval_only`, a task that has an eval source gets an empty `train`, and its train source is not opened.
+    """
+    # Every source is opened and sampled first, so that a mistake in the last task does not wait for the others.
+    jobs = {
+        (name, side): _Job(name, task, side, tokenizer, seq_len)
+        for name, task in tasks.items()
+        for side in (["train"] if task.eval is None else ["eval"] if eval_only else ["train", "eval"])
+    }
+    tokenizer_id = tokenizer_digest(tokenizer)
+    stores = {key: job.run(cache, tokenizer_id) for key, job in jobs.items()}
+
+    prepared = []
+    for name, task in tasks.items():
+        train = stores.get((name, "train"), empty_store())
+        if task.eval is None:
+            train, held_out = train.split(task.holdout, MAX_HELD_OUT_RECORDS)
+        else:
+            held_out = stores[name, "eval"]
+        prepared.append(Task(name, task.weight, train, held_out.head(max_eval_examples)))
+    return prepared
+
+
+class _Job:
+    """One source on its way to the cache. Creating it makes the cheap checks."""
+
+    def __init__(
+        self, name: str, task: TaskConfig, side: str, tokenizer: "PreTrainedTokenizerBase", seq_len: int
+    ) -> None:
+        self._task, self._key, self._seq_len = task, f"tasks.{name}.{side}", seq_len
+        self._drafter = Drafter(task, f"tasks.{name}")
+        self._encoder = Encoder(tokenizer, seq_len=seq_len, chat=task.chat, key=f"tasks.{name}")
+        self._source = open_source(getattr(task, side), task, self._key, self._drafter.columns)
+        drafts = [self._drafter.draft(record) for record in islice(self._source.records(), _CHECKED_RECORDS)]
+        if not drafts:
+            raise UserError(f"{self._key}: {self._source.name} holds no records. Add some, or remove the task.")
+        for draft in drafts:
+            self._encoder.check(draft)
+
+    def run(self, cache: Path, tokenizer_id: str) -> TokenStore:
+        content = self._source.digest()
+        settings = self._task.model_dump(mode="json", exclude={"train", "eval", "holdout", "weight"})
+        store = cached_store(cache, [content, settings, tokenizer_id, self._seq_len], lambda: self._encode(content))
+        if not len(store):
+            raise UserError(
+                f"{self._key}: none of the {store.num_dropped:,} records of {self._source.name} has a target in its "
+                f"first {self._seq_len} tokens. Raise train.seq_len if the prompts are longer than that; otherwise "
+                "check that the responses, texts or assistant turns are not empty."
+            )
+        return store
+
+    def _encode(self, content: str) -> Iterator[Encoded]:
+        logger.info("Tokenising %s", self._source.name)
+        yield from self._encoder.encode(map(self._drafter.draft, self._source.records()))
+        # Otherwise the new tokens would be cached under the old content's name.
+        if self._source.digest() != content:
+            raise UserError(f"{self._key}: {self._source.name} changed while it was read. Run again once it is whole.")

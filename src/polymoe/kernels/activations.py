@@ -1,0 +1,112 @@
+"""Activations, each with a derivative that needs only the pre-activation."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from polymoe.errors import UserError, suggest
+
+ActivationLike = str | Callable[[Tensor], Tensor]
+Pullback = Callable[[Tensor], Tensor]
+
+
+class Activation(Protocol):
+    """Both methods return a fresh tensor. The caller may overwrite it after using the pullback, which works once."""
+
+    def __call__(self, pre: Tensor) -> Tensor: ...
+
+    def with_pullback(self, pre: Tensor) -> tuple[Tensor, Pullback]: ...
+
+
+class Plain:
+    def __init__(self, function: Callable[[Tensor], Tensor], backward: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self.function, self.backward = function, backward
+
+    def __call__(self, pre: Tensor) -> Tensor:
+        return self.function(pre)
+
+    def with_pullback(self, pre: Tensor) -> tuple[Tensor, Pullback]:
+        return self.function(pre), lambda grad: self.backward(grad, pre)
+
+
+class Gated:
+    def __init__(self, inner: Plain) -> None:
+        self.inner = inner
+
+    def __call__(self, pre: Tensor) -> Tensor:
+        gate, up = pre.chunk(2, dim=-1)
+        opened = self.inner(gate)
+        return opened * up if opened.requires_grad else opened.mul_(up)
+
+    def with_pullback(self, pre: Tensor) -> tuple[Tensor, Pullback]:
+        gate, up = pre.chunk(2, dim=-1)
+        opened = self.inner(gate)
+        return opened * up, lambda grad: torch.cat([self.inner.backward(grad * up, gate), grad * opened], dim=-1)
+
+
+class SwiGLU(Gated):
+    """The exponential is most of the element-wise time, so value and derivative share one."""
+
+    def with_pullback(self, pre: Tensor) -> tuple[Tensor, Pullback]:
+        gate, up = pre.chunk(2, dim=-1)
+        # The gradient's two halves serve as scratch space first, which keeps more of the expert in cache.
+        grad_pre = torch.empty_like(pre)
+        grad_gate, grad_up = grad_pre.chunk(2, dim=-1)
+        sigmoid = torch.sigmoid(gate, out=grad_gate)
+        value = torch.mul(gate, sigmoid, out=grad_up) * up
+        torch.lerp(value, up, sigmoid, out=grad_gate)  # up * silu'(gate) = up * sigmoid + value * (1 - sigmoid)
+
+        def pullback(grad: Tensor) -> Tensor:
+            grad_gate.mul_(grad)
+            grad_up.mul_(grad)
+            return grad_pre
+
+        return value, pullback
+
+
+class Custom:
+    """Any deterministic row-wise function. Autograd finds its derivative when it is run again in backward."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        self.function = function
+
+    def __call__(self, pre: Tensor) -> Tensor:
+        # A copy, since the function may work in place or return a view.
+        return self.function(pre.clone())
+
+    def with_pullback(self, pre: Tensor) -> tuple[Tensor, Pullback]:
+        with torch.enable_grad():
+            leaf = pre.detach().requires_grad_()
+            value = self(leaf)
+        return value.detach(), lambda grad: torch.autograd.grad(value, leaf, grad)[0]
+
+
+_aten = torch.ops.aten
+_SILU = Plain(F.silu, _aten.silu_backward)
+_GELU = Plain(F.gelu, _aten.gelu_backward)
+_GELU_TANH = Plain(partial(F.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh"))
+_RELU = Plain(F.relu, lambda grad, pre: _aten.threshold_backward(grad, pre, 0))
+
+NAMED: dict[str, Activation] = {
+    "swiglu": SwiGLU(_SILU),
+    "geglu": Gated(_GELU),
+    "geglu_tanh": Gated(_GELU_TANH),
+    "reglu": Gated(_RELU),
+    "silu": _SILU,
+    "gelu": _GELU,
+    "gelu_tanh": _GELU_TANH,
+    "relu": _RELU,
+    "relu2": Plain(lambda pre: F.relu(pre).square(), lambda grad, pre: F.relu(pre).mul_(grad).mul_(2)),
+}
+
+
+def resolve_activation(activation: ActivationLike) -> Activation:
+    if not isinstance(activation, str):
+        return Custom(activation)
+    if activation not in NAMED:
+        raise UserError(f"Unknown activation {activation!r}. {suggest(activation, NAMED)}")
+    return NAMED[activation]

@@ -1,0 +1,124 @@
+"""The CPU backend: one expert at a time from gather to scatter, several experts at once."""
+
+from collections.abc import Callable
+from functools import cache
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from polymoe.kernels import memory
+from polymoe.kernels.lanes import plan_lanes, run_lanes
+from polymoe.kernels.rows import Call, Kept, Wanted, backward_rows, forward_rows
+
+# BLAS is up to ten times as slow when a result this narrow has its narrow side last.
+_NARROW = 32
+# Reading an expert's weights takes about as long as multiplying this many rows by them.
+_ROWS_PER_WEIGHT_READ = 16
+# Below this many multiply-adds in an average expert's first product, lanes only wait for the interpreter lock.
+_MIN_LANE_WORK = 1 << 22
+
+
+class _OneExpert:
+    def __init__(self, expert: int) -> None:
+        self.expert, self.span = expert, slice(expert, expert + 1)
+
+    def matmul(self, rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        matrix = _as(weight[self.expert], rows.dtype)
+        if out is not None and out.dtype == rows.dtype:
+            return torch.mm(rows, matrix, out=out)
+        return torch.mm(matrix.T, rows.T).T if matrix.shape[1] <= _NARROW else torch.mm(rows, matrix)
+
+    def add_matmul(self, total: Tensor, rows: Tensor, weight: Tensor) -> None:
+        total.addmm_(rows, _as(weight[self.expert], rows.dtype))
+
+    def outer(self, left: Tensor, right: Tensor, out: Tensor) -> None:
+        if right.shape[1] <= _NARROW:
+            out[self.expert] = torch.mm(right.T, left).T
+        elif out.dtype == left.dtype:
+            torch.mm(left.T, right, out=out[self.expert])
+        else:
+            out[self.expert] = torch.mm(left.T, right)
+
+    def select(self, bias: Tensor) -> Tensor:
+        return bias[self.expert]
+
+
+class _Work:
+    """A call's rows, cut up by expert in advance: every PyTorch call in a lane contends for the interpreter lock."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.dtype = _product_dtype(call.x_NH.dtype)
+        self.sum_dtype = torch.promote_types(self.dtype, torch.float32)
+        self.x_NH = call.x_NH.to(self.dtype)
+        choice_R = call.routing.choice_R
+        bounds = [0, *call.routing.ends_EG[:, -1].tolist(), len(choice_R)]
+        self.counts = [end - start for start, end in pairwise(bounds)]  # the last is of skipped choices
+        self.tokens = (choice_R // call.weight_NK.shape[1]).split(self.counts)
+        self.scales = call.weight_NK.reshape(-1, 1).index_select(0, choice_R).to(self.sum_dtype).split(self.counts)
+
+    def sum_over_experts(self, compute: Callable[[int], Tensor | None], shape: tuple[int, ...]) -> Tensor:
+        """Runs every expert that has rows, and sums their results by token."""
+        costs = {expert: count + _ROWS_PER_WEIGHT_READ for expert, count in enumerate(self.counts[:-1]) if count}
+        _, width, hidden = self.call.up.weight.shape
+        worth_lanes = sum(costs.values()) * width * hidden > _MIN_LANE_WORK * len(costs)
+        one_by_one, side_by_side = plan_lanes(costs) if worth_lanes else (list(costs), [])
+        total = memory.empty(shape, self.sum_dtype, self.x_NH.device).zero_()
+
+        def add(expert: int, rows: Tensor | None) -> None:
+            if rows is not None:
+                total.index_add_(0, self.tokens[expert], _as(rows, self.sum_dtype))
+
+        for expert in one_by_one:
+            add(expert, compute(expert))
+        if side_by_side:
+            run_lanes(side_by_side, compute, add)
+        return total.to(self.call.x_NH.dtype)
+
+
+def forward(call: Call, kept: Kept | None) -> Tensor:
+    work = _Work(call)
+    kept_rows = kept and kept.split(work.counts)
+
+    def compute(expert: int) -> Tensor:
+        x_RH = work.x_NH.index_select(0, work.tokens[expert])
+        return forward_rows(_OneExpert(expert), call, x_RH, work.scales[expert], kept_rows[expert] if kept_rows else None)
+
+    return work.sum_over_experts(compute, call.x_NH.shape)
+
+
+def backward(call: Call, kept: Kept, wanted: Wanted, grad_NH: Tensor) -> tuple[Tensor, Tensor]:
+    work = _Work(call)
+    kept_rows, grad_NH = kept.split(work.counts), grad_NH.to(work.dtype).contiguous()
+    grad_scale_R = call.weight_NK.new_zeros(call.weight_NK.numel())
+    grad_scales = grad_scale_R.split(work.counts)
+
+    def compute(expert: int) -> Tensor | None:
+        x_RH, grad_RH = (source.index_select(0, work.tokens[expert]) for source in (work.x_NH, grad_NH))
+        grad_x_RH, grad_scale = backward_rows(
+            _OneExpert(expert), call, wanted, x_RH, work.scales[expert], kept_rows[expert], grad_RH
+        )
+        if grad_scale is not None:
+            grad_scales[expert].copy_(grad_scale)
+        return grad_x_RH
+
+    if idle := [expert for expert, count in enumerate(work.counts[:-1]) if not count]:
+        for buffer in wanted.buffers.values():
+            buffer[idle] = 0
+    grad_x_NH = work.sum_over_experts(compute, call.x_NH.shape if wanted.x else (0,))
+    grad_weight = torch.empty_like(grad_scale_R).scatter_(0, call.routing.choice_R, grad_scale_R)
+    return grad_x_NH, grad_weight.view(call.weight_NK.shape)
+
+
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+@cache
+def _product_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Without matrix units for it, a 16-bit product is many times as slow as widening one expert at a time."""
+    capabilities = torch.cpu.get_capabilities()
+    if dtype == torch.bfloat16 and (capabilities.get("amx_bf16") or capabilities.get("avx512_bf16")):
+        return dtype
+    return torch.promote_types(dtype, torch.float32)

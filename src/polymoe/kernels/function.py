@@ -1,0 +1,112 @@
+"""Connects the backends that have their own backward to autograd and to `torch.compile`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from polymoe.kernels import cpu, grouped, memory
+from polymoe.kernels.activations import ActivationLike, resolve_activation
+from polymoe.kernels.context import GradientSink
+from polymoe.kernels.routing import Routing
+from polymoe.kernels.rows import Call, Kept, Wanted, kept_widths
+from polymoe.kernels.weights import WEIGHT_NAMES, unflatten
+
+BACKENDS = {"cpu": cpu, "grouped_mm": grouped}
+
+# x, routing weights, the two tensors of `Routing`, then the weights in the order of WEIGHT_NAMES.
+Inputs = Sequence[Tensor | None]
+_FIRST_WEIGHT = 4
+
+
+class Settings(NamedTuple):
+    backend: str
+    activation: ActivationLike
+    lora_scales: list[float]
+    keep: bool
+    sink: GradientSink | None = None
+
+
+def _call(inputs: Inputs, settings: Settings) -> Call:
+    x_NH, weight_NK, choice_R, ends_EG = (tensor for tensor in inputs[:_FIRST_WEIGHT] if tensor is not None)
+    up, down = unflatten(inputs[_FIRST_WEIGHT:], settings.lora_scales)
+    return Call(x_NH, weight_NK, Routing(choice_R, ends_EG), up, down, resolve_activation(settings.activation))
+
+
+def _forward(inputs: Inputs, settings: Settings) -> list[Tensor]:
+    """Returns the output, then what backward needs."""
+    call = _call(inputs, settings)
+    num_rows, x_NH = call.weight_NK.numel() if settings.keep else 0, call.x_NH
+    kept = Kept(*(memory.empty((num_rows, width), x_NH.dtype, x_NH.device) for width in kept_widths(call.up, call.down)))
+    with torch.autocast(x_NH.device.type, enabled=False):
+        return [BACKENDS[settings.backend].forward(call, kept if settings.keep else None), *kept]
+
+
+def _backward(grad_NH: Tensor, inputs: Inputs, kept: Sequence[Tensor], needed: list[bool], settings: Settings) -> list[Tensor]:
+    """Returns the gradients of the needed inputs, in order."""
+    weights = zip(WEIGHT_NAMES, inputs[_FIRST_WEIGHT:], needed[_FIRST_WEIGHT:], strict=True)
+    buffers = {name: memory.gradient_buffer(weight) for name, weight, need in weights if need and weight is not None}
+    wanted = Wanted(needed[0], needed[1], {name: torch.atleast_3d(out) for name, out in buffers.items()}, settings.sink)
+    with torch.autocast(grad_NH.device.type, enabled=False):
+        row_gradients = BACKENDS[settings.backend].backward(_call(inputs, settings), Kept(*kept), wanted, grad_NH)
+    return [gradient for gradient, need in zip(row_gradients, needed, strict=False) if need] + list(buffers.values())
+
+
+# The compiler sees each pass as one opaque operator: the row counts inside depend on the data.
+@torch.library.custom_op("polymoe::experts_forward", mutates_args=())
+def _forward_operator(
+    inputs: list[Tensor | None], backend: str, activation: str, lora_scales: list[float], keep: bool
+) -> list[Tensor]:
+    return _forward(inputs, Settings(backend, activation, lora_scales, keep))
+
+
+@_forward_operator.register_fake
+def _(inputs: list[Tensor | None], backend: str, activation: str, lora_scales: list[float], keep: bool) -> list[Tensor]:
+    call = _call(inputs, Settings(backend, activation, lora_scales, keep))
+    num_rows = call.weight_NK.numel() if keep else 0
+    kept = [call.x_NH.new_empty(num_rows, width) for width in kept_widths(call.up, call.down)]
+    return [call.x_NH.new_empty(call.x_NH.shape), *kept]
+
+
+@torch.library.custom_op("polymoe::experts_backward", mutates_args=())
+def _backward_operator(
+    grad: Tensor,
+    inputs: list[Tensor | None],
+    kept: list[Tensor],
+    needed: list[bool],
+    backend: str,
+    activation: str,
+    lora_scales: list[float],
+) -> list[Tensor]:
+    return _backward(grad, inputs, kept, needed, Settings(backend, activation, lora_scales, True))
+
+
+@_backward_operator.register_fake
+def _(grad: Tensor, inputs: list[Tensor | None], kept: list[Tensor], needed: list[bool], *_: Any) -> list[Tensor]:
+    tensors = [tensor for tensor, need in zip(inputs, needed, strict=True) if need and tensor is not None]
+    return [t.new_empty(t.mT.shape).mT if memory.is_transposed(t) else t.new_empty(t.shape) for t in tensors]
+
+
+class ExpertsFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, settings: Settings, *inputs: Tensor | None) -> Tensor:
+        ctx.settings, ctx.compiled = settings, torch.compiler.is_compiling()
+        if ctx.compiled:
+            y_NH, *kept = _forward_operator(list(inputs), *settings[:4])
+        else:
+            y_NH, *kept = _forward(inputs, settings)
+        ctx.save_for_backward(*inputs, *kept)
+        return y_NH
+
+    @staticmethod
+    def backward(ctx: Any, grad_NH: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError('This backend has no second derivatives. Use backend="reference".')
+        needed, saved = list(ctx.needs_input_grad[1:]), list(ctx.saved_tensors)
+        inputs, kept = saved[: len(needed)], saved[len(needed) :]
+        if ctx.compiled:
+            gradients = _backward_operator(grad_NH, inputs, kept, needed, *ctx.settings[:3])
+        else:
+            gradients = _backward(grad_NH, inputs, kept, needed, ctx.settings)
+        return None, *[gradients.pop(0) if need else None for need in needed]

@@ -1,0 +1,68 @@
+"""The backend on PyTorch's grouped matmul: all experts in each product. It also runs on a CPU, where it is tested."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from polymoe.kernels.rows import Call, Kept, Wanted, backward_rows, forward_rows
+
+_ALIGNMENT_BYTES = 16
+
+
+def _aligned(matrix: Tensor, padded_dims: int) -> Tensor:
+    """Pads the last dimensions with zeros to the multiple that grouped matmul needs. Usual sizes pass untouched."""
+    multiple = _ALIGNMENT_BYTES // matrix.itemsize
+    padding = [amount for size in reversed(matrix.shape[-padded_dims:]) for amount in (0, -size % multiple)]
+    if any(padding):
+        return F.pad(matrix, padding).contiguous()
+    is_dense = matrix.is_contiguous() or (padded_dims == 2 and matrix.mT.is_contiguous())
+    if is_dense and matrix.data_ptr() % _ALIGNMENT_BYTES == 0:
+        return matrix
+    return matrix.clone(memory_format=torch.contiguous_format)
+
+
+class _AllExperts:
+    def __init__(self, call: Call) -> None:
+        self.choice_R = call.routing.choice_R
+        self.ends_E = call.routing.ends_EG[:, -1].int()
+        self.span = slice(0, len(self.ends_E))
+        self.shape_NK = call.weight_NK.shape
+        self.token_R = self.choice_R // self.shape_NK[1]
+        self.scale_R1 = call.weight_NK.flatten()[self.choice_R, None]
+        self.row_R = torch.arange(len(self.choice_R), device=self.choice_R.device)
+
+    def matmul(self, rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+        return F.grouped_mm(_aligned(rows, 1), _aligned(weight, 2), offs=self.ends_E)[:, : weight.shape[2]]
+
+    def add_matmul(self, total: Tensor, rows: Tensor, weight: Tensor) -> None:
+        total += self.matmul(rows, weight)
+
+    def outer(self, left: Tensor, right: Tensor, out: Tensor) -> None:
+        product = F.grouped_mm(_aligned(left, 1).T, _aligned(right, 1), offs=self.ends_E)
+        has_rows_E = self.ends_E.diff(prepend=self.ends_E.new_zeros(1)) > 0
+        torch.where(has_rows_E[:, None, None], product[:, : out.shape[1], : out.shape[2]], out.new_zeros(()), out=out)
+
+    def select(self, bias: Tensor) -> Tensor:
+        return bias[torch.searchsorted(self.ends_E[:-1], self.row_R, right=True)]
+
+    def by_token(self, rows: Tensor) -> Tensor:
+        """[R, width] to [N, K, width]. Grouped matmul leaves the rows of skipped choices unwritten."""
+        rows.masked_fill_((self.row_R >= self.ends_E[-1])[:, None], 0)
+        row_of_choice = torch.empty_like(self.row_R).scatter_(0, self.choice_R, self.row_R)
+        return rows[row_of_choice].unflatten(0, self.shape_NK)
+
+
+def forward(call: Call, kept: Kept | None) -> Tensor:
+    products = _AllExperts(call)
+    y_RH = forward_rows(products, call, call.x_NH[products.token_R], products.scale_R1, kept)
+    return products.by_token(y_RH).sum(dim=1)
+
+
+def backward(call: Call, kept: Kept, wanted: Wanted, grad_NH: Tensor) -> tuple[Tensor, Tensor]:
+    products = _AllExperts(call)
+    x_RH, grad_RH = call.x_NH[products.token_R], grad_NH[products.token_R]
+    grad_x_RH, grad_scale_R = backward_rows(products, call, wanted, x_RH, products.scale_R1, kept, grad_RH)
+    grad_x_NH = call.x_NH.new_empty(0) if grad_x_RH is None else products.by_token(grad_x_RH).sum(dim=1)
+    if grad_scale_R is None:
+        return grad_x_NH, call.weight_NK.new_zeros(products.shape_NK)
+    return grad_x_NH, products.by_token(grad_scale_R[:, None])[..., 0].to(call.weight_NK.dtype)

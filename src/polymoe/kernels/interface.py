@@ -1,0 +1,123 @@
+"""`polymoe.experts`: checks a call, settles its dtype and picks its backend."""
+
+import torch
+from torch import Tensor
+
+from polymoe.errors import UserError, suggest
+from polymoe.kernels.activations import Activation, ActivationLike, Gated, resolve_activation
+from polymoe.kernels.checks import check_shapes
+from polymoe.kernels.context import RowContext
+from polymoe.kernels.function import BACKENDS, ExpertsFunction, Settings
+from polymoe.kernels.reference import reference_experts
+from polymoe.kernels.routing import sort_rows
+from polymoe.kernels.weights import LoraFactors, Projection, flatten, unflatten
+
+
+def experts(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    expert_index: Tensor,
+    expert_weight: Tensor,
+    backend: str = "auto",
+    *,
+    activation: ActivationLike = "swiglu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    gate_up_lora: LoraFactors | None = None,
+    down_lora: LoraFactors | None = None,
+    context: RowContext | None = None,
+) -> Tensor:
+    """Runs each token through its chosen experts and returns their weighted sum, with the shape and dtype of `x`.
+
+    Args:
+        x: [N, H].
+        gate_up: [E, 2I, H], gate first; [E, I, H] for an activation without a gate. Transposed views are not copied.
+        down: [E, H, I].
+        expert_index: [N, K]. An id outside 0..E-1 is a choice that is skipped.
+        expert_weight: [N, K], of any floating dtype.
+        backend: "auto", "cpu", "grouped_mm" or "reference".
+        activation: "swiglu", "geglu", "geglu_tanh" or "reglu" (gated); "silu", "gelu", "gelu_tanh", "relu" or
+            "relu2" (plain); or any deterministic function of rows, from the first projection's width to I.
+        gate_up_bias, down_bias: [E, out].
+        gate_up_lora, down_lora: `(a, b, scale)` with a [E, rank, in] and b [E, out, rank]. They stay factored.
+        context: internal; see docs/architecture.md.
+    """
+    up_side = Projection("gate_up", gate_up, gate_up_bias, gate_up_lora)
+    down_side = Projection("down", down, down_bias, down_lora)
+    # The compiler's operators carry only tensors and plain values; anything else runs outside its graph.
+    traceable = isinstance(activation, str) and (context is None or context.sink is None)
+    run = _run if traceable or not torch.compiler.is_compiling() else torch.compiler.disable(_run)
+    return run(x, expert_index, expert_weight, up_side, down_side, backend, activation, context or RowContext())
+
+
+def _run(
+    x_NH: Tensor,
+    expert_NK: Tensor,
+    weight_NK: Tensor,
+    up: Projection,
+    down: Projection,
+    backend: str,
+    activation: ActivationLike,
+    context: RowContext,
+) -> Tensor:
+    check_shapes(x_NH, expert_NK, weight_NK, up, down)
+    dtype = _compute_dtype(x_NH, up, down)
+    function = resolve_activation(activation)
+    learns = _check_activation(function, isinstance(activation, str), up, down, dtype)
+    backend = _choose_backend(backend, x_NH, dtype)
+    weights, lora_scales = flatten(up, down)
+    weights = [None if weight is None else weight.to(dtype) for weight in weights]
+
+    # Only autograd can reach an activation's own parameters, and grouped matmul refuses empty operands.
+    if backend == "reference" or learns or (backend == "grouped_mm" and weight_NK.numel() == 0):
+        if context.sink is not None and weight_NK.numel():
+            raise UserError("A gradient sink needs the 'cpu' or 'grouped_mm' backend and a parameter-free activation.")
+        if context.groups is not None:
+            expert_NK = expert_NK.masked_fill(context.groups[:, None] < 0, -1)
+        y_NH = reference_experts(x_NH.to(dtype), expert_NK, weight_NK, *unflatten(weights, lora_scales), function)
+        return y_NH.to(x_NH.dtype)
+
+    routing = sort_rows(expert_NK, len(up.weight), context.groups, context.num_groups)
+    inputs = [x_NH.to(dtype), weight_NK, *routing, *weights]
+    keep = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
+    return ExpertsFunction.apply(Settings(backend, activation, lora_scales, keep, context.sink), *inputs).to(x_NH.dtype)
+
+
+def _compute_dtype(x_NH: Tensor, up: Projection, down: Projection) -> torch.dtype:
+    device = x_NH.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and x_NH.dtype != torch.float64:
+        return torch.get_autocast_dtype(device)
+    if not (x_NH.is_floating_point() and x_NH.dtype == up.weight.dtype == down.weight.dtype):
+        found = f"x is {x_NH.dtype}, gate_up {up.weight.dtype} and down {down.weight.dtype}"
+        raise UserError(f"{found}. Give them one floating dtype, or use autocast.")
+    return x_NH.dtype
+
+
+def _check_activation(function: Activation, named: bool, up: Projection, down: Projection, dtype: torch.dtype) -> bool:
+    """Checks the widths on both sides of the activation, and returns whether it has parameters to train."""
+    width, learns = up.weight.shape[1], False
+    if named:
+        fits = width == down.weight.shape[2] * (2 if isinstance(function, Gated) else 1)
+    else:
+        sample = function(up.weight.new_zeros(1, width, dtype=dtype))
+        fits, learns = sample.shape[1] == down.weight.shape[2], sample.requires_grad
+    if not fits:
+        raise UserError(
+            f"gate_up gives {width} features and down takes {down.weight.shape[2]}, which the activation does not "
+            "connect. A gated activation halves the width; a plain one, such as 'gelu', keeps it."
+        )
+    return learns
+
+
+def _choose_backend(backend: str, x_NH: Tensor, dtype: torch.dtype) -> str:
+    device = x_NH.device
+    if backend == "auto":
+        if device.type == "cuda" and dtype != torch.float64 and torch.cuda.get_device_capability(device) >= (8, 0):
+            return "grouped_mm"
+        return "cpu" if device.type == "cpu" else "reference"
+    if backend != "reference" and backend not in BACKENDS:
+        raise UserError(f"Unknown backend {backend!r}. {suggest(backend, ['auto', 'reference', *BACKENDS])}")
+    if backend == "cpu" and device.type != "cpu":
+        raise UserError(f"The 'cpu' backend was given tensors on {device}. Use backend='auto'.")
+    return backend

@@ -1,7 +1,7 @@
 """A step's examples to microbatches with as little padding as possible."""
 
 from bisect import bisect_left, insort
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -39,7 +39,7 @@ def microbatches(samples: Sequence[Sample], *, seq_len: int, microbatch_tokens: 
     ordered = _longest_first(samples)
     if ordered and len(ordered[0].example) > seq_len:
         raise ValueError(f"an example of {len(ordered[0].example)} tokens exceeds seq_len={seq_len}")
-    rows = _best_fit(ordered, min(seq_len, microbatch_tokens)) if pack else [[sample] for sample in ordered]
+    rows = _fewest_rows(ordered, min(seq_len, microbatch_tokens)) if pack else [[sample] for sample in ordered]
     rows.sort(key=_length, reverse=True)
 
     batches, start = [], 0
@@ -48,6 +48,49 @@ def microbatches(samples: Sequence[Sample], *, seq_len: int, microbatch_tokens: 
         batches.append(_collate(_levelled(group) if pack else group))
         start += len(group)
     return batches
+
+
+def _fewest_rows(longest_first: Sequence[Sample], width: int) -> list[_Row]:
+    """Best fit often spills a few examples into one more row, which then costs a whole microbatch."""
+    rows = _best_fit(longest_first, width)
+    if (len(rows) - 1) * width < _length(longest_first):
+        return rows
+    return min(rows, _fullest_fit(longest_first, width), key=len)
+
+
+def _fullest_fit(longest_first: Sequence[Sample], width: int) -> list[_Row]:
+    """Starts each row with the longest example left, and completes it with the subset that fills it best."""
+    by_length: dict[int, list[Sample]] = {}
+    for sample in longest_first:
+        by_length.setdefault(len(sample.example), []).append(sample)
+
+    def take(length: int) -> Sample:
+        return by_length[length].pop() if len(by_length[length]) > 1 else by_length.pop(length)[0]
+
+    rows = []
+    while by_length:
+        row = [take(next(iter(by_length)))]
+        room = max(width - _length(row), 0)
+        # No more of a length than could fit, so a row's work is bounded by `width`, not by the number of examples.
+        lengths = (length for length, left in by_length.items() for _ in range(min(len(left), room // length)))
+        rows.append(row + [take(length) for length in _best_subset(lengths, room)])
+    return rows
+
+
+def _best_subset(lengths: Iterable[int], room: int) -> list[int]:
+    """Those of `lengths` with the greatest sum up to `room`, favouring the earlier ones."""
+    sums, tried = 1, []  # Bit n of `sums` says that some of the lengths tried add up to n.
+    for length in lengths:
+        tried.append((length, sums))
+        sums = (sums | sums << length) & ((2 << room) - 1)
+        if sums >> room:
+            break
+    total, chosen = sums.bit_length() - 1, []
+    for length, sums_without in reversed(tried):
+        if not sums_without >> total & 1:
+            chosen.append(length)
+            total -= length
+    return chosen
 
 
 def _best_fit(longest_first: Sequence[Sample], width: int) -> list[_Row]:
@@ -119,5 +162,5 @@ def _longest_first(samples: Sequence[Sample]) -> list[Sample]:
     return sorted(samples, key=lambda sample: -len(sample.example))
 
 
-def _length(row: _Row) -> int:
+def _length(row: Sequence[Sample]) -> int:
     return sum(len(sample.example) for sample in row)

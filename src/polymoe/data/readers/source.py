@@ -23,6 +23,7 @@ _FORMATS = {
     ".txt": "text",
     ".md": "text",
 }
+_MISSING_FIX = "Check the path, which is relative to the config file; for a hub data set, write {hub: NAME}."
 
 
 @dataclass(frozen=True)
@@ -68,5 +69,5 @@ def _check_file(path: Path, key: str) -> None:
         hint = suggest(path.name, [other.name for other in path.parent.iterdir()]) if path.parent.is_dir() else ""
     except OSError as error:
         raise UserError(f"{key}: cannot read {path} ({error.strerror}). Check the path and its permissions.") from None
-    fix = hint if hint.startswith("Did you mean") else "Check the path, which is relative to the config file."
+    fix = hint if hint.startswith("Did you mean") else _MISSING_FIX
     raise UserError(f"{key}: {path} does not exist. {fix}")

@@ -1,0 +1,71 @@
+import json
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
+
+from polymoe.config import TaskConfig
+from polymoe.data import prepare_tasks
+
+CHATML = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</t>\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+PAIR = {"prompt": "{q}", "response": "{a}"}
+
+
+def byte_tokenizer(chat_template=None, bos=False):
+    """One token per byte. EOS is token 0, which is also what batches are padded with."""
+    special = ["<eos>", "<bos>", "<s>", "</t>", "<call>"]
+    vocab = special + sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(vocab)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(special)
+    if bos:
+        backend.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", 1)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<eos>", pad_token="<eos>", chat_template=chat_template
+    )
+
+
+TOKENIZER = byte_tokenizer()
+
+
+def jsonl(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def marked(store):
+    """Each example as text, with its targets in «»."""
+    texts = []
+    for example in store:
+        text, start, flags = "", 0, example.is_target.tolist()
+        for end in range(1, len(flags) + 1):
+            if end == len(flags) or flags[end] != flags[start]:
+                run = TOKENIZER.decode(example.tokens[start:end].tolist())
+                text, start = text + (f"«{run}»" if flags[start] else run), end
+        texts.append(text)
+    return texts
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    """Prepares one task, named t. Nothing is held out unless asked."""
+
+    def prepare(train, *, tokenizer=TOKENIZER, seq_len=512, max_eval_examples=None, eval_only=False, **settings):
+        tasks = {"t": TaskConfig(train=train, **{"holdout": 0} | settings)}
+        options = {"seq_len": seq_len, "max_eval_examples": max_eval_examples, "eval_only": eval_only}
+        return prepare_tasks(tasks, tokenizer, cache=tmp_path / "cache", **options)[0]
+
+    return prepare

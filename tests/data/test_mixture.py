@@ -1,0 +1,86 @@
+import json
+from collections import Counter
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from polymoe.config import TaskConfig
+from polymoe.data import Mixture, prepare_tasks
+from polymoe.errors import UserError
+from tests.data.conftest import TOKENIZER, marked
+
+
+@pytest.fixture(scope="module")
+def tasks(tmp_path_factory):
+    folder, config = tmp_path_factory.mktemp("mixture"), {}
+    for name, count, weight in [("a", 12, 1), ("b", 5, 3)]:
+        (folder / f"{name}.txt").write_text("\n\n".join(name * length for length in range(1, count + 1)))
+        config[name] = TaskConfig(train=folder / f"{name}.txt", weight=weight, holdout=0)
+    return prepare_tasks(config, TOKENIZER, seq_len=16, cache=folder)
+
+
+def ids(mixture, steps):
+    return [[(sample.task, sample.example_id) for sample in mixture.next_step()] for _ in range(steps)]
+
+
+def stream(tasks, seed, count):
+    return [step[0] for step in ids(Mixture(tasks, seed=seed, tokens_per_step=1), count)]
+
+
+def test_tasks_are_drawn_by_weight(tasks):
+    assert Counter(task for task, _ in stream(tasks, 0, 4000))[1] / 4000 == pytest.approx(0.75, abs=0.02)
+
+
+def test_each_epoch_is_a_fresh_permutation(tasks):
+    mixture = Mixture(tasks[:1], seed=0, tokens_per_step=1)
+    epochs = [tuple(step[0][1] for step in ids(mixture, 12)) for _ in range(3)]
+    assert [sorted(epoch) for epoch in epochs] == [list(range(12))] * 3
+    assert len(set(epochs)) == 3
+    ids(mixture, 3)
+    assert mixture.epochs() == {"a": 3.25}
+
+
+def test_the_seed_alone_decides_the_stream(tasks):
+    assert stream(tasks, 1, 50) == stream(tasks, 1, 50) != stream(tasks, 2, 50)
+
+
+@given(st.integers(0, 2**63 - 1), st.integers(1, 60))
+def test_steps_cut_one_stream_as_late_as_the_budget_allows(tasks, seed, budget):
+    mixture = Mixture(tasks, seed=seed, tokens_per_step=budget)
+    steps = [mixture.next_step() for _ in range(6)]
+    samples = [sample for step in steps for sample in step]
+    assert [(sample.task, sample.example_id) for sample in samples] == stream(tasks, seed, len(samples))
+    assert marked(s.example for s in samples) == marked(tasks[s.task].train[s.example_id] for s in samples)
+    for step, following in pairwise(steps):
+        tokens = sum(len(sample.example) for sample in step)
+        assert tokens <= budget or len(step) == 1
+        assert tokens + len(following[0].example) > budget
+
+
+@pytest.mark.parametrize(("task_count", "budget"), [(1, 1), (2, 30), (2, 300)])
+def test_resume_at_any_step_continues_the_stream(tasks, task_count, budget):
+    """With one example a step, the stops fall inside epoch 2 and on both its edges."""
+    expected = ids(Mixture(tasks[:task_count], seed=3, tokens_per_step=budget), 34)
+    running = Mixture(tasks[:task_count], seed=3, tokens_per_step=budget)
+    for stop in range(30):
+        resumed = Mixture(tasks[:task_count], seed=3, tokens_per_step=budget)
+        resumed.load_state_dict(json.loads(json.dumps(running.state_dict())))
+        assert resumed.epochs() == running.epochs()
+        assert ids(resumed, 4) == expected[stop : stop + 4]
+        running.next_step()
+
+
+def test_resume_does_not_replay_the_steps_taken(tasks):
+    mixture = Mixture(tasks[:1], seed=0, tokens_per_step=1)
+    mixture.load_state_dict({"version": 1, "taken": {"a": 12 * 10**12}})
+    assert sorted(step[0][1] for step in ids(mixture, 12)) == list(range(12))
+
+
+def test_a_foreign_state_is_refused(tasks):
+    mixture = Mixture(tasks, seed=0, tokens_per_step=1)
+    with pytest.raises(UserError, match=r"saved with \['a'\]"):
+        mixture.load_state_dict({"version": 1, "taken": {"a": 1}})
+    with pytest.raises(UserError, match="version 2"):
+        mixture.load_state_dict({"version": 2})

@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from polymoe.data import Example, Sample, microbatches
+from tests.data.conftest import PAIR, TOKENIZER
+
+
+def samples_of(lengths):
+    rng = np.random.default_rng(0)
+    return [
+        Sample(index % 3, index, Example(rng.integers(0, 9, length), np.r_[False, rng.random(length - 1) < 0.7]))
+        for index, length in enumerate(lengths)
+    ]
+
+
+def shapes(lengths, **options):
+    return [tuple(batch.input_ids.shape) for batch in microbatches(samples_of(lengths), **options)]
+
+
+def test_no_label_crosses_the_edge_of_a_document():
+    samples = [
+        Sample(0, 7, Example(np.array([1, 2, 3, 9]), np.array([False, True, True, True]))),
+        Sample(1, 8, Example(np.array([4, 5]), np.array([False, True]))),
+        Sample(2, 9, Example(np.array([6, 7, 8, 9, 6]), np.array([False, False, True, True, False]))),
+    ]
+    (batch,) = microbatches(samples, seq_len=6, microbatch_tokens=12, pack=True)
+    assert batch.input_ids.tolist() == [[1, 2, 3, 9, 4, 5], [6, 7, 8, 9, 6, 0]]
+    assert batch.labels.tolist() == [[2, 3, 9, -100, 5, -100], [-100, 8, 9, -100, -100, -100]]
+    assert batch.position_ids.tolist() == [[0, 1, 2, 3, 0, 1], [0, 1, 2, 3, 4, 0]]
+    assert batch.task_ids.tolist() == [[0, 0, 0, 0, 1, 1], [2, 2, 2, 2, 2, -1]]
+    assert batch.example_ids.tolist() == [[7, 7, 7, 7, 8, 8], [9, 9, 9, 9, 9, -1]]
+    assert (batch.num_tokens, batch.num_targets) == (11, 6)
+    moved = batch.to("meta")
+    assert (moved.input_ids.is_meta, moved.example_ids.is_meta, moved.num_targets) == (True, True, 6)
+
+
+def test_eos_is_a_target_although_padding_is_the_same_token(write, prepare):
+    store = prepare(write("a.csv", "q,a\nlong,x\nq,x\n"), **PAIR).train
+    samples = [Sample(0, index, example) for index, example in enumerate(store)]
+    (batch,) = microbatches(samples, seq_len=8, microbatch_tokens=16, pack=False)
+    assert TOKENIZER.eos_token_id == 0
+    assert batch.input_ids[1, 2:].tolist() == [0, 0, 0, 0]
+    assert batch.labels[1].tolist() == [TOKENIZER.convert_tokens_to_ids("x"), 0, -100, -100, -100, -100]
+
+
+@given(st.lists(st.integers(2, 24), max_size=40), st.integers(1, 100), st.booleans())
+def test_every_example_arrives_whole_and_once(lengths, microbatch_tokens, pack):
+    samples = samples_of(lengths)
+    batches = microbatches(samples, seq_len=24, microbatch_tokens=microbatch_tokens, pack=pack)
+    seen = []
+    for batch in batches:
+        present = set(batch.example_ids.flatten().tolist()) - {-1}
+        assert batch.input_ids.shape[1] <= 24
+        assert batch.input_ids.numel() <= microbatch_tokens or len(present) == 1
+        assert pack or len(present) == len(batch.input_ids)
+        assert (batch.task_ids[:, -1] >= 0).any()
+        assert (batch.labels[batch.task_ids < 0] == -100).all()
+        assert batch.num_tokens == sum(lengths[index] for index in present)
+        assert batch.num_targets == sum(samples[index].example.is_target.sum() for index in present)
+        for index in present:
+            example, here = samples[index].example, batch.example_ids == index
+            labels = np.where(example.is_target, example.tokens, -100).tolist()
+            assert batch.input_ids[here].tolist() == example.tokens.tolist()
+            assert batch.labels[here].tolist() == [*labels[1:], -100]
+            assert batch.position_ids[here].tolist() == list(range(len(example)))
+            assert batch.task_ids[here].unique().tolist() == [index % 3]
+        seen += present
+    assert sorted(seen) == list(range(len(lengths)))
+
+
+def test_a_half_empty_row_is_levelled_rather_than_padded():
+    assert shapes([10] * 12, seq_len=100, microbatch_tokens=200, pack=True) == [(2, 60)]
+
+
+def test_rows_are_filled_exactly_where_best_fit_would_need_another():
+    assert shapes([5, 4, 4, 3, 2, 2], seq_len=10, microbatch_tokens=20, pack=True) == [(2, 10)]
+
+
+def test_unpacked_examples_are_grouped_by_length():
+    assert shapes([2, 9, 3, 10, 2], seq_len=10, microbatch_tokens=20, pack=False) == [(2, 10), (3, 3)]
+
+
+def test_a_large_step_has_little_padding():
+    lengths = np.random.default_rng(0).lognormal(4, 1, 5000).clip(2, 512).astype(int).tolist()
+    positions = sum(rows * width for rows, width in shapes(lengths, seq_len=512, microbatch_tokens=4096, pack=True))
+    assert positions < 1.005 * sum(lengths)
+
+
+def test_an_example_longer_than_seq_len_is_refused():
+    with pytest.raises(ValueError, match="5 tokens exceeds seq_len=4"):
+        shapes([5], seq_len=4, microbatch_tokens=8, pack=True)

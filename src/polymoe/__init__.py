@@ -1,0 +1,39 @@
+"""Fast multi-task training for Mixture-of-Experts models. Importing this package patches nothing."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from polymoe.errors import UserError
+    from polymoe.kernels import experts
+    from polymoe.models.backend import register
+    from polymoe.models.lora import add_lora, merge_lora
+    from polymoe.models.peft_format import save_lora
+    from polymoe.run.callbacks import Callback
+    from polymoe.run.training import train
+
+__version__ = "0.1.0"
+__all__ = ["Callback", "UserError", "add_lora", "experts", "merge_lora", "register", "save_lora", "train"]
+
+# Loaded on first use, so that the command starts without torch and the kernels without transformers.
+_HOMES = {
+    "Callback": "run.callbacks",
+    "UserError": "errors",
+    "add_lora": "models.lora",
+    "experts": "kernels",
+    "merge_lora": "models.lora",
+    "register": "models.backend",
+    "save_lora": "models.peft_format",
+    "train": "run.training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'polymoe' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"polymoe.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -3,5 +3,16 @@
 from polymoe.config.load import ConfigLike, load_config
 from polymoe.config.schema import Config, LoraConfig, ModelConfig, TrainConfig
 from polymoe.config.task import HubSource, TaskConfig
+from polymoe.config.yaml_text import dump_yaml
 
-__all__ = ["Config", "ConfigLike", "HubSource", "LoraConfig", "ModelConfig", "TaskConfig", "TrainConfig", "load_config"]
+__all__ = [
+    "Config",
+    "ConfigLike",
+    "HubSource",
+    "LoraConfig",
+    "ModelConfig",
+    "TaskConfig",
+    "TrainConfig",
+    "dump_yaml",
+    "load_config",
+]

@@ -66,11 +66,11 @@ class TrainConfig(Section):
     steps: PositiveInt = 200
     tokens_per_step: PositiveInt = 4096
     microbatch_tokens: PositiveInt = 1024
-    seq_len: int = Field(512, ge=2)
+    seq_len: int = Field(default=512, ge=2)
     lr: NonNegativeFloat = 1e-4
     warmup_steps: NonNegativeInt | None = None
     decay: Literal["cosine", "linear", "constant"] = "cosine"
-    final_lr_ratio: float = Field(0.1, ge=0, le=1)
+    final_lr_ratio: float = Field(default=0.1, ge=0, le=1)
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: PositiveFloat | None = 1.0
@@ -78,7 +78,7 @@ class TrainConfig(Section):
     recompute: bool = False
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     device: str = "auto"
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
 
 
 class EvalConfig(Section):

@@ -83,7 +83,9 @@ def forward(call: Call, kept: Kept | None) -> Tensor:
 
     def compute(expert: int) -> Tensor:
         x_RH = work.x_NH.index_select(0, work.tokens[expert])
-        return forward_rows(_OneExpert(expert), call, x_RH, work.scales[expert], kept_rows[expert] if kept_rows else None)
+        return forward_rows(
+            _OneExpert(expert), call, x_RH, work.scales[expert], kept_rows[expert] if kept_rows else None
+        )
 
     return work.sum_over_experts(compute, call.x_NH.shape)
 

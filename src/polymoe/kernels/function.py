@@ -38,12 +38,16 @@ def _forward(inputs: Inputs, settings: Settings) -> list[Tensor]:
     """Returns the output, then what backward needs."""
     call = _call(inputs, settings)
     num_rows, x_NH = call.weight_NK.numel() if settings.keep else 0, call.x_NH
-    kept = Kept(*(memory.empty((num_rows, width), x_NH.dtype, x_NH.device) for width in kept_widths(call.up, call.down)))
+    kept = Kept(
+        *(memory.empty((num_rows, width), x_NH.dtype, x_NH.device) for width in kept_widths(call.up, call.down))
+    )
     with torch.autocast(x_NH.device.type, enabled=False):
         return [BACKENDS[settings.backend].forward(call, kept if settings.keep else None), *kept]
 
 
-def _backward(grad_NH: Tensor, inputs: Inputs, kept: Sequence[Tensor], needed: list[bool], settings: Settings) -> list[Tensor]:
+def _backward(
+    grad_NH: Tensor, inputs: Inputs, kept: Sequence[Tensor], needed: list[bool], settings: Settings
+) -> list[Tensor]:
     """Returns the gradients of the needed inputs, in order."""
     weights = zip(WEIGHT_NAMES, inputs[_FIRST_WEIGHT:], needed[_FIRST_WEIGHT:], strict=True)
     buffers = {name: memory.gradient_buffer(weight) for name, weight, need in weights if need and weight is not None}

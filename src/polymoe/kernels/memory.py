@@ -18,7 +18,8 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     block = np.empty(size + _CACHE_LINE, dtype=np.uint8)
     start = -block.ctypes.data % _CACHE_LINE
     storage = torch.from_numpy(block[start : start + size]).untyped_storage()
-    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
 
 
 def is_transposed(weight: Tensor) -> bool:

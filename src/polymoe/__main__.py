@@ -1,0 +1,3 @@
+from polymoe.cli import main
+
+main()

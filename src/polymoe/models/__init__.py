@@ -1,0 +1,1 @@
+"""Everything that knows transformers or PEFT's file format."""

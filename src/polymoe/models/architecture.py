@@ -1,0 +1,107 @@
+"""A model's transformers config and tokenizer: everything that can be checked before weights load."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+)
+
+from polymoe.config import ModelConfig
+from polymoe.errors import UserError, suggest
+from polymoe.models.moe_check import require_blocks
+
+
+@contextmanager
+def blamed_on(place: str, fix: str) -> Iterator[None]:
+    """transformers reports bad files and settings with many kinds of exception, some of them pages long."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        raise UserError(f"{place}: {' '.join(str(error).split())[:400].rstrip('.')}. {fix}") from error
+
+
+def _require_exists(key: str, source: str) -> None:
+    if Path(source).is_absolute() and not Path(source).exists():
+        raise UserError(f"{key}: {source} does not exist. Paths are relative to the config file.")
+
+
+def load_tokenizer(model: ModelConfig) -> Any:
+    key, source = ("model.tokenizer", model.tokenizer) if model.tokenizer else ("model.path", model.path)
+    assert source is not None
+    _require_exists(key, source)
+    source = str(Path(source).parent) if source.endswith(".json") else source
+    fix = "Check the name, or set model.tokenizer to a tokenizer's folder or hub name."
+    with blamed_on(f"{key}: no tokenizer could be loaded from {source}", fix):
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    # From a folder without tokenizer files, transformers builds one that has only special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise UserError(f"{key}: {source} has no tokenizer files. {fix}")
+    return tokenizer
+
+
+def load_architecture(model: ModelConfig) -> Any:
+    values: dict[str, Any] = {}
+    if model.path is not None:
+        _require_exists("model.path", model.path)
+        with blamed_on(f"model.path: cannot read {model.path}", "Give a hub name, a model's folder or a config.json."):
+            values, _ = PreTrainedConfig.get_config_dict(model.path)
+    values |= model.config
+    place = "model.config" if model.path is None else f"model.path: {model.path}"
+    _refuse_quantised(values, place)
+    model_type = values.get("model_type")
+    if model_type is None:
+        raise UserError(f"{place}: found no config.json with a 'model_type'. Give the folder of a transformers model.")
+    if str(model_type) not in CONFIG_MAPPING:
+        hint = suggest(str(model_type), CONFIG_MAPPING.keys())
+        raise UserError(
+            f"{place}: transformers has no model_type {model_type!r}, and polymoe runs no code from a model. "
+            f"{hint if hint.startswith('Did') else 'A newer transformers may have it.'}"
+        )
+    if model.path is None:
+        tokenizer = load_tokenizer(model)
+        special = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos")}
+        values = {"vocab_size": len(tokenizer), "pad_token_id": None, **special, **values}
+
+    config_class = CONFIG_MAPPING[model_type]
+    if config_class not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(f"{place}: {model_type!r} is not a causal language model. Choose one that is.")
+    with blamed_on(place, "Correct this setting of the model."):
+        architecture = config_class.from_dict(values)
+        defaults = config_class()
+    for key in model.config:
+        if key in vars(architecture) and not hasattr(defaults, key):
+            known = [name for name in vars(defaults) if not name.startswith("_")]
+            raise UserError(f"model.config.{key}: not a setting of {model_type!r}. {suggest(key, known)}")
+    return architecture
+
+
+def _refuse_quantised(values: dict[str, Any], place: str) -> None:
+    for section in (values, values.get("text_config") or {}):
+        if quantisation := section.get("quantization_config"):
+            raise UserError(
+                f"{place}: a quantised checkpoint ({quantisation.get('quant_method', 'quantization_config')}), which "
+                "polymoe cannot train. Use the model's bf16 or fp32 weights."
+            )
+
+
+def build_options(architecture: Any) -> dict[str, Any]:
+    """Named outright, since a config may otherwise pick an attention kernel that is downloaded and run."""
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(architecture)]
+    return {"attn_implementation": "sdpa" if model_class._supports_sdpa else "eager", "trust_remote_code": False}
+
+
+def require_moe(architecture: Any) -> None:
+    with blamed_on("model", "Correct the model's settings."), torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(architecture), **build_options(architecture))
+    require_blocks(skeleton, "model")

@@ -1,0 +1,83 @@
+"""A transformers causal language model, seen as the two functions that training needs."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polymoe.errors import UserError
+from polymoe.kernels import RowContext
+from polymoe.models.head import Head
+from polymoe.nn.block import find_blocks
+from polymoe.nn.context import AttachedContexts, checkpoint_contexts
+
+# Layer types in which a token reaches another only through the attention mask.
+_MASKED_LAYERS = {"full_attention", "sliding_attention", "attention", "moe", "mlp"}
+_PROBE_LENGTH = 6
+
+
+class LanguageModel:
+    def __init__(self, module: Any, *, autocast: bool = False) -> None:
+        self.module, self.device = module, module.device
+        self.blocks = find_blocks(module)
+        self._experts = [block.experts.module for block in self.blocks]
+        self._head = Head(module)
+        self._autocast = partial(torch.autocast, self.device.type, torch.bfloat16, enabled=autocast)
+        for config in (module.config, module.config.get_text_config()):
+            if getattr(config, "output_router_logits", False):
+                config.output_router_logits = False  # transformers' own balance loss would count padding
+        module.eval()
+        self.vocab_size = self._check_head()
+        self.can_pack = self._isolates_documents()
+
+    def hidden(self, input_ids: Tensor, position_ids: Tensor, context: RowContext | None = None) -> Tensor:
+        """[rows, width] to [rows, width, hidden]. A document starts wherever the positions restart."""
+        # With a cache or a 2-D attention mask, transformers lets packed documents see each other.
+        with self._autocast(), AttachedContexts(dict.fromkeys(self._experts, context)):
+            output = self.module.base_model(input_ids=input_ids, position_ids=position_ids, use_cache=False)
+        return output[0]
+
+    def logits(self, hidden_NH: Tensor) -> Tensor:
+        with self._autocast():
+            return self._head(hidden_NH)
+
+    def enable_recomputation(self) -> None:
+        if not self.module.supports_gradient_checkpointing:
+            raise UserError(f"train.recompute: {type(self.module).__name__} does not support it. Set it to false.")
+        enable = getattr(self.module, "activation_checkpointing_enable", self.module.gradient_checkpointing_enable)
+        enable({"use_reentrant": False, "context_fn": partial(checkpoint_contexts, self._experts)})
+
+    def _probe_document(self, seed: int) -> tuple[Tensor, Tensor]:
+        size = self.module.config.get_text_config().vocab_size
+        tokens = torch.randint(size, (1, _PROBE_LENGTH), generator=torch.Generator().manual_seed(seed))
+        return tokens.to(self.device), torch.arange(_PROBE_LENGTH, device=self.device)[None]
+
+    @torch.no_grad()
+    def _check_head(self) -> int:
+        tokens, positions = self._probe_document(0)
+        with self._autocast():
+            whole = self.module(input_ids=tokens, position_ids=positions, use_cache=False, return_dict=True).logits[0]
+        if not torch.allclose(self.logits(self.hidden(tokens, positions)[0]), whole, 1e-2, 1e-3, equal_nan=True):
+            name = type(self.module).__name__
+            raise UserError(f"model: the logits of {name} do not follow from its last hidden state. Choose another.")
+        return whole.shape[-1]
+
+    def _isolates_documents(self) -> bool:
+        """Recurrent and convolutional layers carry state across documents, and some families never look at the
+        positions when they build their mask. So besides the structure, this tests that no gradient flows back from
+        a second document to the first."""
+        layer_types = getattr(self.module.config.get_text_config(), "layer_types", None) or ()
+        if set(layer_types) - _MASKED_LAYERS or any(isinstance(m, torch.nn.Conv1d) for m in self.module.modules()):
+            return False
+        embedded: list[Tensor] = []
+
+        def track(_module: object, _inputs: object, output: Tensor) -> Tensor:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        tokens, positions = (torch.cat(pair, dim=1) for pair in zip(*map(self._probe_document, (0, 1)), strict=True))
+        with torch.enable_grad(), self.module.get_input_embeddings().register_forward_hook(track):
+            second = self.hidden(tokens, positions)[:, _PROBE_LENGTH:]
+            (gradient,) = torch.autograd.grad(second[..., 0].sum(), embedded[0])
+        return not gradient[:, :_PROBE_LENGTH].any()

@@ -1,0 +1,89 @@
+"""Adds factored LoRA adapters to a transformers MoE, and merges them back."""
+
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+from torch import nn
+
+from polymoe.errors import UserError
+from polymoe.models.backend import IMPLEMENTATION, register
+from polymoe.models.moe_check import require_blocks
+from polymoe.nn.block import is_experts, stacked_weights
+from polymoe.nn.lora import LoraAdapter, LoraLinear
+
+Model = TypeVar("Model", bound=nn.Module)
+
+TARGETS = ("attention", "experts")
+
+
+def add_lora(model: Model, rank: int = 8, *, alpha: float | None = None, targets: Collection[str] = TARGETS) -> Model:
+    """Freezes `model` and gives it trainable adapters, in place. The experts switch to the polymoe backend.
+
+    Args:
+        rank: of each adapter. Every routed expert has its own, on both of its projections.
+        alpha: the update is scaled by `alpha / rank`. By default it equals the rank.
+        targets: "attention" for the linear layers of attention modules, "experts" for the routed experts.
+    """
+    alpha = rank if alpha is None else alpha
+    if not isinstance(rank, int) or rank < 1 or not alpha > 0:
+        raise UserError(f"add_lora: found rank={rank!r} and alpha={alpha!r}. Give a positive integer and number.")
+    if not targets or not set(targets) <= set(TARGETS):
+        raise UserError(f"add_lora: found targets={targets!r}. Give a list with 'attention', 'experts' or both.")
+    if has_lora(model):
+        raise UserError("add_lora: this model already has adapters. Call merge_lora first.")
+    blocks = require_blocks(model, "add_lora")
+    linears = _attention_linears(model) if "attention" in targets else {}
+    if not linears and "experts" not in targets:
+        raise UserError("add_lora: found no attention layers to adapt. Add 'experts' to the targets.")
+
+    register()
+    model.requires_grad_(False)
+    for name, linear in linears.items():
+        model.set_submodule(name, LoraLinear(linear, rank, alpha).train(linear.training))
+    for block in blocks:
+        experts: Any = block.experts.module
+        experts.config._experts_implementation = IMPLEMENTATION
+        if "experts" in targets:
+            sides = stacked_weights(experts)
+            experts.lora = nn.ModuleDict({side.attribute: LoraAdapter(side.matrix, rank, alpha) for side in sides})
+            experts.lora_guard = experts.register_forward_pre_hook(_refuse_other_backends)
+    return model
+
+
+def merge_lora(model: Model) -> Model:
+    """Adds the adapters into the weights and removes them, in place, which leaves a stock transformers model."""
+    if not has_lora(model):
+        raise UserError("merge_lora: this model has no adapters from add_lora.")
+    modules: list[tuple[str, Any]] = list(model.named_modules())
+    for name, module in modules:
+        if isinstance(module, LoraLinear):
+            model.set_submodule(name, module.merged().train(module.training))
+        elif is_experts(module) and hasattr(module, "lora"):
+            for side in stacked_weights(module):
+                module.lora[side.attribute].merge_into(side.matrix)
+            module.lora_guard.remove()
+            del module.lora, module.lora_guard
+    return model
+
+
+def has_lora(model: nn.Module) -> bool:
+    return any(isinstance(module, LoraAdapter) for module in model.modules())
+
+
+def _attention_linears(model: nn.Module) -> dict[str, nn.Linear]:
+    # Subclasses of Linear have a forward of their own, which an adapter would replace.
+    return {
+        f"{name}.{key}".lstrip("."): child
+        for name, module in model.named_modules()
+        if type(module).__name__.endswith(("Attention", "MLA", "DeltaNet"))
+        for key, child in module.named_children()
+        if type(child) is nn.Linear
+    }
+
+
+def _refuse_other_backends(experts: Any, _: object) -> None:
+    if experts.config._experts_implementation != IMPLEMENTATION:
+        raise UserError(
+            f"The experts implementation {experts.config._experts_implementation!r} would ignore the adapters. "
+            "Switch back to 'polymoe', or call merge_lora first."
+        )

@@ -1,0 +1,54 @@
+"""Reads the decisions of transformers' routers as they run."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from polymoe.errors import UserError
+from polymoe.nn.balance_loss import LayerRouting
+from polymoe.nn.block import Block
+
+_FIX = "Set train.balance_coefficient to 0."
+
+
+def own_balance_coefficient(architecture: Any) -> float:
+    return float(getattr(architecture.get_text_config(), "router_aux_loss_coef", None) or 0)
+
+
+@contextmanager
+def watch_routers(blocks: Sequence[Block]) -> Iterator[list[LayerRouting]]:
+    """The list is filled when the `with` block ends. The hooks compute nothing themselves, since they are gone
+    when a checkpointed layer is recomputed, and both runs of it must do the same operations."""
+    outputs: list[tuple[nn.Module, Any]] = []
+    layers: list[LayerRouting] = []
+    with ExitStack() as hooks:
+        for block in blocks:
+            if block.router is None:
+                raise UserError(f"{block.experts.name}: found no router for the balance loss. {_FIX}")
+            hook = block.router.module.register_forward_hook(lambda router, _, out: outputs.append((router, out)))
+            hooks.callback(hook.remove)
+        yield layers
+    layers += [_read(router, output) for router, output in outputs]
+    if len({layer.probabilities_NE.shape for layer in layers}) > 1:
+        raise UserError(f"The balance loss needs the same number of experts in every layer. {_FIX}")
+
+
+def _read(router: nn.Module, output: Any) -> LayerRouting:
+    """Routers return their scores first, then the chosen experts and their weights in either order."""
+    chosen = [part for part in output if not part.is_floating_point()] if isinstance(output, tuple) else []
+    if not chosen or len(output) < 3 or not output[0].is_floating_point():
+        raise UserError(f"{type(router).__name__} does not return the scores that the balance loss needs. {_FIX}")
+    return LayerRouting(_probabilities(router, output[0].flatten(0, -2).float()), chosen[0].flatten(0, -2))
+
+
+def _probabilities(router: nn.Module, scores_NE: Tensor) -> Tensor:
+    # No attribute says which function a router applies to its logits, but its code names it.
+    calls = type(router).forward.__code__.co_names
+    if "sigmoid" in calls and "softmax" not in calls:
+        return torch.nn.functional.logsigmoid(scores_NE).softmax(dim=-1)  # sigmoids, normalised per token
+    # Some routers, such as Gemma 4's, return probabilities, which must not get a second softmax.
+    normalised = (scores_NE >= 0).all() & ((scores_NE.sum(dim=-1) - 1).abs() < 0.02).all()
+    return torch.where(normalised, scores_NE, scores_NE.softmax(dim=-1))

@@ -1,0 +1,1 @@
+"""Modules and losses for MoE blocks, whether transformers' or anyone else's."""

@@ -1,0 +1,66 @@
+"""Finds a model's MoE blocks and says where their parts are. Blocks are recognised by duck typing."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+
+class StackedWeight(NamedTuple):
+    """One projection of all experts of a module."""
+
+    attribute: str
+    matrix: Tensor  # a view as [experts, out, in], however it is stored
+    bias: Tensor | None
+
+
+def is_experts(module: nn.Module) -> bool:
+    return hasattr(module, "has_gate") and isinstance(getattr(module, "down_proj", None), Tensor)
+
+
+def stacked_weights(experts: nn.Module) -> tuple[StackedWeight, StackedWeight]:
+    """The projections before and after the activation."""
+
+    def read(attribute: str) -> StackedWeight:
+        weight = getattr(experts, attribute)
+        bias = getattr(experts, f"{attribute}_bias") if experts.has_bias else None
+        return StackedWeight(attribute, weight.mT if experts.is_transposed else weight, bias)
+
+    return read("gate_up_proj" if experts.has_gate else "up_proj"), read("down_proj")
+
+
+class Part(NamedTuple):
+    name: str  # as in the model's `named_modules()`
+    module: nn.Module
+
+
+@dataclass(frozen=True)
+class Block:
+    experts: Part
+    router: Part | None
+    shared: tuple[Part, ...]  # the shared expert, and its gate where it has one
+
+    @property
+    def num_experts(self) -> int:
+        return len(stacked_weights(self.experts.module)[0].matrix)
+
+
+def find_blocks(model: nn.Module) -> list[Block]:
+    blocks = []
+    for name, module in model.named_modules():
+        if not is_experts(module):
+            continue
+        siblings = _siblings(model, name)
+        router = next((part for key, part in siblings.items() if key in ("router", "gate")), None)
+        # Granite keeps its shared expert beside the block rather than inside it.
+        nearby = siblings | _siblings(model, name.rpartition(".")[0])
+        shared = tuple(part for key, part in nearby.items() if key.startswith(("shared_expert", "shared_mlp")))
+        blocks.append(Block(Part(name, module), router, shared))
+    return blocks
+
+
+def _siblings(model: nn.Module, name: str) -> dict[str, Part]:
+    if not name:
+        return {}
+    parent, dot, _ = name.rpartition(".")
+    return {key: Part(parent + dot + key, child) for key, child in model.get_submodule(parent).named_children()}

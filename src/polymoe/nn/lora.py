@@ -1,0 +1,58 @@
+"""Low-rank adapters (Hu et al., arXiv 2106.09685) that stay factored."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from polymoe.kernels import LoraFactors
+
+
+class LoraAdapter(nn.Module):
+    """The update `scale * b @ a` to one matrix [out, in], or to a stack of them [experts, out, in]."""
+
+    def __init__(self, weight: Tensor, rank: int, alpha: float) -> None:
+        super().__init__()
+        *stack, size_out, size_in = weight.shape
+        # Small updates vanish in 16 bits, so adapters are at least fp32 whatever the base is.
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        bound = size_in**-0.5
+        # Drawn on the CPU, so that a seed gives the same adapters on every device.
+        self.a = nn.Parameter(torch.empty(*stack, rank, size_in, dtype=dtype).uniform_(-bound, bound).to(weight.device))
+        self.b = nn.Parameter(torch.zeros(*stack, size_out, rank, dtype=dtype, device=weight.device))
+        self.rank, self.alpha = rank, alpha
+
+    @property
+    def factors(self) -> LoraFactors:
+        return LoraFactors(self.a, self.b, self.alpha / self.rank)
+
+    @torch.no_grad()
+    def merge_into(self, weight: Tensor) -> None:
+        a, b, scale = self.factors
+        weight.copy_(torch.matmul(b, a).mul_(scale).add_(weight))
+
+    def extra_repr(self) -> str:
+        return f"rank={self.rank}, alpha={self.alpha}"
+
+
+class LoraLinear(nn.Linear):
+    """A linear layer with an adapter. The base's weights keep their names in the state dict."""
+
+    def __init__(self, base: nn.Linear, rank: int, alpha: float) -> None:
+        super().__init__(base.in_features, base.out_features, bias=False, device="meta")
+        self.weight, self.bias = base.weight, base.bias
+        self.lora = LoraAdapter(base.weight, rank, alpha)
+
+    def forward(self, input: Tensor) -> Tensor:
+        a, b, scale = self.lora.factors
+        rows = input.reshape(-1, self.in_features)
+        result = F.linear(rows, self.weight, self.bias)
+        # The rank stays the leading dimension, also in the gradients: BLAS is many times as slow the other way.
+        low = torch.mm(a.to(rows.dtype), rows.T).to(result.dtype)
+        result.addmm_(low.T, b.T.contiguous().to(result.dtype), alpha=scale)
+        return result.view(*input.shape[:-1], self.out_features)
+
+    def merged(self) -> nn.Linear:
+        self.lora.merge_into(self.weight)
+        base = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
+        base.weight, base.bias = self.weight, self.bias
+        return base

@@ -1,0 +1,1 @@
+"""Config in, run folder out: training, evaluation, checkpoints and export."""

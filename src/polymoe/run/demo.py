@@ -1,0 +1,39 @@
+"""Writes the config, data and tokenizer of `polymoe demo`."""
+
+from pathlib import Path
+
+from polymoe.config import dump_yaml
+from polymoe.data.demo_corpus import write_demo_corpus
+from polymoe.store.files import atomic
+
+_MODEL = {
+    "model_type": "olmoe",
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "norm_topk_prob": True,
+}
+_TRAIN = {"steps": 300, "tokens_per_step": 2048, "microbatch_tokens": 2560, "seq_len": 128, "lr": 5e-3}
+
+
+def write_demo(output: Path) -> Path:
+    """Returns the config's path. Inputs that are already there stay, so that the demo resumes like any run."""
+    inputs = output / "inputs"
+    if not inputs.exists():
+        output.mkdir(parents=True, exist_ok=True)
+        with atomic(inputs) as draft:
+            draft.mkdir()
+            config = {
+                "model": {"config": _MODEL, "tokenizer": "./tokenizer"},
+                "tasks": write_demo_corpus(draft),
+                "train": _TRAIN,
+                "eval": {"every": 100, "max_examples": 100},
+                "checkpoint": {"every": 100},
+                "output": "..",
+                "cache": "cache",
+            }
+            (draft / "demo.yaml").write_text(dump_yaml(config), encoding="utf-8")
+    return inputs / "demo.yaml"

@@ -1,0 +1,82 @@
+"""One optimizer step, from its microbatches to its metrics."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from polymoe.config import TrainConfig
+from polymoe.data import Batch
+from polymoe.models.language_model import LanguageModel
+from polymoe.models.routers import own_balance_coefficient, watch_routers
+from polymoe.nn.balance_loss import BalanceLoss
+from polymoe.run.loss import TaskLosses, hidden_states, score_targets
+from polymoe.run.optimizer import build_optimizer, learning_rate, trainable
+
+
+class Learner:
+    def __init__(self, model: LanguageModel, settings: TrainConfig, task_names: Sequence[str]) -> None:
+        self.model, self.settings, self.task_names = model, settings, task_names
+        self.optimizer = build_optimizer(model.module, settings)
+        self.balance = BalanceLoss()
+        coefficient = settings.balance_coefficient
+        self.balance_coefficient = own_balance_coefficient(model.module.config) if coefficient is None else coefficient
+        self._balanced_blocks = model.blocks if self.balance_coefficient else []
+        if settings.recompute:
+            model.enable_recomputation()
+
+    def step(self, step: int, batches: Sequence[Batch]) -> dict[str, float]:
+        metrics = self.backward(batches)
+        grad_norm = torch.nn.utils.get_total_norm(self._gradients())
+        metrics |= {"train/grad_norm": grad_norm.item(), "train/lr": learning_rate(self.settings, step)}
+        if math.isfinite(metrics["train/loss"]) and math.isfinite(metrics["train/grad_norm"]):
+            if self.settings.max_grad_norm is not None:
+                weights = trainable(self.model.module).values()
+                torch.nn.utils.clip_grads_with_norm_(weights, self.settings.max_grad_norm, grad_norm)
+            for group in self.optimizer.param_groups:
+                group["lr"] = metrics["train/lr"]
+            self.optimizer.step()
+        else:
+            metrics["train/skipped"] = 1
+            self.balance.shares_LE = None  # they may come from scores that were not finite
+        self.optimizer.zero_grad()
+        return metrics
+
+    def backward(self, batches: Sequence[Batch]) -> dict[str, float]:
+        """Every microbatch is normalised by the whole step's counts, so the division into them changes nothing."""
+        num_tokens, num_targets = sum(b.num_tokens for b in batches), sum(b.num_targets for b in batches)
+        batches = [batch.to(self.model.device) for batch in batches]
+        if self._balanced_blocks and self.balance.shares_LE is None:
+            self._measure_shares(batches)
+        self.model.module.train()
+        losses = TaskLosses(len(self.task_names), self.model.device)
+        for batch in batches:
+            hidden_NH, balance_sum = self._forward(batch)
+            grad_NH = score_targets(self.model, hidden_NH, batch, losses, weight=1 / max(num_targets, 1))
+            # The first term's value is of no interest: it only hands the head's gradient to the body.
+            ((hidden_NH * grad_NH).sum() + balance_sum * (self.balance_coefficient / num_tokens)).backward()
+
+        metrics = {"train/loss": losses.loss_T.sum().item() / max(num_targets, 1), "train/tokens": num_tokens}
+        for name, (loss, targets) in zip(self.task_names, losses.read(), strict=True):
+            metrics[f"train/target_share/{name}"] = targets / max(num_targets, 1)
+            if targets:
+                metrics[f"train/loss/{name}"] = loss / targets
+        if self._balanced_blocks:
+            metrics["train/balance_loss"] = self.balance.finish_step().item()
+        return metrics
+
+    def _forward(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor | float]:
+        with watch_routers(self._balanced_blocks) as layers:
+            hidden_NH = hidden_states(self.model, batch)
+        return hidden_NH, self.balance.add(layers, batch.task_ids.flatten() >= 0) if layers else 0.0
+
+    @torch.no_grad()
+    def _measure_shares(self, batches: Sequence[Batch]) -> None:
+        """The first step has none before it to take the experts' shares from, so it runs forward once more."""
+        self.model.module.eval()
+        for batch in batches:
+            self._forward(batch)
+        self.balance.finish_step()
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [weight.grad for weight in self.model.module.parameters() if weight.grad is not None]

@@ -1,0 +1,62 @@
+"""Cross-entropy per task, from logits that exist only for target positions and a chunk at a time."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from polymoe.data import IGNORE, Batch
+from polymoe.kernels import RowContext
+from polymoe.models.language_model import LanguageModel
+
+# Logits in a chunk. A GPU needs larger products to stay busy.
+_CHUNK_LOGITS_CPU = 1 << 24
+_CHUNK_LOGITS_GPU = 1 << 28
+
+
+class TaskLosses:
+    """Sums over targets. They stay on the device until they are read."""
+
+    def __init__(self, num_tasks: int, device: torch.device) -> None:
+        self.loss_T = torch.zeros(
+            num_tasks, dtype=torch.float32 if device.type == "mps" else torch.float64, device=device
+        )
+        self.targets_T = torch.zeros_like(self.loss_T)
+
+    def add(self, task_N: Tensor, loss_N: Tensor) -> None:
+        is_task_TN = torch.arange(len(self.loss_T), device=task_N.device)[:, None] == task_N
+        self.loss_T += torch.where(is_task_TN, loss_N, 0).sum(dim=1, dtype=self.loss_T.dtype)
+        self.targets_T += is_task_TN.sum(dim=1)
+
+    def read(self) -> list[tuple[float, int]]:
+        """Each task's summed loss and its number of targets."""
+        return list(zip(self.loss_T.tolist(), map(int, self.targets_T.tolist()), strict=True))
+
+
+def hidden_states(model: LanguageModel, batch: Batch) -> Tensor:
+    """[tokens, hidden]. The experts skip padding."""
+    context = RowContext(groups=batch.task_ids.flatten().clamp(max=0))
+    return model.hidden(batch.input_ids, batch.position_ids, context).flatten(0, 1)
+
+
+def score_targets(
+    model: LanguageModel, hidden_NH: Tensor, batch: Batch, losses: TaskLosses, weight: float | None = None
+) -> Tensor:
+    """Adds each target's loss to `losses`.
+
+    With a `weight`, each chunk's loss times that weight is backpropagated through the head at once, so that no
+    logits are kept or recomputed. The result is then the gradient for `hidden_NH`, for the caller to pass on.
+    """
+    label_N, task_N = batch.labels.flatten(), batch.task_ids.flatten()
+    grad_NH = torch.zeros_like(hidden_NH)
+    chunk_logits = _CHUNK_LOGITS_CPU if hidden_NH.is_cpu else _CHUNK_LOGITS_GPU
+    num_chunks = -(-batch.num_targets * model.vocab_size // chunk_logits)
+    targets = (label_N == IGNORE).argsort(stable=True)[: batch.num_targets]  # unlike nonzero, never waits for a GPU
+    for chunk in targets.chunk(num_chunks) if num_chunks else ():
+        rows = hidden_NH.detach()[chunk].requires_grad_(weight is not None)
+        loss = F.cross_entropy(model.logits(rows).float(), label_N[chunk], reduction="none")
+        losses.add(task_N[chunk], loss.detach())
+        if weight is not None:
+            (loss.sum() * weight).backward()
+            assert rows.grad is not None
+            grad_NH[chunk] = rows.grad
+    return grad_NH

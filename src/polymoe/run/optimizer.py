@@ -1,0 +1,46 @@
+"""AdamW and its learning-rate schedule."""
+
+import math
+
+import torch
+from torch import nn
+
+from polymoe.config import TrainConfig
+
+_DEFAULT_WARMUP_SHARE = 0.05
+
+
+def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+
+
+def build_optimizer(module: nn.Module, settings: TrainConfig) -> torch.optim.AdamW:
+    parameters = trainable(module)
+    decays = {name: weight.ndim > 1 and not name.endswith("bias") for name, weight in parameters.items()}
+    groups = [
+        {"params": [parameters[name] for name in parameters if decays[name] == wanted], "weight_decay": decay}
+        for wanted, decay in ((True, settings.weight_decay), (False, 0.0))
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, fused=True)
+    # AdamW would create these at a weight's first gradient, and a checkpoint's contents would depend on the data.
+    for weight in parameters.values():
+        step = torch.zeros((), dtype=torch.float32, device=weight.device)
+        optimizer.state[weight] = {
+            "step": step,
+            "exp_avg": torch.zeros_like(weight),
+            "exp_avg_sq": torch.zeros_like(weight),
+        }
+    return optimizer
+
+
+def learning_rate(settings: TrainConfig, step: int) -> float:
+    """Steps count from 1. The rate peaks on the last warm-up step and reaches its floor on the last step."""
+    warmup = settings.warmup_steps
+    if warmup is None:
+        warmup = math.ceil(_DEFAULT_WARMUP_SHARE * settings.steps)
+    warmup = max(warmup, 1)
+    if step <= warmup:
+        return settings.lr * step / warmup
+    progress = (step - warmup) / (settings.steps - warmup)
+    remaining = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return settings.lr * (1 - (1 - settings.final_lr_ratio) * (1 - remaining[settings.decay]))

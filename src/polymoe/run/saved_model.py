@@ -1,0 +1,67 @@
+"""The model's part of a run folder: its definition, and the weights that a checkpoint holds."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from polymoe.config import load_config
+from polymoe.errors import UserError
+from polymoe.models.loading import frozen_fingerprint
+from polymoe.run.optimizer import trainable
+from polymoe.run.setup import Blueprint
+from polymoe.run.tensor_files import load_tensors
+from polymoe.store.checkpoints import Checkpoint
+from polymoe.store.files import atomic, discard
+from polymoe.store.folder import RunFolder
+
+
+def model_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """What training can change: no frozen weight, and a tied one once."""
+    persistent = module.state_dict()
+    buffers = {name: buffer for name, buffer in module.named_buffers() if name in persistent}
+    return {f"model.{name}": tensor.detach() for name, tensor in (trainable(module) | buffers).items()}
+
+
+def require_same_base(module: nn.Module, checkpoint: Checkpoint) -> None:
+    if frozen_fingerprint(module) != checkpoint.state["frozen_weights"]:
+        raise UserError(
+            f"model.path: the weights differ from those that the adapters in {checkpoint.path} were trained on. "
+            "Restore that model, or choose another output."
+        )
+
+
+def save_definition(folder: RunFolder, module: Any, tokenizer: Any) -> None:
+    discard(folder.model)
+    with atomic(folder.model) as draft:
+        module.config.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
+        # Unlike save_pretrained, this does not refuse the contradictory settings that some published models have.
+        module.generation_config.to_json_file(draft / "generation_config.json")
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """A run's model at one checkpoint. Only LoRA needs anything from outside the run folder: its base."""
+
+    folder: RunFolder
+    checkpoint: Checkpoint
+    blueprint: Blueprint
+
+    @classmethod
+    def open(cls, run: Path, best: bool = False) -> "SavedModel":
+        folder = RunFolder(run.absolute())
+        checkpoint = folder.checkpoint(best)
+        config = load_config(folder.config)
+        own_files: dict[str, Any] = {"tokenizer": str(folder.model)}
+        if config.model.lora is None or config.model.from_scratch:
+            own_files |= {"path": str(folder.model / "config.json"), "config": {}}
+        return cls(folder, checkpoint, Blueprint.read(config.model.model_copy(update=own_files), config.train.seed))
+
+    def load(self, dtype: torch.dtype) -> Any:
+        module = self.blueprint.build(dtype, blank=self.blueprint.settings.lora is None)
+        require_same_base(module, self.checkpoint)
+        load_tensors(model_tensors(module), self.checkpoint)
+        return module

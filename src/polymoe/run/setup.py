@@ -1,0 +1,74 @@
+"""From a config to a model on its device, and to the data for it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from polymoe.config import Config, ModelConfig, TrainConfig
+from polymoe.data import Task, prepare_tasks
+from polymoe.errors import UserError
+from polymoe.models.architecture import load_architecture, load_tokenizer
+from polymoe.models.language_model import LanguageModel
+from polymoe.models.loading import load_model
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    bf16: bool
+
+    @classmethod
+    def choose(cls, settings: TrainConfig) -> "Placement":
+        name = settings.device if settings.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+        try:
+            device = torch.zeros(1, device=name).device
+        except (RuntimeError, AssertionError, ImportError):
+            raise UserError(f"train.device: {name!r} is not available here. Use 'auto', 'cpu' or 'cuda:N'.") from None
+        native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+        return cls(device, settings.precision == "bf16" or (settings.precision == "auto" and native))
+
+    def base_dtype(self, model: ModelConfig) -> torch.dtype:
+        """Weights that train stay in fp32 under autocast, since small updates vanish in bf16."""
+        return torch.bfloat16 if self.bf16 and model.lora is not None else torch.float32
+
+    def place(self, module: Any) -> LanguageModel:
+        return LanguageModel(module.to(self.device), autocast=self.bf16)
+
+    def __str__(self) -> str:
+        return f"{self.device}, {'bf16' if self.bf16 else 'fp32'}"
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A model before its weights are loaded."""
+
+    settings: ModelConfig
+    architecture: Any
+    tokenizer: Any
+    seed: int
+
+    @classmethod
+    def read(cls, settings: ModelConfig, seed: int) -> "Blueprint":
+        return cls(settings, load_architecture(settings), load_tokenizer(settings), seed)
+
+    def build(self, dtype: torch.dtype, blank: bool = False) -> Any:
+        return load_model(self.settings, self.architecture, dtype=dtype, seed=self.seed, blank=blank)
+
+    def tasks(self, config: Config, eval_only: bool = False) -> list[Task]:
+        tasks = prepare_tasks(
+            config.tasks,
+            self.tokenizer,
+            seq_len=config.train.seq_len,
+            cache=config.cache,
+            max_eval_examples=config.eval.max_examples,
+            eval_only=eval_only,
+        )
+        vocab_size = self.architecture.get_text_config().vocab_size
+        for task in tasks:
+            if (largest := max(task.train.max_token_id, task.eval.max_token_id)) >= vocab_size:
+                raise UserError(
+                    f"model.tokenizer: task {task.name!r} has the token {largest}, but the model's vocab_size is "
+                    f"{vocab_size}. Use the model's own tokenizer, or raise vocab_size when starting from scratch."
+                )
+        return tasks

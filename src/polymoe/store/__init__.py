@@ -1,0 +1,1 @@
+"""The run folder's versioned formats, as described in docs/runs.md."""

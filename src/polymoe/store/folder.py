@@ -1,0 +1,65 @@
+"""A run folder: its files, and the lock that keeps it to one process."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from polymoe.errors import UserError
+from polymoe.store.checkpoints import Checkpoint, Checkpoints
+from polymoe.store.files import read_versioned, write_versioned
+from polymoe.store.metrics import MetricsFile
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._manifest = path / "run.json"
+        self.config = path / "config.yaml"
+        self.log = path / "log.txt"
+        self.summary = path / "summary.json"
+        self.model = path / "model"
+        self.tensorboard = path / "tensorboard"
+        self.metrics = MetricsFile(path / "metrics.jsonl")
+        self.checkpoints = Checkpoints(path / "checkpoints")
+
+    def _check_manifest(self) -> None:
+        if not self._manifest.exists():
+            raise UserError(f"{self.path}: not a run folder (it has no run.json). Give the 'output' of a training run.")
+        read_versioned(self._manifest, "Restore it from a copy.")
+
+    def checkpoint(self, best: bool = False) -> Checkpoint:
+        self._check_manifest()
+        checkpoint = self.checkpoints.best() if best else self.checkpoints.last()
+        if checkpoint is None:
+            raise UserError(f"{self.path}: has no {'evaluated ' if best else ''}checkpoint yet. Train it further.")
+        return checkpoint
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Creates or reopens the folder for writing. The system releases the lock when a process dies."""
+        if not self._manifest.exists():
+            ours = (self.config, self.log, self.summary, self.model, self.tensorboard, self.metrics.path)
+            if taken := next((path for path in (*ours, self.checkpoints.folder) if path.exists()), None):
+                raise UserError(
+                    f"output: {self.path} is not a run folder, and a run would overwrite its {taken.name}. "
+                    "Choose another output."
+                )
+        lock = FileLock(self.path / ".lock", blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise UserError(
+                f"output: {self.path} is in use by another process. Wait for it to end, or choose another output."
+            ) from None
+        except OSError as error:
+            raise UserError(f"output: cannot write to {self.path} ({error.strerror}). Choose another output.") from None
+        try:
+            if not self._manifest.exists():
+                write_versioned(self._manifest, {})
+            self._check_manifest()
+            yield
+        finally:
+            lock.release()

@@ -1,0 +1,38 @@
+"""`metrics.jsonl`: one line for each step, with flat keys."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from polymoe.errors import UserError
+from polymoe.store.files import sync, to_json
+
+
+class MetricsFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def append(self, step: int, metrics: dict[str, Any]) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(to_json({"step": step, **metrics}) + "\n")
+
+    def sync(self) -> None:
+        sync(self.path)
+
+    def rewind(self, last_step: int) -> None:
+        """Drops what follows `last_step`, and a line torn by a crash. Those steps are about to be repeated."""
+        self.path.touch()
+        with self.path.open("r+b") as file:
+            end = 0
+            for number, line in enumerate(file, start=1):
+                if not line.endswith(b"\n") or last_step < 0:
+                    break
+                try:
+                    step = json.loads(line)["step"]
+                except (ValueError, KeyError, TypeError):
+                    raise UserError(f"{self.path}, line {number}: damaged. Repair or delete the line.") from None
+                if step <= last_step:
+                    end += len(line)
+                if step >= last_step:
+                    break
+            file.truncate(end)

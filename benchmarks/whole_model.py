@@ -11,12 +11,14 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pydoc_data.topics import topics
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 ROWS, WIDTH, RANK, LR = 4, 256, 8, 1e-4
+UNTIL_EXIT = ExitStack()
 
 
 def plain_loop(model):
@@ -60,12 +62,14 @@ def with_trainer(name):
     """The step that `polymoe train` runs."""
     from polymoe.config import ModelConfig, TrainConfig
     from polymoe.data import IGNORE, Batch
+    from polymoe.run.allocator import reusing_memory
     from polymoe.run.learner import Learner
     from polymoe.run.setup import Blueprint, Placement
 
     settings = TrainConfig(lr=LR, warmup_steps=0, decay="constant", device="cpu")
     module = Blueprint.read(ModelConfig(path=name, lora={"rank": RANK}), seed=0).build(torch.float32)
     learner = Learner(Placement.choose(settings).place(module), settings, ["text"])
+    UNTIL_EXIT.enter_context(reusing_memory())
 
     def step(number, tokens):
         labels = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=IGNORE)

@@ -1,5 +1,10 @@
+import os
+
 import pytest
 from hypothesis import settings
+
+# Test workers share the cores, and idle OpenMP threads spin. Tests of threading ask for their own count.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -8,3 +13,10 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    import torch
+
+    torch.manual_seed(0)

@@ -25,7 +25,7 @@ class Section(BaseModel):
             for key in values:
                 if key not in cls.model_fields:
                     raise UnknownKeyError(str(key), list(cls.model_fields))
-        return values
+        return {} if values is None else values  # a section with all its keys commented out
 
     @field_validator("*", mode="before")
     @classmethod

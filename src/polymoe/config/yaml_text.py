@@ -48,7 +48,9 @@ def parse_yaml(text: str, name: str) -> Any:
         raise UserError(
             f"{name}{line}: not valid YAML ({error.problem}). Indent with spaces, and quote text with braces or colons."
         ) from None
-    except yaml.YAMLError as error:
+    except UserError:
+        raise
+    except (yaml.YAMLError, ValueError, KeyError) as error:  # the last two from a value that does not fit its tag
         raise UserError(f"{name}: not valid YAML ({' '.join(str(error).split())}).") from None
     except RecursionError:
         raise UserError(f"{name}: nested deeper than {MAX_DEPTH} levels, the limit for a config.") from None

@@ -113,4 +113,4 @@ class ExpertsFunction(torch.autograd.Function):
             gradients = _backward_operator(grad_NH, inputs, kept, needed, *ctx.settings[:3])
         else:
             gradients = _backward(grad_NH, inputs, kept, needed, ctx.settings)
-        return None, *[gradients.pop(0) if need else None for need in needed]
+        return None, *[gradients[sum(needed[:place])] if need else None for place, need in enumerate(needed)]

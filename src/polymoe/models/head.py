@@ -35,4 +35,4 @@ class Head:
         }
 
     def __call__(self, hidden_NH: Tensor) -> Tensor:
-        return self._model.forward(inputs_embeds=hidden_NH[None], return_dict=True).logits[0]
+        return self._model.forward(inputs_embeds=hidden_NH[None], return_dict=True).logits.squeeze(0)

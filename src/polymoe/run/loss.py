@@ -1,16 +1,15 @@
 """Cross-entropy per task, from logits that exist only for target positions and a chunk at a time."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from polymoe.data import IGNORE, Batch
 from polymoe.kernels import RowContext
 from polymoe.models.language_model import LanguageModel
 
-# Logits in a chunk. A GPU needs larger products to stay busy.
-_CHUNK_LOGITS_CPU = 1 << 24
-_CHUNK_LOGITS_GPU = 1 << 28
+# Enough that the head's product is bound by arithmetic, not by reading its weight.
+_CHUNK_TARGETS_CPU = 256
+_CHUNK_TARGETS_GPU = 2048
 
 
 class TaskLosses:
@@ -48,15 +47,21 @@ def score_targets(
     """
     label_N, task_N = batch.labels.flatten(), batch.task_ids.flatten()
     grad_NH = torch.zeros_like(hidden_NH)
-    chunk_logits = _CHUNK_LOGITS_CPU if hidden_NH.is_cpu else _CHUNK_LOGITS_GPU
-    num_chunks = -(-batch.num_targets * model.vocab_size // chunk_logits)
+    num_chunks = -(-batch.num_targets // (_CHUNK_TARGETS_CPU if hidden_NH.is_cpu else _CHUNK_TARGETS_GPU))
     targets = (label_N == IGNORE).argsort(stable=True)[: batch.num_targets]  # unlike nonzero, never waits for a GPU
     for chunk in targets.chunk(num_chunks) if num_chunks else ():
         rows = hidden_NH.detach()[chunk].requires_grad_(weight is not None)
-        loss = F.cross_entropy(model.logits(rows).float(), label_N[chunk], reduction="none")
-        losses.add(task_N[chunk], loss.detach())
-        if weight is not None:
-            (loss.sum() * weight).backward()
-            assert rows.grad is not None
+        losses.add(task_N[chunk], _cross_entropy(model.logits(rows), label_N[chunk, None], weight))
+        if rows.grad is not None:
             grad_NH[chunk] = rows.grad
     return grad_NH
+
+
+def _cross_entropy(logits_NV: Tensor, label_N1: Tensor, weight: float | None) -> Tensor:
+    """The gradient, softmax minus one-hot, is built in place: autograd would need two more tensors of this size."""
+    log_probabilities_NV = logits_NV.detach().log_softmax(dim=-1, dtype=torch.float32)
+    loss_N1 = -log_probabilities_NV.gather(1, label_N1)
+    if weight is not None:
+        grad_NV = log_probabilities_NV.exp_().scatter_(1, label_N1, torch.expm1(-loss_N1)).mul_(weight)
+        logits_NV.backward(grad_NV.to(logits_NV.dtype))
+    return loss_N1[:, 0]

@@ -10,6 +10,7 @@ import torch
 from polymoe.config import Config, ConfigLike, dump_yaml, load_config
 from polymoe.data import Task, summarize
 from polymoe.models.architecture import require_moe
+from polymoe.run.allocator import reusing_memory
 from polymoe.run.callbacks import Callback
 from polymoe.run.display import Display, open_display, plain_console
 from polymoe.run.learner import Learner
@@ -47,7 +48,7 @@ def train(config: ConfigLike, *, callbacks: Sequence[Callback] = (), quiet: bool
             callbacks = [display, tensorboard, *callbacks]
             for callback in callbacks:
                 callback.on_start(loop.state)
-            with deferred_signals(loop.state.stop) as signals:
+            with deferred_signals(loop.state.stop) as signals, reusing_memory():
                 loop.run(callbacks)
                 if signals:
                     display.print(f"Interrupted after step {loop.state.step}. Run the same command to resume.")

@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+import polymoe
+from tests.kernels.cases import OWN_BACKWARD, Case
+
+# PyTorch's compiler trips its own deprecation warnings.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize(("backend", "device"), OWN_BACKWARD)
+@pytest.mark.parametrize("options", [{}, {"bias": True, "rank": 2, "transposed": True, "frozen": ["x", "down"]}])
+def test_one_graph_serves_any_routing_and_token_count(backend, device, options):
+    compiled = torch.compile(polymoe.experts, backend="aot_eager", fullgraph=True, dynamic=True)
+    for tokens, stance in ((19, "default"), (33, "fail_on_recompile")):
+        case = Case(tokens, seed=tokens, device=device, **options)
+        with torch.compiler.set_stance(stance):
+            case.check(case.run(backend, compiled))
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+def test_a_custom_activation_runs_outside_the_graph():
+    case = Case(activation="custom")
+    case.check(case.run("auto", torch.compile(polymoe.experts, backend="aot_eager")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"bias": True, "rank": 2, "transposed": True}])
+def test_inductor(options):
+    case = Case(**options)
+    compiled = torch.compile(lambda *args, **kwargs: polymoe.experts(*args, **kwargs) * 2 / 2, fullgraph=True)
+    case.check(case.run("auto", compiled))
+    with torch.no_grad():
+        torch.testing.assert_close(case.run("auto", compiled), case.oracle().float())

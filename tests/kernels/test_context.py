@@ -1,0 +1,67 @@
+import pytest
+import torch
+
+from polymoe.kernels import RowContext
+from tests.kernels.cases import BACKENDS, OWN_BACKWARD, Case
+
+GROUPS = 3
+
+
+class PerGroupSink:
+    """Multiplies out every group's gradient, and gives autograd their sum times `factor`."""
+
+    def __init__(self, case, factor=1):
+        shapes = {name: t.shape for name, t in case.tensors.items() if name not in ("x", "weight")}
+        self.sums = {name: torch.zeros(GROUPS, *shape, device=case.grad.device) for name, shape in shapes.items()}
+        self.factor = factor
+
+    def wants(self, weight):
+        return True
+
+    def receive(self, factors, out):
+        start, sums = 0, self.sums[factors.weight]
+        for offset, ends in enumerate(factors.ends.tolist()):
+            expert = factors.first_expert + offset
+            for group, end in enumerate(ends):
+                product = factors.left[start:end].T @ factors.right[start:end]
+                sums[group, expert], start = product.view(sums.shape[2:]), end
+            if out is not None:
+                out[offset] = self.factor * sums[:, expert].sum(0).view(out.shape[1:])
+
+
+@pytest.mark.parametrize(("backend", "device"), OWN_BACKWARD)
+def test_a_sink_gets_each_groups_gradient_also_of_frozen_weights(backend, device):
+    case = Case(40, bias=True, rank=2, frozen=["down"], device=device)
+    groups, sink = torch.randint(GROUPS, (40,), device=device), PerGroupSink(case)
+    case.check(case.run(backend, context=RowContext(groups, GROUPS, sink)))
+
+    case.tensors["down"].requires_grad_()
+    for group in range(GROUPS):
+        expected = case.results(case.oracle() * (groups == group)[:, None])
+        for name, sums in sink.sums.items():
+            torch.testing.assert_close(sums[group], expected[name], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(("backend", "device"), OWN_BACKWARD)
+def test_a_sink_decides_the_weight_gradient_and_leaves_the_input_gradient(backend, device):
+    case = Case(device=device)
+    context = RowContext(torch.zeros(19, dtype=torch.long, device=device), GROUPS, PerGroupSink(case, factor=2))
+    scaled, plain = case.results(case.run(backend, context=context)), case.results(case.run(backend))
+    torch.testing.assert_close(scaled, plain | {name: 2 * plain[name] for name in ("gate_up", "down")})
+
+
+@pytest.mark.parametrize(("backend", "device"), BACKENDS)
+def test_padding_is_skipped_even_when_it_holds_nan(backend, device):
+    case = Case(bias=True, rank=2, device=device)
+    groups = torch.arange(19, device=device) % 3 - 1
+    expected = case.results(case.oracle() * (groups >= 0)[:, None])
+    with torch.no_grad():
+        case.tensors["x"][groups < 0] = torch.nan
+    actual = case.results(case.run(backend, context=RowContext(groups, 2)))
+    torch.testing.assert_close(actual, expected, check_dtype=False, rtol=1e-4, atol=1e-5)
+
+
+def test_the_reference_refuses_a_sink_rather_than_ignore_it():
+    case = Case()
+    with pytest.raises(ValueError, match="sink"):
+        case.run("reference", context=RowContext(sink=PerGroupSink(case)))

@@ -1,0 +1,46 @@
+import pytest
+import torch
+
+from polymoe.models.language_model import LanguageModel
+from polymoe.models.routers import watch_routers
+from tests.tiny import MOE_FAMILIES, some_tokens, tiny_model
+
+
+def second_document_is_isolated(model):
+    tokens, positions = some_tokens(1, 12), torch.cat([torch.arange(5), torch.arange(7)])[None]
+    packed = model.logits(model.hidden(tokens, positions)[0, 5:])
+    return torch.allclose(packed, model.module(input_ids=tokens[:, 5:]).logits[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("family", MOE_FAMILIES)
+def test_a_family_is_packed_exactly_when_its_documents_stay_apart(family):
+    model = LanguageModel(tiny_model(family))
+    assert model.can_pack == second_document_is_isolated(model)
+    assert all(weight.grad is None for weight in model.module.parameters())
+
+
+def test_attention_families_pack_and_recurrent_ones_do_not():
+    assert LanguageModel(tiny_model("granitemoe")).can_pack
+    assert not LanguageModel(tiny_model("nemotron_h")).can_pack
+
+
+def test_a_model_that_ignores_positions_in_its_mask_is_not_packed():
+    module = tiny_model("mixtral")
+    module.model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"attention_mask": torch.ones_like(kwargs["input_ids"])}),
+        with_kwargs=True,
+    )
+    assert not LanguageModel(module).can_pack
+
+
+@pytest.mark.parametrize("family", MOE_FAMILIES)
+def test_router_probabilities_get_exactly_one_normalisation(family):
+    model, inputs = LanguageModel(tiny_model(family)), []
+    router = model.blocks[0].router.module
+    router.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
+    with watch_routers(model.blocks) as layers:
+        model.hidden(some_tokens(1), torch.arange(11)[None])
+    logits = torch.nn.functional.linear(inputs[0].view(11, -1), router.weight, getattr(router, "bias", None))
+    scores = logits.sigmoid() if family in ("deepseek_v3", "nemotron_h") else logits.exp()
+    torch.testing.assert_close(layers[0].probabilities_NE, scores / scores.sum(-1, keepdim=True))
+    assert [layer.expert_NK.shape for layer in layers] == [(11, 2)] * len(model.blocks)

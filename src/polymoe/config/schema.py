@@ -1,4 +1,4 @@
-"""The typed schema of a config file. docs/config.md describes every key."""
+"""The typed schema of a config file. docs/training.md describes every key."""
 
 import os
 from pathlib import Path

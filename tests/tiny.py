@@ -65,14 +65,14 @@ def tiny_model(family, implementation="polymoe", **changes):
     torch.manual_seed(0)
     options = {"experts_implementation": implementation} if family in MOE_FAMILIES else {}
     model = AutoModelForCausalLM.from_config(tiny_config(family, **changes), **options)
-    randomize(model, "proj_bias")
+    randomize(model, ("proj_bias", "correction_bias"))
     return model.eval()
 
 
 @torch.no_grad()
 def randomize(model, suffix):
     """For weights that start at zero, and would hide mistakes."""
-    for name, weight in model.named_parameters():
+    for name, weight in model.state_dict().items():
         if name.endswith(suffix):
             weight.normal_(std=0.2)
 

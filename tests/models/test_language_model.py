@@ -3,6 +3,7 @@ import torch
 
 from polymoe.models.language_model import LanguageModel
 from polymoe.models.routers import watch_routers
+from polymoe.nn.block import Block, Part
 from tests.tiny import MOE_FAMILIES, some_tokens, tiny_model
 
 
@@ -44,3 +45,16 @@ def test_router_probabilities_get_exactly_one_normalisation(family):
     scores = logits.sigmoid() if family in ("deepseek_v3", "nemotron_h") else logits.exp()
     torch.testing.assert_close(layers[0].probabilities_NE, scores / scores.sum(-1, keepdim=True))
     assert [layer.expert_NK.shape for layer in layers] == [(11, 2)] * len(model.blocks)
+
+
+@pytest.mark.parametrize(
+    ("score_fn", "scores", "expected"),
+    [(torch.square, [1.0, -3.0], [0.1, 0.9]), (None, [0.25, 0.75], [0.25, 0.75]), (None, [0.0, 0.0], [0.5, 0.5])],
+)
+def test_a_routers_own_score_function_or_probabilities_are_used(score_fn, scores, expected):
+    router = torch.nn.Identity()
+    if score_fn:
+        router.score_fn = score_fn
+    with watch_routers([Block(None, Part("router", router), ())]) as layers:
+        router((torch.tensor([scores]), torch.ones(1, 1), torch.tensor([[1]])))
+    torch.testing.assert_close(layers[0].probabilities_NE, torch.tensor([expected]))

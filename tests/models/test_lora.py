@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import polymoe
@@ -77,6 +78,13 @@ def test_a_copy_is_independent_and_merging_restores_the_stock_names():
     assert merged.state_dict().keys() == tiny_model("mixtral").state_dict().keys()
     merged.set_experts_implementation("eager")
     torch.testing.assert_close(logits(merged), logits(model), rtol=1e-4, atol=1e-4)
+
+
+def test_adapters_load_back_from_save_pretrained_as_trainer_does_it(tmp_path):
+    model, fresh = adapted("mixtral"), polymoe.add_lora(tiny_model("mixtral"), rank=3, alpha=5)
+    model.save_pretrained(tmp_path)
+    fresh.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
+    assert torch.equal(logits(fresh), logits(model))
 
 
 def test_a_backend_that_would_ignore_the_adapters_is_refused():

@@ -6,10 +6,11 @@ import sys
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
 from polymoe.run import setup
-from tests.run.conftest import SUMS, At
+from tests.run.conftest import SUMS, At, Project, stop_at
 from tests.tiny import tiny_model
 
 
@@ -67,6 +68,36 @@ def test_a_lora_run_exports_for_transformers_and_for_peft(project, command):
     assert stock_loss(peft, adapter) == pytest.approx(after, abs=1e-5)
 
 
+@pytest.mark.parametrize("family", ["ernie4_5_moe", "deepseek_v3"])
+def test_a_correction_bias_is_exported_whole_also_in_bf16(tmp_path, command, family):
+    after = Project(tmp_path, family).train("train.steps=2", "train.balance_coefficient=0")["tasks"]["sums"]["after"]
+    command("export", tmp_path / "run", tmp_path / "fp32")
+    command("export", tmp_path / "run", tmp_path / "bf16", "--bf16")
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "fp32")
+    assert stock_loss(exported, tmp_path / "fp32") == pytest.approx(after, abs=1e-5)
+    before, rounded = (load_file(tmp_path / folder / "model.safetensors") for folder in ("model", "bf16"))
+    name = next(name for name in before if "correction_bias" in name)
+    assert before[name].any()
+    assert torch.equal(rounded[name], before[name])
+
+
+def test_a_lora_run_moves_with_its_project_and_names_a_base_that_is_gone(tmp_path, command):
+    (tmp_path / "old").mkdir()
+    Project(tmp_path / "old").train("model.lora.rank=2", callbacks=stop_at(1))
+    new = (tmp_path / "old").rename(tmp_path / "new")
+    assert command("export", new / "run", new / "early")[0] == 0
+    assert "Resuming after step 1" in command("train", new / "config.yaml", "model.lora.rank=2")[1]
+    shutil.rmtree(new / "model")
+    assert "run/config.yaml: the adapters' base" in command("export", new / "run", new / "late")[2]
+
+
+def test_settings_that_do_not_fit_together_get_one_message(project, command):
+    status, _, error = command("train", project.config, "model.config.num_experts_per_tok=9")
+    assert (status, "fails on a short text" in error) == (2, True)
+    GPT2Config(n_positions=8).save_pretrained(project.folder / "model")
+    assert "train.seq_len: the model has only 8 positions" in command("eval", project.config)[2]
+
+
 def test_train_shows_the_data_first_and_the_table_last_with_names_as_text(project, command):
     name = "[/b]:cat:数学"
     status, output, _ = command("train", project.config, f"tasks={{'{name}': {{train: words.txt}}}}", "train.steps=2")
@@ -94,7 +125,10 @@ def quantise(folder):
         ("model.config.vocab_size=50", ["model.tokenizer", "vocab_size"]),
         ("model.config.hidden_size=wide", ["hidden_size", "wide"]),
         ("train.device=abacus", ["train.device", "abacus"]),
-        ("output=words.txt", ["output", "cannot write"]),
+        ("train.device=meta", ["train.device", "meta"]),
+        ("model.config.hidden_act=nope", ["unknown name 'nope'"]),
+        ("model.config.quantization_config=x", ["quantization_config"]),
+        ("output=words.txt", ["words.txt", "Choose another output"]),
     ],
 )
 def test_a_mistake_gets_one_message_before_weights_load(project, command, monkeypatch, mistake, expected):

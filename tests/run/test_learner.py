@@ -41,12 +41,19 @@ def backward(module, batches, **settings):
 
 def plain_backward(model, coefficient, shares=None):
     sums, counts, router_logits = torch.zeros(2), torch.zeros(2), []
+
+    def note_logits(router, inputs):
+        router_logits[-1].append(F.linear(inputs[0].flatten(0, -2), router.weight, getattr(router, "bias", None)))
+
+    hooks = [m.register_forward_pre_hook(note_logits) for name, m in model.named_modules() if name.endswith("router")]
     for item in SAMPLES:
         tokens, is_target = torch.tensor(item.example.tokens), torch.tensor(item.example.is_target[1:])
-        output = model(tokens[None], output_router_logits=bool(coefficient), use_cache=False)
+        router_logits.append([])
+        output = model(tokens[None], use_cache=False)
         sums[item.task] += F.cross_entropy(output.logits[0, :-1][is_target], tokens[1:][is_target], reduction="sum")
         counts[item.task] += is_target.sum()
-        router_logits.append(getattr(output, "router_logits", None))
+    for hook in hooks:
+        hook.remove()
     total = sums.sum() / counts.sum()
     metrics = {"train/loss": total.item(), "train/loss/a": sums[0].item() / 4, "train/loss/b": sums[1].item() / 39}
     own_shares = None
@@ -120,8 +127,8 @@ def test_the_balance_loss_evens_out_a_lopsided_router():
     with torch.no_grad():
         for layer in module.model.layers:
             layer.mlp.router.bias[:2] = 3
-    learner = learner_for(module, lr=0.02, steps=40)
-    history = [learner.step(n, batches_of([sample(0, 32 - (n + i) % 9, 0) for i in range(4)])) for n in range(1, 41)]
+    learner = learner_for(module, lr=0.005, steps=80)
+    history = [learner.step(n, batches_of([sample(0, 32 - (n + i) % 9, 0) for i in range(4)])) for n in range(1, 81)]
     assert history[0]["train/balance_loss"] > 1.8
     assert history[-1]["train/balance_loss"] < 1.05
     assert learner.balance.shares_LE.min() > 0.15

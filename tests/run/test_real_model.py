@@ -36,14 +36,15 @@ def config(tmp_path):
         | {"prompt": TURN % prompt, "response": response, "chat": False}
         for name, (extension, prompt, response, *_) in TASKS.items()
     }
-    tasks["tatoeba_en_zh"]["columns"] = ["en", "zh", "credit"]
+    # Its answers are short: at weight 1 it has 5% of the targets.
+    tasks["tatoeba_en_zh"] |= {"columns": ["en", "zh", "credit"], "weight": 4}
     threads = torch.get_num_threads()
     torch.set_num_threads(os.cpu_count())
     yield load_config(
         {
             "model": {"path": MODEL, "lora": {"rank": 8}},
             "tasks": tasks,
-            "train": {"steps": 10, "tokens_per_step": 1024, "lr": 1e-3, "precision": "fp32"},
+            "train": {"steps": 12, "tokens_per_step": 1024, "lr": 3e-4, "precision": "fp32"},
             "eval": {"max_examples": 16},
             "output": tmp_path / "run",
         }

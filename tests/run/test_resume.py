@@ -105,6 +105,21 @@ def test_dying_at_any_stage_of_a_save_leaves_the_last_whole_checkpoint(
     assert project.checkpoints("crashed") == ["step-00000008"]
 
 
+def test_ctrl_c_saves_although_it_has_also_ended_the_reader_of_the_output(project):
+    script = (
+        "import os, signal, sys, polymoe\n"
+        "def ctrl_c(*_):\n"
+        "    reader, writer = os.pipe()\n"
+        "    os.close(reader), os.dup2(writer, 1), os.dup2(writer, 2), os.kill(os.getpid(), signal.SIGINT)\n"
+        "class InStepFour(polymoe.Callback):\n"
+        "    def on_step(self, run, metrics):\n"
+        "        if run.step == 3: run.optimizer.register_step_post_hook(ctrl_c)\n"
+        "polymoe.train(sys.argv[1], callbacks=[InStepFour()])"
+    )
+    assert subprocess.run([sys.executable, "-c", script, project.config], check=False).returncode == -signal.SIGINT
+    assert project.checkpoints()[-1] == "step-00000004"
+
+
 def test_the_last_few_and_the_best_are_kept(project):
     def spoil(run):
         run.model.model.norm.weight.data.neg_()

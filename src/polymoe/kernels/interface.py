@@ -86,7 +86,7 @@ def _run(
 
 def _compute_dtype(x_NH: Tensor, up: Projection, down: Projection) -> torch.dtype:
     device = x_NH.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and x_NH.dtype != torch.float64:
+    if device != "meta" and torch.is_autocast_enabled(device) and x_NH.dtype != torch.float64:
         return torch.get_autocast_dtype(device)
     if not (x_NH.is_floating_point() and x_NH.dtype == up.weight.dtype == down.weight.dtype):
         found = f"x is {x_NH.dtype}, gate_up {up.weight.dtype} and down {down.weight.dtype}"

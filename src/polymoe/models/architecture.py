@@ -25,10 +25,11 @@ def blamed_on(place: str, fix: str) -> Iterator[None]:
     """transformers reports bad files and settings with many kinds of exception, some of them pages long."""
     try:
         yield
-    except (UserError, MemoryError):
+    except (UserError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise UserError(f"{place}: {' '.join(str(error).split())[:400].rstrip('.')}. {fix}") from error
+        cause = f"unknown name {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
+        raise UserError(f"{place}: {cause[:400].rstrip('.')}. {fix}") from error
 
 
 def _require_exists(key: str, source: str) -> None:
@@ -58,7 +59,8 @@ def load_architecture(model: ModelConfig) -> Any:
             values, _ = PreTrainedConfig.get_config_dict(model.path)
     values |= model.config
     place = "model.config" if model.path is None else f"model.path: {model.path}"
-    _refuse_quantised(values, place)
+    with blamed_on(place, "Correct its quantization_config or text_config."):
+        _refuse_quantised(values, place)
     model_type = values.get("model_type")
     if model_type is None:
         raise UserError(f"{place}: found no config.json with a 'model_type'. Give the folder of a transformers model.")

@@ -63,6 +63,10 @@ def _activation(module: Any) -> ActivationLike:
     plain, gated = _ACTIVATIONS.get(type(getattr(module, "act_fn", None)).__name__, (None, None))
     if not module.has_gate:
         return plain or module.act_fn
-    if gated and getattr(module._apply_gate, "__name__", "") == "_default_apply_gate":
+    if gated and _is_default_gate(module):
         return gated
     return module._apply_gate
+
+
+def _is_default_gate(module: Any) -> bool:
+    return "_apply_gate" not in module.__dict__ and type(module)._apply_gate.__name__ == "_default_apply_gate"

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from polymoe.errors import UserError
 from polymoe.kernels import RowContext
+from polymoe.models.architecture import blamed_on
 from polymoe.models.head import Head
 from polymoe.nn.block import find_blocks
 from polymoe.nn.context import AttachedContexts, checkpoint_contexts
@@ -28,8 +29,11 @@ class LanguageModel:
             if getattr(config, "output_router_logits", False):
                 config.output_router_logits = False  # transformers' own balance loss would count padding
         module.eval()
-        self.vocab_size = self._check_head()
-        self.can_pack = self._isolates_documents()
+        with blamed_on(
+            f"model: {type(module).__name__} fails on a short text", "Check that its settings fit together."
+        ):
+            self._check_head()
+            self.can_pack = self._isolates_documents()
 
     def hidden(self, input_ids: Tensor, position_ids: Tensor, context: RowContext | None = None) -> Tensor:
         """[rows, width] to [rows, width, hidden]. A document starts wherever the positions restart."""
@@ -54,14 +58,13 @@ class LanguageModel:
         return tokens.to(self.device), torch.arange(_PROBE_LENGTH, device=self.device)[None]
 
     @torch.no_grad()
-    def _check_head(self) -> int:
+    def _check_head(self) -> None:
         tokens, positions = self._probe_document(0)
         with self._autocast():
             whole = self.module(input_ids=tokens, position_ids=positions, use_cache=False, return_dict=True).logits[0]
         if not torch.allclose(self.logits(self.hidden(tokens, positions)[0]), whole, 1e-2, 1e-3, equal_nan=True):
             name = type(self.module).__name__
             raise UserError(f"model: the logits of {name} do not follow from its last hidden state. Choose another.")
-        return whole.shape[-1]
 
     def _isolates_documents(self) -> bool:
         """Recurrent and convolutional layers carry state across documents, and some families never look at the

@@ -30,13 +30,20 @@ def load_model(model: ModelConfig, architecture: Any, *, dtype: torch.dtype, see
             module.tie_weights()
         elif model.from_scratch:
             module = AutoModelForCausalLM.from_config(architecture, dtype=torch.float32, **options)
-            for parameter in module.parameters():  # not buffers: rotary frequencies need fp32
-                parameter.data = parameter.data.to(dtype)
+            cast_weights(module, dtype)
         else:
             module = _pretrained(str(model.path), architecture, dtype, options)
         if model.lora is not None:
             add_lora(module, model.lora.rank, alpha=model.lora.alpha, targets=model.lora.targets)
     return module
+
+
+def cast_weights(module: Any, dtype: torch.dtype) -> None:
+    """Unlike `module.to`, leaves alone what needs fp32, such as rotary frequencies and correction biases."""
+    exempt = module._keep_in_fp32_modules_strict or ()
+    for name, parameter in module.named_parameters():
+        if parameter.is_floating_point() and not any(part in name for part in exempt):
+            parameter.data = parameter.data.to(dtype)
 
 
 def _pretrained(path: str, architecture: Any, dtype: torch.dtype, options: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """Adds factored LoRA adapters to a transformers MoE, and merges them back."""
 
+import re
 from collections.abc import Collection
 from typing import Any, TypeVar
 
@@ -14,6 +15,8 @@ from polymoe.nn.lora import LoraAdapter, LoraLinear
 Model = TypeVar("Model", bound=nn.Module)
 
 TARGETS = ("attention", "experts")
+_HOOKS = "polymoe_lora_hooks"
+_BLOCK_NAME = re.compile(r"\w+(?=\.experts\.lora\.)")
 
 
 def add_lora(model: Model, rank: int = 8, *, alpha: float | None = None, targets: Collection[str] = TARGETS) -> Model:
@@ -40,13 +43,15 @@ def add_lora(model: Model, rank: int = 8, *, alpha: float | None = None, targets
     model.requires_grad_(False)
     for name, linear in linears.items():
         model.set_submodule(name, LoraLinear(linear, rank, alpha).train(linear.training))
+    hooks = [model.register_load_state_dict_pre_hook(_restore_adapter_names)]
     for block in blocks:
         experts: Any = block.experts.module
         experts.config._experts_implementation = IMPLEMENTATION
         if "experts" in targets:
             sides = stacked_weights(experts)
             experts.lora = nn.ModuleDict({side.attribute: LoraAdapter(side.matrix, rank, alpha) for side in sides})
-            experts.lora_guard = experts.register_forward_pre_hook(_refuse_other_backends)
+            hooks.append(experts.register_forward_pre_hook(_refuse_other_backends))
+    setattr(model, _HOOKS, hooks)
     return model
 
 
@@ -61,8 +66,9 @@ def merge_lora(model: Model) -> Model:
         elif is_experts(module) and hasattr(module, "lora"):
             for side in stacked_weights(module):
                 module.lora[side.attribute].merge_into(side.matrix)
-            module.lora_guard.remove()
-            del module.lora, module.lora_guard
+            del module.lora
+        for hook in vars(module).pop(_HOOKS, ()):
+            hook.remove()
     return model
 
 
@@ -79,6 +85,15 @@ def _attention_linears(model: nn.Module) -> dict[str, nn.Linear]:
         for key, child in module.named_children()
         if type(child) is nn.Linear
     }
+
+
+def _restore_adapter_names(model: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """`save_pretrained` gives some families' blocks their old names, and `Trainer` resumes without changing them
+    back, which would leave the experts' adapters at zero."""
+    own = {_BLOCK_NAME.sub("*", name): name for name, _ in model.named_parameters(prefix.removesuffix("."))}
+    for saved in list(state):
+        if (name := own.get(_BLOCK_NAME.sub("*", saved), saved)) not in state:
+            state[name] = state.pop(saved)
 
 
 def _refuse_other_backends(experts: Any, _: object) -> None:

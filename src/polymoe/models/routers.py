@@ -37,15 +37,18 @@ def watch_routers(blocks: Sequence[Block]) -> Iterator[list[LayerRouting]]:
 
 
 def _read(router: nn.Module, output: Any) -> LayerRouting:
-    """Routers return their scores first, then the chosen experts and their weights in either order."""
+    """Routers return their scores, the chosen experts and their weights. Scores come first, or last after the ids."""
     chosen = [part for part in output if not part.is_floating_point()] if isinstance(output, tuple) else []
-    if not chosen or len(output) < 3 or not output[0].is_floating_point():
+    if not chosen or len(output) < 3:
         raise UserError(f"{type(router).__name__} does not return the scores that the balance loss needs. {_FIX}")
-    return LayerRouting(_probabilities(router, output[0].flatten(0, -2).float()), chosen[0].flatten(0, -2))
+    scores = output[-1] if output[0] is chosen[0] else output[0]
+    return LayerRouting(_probabilities(router, scores.flatten(0, -2).float()), chosen[0].flatten(0, -2))
 
 
-def _probabilities(router: nn.Module, scores_NE: Tensor) -> Tensor:
-    # No attribute says which function a router applies to its logits, but its code names it.
+def _probabilities(router: Any, scores_NE: Tensor) -> Tensor:
+    if hasattr(router, "score_fn"):
+        return torch.nn.functional.normalize(router.score_fn(scores_NE), p=1, dim=-1)
+    # Otherwise no attribute says which function a router applies to its logits, but its code names it.
     calls = type(router).forward.__code__.co_names
     if "sigmoid" in calls and "softmax" not in calls:
         return torch.nn.functional.logsigmoid(scores_NE).softmax(dim=-1)  # sigmoids, normalised per token

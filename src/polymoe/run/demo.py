@@ -4,7 +4,7 @@ from pathlib import Path
 
 from polymoe.config import dump_yaml
 from polymoe.data.demo_corpus import write_demo_corpus
-from polymoe.store.files import atomic
+from polymoe.store.files import atomic, make_folder
 
 _MODEL = {
     "model_type": "olmoe",
@@ -23,7 +23,7 @@ def write_demo(output: Path) -> Path:
     """Returns the config's path. Inputs that are already there stay, so that the demo resumes like any run."""
     inputs = output / "inputs"
     if not inputs.exists():
-        output.mkdir(parents=True, exist_ok=True)
+        make_folder(output)
         with atomic(inputs) as draft:
             draft.mkdir()
             config = {

@@ -1,10 +1,11 @@
 """What a run shows: its messages, progress bar and tables, on the console and in the log."""
 
+import os
 import sys
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import IO, Any
@@ -23,9 +24,17 @@ from polymoe.run.evaluation import Scores
 _SECONDS_BETWEEN_LINES = 15
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit. But Ctrl-C also ends a `tee`, and the run has yet to save."""
+        self.quiet = True
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), self.file.fileno())
+
+
 def plain_console(file: IO[str] | None = None, width: int | None = None) -> Console:
     """Task names and paths are users' text, never markup."""
-    return Console(file=file, width=width, markup=False, emoji=False, highlight=False)
+    return _Console(file=file, width=width, markup=False, emoji=False, highlight=False)
 
 
 class Display(Callback):
@@ -36,8 +45,9 @@ class Display(Callback):
         self.bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
 
     def print(self, message: RenderableType) -> None:
-        for console in (self._console, self._log):
-            console.print(message, soft_wrap=isinstance(message, str))
+        self._log.print(message, soft_wrap=isinstance(message, str))
+        with suppress(OSError):  # a closed terminal
+            self._console.print(message, soft_wrap=isinstance(message, str))
 
     def on_start(self, run: RunState) -> None:
         self._task = self.bar.add_task("", total=run.config.train.steps, completed=run.step)
@@ -57,8 +67,7 @@ class Display(Callback):
             self.bar.update(self._task, completed=run.step, description=status)
             if now - self._last_line > _SECONDS_BETWEEN_LINES:
                 self._last_line = now
-                for console in (self._log,) if self._console.is_terminal else (self._log, self._console):
-                    console.print(f"{place}  {status}", soft_wrap=True)
+                (self._log if self._console.is_terminal else self).print(f"{place}  {status}")
         if "train/skipped" in metrics:
             self.print(f"{place}  skipped: the loss or its gradient is not finite")
         losses = [f"{name} {metrics[key]:.4f}" for name in run.config.tasks if (key := f"eval/loss/{name}") in metrics]
@@ -86,7 +95,8 @@ def open_display(log_path: Path, quiet: bool) -> Iterator[Display]:
             log.write(f"{error}\n" if isinstance(error, UserError) else traceback.format_exc())
             raise
         finally:
-            display.bar.stop()
+            with suppress(OSError):
+                display.bar.stop()
 
 
 def scores_table(scores: Scores) -> Table:

@@ -7,10 +7,11 @@ import torch
 from transformers import GenerationConfig
 
 from polymoe.errors import UserError
+from polymoe.models.loading import cast_weights
 from polymoe.models.lora import merge_lora
 from polymoe.models.peft_format import save_lora
 from polymoe.run.saved_model import SavedModel
-from polymoe.store.files import atomic
+from polymoe.store.files import atomic, make_folder
 
 
 def export(run: Path, folder: Path, *, adapter: bool = False, best: bool = False, bf16: bool = False) -> int:
@@ -24,13 +25,13 @@ def export(run: Path, folder: Path, *, adapter: bool = False, best: bool = False
     folder = folder.resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder}: exists and is not an empty folder. Choose another, or remove it.")
+    make_folder(folder.parent)
 
     module = saved.load(torch.float32)
     if settings.lora is not None and not adapter:
         merge_lora(module)
     if bf16:
-        module.to(torch.bfloat16)
-    folder.parent.mkdir(parents=True, exist_ok=True)
+        cast_weights(module, torch.bfloat16)
     with atomic(folder) as draft:
         if adapter:
             save_lora(module, draft)

@@ -94,6 +94,7 @@ class Loop:
             pack=self.learner.model.can_pack,
         )
         metrics, self._scores = self.learner.step(step, batches), None
+        metrics |= {f"train/epochs/{name}": epochs for name, epochs in self.mixture.epochs().items()}
         return metrics | {"train/tokens_per_second": metrics["train/tokens"] / (time.perf_counter() - started)}
 
     def _evaluate(self) -> dict[str, float]:

@@ -1,7 +1,9 @@
 """Decides whether a config continues the run that is in its output folder."""
 
+import os
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from polymoe.config import Config, load_config
@@ -32,8 +34,17 @@ def require_same_config(folder: RunFolder, config: Config) -> None:
             f"tasks: found {list(config.tasks)}, but the run in {folder.path} has {list(saved.tasks)}. {_FIX}"
         )
     for key, old, new in _differences(saved.model_dump(mode="json"), config.model_dump(mode="json")):
+        if key in ("model.path", "model.tokenizer") and old and moved_along(old, saved.output, folder.path) == new:
+            continue
         if not any(fnmatchcase(key, pattern) for pattern in _MAY_CHANGE):
             raise UserError(f"{key}: found {new!r}, but the run in {folder.path} was started with {old!r}. {_FIX}")
+
+
+def moved_along(source: str, old_output: Path, new_output: Path) -> str:
+    """Where a model's folder is if it has moved together with the run folder. A hub name stays as it is."""
+    if not Path(source).is_absolute():
+        return source
+    return os.path.normpath(new_output / os.path.relpath(source, old_output))
 
 
 def _differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from polymoe.config import load_config
 from polymoe.errors import UserError
 from polymoe.models.loading import frozen_fingerprint
+from polymoe.models.lora import has_lora
 from polymoe.run.optimizer import trainable
+from polymoe.run.resume import moved_along
 from polymoe.run.setup import Blueprint
 from polymoe.run.tensor_files import load_tensors
 from polymoe.store.checkpoints import Checkpoint
@@ -19,14 +21,15 @@ from polymoe.store.folder import RunFolder
 
 
 def model_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """What training can change: no frozen weight, and a tied one once."""
+    """Everything but the base under LoRA, and a tied weight once. Some families keep state in frozen parameters."""
+    weights = trainable(module) if has_lora(module) else dict(module.named_parameters())
     persistent = module.state_dict()
     buffers = {name: buffer for name, buffer in module.named_buffers() if name in persistent}
-    return {f"model.{name}": tensor.detach() for name, tensor in (trainable(module) | buffers).items()}
+    return {f"model.{name}": tensor.detach() for name, tensor in (weights | buffers).items()}
 
 
 def require_same_base(module: nn.Module, checkpoint: Checkpoint) -> None:
-    if frozen_fingerprint(module) != checkpoint.state["frozen_weights"]:
+    if has_lora(module) and frozen_fingerprint(module) != checkpoint.state["frozen_weights"]:
         raise UserError(
             f"model.path: the weights differ from those that the adapters in {checkpoint.path} were trained on. "
             "Restore that model, or choose another output."
@@ -40,6 +43,13 @@ def save_definition(folder: RunFolder, module: Any, tokenizer: Any) -> None:
         tokenizer.save_pretrained(draft)
         # Unlike save_pretrained, this does not refuse the contradictory settings that some published models have.
         module.generation_config.to_json_file(draft / "generation_config.json")
+
+
+def _find_base(path: str, old_output: Path, folder: RunFolder) -> str:
+    for candidate in (path, moved_along(path, old_output, folder.path)):
+        if not Path(candidate).is_absolute() or Path(candidate).exists():
+            return candidate
+    raise UserError(f"{folder.config}: the adapters' base, {path}, is gone. Set model.path there to its new place.")
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,8 @@ class SavedModel:
         own_files: dict[str, Any] = {"tokenizer": str(folder.model)}
         if config.model.lora is None or config.model.from_scratch:
             own_files |= {"path": str(folder.model / "config.json"), "config": {}}
+        else:
+            own_files["path"] = _find_base(str(config.model.path), config.output, folder)
         return cls(folder, checkpoint, Blueprint.read(config.model.model_copy(update=own_files), config.train.seed))
 
     def load(self, dtype: torch.dtype) -> Any:

@@ -22,7 +22,8 @@ class Placement:
     def choose(cls, settings: TrainConfig) -> "Placement":
         name = settings.device if settings.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
         try:
-            device = torch.zeros(1, device=name).device
+            probe = torch.zeros(1, device=name)
+            device, _ = probe.device, probe.item()
         except (RuntimeError, AssertionError, ImportError):
             raise UserError(f"train.device: {name!r} is not available here. Use 'auto', 'cpu' or 'cuda:N'.") from None
         native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
@@ -64,11 +65,14 @@ class Blueprint:
             max_eval_examples=config.eval.max_examples,
             eval_only=eval_only,
         )
-        vocab_size = self.architecture.get_text_config().vocab_size
+        text_model = self.architecture.get_text_config()
+        vocab_size, positions = text_model.vocab_size, getattr(text_model, "n_positions", None)
         for task in tasks:
             if (largest := max(task.train.max_token_id, task.eval.max_token_id)) >= vocab_size:
                 raise UserError(
                     f"model.tokenizer: task {task.name!r} has the token {largest}, but the model's vocab_size is "
                     f"{vocab_size}. Use the model's own tokenizer, or raise vocab_size when starting from scratch."
                 )
+            if positions and max(task.train.lengths.max(initial=0), task.eval.lengths.max(initial=0)) > positions:
+                raise UserError(f"train.seq_len: the model has only {positions} positions. Lower it to that.")
         return tasks

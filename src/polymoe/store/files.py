@@ -15,6 +15,13 @@ FORMAT = 1
 UNFINISHED = ".unfinished"
 
 
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"{path}: cannot create this folder ({error.strerror}). Choose another output.") from None
+
+
 def sync(path: Path) -> None:
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)

@@ -8,7 +8,7 @@ from filelock import FileLock, Timeout
 
 from polymoe.errors import UserError
 from polymoe.store.checkpoints import Checkpoint, Checkpoints
-from polymoe.store.files import read_versioned, write_versioned
+from polymoe.store.files import make_folder, read_versioned, write_versioned
 from polymoe.store.metrics import MetricsFile
 
 
@@ -46,9 +46,9 @@ class RunFolder:
                     f"output: {self.path} is not a run folder, and a run would overwrite its {taken.name}. "
                     "Choose another output."
                 )
+        make_folder(self.path)
         lock = FileLock(self.path / ".lock", blocking=False)
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except Timeout:
             raise UserError(

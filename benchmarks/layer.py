@@ -21,6 +21,7 @@ SHAPES = {  # tokens, hidden size, expert width, experts, choices
 }
 # The third, batched_mm, copies an expert's weights for every choice: from 3 GiB on D to 96 GiB on A.
 PEERS = ("grouped_mm", "eager")
+MIN_SECONDS = 40
 
 
 def matmul_bound(tokens, hidden, width, experts, choices):
@@ -79,8 +80,9 @@ class Layer:
 
 
 def take_turns(candidates, rounds):
-    seconds = {name: [] for name in candidates}
-    for _ in range(rounds + 1):
+    """After one untimed round. Quick shapes get more rounds, since single timings are noisy."""
+    seconds, deadline = {name: [] for name in candidates}, time.perf_counter() + MIN_SECONDS
+    while len(seconds["bound"]) <= rounds or time.perf_counter() < deadline:
         for name, run in candidates.items():
             start = time.perf_counter()
             run()
@@ -108,7 +110,7 @@ def measure(name, skewed, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", default="ABCD")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=9, help="at least this many")
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)

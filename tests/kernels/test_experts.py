@@ -55,8 +55,9 @@ def test_any_shape_and_options_equal_the_oracle(
 @every_backend
 @pytest.mark.usefixtures("nan_buffers")
 @pytest.mark.parametrize("routing", ["one expert", "some skipped", "all skipped", "no tokens"])
-def test_unwritten_rows_never_reach_a_result(backend, device, routing):
-    case = Case(0 if routing == "no tokens" else 19, 40, 36, bias=True, rank=2, device=device)
+@pytest.mark.parametrize("choices", [2, 3])
+def test_unwritten_rows_never_reach_a_result(backend, device, routing, choices):
+    case = Case(0 if routing == "no tokens" else 19, 40, 36, k=choices, bias=True, rank=2, device=device)
     case.index = {
         "one expert": torch.full_like(case.index, 3),
         "some skipped": case.index * 3 - 1,
@@ -77,9 +78,10 @@ def test_half_precision_with_fp32_routing_weights_and_adapters(backend, device, 
     case.check(output, tolerance)
 
 
-def test_products_in_bf16_as_on_processors_with_matrix_units(monkeypatch):
+@pytest.mark.parametrize("choices", [2, 3])
+def test_products_in_bf16_as_on_processors_with_matrix_units(monkeypatch, choices):
     monkeypatch.setattr(cpu, "_product_dtype", lambda dtype: dtype)
-    case = Case(h=40, i=36, bias=True, rank=2, dtype=torch.bfloat16)
+    case = Case(h=40, i=36, k=choices, bias=True, rank=2, dtype=torch.bfloat16)
     case.check(case.run("cpu"), 3e-2)
 
 

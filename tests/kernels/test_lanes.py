@@ -22,8 +22,9 @@ def _two_lanes_for_any_size(monkeypatch):
 
 @pytest.mark.parametrize("activation", ["swiglu", "custom"])
 @pytest.mark.parametrize("skewed", [False, True])
-def test_lanes_equal_the_oracle_and_repeat_exactly(activation, skewed):
-    case = Case(200, 40, 36, 8, 3, activation=activation, bias=True, rank=2)
+@pytest.mark.parametrize("choices", [2, 3])
+def test_lanes_equal_the_oracle_and_repeat_exactly(activation, skewed, choices):
+    case = Case(200, 40, 36, 8, choices, activation=activation, bias=True, rank=2)
     if skewed:
         case.index[:, 1:] = 5
     case.check(case.run("cpu"))

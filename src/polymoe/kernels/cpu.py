@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from polymoe.kernels import memory
@@ -17,6 +19,11 @@ _NARROW = 32
 _ROWS_PER_WEIGHT_READ = 16
 # Below this many multiply-adds in an average expert's first product, lanes only wait for the interpreter lock.
 _MIN_LANE_WORK = 1 << 22
+# With this few choices a token, storing all rows and then summing them beats zeroing a sum and scattering into it.
+_FEW_CHOICES = 2
+
+# An expert, and perhaps where to write, to that expert's rows.
+Compute = Callable[[int, Tensor | None], Tensor | None]
 
 
 class _OneExpert:
@@ -58,36 +65,45 @@ class _Work:
         self.tokens = (choice_R // call.weight_NK.shape[1]).split(self.counts)
         self.scales = call.weight_NK.reshape(-1, 1).index_select(0, choice_R).to(self.sum_dtype).split(self.counts)
 
-    def sum_over_experts(self, compute: Callable[[int], Tensor | None], shape: tuple[int, ...]) -> Tensor:
-        """Runs every expert that has rows, and sums their results by token."""
+    def sum_by_token(self, compute: Compute) -> Tensor:
+        x_NH, shape_NK = self.x_NH, self.call.weight_NK.shape
+        if shape_NK.numel() and shape_NK[1] <= _FEW_CHOICES:
+            rows_RH = memory.empty((shape_NK.numel(), x_NH.shape[1]), self.dtype, x_NH.device)
+            outs = rows_RH.split(self.counts)
+            outs[-1].zero_()
+            self.run(lambda expert: compute(expert, outs[expert]))
+            total = F.embedding_bag(self.call.routing.row_of_choice().view(shape_NK), rows_RH, mode="sum")
+        else:
+            total = memory.empty(x_NH.shape, self.sum_dtype, x_NH.device).zero_()
+            self.run(
+                lambda expert: compute(expert, None),
+                lambda expert, rows: total.index_add_(0, self.tokens[expert], _as(rows, self.sum_dtype)),
+            )
+        return total.to(self.call.x_NH.dtype)
+
+    def run(self, compute: Callable[[int], Any], commit: Callable[[int, Any], object] = lambda *_: None) -> None:
+        """Computes every expert that has rows, and commits the results in a fixed order."""
         costs = {expert: count + _ROWS_PER_WEIGHT_READ for expert, count in enumerate(self.counts[:-1]) if count}
         _, width, hidden = self.call.up.weight.shape
         worth_lanes = sum(costs.values()) * width * hidden > _MIN_LANE_WORK * len(costs)
         one_by_one, side_by_side = plan_lanes(costs) if worth_lanes else (list(costs), [])
-        total = memory.empty(shape, self.sum_dtype, self.x_NH.device).zero_()
-
-        def add(expert: int, rows: Tensor | None) -> None:
-            if rows is not None:
-                total.index_add_(0, self.tokens[expert], _as(rows, self.sum_dtype))
-
         for expert in one_by_one:
-            add(expert, compute(expert))
+            commit(expert, compute(expert))
         if side_by_side:
-            run_lanes(side_by_side, compute, add)
-        return total.to(self.call.x_NH.dtype)
+            run_lanes(side_by_side, compute, commit)
 
 
 def forward(call: Call, kept: Kept | None) -> Tensor:
     work = _Work(call)
     kept_rows = kept and kept.split(work.counts)
 
-    def compute(expert: int) -> Tensor:
+    def compute(expert: int, out: Tensor | None = None) -> Tensor:
         x_RH = work.x_NH.index_select(0, work.tokens[expert])
         return forward_rows(
-            _OneExpert(expert), call, x_RH, work.scales[expert], kept_rows[expert] if kept_rows else None
+            _OneExpert(expert), call, x_RH, work.scales[expert], kept_rows[expert] if kept_rows else None, out
         )
 
-    return work.sum_over_experts(compute, call.x_NH.shape)
+    return work.sum_by_token(compute)
 
 
 def backward(call: Call, kept: Kept, wanted: Wanted, grad_NH: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,10 +112,10 @@ def backward(call: Call, kept: Kept, wanted: Wanted, grad_NH: Tensor) -> tuple[T
     grad_scale_R = call.weight_NK.new_zeros(call.weight_NK.numel())
     grad_scales = grad_scale_R.split(work.counts)
 
-    def compute(expert: int) -> Tensor | None:
+    def compute(expert: int, out: Tensor | None = None) -> Tensor | None:
         x_RH, grad_RH = (source.index_select(0, work.tokens[expert]) for source in (work.x_NH, grad_NH))
         grad_x_RH, grad_scale = backward_rows(
-            _OneExpert(expert), call, wanted, x_RH, work.scales[expert], kept_rows[expert], grad_RH
+            _OneExpert(expert), call, wanted, x_RH, work.scales[expert], kept_rows[expert], grad_RH, out
         )
         if grad_scale is not None:
             grad_scales[expert].copy_(grad_scale)
@@ -108,7 +124,11 @@ def backward(call: Call, kept: Kept, wanted: Wanted, grad_NH: Tensor) -> tuple[T
     if idle := [expert for expert, count in enumerate(work.counts[:-1]) if not count]:
         for buffer in wanted.buffers.values():
             buffer[idle] = 0
-    grad_x_NH = work.sum_over_experts(compute, call.x_NH.shape if wanted.x else (0,))
+    if wanted.x:
+        grad_x_NH = work.sum_by_token(compute)
+    else:
+        grad_x_NH = call.x_NH.new_empty(0)
+        work.run(compute)
     grad_weight = torch.empty_like(grad_scale_R).scatter_(0, call.routing.choice_R, grad_scale_R)
     return grad_x_NH, grad_weight.view(call.weight_NK.shape)
 

@@ -23,13 +23,13 @@ def _aligned(matrix: Tensor, padded_dims: int) -> Tensor:
 
 class _AllExperts:
     def __init__(self, call: Call) -> None:
-        self.choice_R = call.routing.choice_R
+        choice_R, self.row_of_choice_R = call.routing.choice_R, call.routing.row_of_choice()
         self.ends_E = call.routing.ends_EG[:, -1].int()
         self.span = slice(0, len(self.ends_E))
         self.shape_NK = call.weight_NK.shape
-        self.token_R = self.choice_R // self.shape_NK[1]
-        self.scale_R1 = call.weight_NK.flatten()[self.choice_R, None]
-        self.row_R = torch.arange(len(self.choice_R), device=self.choice_R.device)
+        self.token_R = choice_R // self.shape_NK[1]
+        self.scale_R1 = call.weight_NK.flatten()[choice_R, None]
+        self.row_R = torch.arange(len(choice_R), device=choice_R.device)
 
     def matmul(self, rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
         return F.grouped_mm(_aligned(rows, 1), _aligned(weight, 2), offs=self.ends_E)[:, : weight.shape[2]]
@@ -48,8 +48,7 @@ class _AllExperts:
     def by_token(self, rows: Tensor) -> Tensor:
         """[R, width] to [N, K, width]. Grouped matmul leaves the rows of skipped choices unwritten."""
         rows.masked_fill_((self.row_R >= self.ends_E[-1])[:, None], 0)
-        row_of_choice = torch.empty_like(self.row_R).scatter_(0, self.choice_R, self.row_R)
-        return rows[row_of_choice].unflatten(0, self.shape_NK)
+        return rows[self.row_of_choice_R].unflatten(0, self.shape_NK)
 
 
 def forward(call: Call, kept: Kept | None) -> Tensor:

@@ -51,7 +51,7 @@ def plan_lanes(costs: Mapping[int, int]) -> tuple[list[int], list[int]]:
     return by_cost[:num_split], by_cost[num_split:]
 
 
-def run_lanes(experts: Sequence[int], compute: Callable[[int], T], commit: Callable[[int, T], None]) -> None:
+def run_lanes(experts: Sequence[int], compute: Callable[[int], T], commit: Callable[[int, T], object]) -> None:
     """Each free lane computes the next expert. Results are committed one at a time and in the given order, so that
     sums do not depend on timing. No lane waits for its turn: whoever finds the next result ready commits it."""
     waiting, uncommitted = deque(experts), deque(experts)

@@ -16,7 +16,7 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     if device.type != "cpu" or size < _NUMPY_HUGE_PAGE_THRESHOLD:
         return torch.empty(shape, dtype=dtype, device=device)
     block = np.empty(size + _CACHE_LINE, dtype=np.uint8)
-    start = -block.ctypes.data % _CACHE_LINE
+    start = -torch.from_numpy(block).data_ptr() % _CACHE_LINE
     storage = torch.from_numpy(block[start : start + size]).untyped_storage()
     strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)

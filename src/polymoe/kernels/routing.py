@@ -10,15 +10,17 @@ class Routing(NamedTuple):
     choice_R: Tensor  # each row's place in the flattened [N, K]; skipped choices come last
     ends_EG: Tensor  # where the rows of each (expert, group) stop
 
+    def row_of_choice(self) -> Tensor:
+        row_R = torch.arange(len(self.choice_R), device=self.choice_R.device)
+        return torch.empty_like(row_R).scatter_(0, self.choice_R, row_R)
+
 
 def sort_rows(expert_NK: Tensor, num_experts: int, group_N: Tensor | None, num_groups: int) -> Routing:
-    key_NK = expert_NK.long()
-    skipped_NK = (key_NK < 0) | (key_NK >= num_experts)
-    key_NK = key_NK * num_groups
-    if group_N is not None:
-        key_NK = key_NK + group_N[:, None]
-        skipped_NK = skipped_NK | (group_N[:, None] < 0)
     num_keys = num_experts * num_groups
-    key_R, choice_R = key_NK.masked_fill(skipped_NK, num_keys).flatten().int().sort(stable=True)
+    # Ids below and above the range all become `num_experts`, which sorts last.
+    key_NK = expert_NK.long().clamp(-1, num_experts).int().remainder_(num_experts + 1) * num_groups
+    if group_N is not None:
+        key_NK = torch.where(group_N[:, None] < 0, num_keys, key_NK + group_N[:, None].int())
+    key_R, choice_R = key_NK.flatten().sort(stable=True)
     ends = torch.searchsorted(key_R, torch.arange(num_keys, device=key_R.device, dtype=key_R.dtype), right=True)
     return Routing(choice_R, ends.view(num_experts, num_groups))

@@ -1,6 +1,6 @@
 """granite-3.1-1b-a400m-instruct on four public tasks.
 
-POLYMOE_TASKS names a folder with gsm8k, mbpp, banking77 and tatoeba_en_zh, as described in docs/benchmarks.md.
+POLYMOE_TASKS names a folder with gsm8k, mbpp, banking77 and tatoeba_en_zh, as listed in docs/benchmarks.md.
 """
 
 import os

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from filelock import FileLock
 
 from polymoe.data.store import FORMAT_VERSION, Encoded, TokenStore, open_store, write_store
 from polymoe.errors import UserError
+from polymoe.store.files import atomic, discard
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -26,7 +26,10 @@ def cached_store(cache: Path, identity: Any, encode: Callable[[], Iterable[Encod
         with FileLock(entry.with_suffix(".lock")):
             # Another process may have built it while this one waited.
             if (store := open_store(entry)) is None:
-                _build(entry, encode())
+                discard(entry)
+                with atomic(entry) as draft:
+                    draft.mkdir()
+                    write_store(draft, encode())
                 store = open_store(entry)
     except OSError as error:
         raise UserError(
@@ -45,18 +48,6 @@ def tokenizer_digest(tokenizer: "PreTrainedTokenizerBase") -> str:
     return _digest(
         [rules, probe, tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
     )
-
-
-def _build(entry: Path, items: Iterable[Encoded]) -> None:
-    partial = entry.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    try:
-        write_store(partial, items)
-        shutil.rmtree(entry, ignore_errors=True)
-        partial.rename(entry)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _digest(value: Any) -> str:

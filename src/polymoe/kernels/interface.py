@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from polymoe.errors import UserError, suggest
-from polymoe.kernels.activations import Activation, ActivationLike, Gated, resolve_activation
+from polymoe.kernels.activations import Activation, ActivationLike, Custom, Gated, resolve_activation
 from polymoe.kernels.checks import check_shapes
 from polymoe.kernels.context import RowContext
 from polymoe.kernels.function import BACKENDS, ExpertsFunction, Settings
@@ -64,7 +64,7 @@ def _run(
     check_shapes(x_NH, expert_NK, weight_NK, up, down)
     dtype = _compute_dtype(x_NH, up, down)
     function = resolve_activation(activation)
-    learns = _check_activation(function, isinstance(activation, str), up, down, dtype)
+    learns = _check_activation(function, up, down, dtype)
     backend = _choose_backend(backend, x_NH, dtype)
     weights, lora_scales = flatten(up, down)
     weights = [None if weight is None else weight.to(dtype) for weight in weights]
@@ -94,10 +94,10 @@ def _compute_dtype(x_NH: Tensor, up: Projection, down: Projection) -> torch.dtyp
     return x_NH.dtype
 
 
-def _check_activation(function: Activation, named: bool, up: Projection, down: Projection, dtype: torch.dtype) -> bool:
+def _check_activation(function: Activation, up: Projection, down: Projection, dtype: torch.dtype) -> bool:
     """Checks the widths on both sides of the activation, and returns whether it has parameters to train."""
     width, learns = up.weight.shape[1], False
-    if named:
+    if not isinstance(function, Custom):
         fits = width == down.weight.shape[2] * (2 if isinstance(function, Gated) else 1)
     else:
         sample = function(up.weight.new_zeros(1, width, dtype=dtype))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 
@@ -11,7 +12,7 @@ from polymoe.models.language_model import LanguageModel
 from polymoe.models.routers import own_balance_coefficient, watch_routers
 from polymoe.nn.balance_loss import BalanceLoss
 from polymoe.run.loss import TaskLosses, hidden_states, score_targets
-from polymoe.run.optimizer import build_optimizer, learning_rate, trainable
+from polymoe.run.optimizer import build_optimizer, learning_rate
 
 
 class Learner:
@@ -27,11 +28,11 @@ class Learner:
 
     def step(self, step: int, batches: Sequence[Batch]) -> dict[str, float]:
         metrics = self.backward(batches)
-        grad_norm = torch.nn.utils.get_total_norm(self._gradients())
+        weights = [weight for weight in self.model.module.parameters() if weight.grad is not None]
+        grad_norm = torch.nn.utils.get_total_norm([cast(torch.Tensor, weight.grad) for weight in weights])
         metrics |= {"train/grad_norm": grad_norm.item(), "train/lr": learning_rate(self.settings, step)}
         if math.isfinite(metrics["train/loss"]) and math.isfinite(metrics["train/grad_norm"]):
             if self.settings.max_grad_norm is not None:
-                weights = trainable(self.model.module).values()
                 torch.nn.utils.clip_grads_with_norm_(weights, self.settings.max_grad_norm, grad_norm)
             for group in self.optimizer.param_groups:
                 group["lr"] = metrics["train/lr"]
@@ -77,6 +78,3 @@ class Learner:
         for batch in batches:
             self._forward(batch)
         self.balance.finish_step()
-
-    def _gradients(self) -> list[torch.Tensor]:
-        return [weight.grad for weight in self.model.module.parameters() if weight.grad is not None]

@@ -33,7 +33,6 @@ class Loop:
         self.state = RunState(config, learner.model.module, learner.optimizer)
         self._before: Scores | None = None
         self._scores: Scores | None = None  # of the weights as they are now, if they have been evaluated
-        self._best_loss = math.inf
         self._skipped_in_a_row = 0
 
     def run(self, callbacks: Sequence[Callback]) -> None:
@@ -48,9 +47,7 @@ class Loop:
             if self._is_due(config.eval.every):
                 metrics |= self._evaluate()
             self._record(metrics, callbacks)
-            is_best = metrics.get("eval/loss", math.inf) < self._best_loss
-            if is_best:
-                self._best_loss = metrics["eval/loss"]
+            is_best = "eval/loss" in metrics and metrics["eval/loss"] < self._best_saved_loss()
             if is_best or state.stopping or self._is_due(config.checkpoint.every):
                 self._save(metrics.get("eval/loss"), callbacks)
             self._check_progress(skipped="train/skipped" in metrics)
@@ -80,8 +77,6 @@ class Loop:
         if saved["expert_shares"] is not None:
             self.learner.balance.shares_LE = torch.tensor(saved["expert_shares"], device=self.learner.model.device)
         self.state.step, self._before, self._scores = checkpoint.step, saved["scores_before"], saved["scores"]
-        if (best := self.folder.checkpoints.best()) and best.eval_loss is not None:
-            self._best_loss = best.eval_loss
 
     def _train_step(self, step: int) -> dict[str, float]:
         settings, started = self.config.train, time.perf_counter()
@@ -100,6 +95,10 @@ class Loop:
     def _evaluate(self) -> dict[str, float]:
         self._scores = evaluate_tasks(self.learner.model, self.tasks, self.config.train)
         return eval_metrics(self._scores)
+
+    def _best_saved_loss(self) -> float:
+        best = self.folder.checkpoints.best()
+        return math.inf if best is None or best.eval_loss is None else best.eval_loss
 
     def _is_due(self, every: int) -> bool:
         return self.state.step == self.config.train.steps or (every > 0 and self.state.step % every == 0)

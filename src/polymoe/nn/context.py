@@ -1,45 +1,73 @@
-"""Attaches a row context to experts modules, which hand it to the kernel when they run."""
+"""Attaches to experts modules what belongs to the microbatch that is running.
+
+That is a row context, which they hand to the kernel, and for those of `polymoe.MoE` a recording.
+"""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
 from polymoe.kernels import RowContext
 
-_ATTRIBUTE = "polymoe_row_context"
+_CONTEXT = "polymoe_row_context"
+_RECORDING = "polymoe_recording"
+
+_Values = dict[tuple[nn.Module, str], Any]
 
 
 def context_of(experts: nn.Module) -> RowContext | None:
-    return getattr(experts, _ATTRIBUTE, None)
+    return getattr(experts, _CONTEXT, None)
 
 
-class AttachedContexts(AbstractContextManager[None]):
-    """Gives each module its context for the length of a `with` block. It can be entered more than once."""
+def recording_of(experts: nn.Module) -> Any:
+    return getattr(experts, _RECORDING, None)
 
-    def __init__(self, contexts: dict[nn.Module, RowContext | None]) -> None:
-        self._contexts = contexts
-        self._replaced: list[dict[nn.Module, RowContext | None]] = []
+
+class _Attached(AbstractContextManager[None]):
+    def __init__(self, values: _Values) -> None:
+        self._values = values
+        self._replaced: list[_Values] = []
 
     def __enter__(self) -> None:
-        self._replaced.append({module: context_of(module) for module in self._contexts})
-        self._set(self._contexts)
+        self._replaced.append({(module, name): getattr(module, name, None) for module, name in self._values})
+        self._set(self._values)
 
     def __exit__(self, *exception: object) -> None:
         self._set(self._replaced.pop())
 
     @staticmethod
-    def _set(contexts: dict[nn.Module, RowContext | None]) -> None:
-        for module, context in contexts.items():
-            setattr(module, _ATTRIBUTE, context)
+    def _set(values: _Values) -> None:
+        for (module, name), value in values.items():
+            setattr(module, name, value)
 
 
-def checkpoint_contexts(modules: Sequence[nn.Module]) -> tuple[AbstractContextManager[None], AttachedContexts]:
+class AttachedContexts(_Attached):
+    """Gives each module its context for the length of a `with` block. It can be entered more than once."""
+
+    def __init__(self, contexts: dict[nn.Module, RowContext | None]) -> None:
+        super().__init__({(module, _CONTEXT): context for module, context in contexts.items()})
+
+
+class AttachedRecording(_Attached):
+    """Gives all the modules one recording for the length of a `with` block."""
+
+    def __init__(self, modules: Sequence[nn.Module], recording: object) -> None:
+        super().__init__({(module, _RECORDING): recording for module in modules})
+
+
+def checkpoint_contexts(
+    modules: Sequence[nn.Module],
+) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
     """A `context_fn` for activation checkpointing.
 
-    It is called at forward, so a recomputation sees the contexts of its own microbatch, flagged as such, whatever
-    is attached by the time backward runs.
+    It is called at forward, so a recomputation sees the recording and the contexts of its own microbatch, the latter
+    flagged as such, whatever is attached by the time backward runs.
     """
-    again = {module: replace(context_of(module) or RowContext(), recomputing=True) for module in modules}
-    return nullcontext(), AttachedContexts(dict(again))
+    again: _Values = {}
+    for module in modules:
+        again[module, _CONTEXT] = replace(context_of(module) or RowContext(), recomputing=True)
+        again[module, _RECORDING] = recording_of(module)
+    return nullcontext(), _Attached(again)

@@ -1,0 +1,140 @@
+"""`polymoe.Routers`: what a training loop owes to the MoE layers of its model."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from polymoe.errors import UserError
+from polymoe.nn.balance_loss import Reduction
+from polymoe.nn.context import AttachedRecording, checkpoint_contexts
+from polymoe.nn.moe.correction import update_correction_bias
+from polymoe.nn.moe.labels import Labels
+from polymoe.nn.moe.layer import MoE
+from polymoe.nn.moe.recording import Recording, Run
+from polymoe.nn.moe.statistics import statistics
+from polymoe.nn.moe.tally import Sums, no_sums, tally, weighted_loss
+
+
+class Routers:
+    """Hands labels to every `MoE` in a model, adds up their losses, updates their biases and reports on them.
+
+        with routers.record(mask=mask):  # for each microbatch
+            (task_loss(model, batch) + routers.loss()).backward()
+        optimizer.step()
+        statistics = routers.finish()
+
+    It holds nothing between steps: what lasts is in the model's state dict.
+
+    Args:
+        reduce: returns a tensor's sum over all ranks, or sums it in place, as `torch.distributed.all_reduce` does.
+    """
+
+    def __init__(self, model: nn.Module, reduce: Reduction | None = None) -> None:
+        self._model, self._reduce = model, reduce
+        self._layers = {name: module for name, module in model.named_modules() if isinstance(module, MoE)}
+        if not self._layers:
+            raise UserError(f"Routers: found no polymoe.MoE in {type(model).__name__}. Add the layers first.")
+        self._runs: list[tuple[nn.Module, Run]] = []
+        self._sums: dict[MoE, Tensor] = {}
+        self._has_recorded = False
+
+    @contextmanager
+    def record(
+        self,
+        task_ids: Tensor | None = None,
+        *,
+        mask: Tensor | None = None,
+        example_ids: Tensor | None = None,
+        token_types: Tensor | None = None,
+    ) -> Iterator[None]:
+        """Gives every layer these labels, and notes its decisions. Nothing is noted in evaluation mode, under
+        `no_grad` or in a recomputation."""
+        counts = torch.is_grad_enabled()
+        recording = Recording(Labels(mask, task_ids, example_ids, token_types), self._runs if counts else None)
+        self._has_recorded, earlier = True, len(self._runs)
+        try:
+            with AttachedRecording(self._experts(), recording):
+                yield
+        except BaseException:
+            del self._runs[earlier:]  # such as after running out of memory: their graph must not outlive the attempt
+            raise
+
+    def loss(self, tokens: int | Tensor | None = None) -> Tensor:
+        """The weighted auxiliary losses of what was recorded since the last call, averaged over tokens and layers.
+
+        Args:
+            tokens: what to divide by instead of the recorded tokens. With the whole step's count, the microbatches'
+                losses add up to the step's.
+        """
+        if not self._has_recorded:
+            raise UserError("Routers.loss: found nothing recorded. Run the model inside `with routers.record():`.")
+        total = torch.zeros((), device=self._device())
+        if not torch.is_grad_enabled():
+            return total
+        for name, layer in self._layers.items():
+            if layer.options.has_losses and any(not run.had_grad for owner, run in self._runs if owner is layer):
+                raise UserError(
+                    f"Routers.loss: {name or 'the layer'} ran without gradients, so its losses would train nothing. "
+                    "Checkpoint with use_reentrant=False, and run passes under no_grad outside `record`."
+                )
+        for layer, all_sums in self._settle().items():
+            count = sum(sums.tokens_P1.sum() for sums in all_sums) if tokens is None else tokens
+            loss = sum(weighted_loss(layer, sums) for sums in all_sums) / torch.as_tensor(count).clamp(min=1)
+            total = total + loss.to(total.device)
+        return total / len(self._layers)
+
+    @torch.no_grad()
+    def finish(self, update: bool = True) -> dict[str, dict[str, float]]:
+        """Ends an optimizer step, on all ranks together, and returns each layer's statistics by its name.
+
+        Args:
+            update: whether to move the correction biases and adopt the step's shares. False suits a skipped step.
+        """
+        self._settle()
+        device, layers = self._device(), self._layers.values()
+        # A layer that did not run here may have run on another rank.
+        parts = [self._sums.pop(layer, no_sums(layer, device)).to(device).flatten() for layer in layers]
+        totals = torch.cat(parts)
+        if self._reduce is not None and (summed := self._reduce(totals)) is not None:
+            totals = summed
+        result = {}
+        for (name, layer), packed in zip(self._layers.items(), totals.cpu().split([*map(len, parts)]), strict=True):
+            sums = Sums.unpack(packed, layer)
+            result[name] = statistics(layer, sums)
+            if update:
+                _update(layer, sums.counts_PE)
+        self._has_recorded = False
+        return result
+
+    def checkpoint_contexts(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+        """A `context_fn` for `torch.utils.checkpoint`, for loops that call backward outside `record`."""
+        return checkpoint_contexts(self._experts())
+
+    def _settle(self) -> dict[MoE, list[Sums]]:
+        """Adds the waiting runs to the step's sums, and lets go of them."""
+        settled: dict[MoE, list[Sums]] = {}
+        for layer, run in self._runs:
+            assert isinstance(layer, MoE)
+            sums = tally(layer, run)
+            settled.setdefault(layer, []).append(sums)
+            self._sums[layer] = self._sums.get(layer, 0) + sums.pack()
+        self._runs.clear()
+        return settled
+
+    def _experts(self) -> list[nn.Module]:
+        return [layer.experts for layer in self._layers.values()]
+
+    def _device(self) -> torch.device:
+        tensors = chain(self._model.parameters(), self._model.buffers())
+        return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+
+def _update(layer: MoE, counts_PE: Tensor) -> None:
+    layer.balance.remember(counts_PE)
+    if layer.options.correction_bias:
+        even_E = layer.pools.even_load(counts_PE.sum(dim=1))
+        bias_E = layer.router.get_buffer("correction_bias")
+        update_correction_bias(bias_E, counts_PE.sum(dim=0), layer.options.correction_rate, even_E)

@@ -138,7 +138,9 @@ class Naive:
         basis = previous_tokens if self.o.get("balance_scope", "step") == "step" else tokens
         loss = self.o.get("balance_coefficient", 0.01) * self.balance(tokens, basis)
         loss += self.o.get("z_coefficient", 0) * mean(t.z for t in tokens)
-        return loss + self.o.get("orthogonality_coefficient", 0) * self.orthogonality() * bool(tokens)
+        if tokens and "orthogonality_coefficient" in self.o:
+            loss += self.o["orthogonality_coefficient"] * self.orthogonality()
+        return loss
 
     def bias_step(self, tokens):
         gaps = [self.even_load(tokens, e) - sum(e in t.chosen for t in tokens) for e in range(self.experts)]

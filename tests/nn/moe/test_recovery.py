@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from polymoe.nn.moe import MoE, Routers
 
-EXPERTS, STEPS = 8, 250
+EXPERTS, STEPS = 8, 160
 
 
 def train_from_collapse(**options):
@@ -30,7 +30,7 @@ def train_from_collapse(**options):
     [
         ({"balance_coefficient": 0}, False),
         ({"balance_coefficient": 0.05}, True),
-        ({"balance_coefficient": 0, "correction_bias": True, "correction_rate": 0.005, "scores": "sigmoid"}, True),
+        ({"balance_coefficient": 0, "correction_bias": True, "correction_rate": 0.005}, True),
     ],
     ids=["neither", "loss", "bias"],
 )

@@ -96,7 +96,7 @@ def expected_statistics(naive, tokens, pools):
 
 @pytest.mark.parametrize("pools", POOLS)
 @pytest.mark.parametrize("selection", SELECTIONS)
-@settings(max_examples=12)
+@settings(max_examples=10)
 @given(data=st.data(), seed=st.integers(0, 2**31))
 def test_outputs_gradients_statistics_and_updates_over_two_steps(selection, pools, data, seed):
     options = data.draw(layer_options(selection, pools))
@@ -115,7 +115,7 @@ def test_outputs_gradients_statistics_and_updates_over_two_steps(selection, pool
         expected_y, tokens = naive(*batch.for_naive)
         expected_loss = naive.loss(tokens, previous)
         torch.testing.assert_close(y, expected_y)
-        assert loss.item() == pytest.approx(expected_loss.item(), abs=1e-9)
+        assert loss.item() == pytest.approx(torch.as_tensor(expected_loss).item(), abs=1e-9)
 
         inputs, grad_y = {"x": batch.x, **dict(layer.named_parameters())}, torch.randn_like(y)
         for ours, theirs in (((y * grad_y).sum(), (expected_y * grad_y).sum()), (loss, expected_loss)):

@@ -29,13 +29,14 @@ class Balance(nn.Module):
         """Each token's loss. `chosen_NE` marks the real tokens' choices, and `counts_PE` sums them by pool."""
         is_open_PE = self.pools.is_open_PE(counts_PE.device)
         pool = slice(None) if run.pool_N is None else run.pool_N
+        size_P1 = is_open_PE.sum(dim=1, keepdim=True)
         if self.scope == "example":
-            shares_NE = shares(self._counts_of_own_example(run, chosen_NE))
+            cost_NE = size_P1[pool] * shares(self._counts_of_own_example(run, chosen_NE))
         else:
             basis_PE = counts_PE if self.previous_counts is None else self.previous_counts
             basis_PE = torch.where(basis_PE.any(dim=1, keepdim=True), basis_PE, is_open_PE)
-            shares_NE = shares(basis_PE.to(counts_PE.dtype))[pool]
-        return is_open_PE.sum(dim=1)[pool] * (shares_NE * probabilities_NE).sum(dim=1)
+            cost_NE = (size_P1 * shares(basis_PE.to(counts_PE.dtype)))[pool]
+        return (cost_NE * probabilities_NE).sum(dim=1)
 
     def _counts_of_own_example(self, run: Run, chosen_NE: Tensor) -> Tensor:
         assert run.example_N is not None

@@ -9,12 +9,9 @@ from polymoe.errors import UserError
 from polymoe.nn.moe.labels import Labels
 from polymoe.nn.moe.options import Options
 
-# Apple's GPUs have no fp64.
-_NO_DOUBLES = ("mps",)
-
 
 def wide_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type in _NO_DOUBLES else torch.float64
+    return torch.float32 if device.type == "mps" else torch.float64  # Apple's GPUs have no fp64
 
 
 class Pools:

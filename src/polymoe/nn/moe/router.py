@@ -62,8 +62,9 @@ class Router(nn.Module):
     def _scores(self, logits_NM: Tensor) -> Tensor:
         if self.options.scores == "sigmoid":
             return logits_NM.sigmoid()
-        groups = self.options.top_k if self.options.one_per_group else 1
-        return logits_NM.unflatten(1, (groups, -1)).softmax(dim=-1).flatten(1)
+        if self.options.one_per_group:
+            return logits_NM.unflatten(1, (self.options.top_k, -1)).softmax(dim=-1).flatten(1)
+        return logits_NM.softmax(dim=-1)
 
     def _choose_in_pools(self, logits_NE: Tensor, pool_N: Tensor) -> Choices:
         """Gathers each token's own experts, so that it is routed as if there were no others."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from polymoe.nn.moe.layer import MoE
 from polymoe.nn.moe.pools import wide_float
 from polymoe.nn.moe.recording import Run
-from polymoe.nn.moe.router import TINY, full_precision
+from polymoe.nn.moe.router import TINY, Router, full_precision
 
 
 class Sums(NamedTuple):
@@ -47,14 +47,16 @@ def tally(layer: MoE, run: Run) -> Sums:
     logits_NE, _, expert_NK, scores_NE = run.choices
     with full_precision(scores_NE.device):
         holds_PN = layer.pools.holds_PN(run.pool_N, run.is_real_N).to(scores_NE.dtype)
-        counts_NK = ((expert_NK >= 0) & run.is_real_N[:, None]).to(scores_NE.dtype)
-        chosen_NE = torch.zeros_like(scores_NE).scatter_add_(1, expert_NK.clamp(min=0), counts_NK)
+        ones_NK = ((expert_NK >= 0) & run.is_real_N[:, None]).to(scores_NE.dtype)
+        chosen_NE = torch.zeros_like(scores_NE).scatter_add_(1, expert_NK.clamp(min=0), ones_NK)
         counts_PE, tokens_P1 = holds_PN @ chosen_NE, holds_PN.sum(dim=1, keepdim=True)
 
         def total(value_N: Tensor) -> Tensor:
             return (holds_PN * value_N).sum(dim=1, keepdim=True)
 
-        probabilities_NE = scores_NE / (scores_NE.sum(dim=1, keepdim=True) + TINY)
+        probabilities_NE = scores_NE
+        if not _sums_to_one(layer):
+            probabilities_NE = scores_NE / (scores_NE.sum(dim=1, keepdim=True) + TINY)
         fixed_NE, is_kept_NK = probabilities_NE.detach(), run.kept_NK >= 0
         return Sums(
             counts_PE=counts_PE,
@@ -68,6 +70,10 @@ def tally(layer: MoE, run: Run) -> Sums:
             # Counted once for each token, so that it too adds up to one whole over a step.
             orthogonality_P1=tokens_P1 * (0 if run.orthogonality is None else run.orthogonality),
         )
+
+
+def _sums_to_one(layer: MoE) -> bool:
+    return type(layer.router) is Router and layer.options.scores == "softmax" and not layer.options.one_per_group
 
 
 def weighted_loss(layer: MoE, sums: Sums) -> Tensor:

@@ -11,6 +11,7 @@ from polymoe.store.files import UNFINISHED, atomic, discard, read_versioned, wri
 
 _NAME = re.compile(r"step-(\d+)")
 _RECORD = "checkpoint.json"
+MONITOR_FILE = "monitor.npz"
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,10 @@ def read_versioned(path: Path, fix: str) -> dict[str, Any]:
         version = int(values.pop("format"))
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         raise UserError(f"{path}: missing or damaged. {fix}") from None
-    if version > FORMAT:
-        raise UserError(f"{path}: has format {version}, and this polymoe reads up to {FORMAT}. Upgrade polymoe.")
+    require_known_format(version, path)
     return values
+
+
+def require_known_format(version: int, source: object) -> None:
+    if version > FORMAT:
+        raise UserError(f"{source}: has format {version}, and this polymoe reads up to {FORMAT}. Upgrade polymoe.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from polymoe.errors import UserError
-from polymoe.store.checkpoints import Checkpoint, Checkpoints
+from polymoe.store.checkpoints import MONITOR_FILE, Checkpoint, Checkpoints
 from polymoe.store.files import make_folder, read_versioned, write_versioned
 from polymoe.store.metrics import MetricsFile
 
@@ -21,27 +21,35 @@ class RunFolder:
         self.summary = path / "summary.json"
         self.model = path / "model"
         self.tensorboard = path / "tensorboard"
+        self.report = path / "report.html"
+        self.inspection = path / "inspection"
         self.metrics = MetricsFile(path / "metrics.jsonl")
         self.checkpoints = Checkpoints(path / "checkpoints")
 
-    def _check_manifest(self) -> None:
+    def check_manifest(self) -> None:
         if not self._manifest.exists():
             raise UserError(f"{self.path}: not a run folder (it has no run.json). Give the 'output' of a training run.")
         read_versioned(self._manifest, "Restore it from a copy.")
 
     def checkpoint(self, best: bool = False) -> Checkpoint:
-        self._check_manifest()
+        self.check_manifest()
         checkpoint = self.checkpoints.best() if best else self.checkpoints.last()
         if checkpoint is None:
             raise UserError(f"{self.path}: has no {'evaluated ' if best else ''}checkpoint yet. Train it further.")
         return checkpoint
+
+    def monitor_file(self) -> Path | None:
+        """That of the last checkpoint. A folder without checkpoints of its own keeps it at the top."""
+        checkpoint = self.checkpoints.last()
+        path = (self.path if checkpoint is None else checkpoint.path) / MONITOR_FILE
+        return path if path.exists() else None
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Creates or reopens the folder for writing. The system releases the lock when a process dies."""
         if not self._manifest.exists():
             ours = (self.config, self.log, self.summary, self.model, self.tensorboard, self.metrics.path)
-            if taken := next((path for path in (*ours, self.checkpoints.folder) if path.exists()), None):
+            if taken := next((path for path in (*ours, self.checkpoints.folder, self.report) if path.exists()), None):
                 raise UserError(
                     f"output: {self.path} is not a run folder, and a run would overwrite its {taken.name}. "
                     "Choose another output."
@@ -59,7 +67,7 @@ class RunFolder:
         try:
             if not self._manifest.exists():
                 write_versioned(self._manifest, {})
-            self._check_manifest()
+            self.check_manifest()
             yield
         finally:
             lock.release()

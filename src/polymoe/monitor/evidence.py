@@ -1,0 +1,85 @@
+"""Sums of de-biased Gram entries over steps, in a bounded number of blocks of consecutive steps."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+# When all are full, neighbours merge. Long blocks also absorb the correlation between nearby steps.
+MAX_BLOCKS = 32
+
+
+class Evidence:
+    """Pairs are the upper triangle. Each product's expectation is its weight times the inner product of the two
+    tasks' mean gradients, so entries are summed over steps first and divided last."""
+
+    def __init__(self, num_cells: int, num_tasks: int) -> None:
+        self.first_P, self.second_P = np.triu_indices(num_tasks)
+        self.products_BCP = np.zeros((MAX_BLOCKS, num_cells, len(self.first_P)), np.float32)
+        self.weights_BP = np.zeros((MAX_BLOCKS, len(self.first_P)))
+        self.last_step_B = np.zeros(MAX_BLOCKS, np.int64)
+        self.squares_CT, self.steps_T = np.zeros((num_cells, num_tasks)), np.zeros(num_tasks, np.int64)
+        # A task's squared norm without and with its noise, over the steps in which it had both halves.
+        self.signal_CT, self.noisy_CT = np.zeros((2, num_cells, num_tasks))
+        self.examples_T = np.zeros(num_tasks, np.int64)
+        self.num_steps, self.block_size = 0, 1
+
+    @property
+    def num_blocks(self) -> int:
+        return -(-self.num_steps // self.block_size)
+
+    def add(self, step: int, gram_CGG: Array, examples_T2: Array, shared_samples: bool = False) -> None:
+        """With `shared_samples`, the same half of two tasks has the same noise, so only opposite halves count."""
+        num_tasks, first, second = len(examples_T2), self.first_P, self.second_P
+        gram_CT2T2 = gram_CGG.reshape(-1, num_tasks, 2, num_tasks, 2)
+        is_diagonal_P = first == second
+        products_CP, weights_P = np.zeros(self.products_BCP.shape[1:]), np.zeros(len(first))
+        for left, right in np.ndindex(2, 2):
+            is_independent_P = (left != right) | (~is_diagonal_P & (not shared_samples))
+            products_CP += gram_CT2T2[:, first, left, second, right] * is_independent_P
+            weights_P += examples_T2[first, left] * examples_T2[second, right] * is_independent_P
+
+        if self.num_steps == MAX_BLOCKS * self.block_size:
+            self._merge_neighbours()
+        block = self.num_steps // self.block_size
+        self.products_BCP[block] += products_CP
+        self.weights_BP[block] += weights_P
+        self.last_step_B[block] = step
+        self.num_steps += 1
+
+        squares_CT, examples_T = np.einsum("ctatb->ct", gram_CT2T2, dtype=np.float64), examples_T2.sum(axis=1)
+        self.squares_CT += squares_CT
+        self.steps_T += examples_T > 0
+        self.examples_T += examples_T
+        self.signal_CT += products_CP[:, is_diagonal_P] * examples_T**2 / weights_P[is_diagonal_P].clip(min=1)
+        self.noisy_CT += squares_CT * examples_T2.all(axis=1)
+
+    def _merge_neighbours(self) -> None:
+        half = MAX_BLOCKS // 2
+        for sums in (self.products_BCP, self.weights_BP):
+            sums[:half] = sums[0::2] + sums[1::2]
+            sums[half:] = 0
+        self.last_step_B[:half] = self.last_step_B[1::2].copy()
+        self.block_size *= 2
+
+    def arrays(self) -> dict[str, Array]:
+        used = slice(self.num_blocks)
+        return {
+            "products": self.products_BCP[used],
+            "weights": self.weights_BP[used],
+            "last_step": self.last_step_B[used],
+            "squares": self.squares_CT,
+            "steps": self.steps_T,
+            "signal": self.signal_CT,
+            "noisy": self.noisy_CT,
+            "examples": self.examples_T,
+            "sizes": np.array([self.num_steps, self.block_size]),
+        }
+
+    def restore(self, saved: Mapping[str, Array]) -> None:
+        self.num_steps, self.block_size = saved["sizes"].tolist()
+        for name, array in self.arrays().items():
+            array[...] = saved[name]

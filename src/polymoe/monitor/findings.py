@@ -1,0 +1,170 @@
+"""A diagnosis in plain sentences, the most important first."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from polymoe.monitor.diagnosis import Comparison, Diagnosis
+from polymoe.monitor.intervals import AGREEMENT, CONFLICT, MIN_BLOCKS, NOT_ENOUGH_DATA
+
+# A divergence below this many times its noise floor may well be noise.
+CLEAR_DIVERGENCE = 3
+_MAX_CONFLICTS, _MAX_AGREEMENTS, _MAX_NAMES = 5, 3, 4
+_LOPSIDED_NORMS, _LOW_CEILING = 3, 0.3
+
+
+class Finding(NamedTuple):
+    topic: str  # "conflict", "no conflict", "agreement", "evidence", "norms", "noise", "routing" or "load"
+    text: str
+
+
+def findings(diagnosis: Diagnosis) -> list[Finding]:
+    found = [*_gradients(diagnosis), *_routing(diagnosis), *_load(diagnosis)]
+    return [Finding(topic, text) for topic, text in found]
+
+
+def describe(comparison: Comparison, expert: int | None = None) -> str:
+    """What was compared, as a phrase."""
+    name = comparison.name or "the model"
+    return {
+        "all": "all MoE layers together",
+        "experts": f"expert {expert} of {name}",
+        "routed": f"{name} as a whole",
+        "input": f"the input of {name}",
+    }.get(comparison.kind, name)
+
+
+def _gradients(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
+    steps, tasks = diagnosis.steps, diagnosis.tasks
+    if steps < MIN_BLOCKS:
+        measured = _count(steps, "step")
+        yield "evidence", f"Gradients were measured on {measured}. Comparing tasks takes at least {MIN_BLOCKS}."
+        return
+    if len(tasks) > 1:
+        conflicts = _pairs_with(CONFLICT, diagnosis)
+        yield from (("conflict", text) for text in conflicts[:_MAX_CONFLICTS])
+        if len(conflicts) > _MAX_CONFLICTS:
+            yield "conflict", f"There is also conflict in {_count(len(conflicts) - _MAX_CONFLICTS, 'other pair')}."
+        if not conflicts:
+            yield "no conflict", "No conflict between tasks was found." + _what_is_ruled_out(diagnosis)
+        yield from (("agreement", text) for text in _pairs_with(AGREEMENT, diagnosis)[:_MAX_AGREEMENTS])
+        yield "evidence", _evidence(diagnosis)
+
+    whole = _headline(diagnosis)
+    norm_T = np.where(whole.norm > 0, whole.norm, np.nan)
+    if np.isfinite(norm_T).any() and (ratio := np.nanmax(norm_T) / np.nanmin(norm_T)) >= _LOPSIDED_NORMS:
+        strong, weak = tasks[np.nanargmax(norm_T)], tasks[np.nanargmin(norm_T)]
+        yield (
+            "norms",
+            f"On {describe(whole)}, the gradient of {strong} is {ratio:.1f} times as large as that of {weak}.",
+        )
+    if noisy := [f"{tasks[task]} ({whole.ceiling[task]:.2f})" for task in np.nonzero(whole.ceiling < _LOW_CEILING)[0]]:
+        text = f"One step's gradient is mostly noise for {_some(noisy)}. The figure is the cosine between two steps"
+        yield "noise", f"{text} of the same task, on {describe(whole)}."
+
+
+def _headline(diagnosis: Diagnosis) -> Comparison:
+    return next(comparison for comparison in diagnosis.comparisons if comparison.kind != "experts")
+
+
+def _pairs_with(verdict: int, diagnosis: Diagnosis) -> list[str]:
+    """A sentence for each pair of tasks that has this verdict somewhere. Those with the most such places come first."""
+    tasks, whole = diagnosis.tasks, _headline(diagnosis)
+    sign, verb = (-1, "conflict") if verdict == CONFLICT else (1, "agree")
+    sentences = []
+    singles, others = diagnosis.of_kind("experts"), [c for c in diagnosis.comparisons if c.kind != "experts"]
+    for pair in zip(*np.triu_indices(len(tasks), 1), strict=True):
+        places: list[tuple[Comparison, tuple[int, ...]]] = [
+            (c, pair) for c in others if c.verdict_codes[pair] == verdict
+        ]
+        num_others = len(places)
+        for comparison in singles:
+            (experts,) = np.nonzero(comparison.verdict_codes[:, pair[0], pair[1]] == verdict)
+            places += [(comparison, (expert, *pair)) for expert in experts]
+        if not places:
+            continue
+        # The end of the interval nearest zero, so that a lucky estimate from few tokens does not lead.
+        best, cell = max(places, key=lambda place: min(sign * place[0].low[place[1]], sign * place[0].high[place[1]]))
+        counts = [f"{len(places) - num_others:,} of {sum(len(c.cosine) for c in singles):,} experts"] if singles else []
+        counts.append(f"{num_others:,} of {len(others):,} {'other ' if singles else ''}groups")
+        text = f"{tasks[pair[0]]} and {tasks[pair[1]]} {verb} in {' and '.join(counts)}, most clearly in "
+        text += f"{describe(best, cell[0])}: {_cosine(best, cell)}."
+        if best is not whole and whole.verdict_codes[pair] != NOT_ENOUGH_DATA:
+            text += f" On {describe(whole)}: {_cosine(whole, pair)}."
+        sentences.append((len(places), text))
+    return [text for _, text in sorted(sentences, key=lambda sentence: -sentence[0])]
+
+
+def _cosine(comparison: Comparison, cell: tuple[int, ...]) -> str:
+    cosine, low, high = (f"{values[cell]:+.2f}" for values in (comparison.cosine, comparison.low, comparison.high))
+    return f"cosine {cosine} (95% interval {low} to {high})".replace("-", "−")
+
+
+def _what_is_ruled_out(diagnosis: Diagnosis) -> str:
+    whole, pairs = _headline(diagnosis), np.triu_indices(len(diagnosis.tasks), 1)
+    if unknown := np.count_nonzero(whole.verdict_codes[pairs] == NOT_ENOUGH_DATA):
+        return f" But even on {describe(whole)}, there is not enough data for {unknown} of {_count(len(pairs[0]), 'pair')}."
+    return f" On {describe(whole)}, every pair's interval lies above " + f"{whole.low[pairs].min():+.2f}.".replace(
+        "-", "−"
+    )
+
+
+def _evidence(diagnosis: Diagnosis) -> str:
+    fewest, most = min(diagnosis.examples), max(diagnosis.examples)
+    examples = f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
+    text = f"This rests on {diagnosis.steps:,} measured steps, with {examples} examples of each task in all."
+    first, second = np.triu_indices(len(diagnosis.tasks), 1)
+    if singles := diagnosis.of_kind("experts"):
+        unknown = np.concatenate([c.verdict_codes[:, first, second] == NOT_ENOUGH_DATA for c in singles]).mean()
+        text += f" For {unknown:.0%} of the comparisons on single experts, that is not enough data."
+    return text
+
+
+def _routing(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
+    steps, layers = next(iter(diagnosis.routing.values()))
+    tasks, (first, second) = diagnosis.tasks, np.triu_indices(len(diagnosis.tasks), 1)
+    if not layers:
+        return
+    divergence_P = np.mean([layer.divergence[first, second] for layer in layers.values()], axis=0)
+    floor_P = np.mean([layer.noise_floor[first, second] for layer in layers.values()], axis=0)
+    (known,) = np.nonzero(np.isfinite(divergence_P + floor_P))
+    if not len(known):
+        return
+
+    def figures(pair: int) -> str:
+        return f"{tasks[first[pair]]} and {tasks[second[pair]]} ({divergence_P[pair]:.2g}, noise {floor_P[pair]:.1g})"
+
+    clear = known[divergence_P[known] > CLEAR_DIVERGENCE * floor_P[known]]
+    period = _period(steps, diagnosis)
+    if not len(clear):
+        yield "routing", f"{period} the tasks' choices of experts differ by little more than noise."
+        return
+    furthest, nearest = clear[divergence_P[clear].argmax()], known[divergence_P[known].argmin()]
+    text = f"{period} the choice of experts differs most between {figures(furthest)}"
+    text += f", and least between {figures(nearest)}" if nearest != furthest else ""
+    yield "routing", f"{text}. Figures are Jensen-Shannon divergences in nats, averaged over layers."
+
+
+def _load(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
+    steps, layers = next(iter(diagnosis.routing.values()))
+    if not layers:
+        return
+    name, layer = max(layers.items(), key=lambda item: item[1].imbalance)
+    idle, total = sum(r.idle_experts for r in layers.values()), sum(len(r.load) for r in layers.values())
+    text = f"{_period(steps, diagnosis)} the busiest expert, number {layer.load.argmax()} of {name}, got "
+    text += f"{layer.imbalance:.1f} times an even share of the tokens. "
+    yield "load", text + (f"{idle:,} of {total:,} experts got none." if idle else "No expert was idle.")
+
+
+def _period(steps: int, diagnosis: Diagnosis) -> str:
+    return f"In the last {steps:,} steps," if len(diagnosis.routing) > 1 else f"Over {_count(steps, 'step')},"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _some(names: list[str]) -> str:
+    shown = names if len(names) <= _MAX_NAMES else [*names[: _MAX_NAMES - 1], f"{len(names) - _MAX_NAMES + 1} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))

@@ -1,0 +1,99 @@
+// A grid of coloured cells with labels. Cells that are uncertain lose their colour.
+
+const MUTED = { [NO_CLEAR_EFFECT]: "unclear", [NOT_ENOUGH_DATA]: "unknown" };
+const mutedKeys = (unclear = "no clear effect") => [boxKey(unclear, "unclear"), boxKey("not enough data", "unknown")];
+
+/**
+ * `rows` are labels. `columns` are labels too, or the number of experts. `cell(row, column)` gives null for a gap, or
+ * { scale, position, verdict, text, tip }, where `text` has the lines to show if there is room and `tip()` those of
+ * the tip. `side` has a title and a text for each row, to go on the right.
+ */
+function heatmap(width, { label, rows, rowTitle = "", columns, cell, side }) {
+  const areTasks = Array.isArray(columns);
+  const names = areTasks ? columns : range(columns).map(String);
+  const room = Math.min(width * 0.3, 170);
+  const rowLabels = rows.map((row) => shortened(row, room));
+  const left = largest([...rowLabels, rowTitle].map(textWidth)) + 8;
+  const sideWidth = side ? largest([side.title, ...side.texts].map(textWidth)) + 12 : 0;
+  const labels = names.map((name) => shortened(name, room));
+  const widest = largest(labels.map(textWidth));
+  const fit = Math.floor((width - left - sideWidth - 1) / names.length);
+  const w = Math.max(areTasks ? 14 : 4, Math.min(fit, areTasks ? 84 : 64));
+  const h = areTasks ? Math.min(w, 46) : Math.max(rows.length > 30 ? 9 : 15, Math.min(w, 300 / rows.length, 30) | 0);
+  const isUpright = areTasks && widest > w - 4;
+  const top = isUpright ? widest + 8 : areTasks ? 20 : 34;
+  const right = left + w * names.length;
+  const size = { width: right + sideWidth, height: top + h * rows.length + 2 };
+  const chart = svg("svg", { ...size, class: "heatmap", role: "img", "aria-label": label });
+  const write = (x, y, text, attributes) => chart.append(svg("text", { x, y, ...attributes }, text));
+
+  const every = (pixels, needed) => [1, 2, 4, 8, 16, 32].find((step) => step * pixels >= needed) ?? 64;
+  labels.forEach((text, column) => {
+    const x = left + (column + 0.5) * w;
+    if (isUpright) write(0, 0, text, { transform: `translate(${x} ${top - 5}) rotate(-90)` });
+    else if (areTasks || column % every(w, widest + 8) === 0) write(x, top - 9, text, { class: "middle" });
+  });
+  if (!areTasks) write(left, 8, "expert", { class: "faint" });
+  write(left - 6, top - 9, rowTitle, { class: "end faint" });
+  if (side) write(right + 8, top - 9, side.title, { class: "faint" });
+
+  const gap = w > 12 ? 2 : w > 5 ? 1 : 0;
+  const box = (row, column) => ({ x: left + column * w, y: top + row * h, width: w - gap, height: h - (gap || 1) });
+  rowLabels.forEach((text, row) => {
+    const y = top + (row + 0.5) * h - gap / 2;
+    if (row % every(h, 13) === 0) {
+      write(left - 6, y, text, { class: "end" });
+      if (side) write(right + 8, y, side.texts[row]);
+    }
+    names.forEach((_, column) => {
+      const content = cell(row, column);
+      if (!content) return;
+      const muted = MUTED[content.verdict];
+      const { fill, isDark } = muted ? {} : shade(content.scale, content.position);
+      const look = muted ? { class: muted } : { fill };
+      chart.append(svg("rect", { ...box(row, column), ...look, "data-cell": `${row},${column}` }));
+      if (w < 38 || muted === "unknown") return;
+      const lines = content.text.slice(0, h >= 36 ? 2 : 1).filter((line) => textWidth(line) <= w - 3);
+      lines.forEach((line, i) => {
+        const kind = `middle value ${muted ? "faint" : isDark ? "light" : ""} ${i ? "small" : ""}`;
+        write(left + (column + 0.5) * w - gap / 2, y + (i - (lines.length - 1) / 2) * 14, line, { class: kind });
+      });
+    });
+  });
+
+  const isInside = (row, column) => row >= 0 && row < rows.length && column >= 0 && column < names.length;
+  const spot = (row, column) => {
+    const content = isInside(row, column) && cell(row, column);
+    return content ? { row, column, box: box(row, column), lines: content.tip() } : null;
+  };
+  const next = (from, dx, dy) => {
+    if (!from) return spot(0, 0) ?? spot(0, 1);
+    return spot(from.row + dy, from.column + dx) ?? spot(from.row + 2 * dy, from.column + 2 * dx);
+  };
+  const at = (x, y) => spot(Math.floor((y - top) / h), Math.floor((x - left) / w));
+  return html("div", { class: "scroll" }, explorable(chart, at, next));
+}
+
+/** Task against task. `cell(pair, names)` is never asked for the diagonal. */
+const taskMatrix = (width, run, label, cell) =>
+  heatmap(width, {
+    label,
+    rows: run.monitored,
+    columns: run.monitored,
+    cell: (row, column) =>
+      row === column ? null : cell(pairIndex(run, row, column), `${run.monitored[row]} and ${run.monitored[column]}`),
+  });
+
+const layerNumber = (layer, place) => String(layer.layer ?? place);
+
+/** Layer against expert. `cell(place, expert, name)` is asked only for experts that exist. */
+const expertMap = (width, layers, label, cell, side) =>
+  heatmap(width, {
+    label,
+    side,
+    rows: layers.map(layerNumber),
+    rowTitle: "layer",
+    columns: largest(layers.map((layer) => layer.size)),
+    cell: (place, expert) =>
+      expert < layers[place].size ? cell(place, expert, `Expert ${expert} of ${layers[place].name}`) : null,
+  });

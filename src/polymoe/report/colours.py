@@ -1,0 +1,26 @@
+"""Colours that stay apart under the common kinds of colour blindness: ColorBrewer's scales, Okabe and Ito's lines."""
+
+import numpy as np
+
+from polymoe.monitor.evidence import Array
+
+SCALES = {
+    "cosine": [(178, 24, 43), (239, 138, 98), (247, 247, 247), (103, 169, 207), (33, 102, 172)],
+    "conflict": [(253, 219, 199), (239, 138, 98), (178, 24, 43)],
+    "agreement": [(209, 229, 240), (103, 169, 207), (33, 102, 172)],
+    "usage": [(255, 255, 217), (199, 233, 180), (65, 182, 196), (34, 94, 168), (8, 29, 88)],
+    "distance": [(242, 240, 247), (188, 189, 220), (128, 125, 186), (63, 0, 125)],
+}
+LINES = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222"]
+
+
+def shade(scale: str, positions: Array) -> Array:
+    """Positions run from 0 to 1. The result has a last dimension of red, green and blue."""
+    stops = np.linspace(0, 1, len(SCALES[scale]))
+    channels = [np.interp(np.nan_to_num(positions), stops, channel) for channel in zip(*SCALES[scale], strict=True)]
+    return np.stack(channels, axis=-1).round().astype(np.uint8)
+
+
+def cosine_position(cosine: Array) -> Array:
+    """By the square root, since real tasks' cosines are seldom far from zero."""
+    return (1 + np.sign(cosine) * np.sqrt(np.abs(cosine))) / 2

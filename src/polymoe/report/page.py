@@ -1,0 +1,88 @@
+"""Puts the sentences, tables, data, scripts and style into one file."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from polymoe import __version__
+from polymoe.errors import UserError
+from polymoe.monitor.findings import CLEAR_DIVERGENCE
+from polymoe.report import wording
+from polymoe.report.gradients import clearest_experts
+from polymoe.report.losses import summarize_losses
+from polymoe.report.metrics import MAX_POINTS
+from polymoe.report.overview import all_findings, differences, facts
+from polymoe.report.payload import build_payload, to_script_text
+from polymoe.report.source import Run, read_runs
+from polymoe.store.files import atomic, make_folder
+from polymoe.store.folder import RunFolder
+
+# They become one script, so each may use what those before it define.
+_SCRIPTS = ("unpack", "elements", "heatmap", "lines", "curves", "gradients", "routing", "main")
+
+
+def write_report(runs: Sequence[Path], output: Path | None = None) -> Path:
+    """Writes one HTML file that works offline, and returns its path. Several runs are compared side by side.
+
+    By default it is `report.html` in the run, or `comparison.html` in the first of several. A run may still be going.
+    """
+    if not runs:
+        raise UserError("report: no run was given. Give the 'output' of at least one run.")
+    if output is not None and output.is_dir():
+        raise UserError(f"{output}: is a folder. Give a file's name, such as {output / 'report.html'}.")
+    loaded = read_runs(runs)
+    output = output or (RunFolder(runs[0]).report if len(loaded) == 1 else runs[0] / "comparison.html")
+    page = _render(loaded).encode(errors="replace")  # a folder's name need not be valid Unicode
+    make_folder(output.parent)
+    try:
+        with atomic(output) as draft:
+            draft.write_bytes(page)
+    except OSError as error:
+        raise UserError(f"{output}: cannot be written ({error.strerror}). Choose another output.") from None
+    return output
+
+
+def _render(runs: Sequence[Run]) -> str:
+    payload = build_payload(runs)
+    script, style = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS), _asset("style.css")
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"loss": wording.loss, "percent": wording.percent, "signed": wording.signed}
+    return environment.from_string(_asset("page.html")).render(
+        runs=[_text(run, data["leftOut"]) for run, data in zip(runs, payload["runs"], strict=True)],
+        differences=differences(runs),
+        payload=to_script_text(payload),
+        script=script,
+        style=style,
+        policy=(
+            f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; "
+            "img-src data:; base-uri 'none'; form-action 'none'"
+        ),
+        clear_divergence=CLEAR_DIVERGENCE,
+        max_points=MAX_POINTS,
+        version=__version__,
+    )
+
+
+def _text(run: Run, left_out: list[str]) -> dict[str, Any]:
+    losses = summarize_losses(run)
+    return {
+        "name": run.name,
+        "facts": facts(run),
+        "findings": all_findings(run, losses),
+        "losses": losses,
+        "clearest": clearest_experts(run.diagnosis) if run.diagnosis else [],
+        "left_out": left_out,
+    }
+
+
+def _asset(name: str) -> str:
+    return (files("polymoe.report") / "assets" / name).read_text(encoding="utf-8")
+
+
+def _digest(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -1,0 +1,118 @@
+"""What a run folder has to tell, read without its lock."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from polymoe.config.yaml_text import parse_yaml
+from polymoe.errors import UserError
+from polymoe.monitor.diagnosis import Diagnosis, diagnose
+from polymoe.monitor.history import History
+from polymoe.report.metrics import Metrics, read_metrics
+from polymoe.store.files import read_versioned
+from polymoe.store.folder import RunFolder
+
+LOSS_KEYS = ("train/loss", "eval/loss")
+MONITOR_KEYS = ("routing/", "monitor/grad_norm/")
+_KEYS = (*LOSS_KEYS, *MONITOR_KEYS, "train/target_share/", "inspect/loss/")
+
+
+class Ending(NamedTuple):
+    status: str
+    losses: dict[str, float]  # on the eval examples, at the last step
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    name: str
+    settings: dict[str, Any]  # the config, by dotted key
+    metrics: Metrics
+    ending: Ending | None  # None while the run goes on, after a crash, and where no summary is written
+    is_inspection: bool
+    diagnosis: Diagnosis | None
+    monitor_step: int | None
+
+    @property
+    def tasks(self) -> list[str]:
+        logged = [task for key in ("eval/loss", "train/loss", "inspect/loss") for task in self.metrics.by_task(key)]
+        return list(dict.fromkeys([*(self.diagnosis.tasks if self.diagnosis else ()), *logged]))
+
+
+def read_runs(paths: Sequence[Path]) -> list[Run]:
+    """A folder that is given twice counts once."""
+    folders = {path.resolve(): RunFolder(path) for path in paths}
+    for folder in folders.values():
+        folder.check_manifest()
+    return [_read(folder, name) for folder, name in zip(folders.values(), _names(list(folders)), strict=True)]
+
+
+def _names(paths: list[Path]) -> list[str]:
+    """The shortest end of each path that no other path has."""
+
+    def name(path: Path) -> str:
+        length = 1
+        while any(other != path and other.parts[-length:] == path.parts[-length:] for other in paths):
+            length += 1
+        return Path(*path.parts[-length:]).as_posix()
+
+    return [name(path) for path in paths]
+
+
+def _read(folder: RunFolder, name: str) -> Run:
+    try:
+        # Before the metrics, so that in a live run it is never ahead of them.
+        history = _history(folder)
+        metrics = read_metrics(folder.metrics.path, _KEYS)
+        settings, ending = _settings(folder.config), _ending(folder.summary, metrics.last_step)
+    except OSError as error:
+        raise UserError(f"{error.filename or folder.path}: cannot be read ({error.strerror}).") from None
+    is_inspection = bool(metrics.by_task("inspect/loss"))
+    diagnosis = diagnose(history) if history else None
+    if diagnosis and is_inspection:  # the weights stood still, so a window would only have less data
+        diagnosis = replace(diagnosis, routing={None: diagnosis.routing[None]})
+    return Run(name, settings, metrics, ending, is_inspection, diagnosis, history.step if history else None)
+
+
+def _history(folder: RunFolder) -> History | None:
+    def load() -> History | None:
+        path = folder.monitor_file()
+        return History.load(path) if path else None
+
+    # A live run may prune a checkpoint between our finding it and reading it. By then there is a newer one.
+    try:
+        return load() or load()
+    except (FileNotFoundError, UserError):
+        return load()
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    """Not validated, since another release may have written the config."""
+    if not path.exists():
+        return {}
+    config = parse_yaml(path.read_text(encoding="utf-8", errors="replace"), str(path))
+    if not isinstance(config, dict):
+        raise UserError(f"{path}: damaged. Restore it from a copy.")
+    return dict(_flatten(config, ""))
+
+
+def _flatten(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", value
+
+
+def _ending(path: Path, last_step: int | None) -> Ending | None:
+    if not path.exists():
+        return None
+    fix = "Delete it: the report can do without."
+    summary = read_versioned(path, fix)
+    try:
+        if summary["step"] != last_step:  # left by an earlier stop
+            return None
+        losses = {name: task["after"] for name, task in summary["tasks"].items()}
+        return Ending(str(summary["status"]), {name: float("nan" if x is None else x) for name, x in losses.items()})
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise UserError(f"{path}: damaged. {fix}") from None

@@ -10,7 +10,7 @@ from polymoe.monitor.evidence import Array
 from polymoe.monitor.intervals import AGREEMENT, CONFLICT, MIN_BLOCKS, NOT_ENOUGH_DATA, VERDICTS
 from polymoe.report.packing import hundredths, integers, significant
 
-_MAX_CLEAREST = {CONFLICT: 8, AGREEMENT: 4}
+_MAX_CLEAREST = {CONFLICT: 8, AGREEMENT: 3}
 
 
 class ExpertCell(NamedTuple):
@@ -44,7 +44,7 @@ def gradient_data(diagnosis: Diagnosis, over_time: bool) -> dict[str, Any]:
     groups = [comparison for comparison in diagnosis.comparisons if comparison.kind != "experts"]
     if not groups:
         return {}
-    data = {
+    data: dict[str, Any] = {
         "groups": [{"name": group.name, "kind": group.kind, "layer": group.layer} for group in groups],
         "norm": significant([group.norm for group in groups]),
         "ceiling": hundredths([group.ceiling for group in groups]),

@@ -83,10 +83,10 @@ def _frequency(layers: dict[str, Routing], labels: list[str], period: str) -> Im
     left = _width(labels) + _MARGIN if is_labelled else 0
     blocks = []
     for name, values_TE in multiples.items():
-        colours = np.where(np.isnan(values_TE)[..., None], _GREY, shade("usage", values_TE / top)).astype(np.uint8)
+        colours = np.where(np.isnan(values_TE)[..., None], _GREY, shade("usage", np.sqrt(values_TE / top)))
         size = values_TE.shape[1] * max(384 // values_TE.shape[1], 1), row * len(labels)
         block = Image.new("RGB", (left + size[0], _LINE + size[1]), "white")
-        block.paste(Image.fromarray(colours).resize(size, Image.Resampling.NEAREST), (left, _LINE))
+        block.paste(Image.fromarray(colours.astype(np.uint8)).resize(size, Image.Resampling.NEAREST), (left, _LINE))
         draw = ImageDraw.Draw(block)
         _write(draw, (left, _LINE / 2), name, "lm")
         for task, label in enumerate(labels if is_labelled else ()):
@@ -94,7 +94,7 @@ def _frequency(layers: dict[str, Routing], labels: list[str], period: str) -> Im
         blocks.append(block)
     columns = min(ceil(len(blocks) * blocks[0].height / 1200), len(blocks))
     title = _caption(f"Choices of experts (columns) by task (rows), {period}")
-    legend = _legend("usage", "0", f"{top:.1f} times an even share")
+    legend = _legend("usage", "0", f"{top:.1f} times an even share, by square root")
     return _grid([_grid([title, legend], 1), _grid(blocks, columns)], 1)
 
 
@@ -117,7 +117,7 @@ def _matrix(
         is_muted, colour = verdict == NO_CLEAR_EFFECT, tuple(colours[row, column].tolist())
         draw.rectangle(box, fill=_GREY if is_muted else colour)
         if cell > 40:
-            ink = (120, 120, 120) if is_muted else _INK if sum(colour) > 400 else (255, 255, 255)
+            ink = (120, 120, 120) if is_muted else _INK if sum(colour) > 430 else (255, 255, 255)
             _write(draw, (x + cell / 2, y + cell / 2), format(values_TT[row, column], spec), "mm", ink)
     key = _caption("Grey: no clear effect. Struck through: not enough data.")
     return _grid([_caption(title), image, legend, key], 1)

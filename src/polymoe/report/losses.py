@@ -1,7 +1,7 @@
 """What a run did to each task's loss."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from polymoe.monitor.findings import Finding
 from polymoe.report.metrics import Curve
 from polymoe.report.source import Run
-from polymoe.report.wording import count, listing, loss, percent
+from polymoe.report.wording import listing, loss, percent
 
 # A smaller relative change is called none. Training losses are on different examples at each end, so they need more.
 _MIN_CHANGE = {"eval": 0.005, "training": 0.02}
@@ -108,5 +108,25 @@ def _figures(change: Change) -> str:
 def _shares(shares: dict[str, float]) -> str:
     ranked = [f"{task} {percent(share)}" for task, share in sorted(shares.items(), key=lambda item: -item[1])]
     if len(ranked) > 6:
-        ranked = [*ranked[:3], f"{count(len(ranked) - 4, 'other task')} less, down to {ranked[-1]}"]
+        ranked = [*ranked[:3], f"and so on down to {ranked[-1]}"]
     return f"Shares of the targets, and so of the training loss: {', '.join(ranked)}."
+
+
+def lowest_losses(runs: Mapping[str, Losses]) -> str | None:
+    """Which run ended lowest, on the tasks that several runs evaluated."""
+    finals: dict[str, dict[str, float]] = {}
+    for name, losses in runs.items():
+        for change in losses.changes:
+            if change.task is not None and change.source == "eval":
+                finals.setdefault(change.task, {})[name] = change.after if math.isfinite(change.after) else math.inf
+    wins: dict[str, list[str]] = {}
+    ties: list[str] = []
+    for task, by_run in finals.items():
+        if len(by_run) > 1:
+            best, second = sorted(by_run, key=by_run.__getitem__)[:2]
+            is_clear = by_run[second] - by_run[best] > _MIN_CHANGE["eval"] * abs(by_run[best])
+            (wins.setdefault(best, []) if is_clear else ties).append(task)
+    sentences = [f"{name} ends with the lowest eval loss on {listing(tasks)}." for name, tasks in wins.items()]
+    if ties:
+        sentences.append(f"No run ends clearly lowest on {listing(ties)}.")
+    return " ".join(sentences) or None

@@ -29,11 +29,11 @@ class Curve(NamedTuple):
         return Curve(self.steps[keep], self.values[keep])
 
     def thinned(self) -> "Curve":
-        """Means of neighbours, each placed at its middle step."""
+        """The first and the last value, and between them means of neighbours, each placed at its middle step."""
         steps, values = self.finite()
         if len(steps) <= MAX_POINTS:
             return Curve(steps, values)
-        bounds = np.arange(MAX_POINTS + 1) * len(steps) // MAX_POINTS
+        bounds = np.r_[0, np.linspace(1, len(steps) - 1, MAX_POINTS - 1).round().astype(int), len(steps)]
         return Curve(steps[(bounds[:-1] + bounds[1:]) // 2], np.add.reduceat(values, bounds[:-1]) / np.diff(bounds))
 
 

@@ -14,7 +14,7 @@ from polymoe.errors import UserError
 from polymoe.monitor.findings import CLEAR_DIVERGENCE
 from polymoe.report import wording
 from polymoe.report.gradients import clearest_experts
-from polymoe.report.losses import summarize_losses
+from polymoe.report.losses import lowest_losses, summarize_losses
 from polymoe.report.metrics import MAX_POINTS
 from polymoe.report.overview import all_findings, differences, facts
 from polymoe.report.payload import build_payload, to_script_text
@@ -52,8 +52,10 @@ def _render(runs: Sequence[Run]) -> str:
     script, style = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS), _asset("style.css")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"loss": wording.loss, "percent": wording.percent, "signed": wording.signed}
+    texts = [_text(run, data["leftOut"]) for run, data in zip(runs, payload["runs"], strict=True)]
     return environment.from_string(_asset("page.html")).render(
-        runs=[_text(run, data["leftOut"]) for run, data in zip(runs, payload["runs"], strict=True)],
+        runs=texts,
+        lowest=lowest_losses({text["name"]: text["losses"] for text in texts}),
         differences=differences(runs),
         payload=to_script_text(payload),
         script=script,

@@ -1,6 +1,7 @@
 // The figures that come from metrics.jsonl.
 
 const seriesOf = (run, key, look) => (run.curves[key] ? [{ ...run.curves[key], ...look }] : []);
+const allTasks = (runs) => [...new Set(runs.flatMap((run) => run.tasks))];
 const hasCurve = (run, prefix) => Object.keys(run.curves).some((key) => key.startsWith(prefix));
 
 FIGURES["loss-curves"] = {
@@ -10,6 +11,9 @@ FIGURES["loss-curves"] = {
   draw(width, runs, { Scale }) {
     const colour = (run) => lineColour(DATA.runs.indexOf(run));
     const several = DATA.runs.length > 1;
+    // Many dots would run together, so they become a bold line.
+    const isSparse = (run) =>
+      Object.entries(run.curves).every(([key, { x }]) => !key.startsWith("eval/") || x.length <= 40);
     const chart = (title, suffix) => ({
       title,
       log: Scale.log,
@@ -17,24 +21,32 @@ FIGURES["loss-curves"] = {
         const name = (stage) => `${title}: ${stage} loss${several ? ` in ${run.name}` : ""}`;
         return [
           ...seriesOf(run, `train/loss${suffix}`, { name: name("training"), colour: colour(run), thin: true }),
-          ...seriesOf(run, `eval/loss${suffix}`, { name: name("eval"), colour: colour(run), dotsOnly: true }),
+          ...seriesOf(run, `eval/loss${suffix}`, { name: name("eval"), colour: colour(run), dotsOnly: isSparse(run) }),
         ];
       }),
     });
-    const tasks = [...new Set(runs.flatMap((run) => run.tasks))];
-    const charts = [chart("All tasks", ""), ...tasks.map((task) => chart(task, `/${task}`))];
+    const charts = [chart("All tasks", ""), ...allTasks(runs).map((task) => chart(task, `/${task}`))];
     const ink = several ? "#555" : lineColour(0);
     const any = (prefix) => runs.some((run) => hasCurve(run, prefix));
     return [
       legend(
-        any("train/loss") && lineKey("training", ink),
-        any("eval/loss") && dotKey("eval", ink),
+        any("train/loss") && lineKey("training", ink, 1),
+        any("eval/loss") && (runs.every(isSparse) ? dotKey : lineKey)("eval", ink),
         several && runs.map((run) => lineKey(run.name, colour(run))),
       ),
-      smallMultiples(width, charts.filter(({ series }) => series.length)),
+      smallMultiples(
+        width,
+        charts.filter(({ series }) => series.length),
+      ),
     ];
   },
 };
+
+/** The same in every run, while there are colours enough. */
+function taskColour(run, task) {
+  const tasks = allTasks(DATA.runs);
+  return lineColour((tasks.length <= DATA.lines.length ? tasks : run.tasks).indexOf(task));
+}
 
 /** A line for each task. With more tasks than colours, the reader picks the one that stands out. */
 function taskCurves(key, options) {
@@ -46,11 +58,14 @@ function taskCurves(key, options) {
       const line = (name, colour, thin) => seriesOf(run, `${key}/${name}`, { name, colour, thin });
       const named = Task
         ? line(Task.label, lineColour(0))
-        : tasksOf(run).flatMap((task) => line(task, lineColour(run.tasks.indexOf(task))));
+        : tasksOf(run).flatMap((task) => line(task, taskColour(run, task)));
       const rest = Task ? tasksOf(run).flatMap((task) => (task === Task.label ? [] : line(task, GREY, true))) : [];
       return [
         lineChart(width, { series: [...rest, ...named], height: 220, ...options }),
-        legend(named.map(({ name, colour }) => lineKey(name, colour)), Task && lineKey("other tasks", GREY)),
+        legend(
+          named.map(({ name, colour }) => lineKey(name, colour)),
+          Task && lineKey("other tasks", GREY),
+        ),
       ];
     },
   };
@@ -72,7 +87,10 @@ const overlaidCurves = (charts) => ({
     }));
     return [
       DATA.runs.length > 1 && legend(runs.map(look).map(({ name, colour }) => lineKey(name, colour))),
-      smallMultiples(width, drawn.filter(({ series }) => series.length)),
+      smallMultiples(
+        width,
+        drawn.filter(({ series }) => series.length),
+      ),
     ];
   },
 });

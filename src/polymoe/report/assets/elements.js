@@ -50,7 +50,8 @@ function shade(scale, position) {
 const lineColour = (index) => DATA.lines[index % DATA.lines.length];
 const legend = (...entries) => html("div", { class: "legend" }, ...entries);
 const legendEntry = (text, ...shapes) => html("span", {}, svg("svg", { width: 18, height: 14 }, ...shapes), text);
-const lineKey = (text, stroke) => legendEntry(text, svg("path", { d: "M0 7H18", stroke, "stroke-width": 2.5 }));
+const lineKey = (text, stroke, width = 2.5) =>
+  legendEntry(text, svg("path", { d: "M0 7H18", stroke, "stroke-width": width }));
 const dotKey = (text, fill, stroke = fill) => legendEntry(text, svg("circle", { cx: 9, cy: 7, r: 3.5, fill, stroke }));
 const boxKey = (text, kind) => legendEntry(text, svg("rect", { x: 2, width: 14, height: 14, class: kind }));
 

@@ -84,7 +84,10 @@ function expertCounts(width, run, { verdict, label }) {
       tip: () => [name, ...DATA.verdicts.map((text, which) => `${text}: ${counted(count(which), "pair")}`)],
     };
   };
-  const one = legendEntry(`${scale} in 1 pair`, svg("rect", { x: 2, width: 14, height: 14, fill: shade(scale, 1).fill }));
+  const one = legendEntry(
+    `${scale} in 1 pair`,
+    svg("rect", { x: 2, width: 14, height: 14, fill: shade(scale, 1).fill }),
+  );
   const key = most > 1 ? colourBar(scale, ["1", whole(most)], `pairs with ${scale}, of ${total}`) : most && one;
   return [expertMap(width, layers, label, cell), legend(key, mutedKeys(`no ${scale} found`))];
 }
@@ -102,21 +105,28 @@ FIGURES["conflict-by-depth"] = {
       groups.sort(([, a], [, b]) => a.layer - b.layer);
       return { title: KINDS[kind], xLabel: "layer", series: (isPair ? depthCosines : depthCounts)(run, groups, Pair) };
     });
-    const reach = charts.flatMap(({ series }) => series.flatMap((line) => [...line.y, ...(line.low ?? []), ...(line.high ?? [])]));
+    const reach = charts.flatMap(({ series }) =>
+      series.flatMap((line) => [...line.y, ...(line.low ?? []), ...(line.high ?? [])]),
+    );
     const include = [0, ...(isPair ? [] : [4]), ...reach];
     const keys = isPair
       ? [dotKey("conflict or agreement", lineColour(0)), dotKey("neither", "#fff", lineColour(0))]
       : [lineKey("pairs in conflict", lineColour(1)), lineKey("pairs in agreement", lineColour(0))];
-    return [smallMultiples(width, charts.map((chart) => ({ ...chart, include }))), legend(keys)];
+    const alike = charts.map((chart) => ({ ...chart, include }));
+    return [smallMultiples(width, alike, charts[0].series[0].x.length > 16 ? 340 : 210), legend(keys)];
   },
 };
 
 function depthCosines(run, groups, { index, label }) {
   const { cosine, low, high, verdict } = run.conflict;
-  const [y, lows, highs, verdicts] = [cosine, low, high, verdict].map((values) => groups.map(([g]) => values(g, index)));
+  const [y, lows, highs, verdicts] = [cosine, low, high, verdict].map((values) =>
+    groups.map(([g]) => values(g, index)),
+  );
   const tip = (i) => [groupName(groups[i][1]), label, cosineText(y[i], lows[i], highs[i]), DATA.verdicts[verdicts[i]]];
   const x = groups.map(([, group]) => group.layer);
-  return [{ x, y, low: lows, high: highs, tip, colour: lineColour(0), dots: true, hollow: verdicts.map((v) => MUTED[v]) }];
+  return [
+    { x, y, low: lows, high: highs, tip, colour: lineColour(0), dots: true, hollow: verdicts.map((v) => MUTED[v]) },
+  ];
 }
 
 function depthCounts(run, groups) {
@@ -139,9 +149,18 @@ FIGURES["conflict-over-time"] = {
     const x = run.periodSteps;
     const line = ({ index, label }) => {
       const [y, lows, highs] = [cosine, low, high].map((values) => x.map((_, i) => values(Group.index, i, index)));
-      const tip = (i) => [label, `steps ${whole((x[i - 1] ?? 0) + 1)} to ${whole(x[i])}`, cosineText(y[i], lows[i], highs[i])];
+      const tip = (i) => [
+        label,
+        `steps ${whole((x[i - 1] ?? 0) + 1)} to ${whole(x[i])}`,
+        cosineText(y[i], lows[i], highs[i]),
+      ];
       const isChosen = index === Pair.index;
-      return { x, y, tip, ...(isChosen ? { low: lows, high: highs, dots: true, colour: lineColour(0) } : { colour: GREY, thin: true }) };
+      return {
+        x,
+        y,
+        tip,
+        ...(isChosen ? { low: lows, high: highs, dots: true, colour: lineColour(0) } : { colour: GREY, thin: true }),
+      };
     };
     // More would be a grey wall.
     const others = run.monitored.length <= 6 ? pairOptions(run).filter(({ index }) => index !== Pair.index) : [];
@@ -163,10 +182,15 @@ FIGURES["norms"] = {
     ];
     const rows = run.monitored.map((name, task) => {
       const ceiling = run.ceiling(Group.index, task);
-      const cells = [bar(norms[task] / largest(norms), number(norms[task])), bar(ceiling, isNaN(ceiling) ? "unknown" : ceiling.toFixed(2))];
+      const cells = [
+        bar(norms[task] / largest(norms), number(norms[task])),
+        bar(ceiling, isNaN(ceiling) ? "unknown" : ceiling.toFixed(2)),
+      ];
       return html("tr", {}, html("th", { scope: "row" }, name), ...cells);
     });
     const head = ["Gradient norm", "Noise ceiling"].map((text) => html("th", { colspan: 2 }, text));
-    return [html("table", {}, html("thead", {}, html("tr", {}, html("th", {}, "Task"), head)), html("tbody", {}, rows))];
+    return [
+      html("table", {}, html("thead", {}, html("tr", {}, html("th", {}, "Task"), head)), html("tbody", {}, rows)),
+    ];
   },
 };

@@ -11,7 +11,7 @@ const mutedKeys = (unclear = "no clear effect") => [boxKey(unclear, "unclear"), 
 function heatmap(width, { label, rows, rowTitle = "", columns, cell, side }) {
   const areTasks = Array.isArray(columns);
   const names = areTasks ? columns : range(columns).map(String);
-  const room = Math.min(width * 0.3, 170);
+  const room = Math.min(width * 0.3, areTasks ? 170 : 230);
   const rowLabels = rows.map((row) => shortened(row, room));
   const left = largest([...rowLabels, rowTitle].map(textWidth)) + 8;
   const sideWidth = side ? largest([side.title, ...side.texts].map(textWidth)) + 12 : 0;
@@ -19,7 +19,7 @@ function heatmap(width, { label, rows, rowTitle = "", columns, cell, side }) {
   const widest = largest(labels.map(textWidth));
   const fit = Math.floor((width - left - sideWidth - 1) / names.length);
   const w = Math.max(areTasks ? 14 : 4, Math.min(fit, areTasks ? 84 : 64));
-  const h = areTasks ? Math.min(w, 46) : Math.max(rows.length > 30 ? 9 : 15, Math.min(w, 300 / rows.length, 30) | 0);
+  const h = Math.max(areTasks || rows.length <= 30 ? 15 : 9, Math.min(w, 440 / rows.length, areTasks ? 46 : 30) | 0);
   const isUpright = areTasks && widest > w - 4;
   const top = isUpright ? widest + 8 : areTasks ? 20 : 34;
   const right = left + w * names.length;
@@ -31,7 +31,7 @@ function heatmap(width, { label, rows, rowTitle = "", columns, cell, side }) {
   labels.forEach((text, column) => {
     const x = left + (column + 0.5) * w;
     if (isUpright) write(0, 0, text, { transform: `translate(${x} ${top - 5}) rotate(-90)` });
-    else if (areTasks || column % every(w, widest + 8) === 0) write(x, top - 9, text, { class: "middle" });
+    else if (areTasks || column % every(w, widest + 12) === 0) write(x, top - 9, text, { class: "middle" });
   });
   if (!areTasks) write(left, 8, "expert", { class: "faint" });
   write(left - 6, top - 9, rowTitle, { class: "end faint" });
@@ -52,10 +52,10 @@ function heatmap(width, { label, rows, rowTitle = "", columns, cell, side }) {
       const { fill, isDark } = muted ? {} : shade(content.scale, content.position);
       const look = muted ? { class: muted } : { fill };
       chart.append(svg("rect", { ...box(row, column), ...look, "data-cell": `${row},${column}` }));
-      if (w < 38 || muted === "unknown") return;
-      const lines = content.text.slice(0, h >= 36 ? 2 : 1).filter((line) => textWidth(line) <= w - 3);
+      if (w < 28 || h < 15 || muted === "unknown") return;
+      const lines = content.text.slice(0, h >= 36 ? 2 : 1).filter((line) => textWidth(line) * 0.85 <= w - 3);
       lines.forEach((line, i) => {
-        const kind = `middle value ${muted ? "faint" : isDark ? "light" : ""} ${i ? "small" : ""}`;
+        const kind = `middle value ${muted ? "faint" : isDark ? "light" : ""} ${i || w < 52 ? "small" : ""}`;
         write(left + (column + 0.5) * w - gap / 2, y + (i - (lines.length - 1) / 2) * 14, line, { class: kind });
       });
     });
@@ -71,7 +71,8 @@ function heatmap(width, { label, rows, rowTitle = "", columns, cell, side }) {
     return spot(from.row + dy, from.column + dx) ?? spot(from.row + 2 * dy, from.column + 2 * dx);
   };
   const at = (x, y) => spot(Math.floor((y - top) / h), Math.floor((x - left) / w));
-  return html("div", { class: "scroll" }, explorable(chart, at, next));
+  const hint = size.width > width && html("p", { class: "note" }, "Scroll sideways for the rest.");
+  return html("div", {}, html("div", { class: "scroll" }, explorable(chart, at, next)), hint);
 }
 
 /** Task against task. `cell(pair, names)` is never asked for the diagonal. */
@@ -85,15 +86,19 @@ const taskMatrix = (width, run, label, cell) =>
   });
 
 const layerNumber = (layer, place) => String(layer.layer ?? place);
+const layerLabel = (layer, place) => `${layerNumber(layer, place)}: ${layer.name}`;
 
 /** Layer against expert. `cell(place, expert, name)` is asked only for experts that exist. */
-const expertMap = (width, layers, label, cell, side) =>
-  heatmap(width, {
+function expertMap(width, layers, label, cell, side) {
+  const columns = largest(layers.map((layer) => layer.size));
+  const hasRoomForNames = width > 760 && columns <= 64;
+  return heatmap(width, {
     label,
     side,
-    rows: layers.map(layerNumber),
+    columns,
+    rows: layers.map(hasRoomForNames ? layerLabel : layerNumber),
     rowTitle: "layer",
-    columns: largest(layers.map((layer) => layer.size)),
     cell: (place, expert) =>
       expert < layers[place].size ? cell(place, expert, `Expert ${expert} of ${layers[place].name}`) : null,
   });
+}

@@ -11,7 +11,7 @@ function roundTicks(low, high, count, minStep = 0) {
 }
 
 function logTicks(low, high) {
-  if (high / low < 10) return roundTicks(low, high, 4);
+  if (high / low < 10) return roundTicks(low, high, 5);
   const decades = roundTicks(Math.floor(Math.log10(low)), Math.log10(high), 5, 1);
   const factors = high / low < 300 ? [1, 3] : [1];
   return decades.flatMap((power) => factors.map((f) => f * 10 ** power)).filter((tick) => tick >= low && tick <= high);
@@ -23,17 +23,21 @@ function extent(values, margin) {
   return [low - pad, high + pad];
 }
 
-const compact = (value) => (value >= 1e6 ? `${value / 1e6}M` : value >= 1e4 ? `${value / 1e3}k` : String(value));
+const compact = (value) => (value >= 1e6 ? `${value / 1e6}M` : value >= 1e3 ? `${value / 1e3}k` : String(value));
 
 /**
  * Each series is { name, colour, x, y }, and may have `low` and `high` for a band, `dots`, `hollow` for each dot,
  * `dotsOnly`, `thin`, and `tip(i)` for the lines of its tip. The y axis reaches every value in `include`.
  */
-function lineChart(width, { title, series, xLabel = "step", include = [], log = false, height = 170, format }) {
+function lineChart(width, { title, series, xLabel = "step", include = [], log = false, height = 170 }) {
   const lift = log ? Math.log10 : (value) => value;
-  const drawn = series.map((line) => ({ ...line, kept: range(line.x.length).filter((i) => isFinite(lift(line.y[i]))) }));
+  const drawn = series.map((line) => ({
+    ...line,
+    kept: range(line.x.length).filter((i) => isFinite(lift(line.y[i]))),
+  }));
   const points = drawn.flatMap((line) => line.kept.map((i) => ({ line, i })));
-  const frame = (content) => html("div", { class: "chart" }, title && html("h5", { title }, title), content);
+  const frame = (content) =>
+    html("div", { class: "chart" }, title && html("h5", { title }, shortened(title, (width - 12) / 1.25)), content);
   if (!points.length) return frame(html("p", { class: "note" }, log ? "No positive values." : "Not enough data."));
 
   const reach = points.flatMap(({ line, i }) => [line.y[i], line.low?.[i], line.high?.[i]]);
@@ -41,7 +45,7 @@ function lineChart(width, { title, series, xLabel = "step", include = [], log = 
   const xs = series.flatMap((line) => line.x);
   const [x0, x1] = extent(xs, 0);
   const yTicks = log ? logTicks(10 ** y0, 10 ** y1) : roundTicks(y0, y1, height / 36);
-  const yLabels = yTicks.map(format ?? ((tick) => number(tick, 5)));
+  const yLabels = yTicks.map((tick) => number(tick, 5));
   const [left, right, top, bottom] = [Math.max(largest(yLabels.map(textWidth)), 26) + 8, width - 16, 6, height - 34];
   const X = (value) => +(left + 5 + ((value - x0) / (x1 - x0)) * (right - left - 10)).toFixed(1);
   const Y = (value) => +(bottom - ((lift(value) - y0) / (y1 - y0)) * (bottom - top)).toFixed(1);
@@ -51,7 +55,7 @@ function lineChart(width, { title, series, xLabel = "step", include = [], log = 
     chart.append(svg("path", { d: `M${left} ${Y(tick)}H${right}`, class: tick === 0 ? "zero" : "grid" }));
     chart.append(svg("text", { x: left - 6, y: Y(tick), class: "end faint" }, yLabels[i]));
   });
-  for (const tick of roundTicks(x0, x1, (right - left) / 48, 1)) {
+  for (const tick of roundTicks(x0, x1, Math.min((right - left) / 44, 10), 1)) {
     if (tick >= 0) chart.append(svg("text", { x: X(tick), y: bottom + 12, class: "middle faint" }, compact(tick)));
   }
   chart.append(svg("text", { x: (left + right) / 2, y: height - 8, class: "middle faint" }, xLabel));
@@ -98,7 +102,11 @@ function smallMultiples(width, charts, minWidth = 210) {
   const columns = Math.ceil(charts.length / Math.ceil(charts.length / most));
   const each = Math.min(Math.floor(width / columns), 560);
   const height = charts.length > 10 ? 130 : 170;
-  const grid = html("div", { class: "multiples" }, charts.map((chart) => lineChart(each, { height, ...chart })));
+  const grid = html(
+    "div",
+    { class: "multiples" },
+    charts.map((chart) => lineChart(each, { height, ...chart })),
+  );
   grid.style.gridTemplateColumns = `repeat(${columns}, ${each}px)`;
   return grid;
 }

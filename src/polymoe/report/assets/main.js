@@ -14,7 +14,10 @@ function control(name, options) {
     if (under && !groups.has(under)) groups.set(under, select.appendChild(html("optgroup", { label: under })));
     (groups.get(under) ?? select).append(html("option", { value }, label));
   });
-  select.value = Math.max(options.findIndex((option) => option.isDefault), 0);
+  select.value = Math.max(
+    options.findIndex((option) => option.isDefault),
+    0,
+  );
   select.disabled = options.length === 1;
   return { name, options, select, chosen: () => options[select.value] };
 }
@@ -38,6 +41,7 @@ function setUp(element, figure) {
   });
 
   const draw = () => {
+    document.getElementById("tip").hidden = true;
     const top = largest(panels.map(({ run, choices }) => figure.top?.(run, choices())));
     for (const { run, choices, plot } of panels) {
       plot.replaceChildren(...figure.draw(plot.clientWidth, run, choices(), top).filter(Boolean));

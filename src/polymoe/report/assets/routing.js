@@ -7,11 +7,17 @@ const windowOptions = (run) => windowsOf(run).map((window) => ({ label: window.l
 const layerOptions = (run) =>
   windowsOf(run)
     .at(-1)
-    .layers.map((layer, place) => ({ label: `${layerNumber(layer, place)}: ${layer.name}`, name: layer.name }));
+    .layers.map((layer, place) => ({ label: layerLabel(layer, place), name: layer.name }));
 
 const placeOf = ({ Layer, Window }) => Window.window.layers.findIndex(({ name }) => name === Layer.name);
 const unseenLayer = () => [html("p", { class: "note" }, "This layer routed no tokens in this window.")];
-const usageBar = (top) => colourBar("usage", [0, top / 2, top].map((tick) => `${number(tick, 2)}×`), "of an even share");
+// By the square root, or one popular expert would wash out all the others.
+const usageBar = (top) =>
+  colourBar(
+    "usage",
+    [0, top / 4, top].map((tick) => number(tick)),
+    "times an even share",
+  );
 const percent = (share) => `${number(share * 100)}%`;
 
 FIGURES["frequency"] = {
@@ -31,7 +37,7 @@ FIGURES["frequency"] = {
       const figures = `${percent(share)} of its choices, ${number(share * size, 2)}× an even share`;
       return {
         scale: "usage",
-        position: (share * size) / top,
+        position: Math.sqrt((share * size) / top),
         verdict: isNaN(share) ? NOT_ENOUGH_DATA : null,
         text: [`${(share * 100).toFixed(0)}%`],
         tip: () => [`${run.monitored[task]}, expert ${expert}`, isNaN(share) ? "no tokens" : figures],
@@ -76,7 +82,7 @@ FIGURES["divergence"] = {
         scale: "distance",
         position: value / top,
         verdict,
-        text: [number(value, 2), ...(array === "divergence" ? [`(${number(floor, 1)})`] : [])],
+        text: [number(value, 2), ...(array === "divergence" ? [`(${number(floor, 2)})`] : [])],
         tip: () => [
           names,
           `Jensen-Shannon ${number(window.divergence(row, pair))}, noise floor ${number(floor)}`,
@@ -103,7 +109,7 @@ FIGURES["load-map"] = {
     const cell = (place, expert, name) => {
       const load = loads[place][expert];
       const tip = () => [name, load ? `${number(load)}× an even share` : "idle", `In this layer: ${summary(place)}`];
-      return { scale: "usage", position: load / top, text: [load ? `${number(load, 2)}×` : "idle"], tip };
+      return { scale: "usage", position: Math.sqrt(load / top), text: [load ? `${number(load, 2)}×` : "idle"], tip };
     };
     const chart = (title, y, include) => {
       const x = layers.map((layer, place) => Number(layerNumber(layer, place)));

@@ -28,13 +28,19 @@ class Curve(NamedTuple):
         keep = np.isfinite(self.values)
         return Curve(self.steps[keep], self.values[keep])
 
-    def thinned(self) -> "Curve":
-        """The first and the last value, and between them means of neighbours, each placed at its middle step."""
+    def averaged(self) -> "Curve":
+        """Means of neighbours, each placed at its middle step."""
         steps, values = self.finite()
         if len(steps) <= MAX_POINTS:
             return Curve(steps, values)
-        bounds = np.r_[0, np.linspace(1, len(steps) - 1, MAX_POINTS - 1).round().astype(int), len(steps)]
+        bounds = np.arange(MAX_POINTS + 1) * len(steps) // MAX_POINTS
         return Curve(steps[(bounds[:-1] + bounds[1:]) // 2], np.add.reduceat(values, bounds[:-1]) / np.diff(bounds))
+
+    def sampled(self) -> "Curve":
+        """Evenly spaced values, with the first and the last."""
+        steps, values = self.finite()
+        keep = np.linspace(0, len(steps) - 1, min(len(steps), MAX_POINTS)).round().astype(int)
+        return Curve(steps[keep], values[keep])
 
 
 class Metrics(NamedTuple):

@@ -31,7 +31,8 @@ def _run_data(run: Run) -> dict[str, Any]:
     data: dict[str, Any] = {"name": run.name, "tasks": run.tasks, "curves": {}, "leftOut": []}
     for key, curve in run.metrics.curves.items():
         if key.startswith((*LOSS_KEYS, *MONITOR_KEYS)) and not run.is_inspection:
-            steps, values = curve.thinned()
+            # Evaluations have no sampling noise to average out, and their ends must match "before and after".
+            steps, values = curve.sampled() if key.startswith("eval/") else curve.averaged()
             if len(steps):
                 data["curves"][key] = {"x": steps.astype(int).tolist(), "y": [float(f"{y:.4g}") for y in values]}
     if run.diagnosis:

@@ -51,7 +51,8 @@ def _names(paths: list[Path]) -> list[str]:
     """The shortest end of each path that no other path has."""
 
     def name(path: Path) -> str:
-        length = 1
+        # An inspection's own name says only which weights it was of.
+        length = 3 if path.parent == RunFolder(path.parent.parent).inspection else 1
         while any(other != path and other.parts[-length:] == path.parts[-length:] for other in paths):
             length += 1
         return Path(*path.parts[-length:]).as_posix()

@@ -39,31 +39,35 @@ function heatmap(width, { label, rows, rowTitle = "", columns, cell, side }) {
 
   const gap = w > 12 ? 2 : w > 5 ? 1 : 0;
   const box = (row, column) => ({ x: left + column * w, y: top + row * h, width: w - gap, height: h - (gap || 1) });
+  // Values are written in all cells or in none, and small where they must be.
+  const cells = rows.map((_, row) => names.map((_, column) => cell(row, column)));
+  const written = w < 20 || h < 15 ? [] : cells.flat().filter((c) => c && c.verdict !== NOT_ENOUGH_DATA);
+  const needs = (line) => largest(written.map(({ text }) => textWidth(text[line] ?? "")));
+  const fits = (line) => written.length && needs(line) * 0.85 <= w - 3;
+  const [numLines, isTight] = [fits(0) ? (h >= 36 && fits(1) ? 2 : 1) : 0, needs(0) > w - 8];
   rowLabels.forEach((text, row) => {
     const y = top + (row + 0.5) * h - gap / 2;
     if (row % every(h, 13) === 0) {
       write(left - 6, y, text, { class: "end" });
       if (side) write(right + 8, y, side.texts[row]);
     }
-    names.forEach((_, column) => {
-      const content = cell(row, column);
+    cells[row].forEach((content, column) => {
       if (!content) return;
       const muted = MUTED[content.verdict];
       const { fill, isDark } = muted ? {} : shade(content.scale, content.position);
       const look = muted ? { class: muted } : { fill };
       chart.append(svg("rect", { ...box(row, column), ...look, "data-cell": `${row},${column}` }));
-      if (w < 28 || h < 15 || muted === "unknown") return;
-      const lines = content.text.slice(0, h >= 36 ? 2 : 1).filter((line) => textWidth(line) * 0.85 <= w - 3);
+      if (muted === "unknown") return;
+      const lines = content.text.slice(0, numLines);
       lines.forEach((line, i) => {
-        const kind = `middle value ${muted ? "faint" : isDark ? "light" : ""} ${i || w < 52 ? "small" : ""}`;
+        const kind = `middle value ${muted ? "faint" : isDark ? "light" : ""} ${i || isTight ? "small" : ""}`;
         write(left + (column + 0.5) * w - gap / 2, y + (i - (lines.length - 1) / 2) * 14, line, { class: kind });
       });
     });
   });
 
-  const isInside = (row, column) => row >= 0 && row < rows.length && column >= 0 && column < names.length;
   const spot = (row, column) => {
-    const content = isInside(row, column) && cell(row, column);
+    const content = cells[row]?.[column];
     return content ? { row, column, box: box(row, column), lines: content.tip() } : null;
   };
   const next = (from, dx, dy) => {

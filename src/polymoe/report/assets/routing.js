@@ -66,7 +66,7 @@ FIGURES["divergence"] = {
     Window: windowOptions(run),
     Measure: [
       { label: "Jensen-Shannon", array: "divergence", unit: "nats" },
-      { label: "Wasserstein", array: "wasserstein", unit: "experts" },
+      { label: "Wasserstein", array: "wasserstein", unit: "experts, by their order" },
     ],
   }),
   top(run, choices) {

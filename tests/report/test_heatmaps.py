@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+from polymoe.monitor.diagnosis import diagnose
+from polymoe.monitor.history import History
+from polymoe.report.colours import SCALES, cosine_position, shade
+from polymoe.report.heatmaps import headline_cosines, heatmap_images
+from tests.report.folders import TASKS, moe_groups, small_history
+
+FREQUENCY, DIVERGENCE, COSINE = "routing/frequency", "routing/task_divergence", "monitor/cosine"
+
+
+def area(image, colour):
+    return (image == colour).all(axis=-1).sum()
+
+
+@pytest.mark.parametrize(
+    ("options", "tags"),
+    [
+        ({}, {FREQUENCY, DIVERGENCE, COSINE}),
+        ({"measured": 1, "steps": 1}, {FREQUENCY, DIVERGENCE, COSINE}),
+        ({"measured": 0}, {FREQUENCY, DIVERGENCE}),
+        ({"tasks": ["two\nlines"]}, {FREQUENCY}),
+        ({"sizes": ()}, {COSINE}),
+        ({"measured": 0, "steps": 0}, set()),
+    ],
+)
+def test_there_is_a_picture_for_whatever_has_data(options, tags):
+    images = heatmap_images(small_history(**options))
+    assert set(images) == tags
+    assert all(image.dtype == np.uint8 and image.shape[2:] == (3,) for image in images.values())
+
+
+@pytest.mark.parametrize("options", [{"seed": seed, "measured": 12} for seed in range(5)] + [{"sizes": ()}])
+def test_cosines_and_verdicts_are_those_of_the_diagnosis(options):
+    history = small_history(**options)
+    _, cosine_TT, verdicts_TT = headline_cosines(history)
+    expected = diagnose(history).comparisons[0]
+    np.testing.assert_allclose(cosine_TT, expected.cosine)
+    np.testing.assert_array_equal(verdicts_TT, expected.verdict_codes)
+
+
+def test_only_clear_cells_have_colour(history, diagnosis):
+    image, whole = heatmap_images(history)[COSINE], diagnosis.comparisons[0]
+    assert whole.verdict[0, 1:3].tolist() == ["no clear effect", "agreement"]
+    unclear, clear = (area(image, colour) for colour in shade("cosine", cosine_position(whole.cosine[0, 1:3])))
+    assert unclear < 100  # the legend has every colour
+    assert clear > 3000
+
+
+def test_frequency_shows_where_the_tokens_went():
+    history = History(TASKS[:2], moe_groups([4]))
+    history.windows.add(np.array([[[0, 0, 0, 9]] * 2, [[9, 0, 0, 0]] * 2]))
+    image = heatmap_images(history)[FREQUENCY]
+    is_dark = (image == SCALES["usage"][-1]).all(axis=-1)
+    rows = is_dark[is_dark.sum(axis=1) > 20]
+    assert rows[0].argmax() - rows[-1].argmax() == 3 * rows[0].sum()
+
+
+def test_a_large_model_fits_a_screen():
+    history = History([f"task{task}" for task in range(26)], moe_groups([128] * 48))
+    history.windows.add(np.random.default_rng(0).poisson(5, (26, 2, 48 * 128)))
+    assert max(heatmap_images(history)[FREQUENCY].shape) <= 1600

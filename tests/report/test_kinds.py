@@ -1,0 +1,132 @@
+"""Runs that lack something, several runs, and a very large one, in a real browser."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from polymoe.monitor.history import History
+from polymoe.report import payload, write_report
+from tests.report.folders import (
+    TASKS,
+    bare_folder,
+    inspection_folder,
+    large_folder,
+    moe_groups,
+    small_history,
+    training_folder,
+)
+
+LOSSES = {"loss-curves", "before-and-after"}
+ROUTING = {"frequency", "divergence", "load-map"}
+EXPERTS = {"conflict-by-depth", "expert-map", "clearest-experts"}
+CONFLICT = {"conflict-matrix", "conflict-over-time"}
+
+
+def callback_lines():
+    return ({"step": step, "train/loss": 3 - step / 100} for step in range(1, 121))
+
+
+@pytest.mark.parametrize(
+    ("options", "figures", "explanation"),
+    [
+        (None, set(), "This run has no monitor data"),
+        ({}, ROUTING | EXPERTS | CONFLICT | {"norms"}, "The training loss fell (2.94 to 1.85)."),
+        ({"tasks": ["__proto__"]}, {"frequency", "load-map", "norms"}, "There is only one task"),
+        ({"sizes": ()}, CONFLICT | {"norms"}, "No choices of experts were recorded"),
+        ({"measured": 0}, ROUTING, "Gradients were measured on 0 steps"),
+        ({"measured": 3}, ROUTING | {"norms"}, "Gradients were measured on 3 steps"),
+        ({"steps": 64}, ROUTING | EXPERTS | CONFLICT | {"norms"}, "last saved at step 64"),
+    ],
+)
+def test_what_has_no_data_is_left_out_and_explained(show, tmp_path, options, figures, explanation):
+    history = None if options is None else small_history(**options)
+    page = show(write_report([bare_folder(tmp_path, callback_lines(), history)]))
+    assert page.figures() == LOSSES | figures
+    assert explanation in page.texts(".findings")[0]
+    assert all(page.each("section.figures", "!!element.querySelector('figure')"))
+
+
+def test_a_run_that_has_just_started(show, tmp_path):
+    page = show(write_report([bare_folder(tmp_path, [], History(TASKS, moe_groups([4])))]))
+    assert page.texts("h2") == ["Findings"]
+    assert "no step recorded yet" in page.texts(".facts")[0]
+
+
+def test_an_inspection_has_nothing_over_time(show, tmp_path, history):
+    page = show(write_report([inspection_folder(tmp_path, history)]))
+    assert page.figures() == ROUTING | EXPERTS | {"inspected-losses", "conflict-matrix", "norms"}
+    assert page.rows("inspected-losses") == [[task, f"{t + 1}.00"] for t, task in enumerate(TASKS)]
+    assert page.texts("#frequency select[name=Window] option") == ["All 120 steps"]
+
+
+def test_a_task_without_tokens_and_a_layer_that_fell_silent(show, tmp_path):
+    history = History(["busy", "absent"], moe_groups([4, 4]))
+    for step in range(150):
+        counts_T2E = np.zeros((2, 2, 8), np.int64)
+        counts_T2E[0, :, 0 if step < 10 else 4 :] = 5
+        history.windows.add(counts_T2E)
+    page = show(write_report([bare_folder(tmp_path, [], history)]))
+    assert page.texts("#frequency .plot") == ["This layer routed no tokens in this window."]
+    page.choose("frequency", "Window", "All 150 steps")
+    assert page.hover(page.cell("frequency", 1, 0)) == ["absent, expert 0", "no tokens"]
+    assert page.hover(page.cell("divergence", 0, 1))[-1] == "not enough data"
+
+
+def test_runs_stand_side_by_side(show, tmp_path, history):
+    runs = [
+        training_folder(tmp_path / "a/run", history),
+        training_folder(tmp_path / "b/run", small_history(["数学", "chat"], (16, 16), seed=1), lr=3e-4),
+        training_folder(tmp_path / "old", tasks=["chat"]),
+    ]
+    page = show(write_report(runs), width=1400)
+    assert page.texts("#findings h4") == page.texts("#frequency h4") == ["a/run", "b/run", "old"]
+    assert len(set(page.each("#frequency .panel", "element.offsetTop"))) == 1
+    assert page.rows("differences") == [["train.lr", "0.0001", "0.0003", "0.0001"]]
+    assert page.texts("#lowest") == [
+        "b/run ends with the lowest eval loss on 数学. old ends with the lowest eval loss on chat."
+    ]
+    assert page.texts("#loss-curves h5") == ["All tasks", *TASKS, "chat"]
+    assert page.each("#loss-curves .chart", "element.querySelectorAll('polyline').length") == [3, 1, 1, 2, 1, 2]
+    assert page.texts("#frequency .panel")[2].endswith("This run has no data for this figure.")
+    assert len(set(page.texts("#frequency .ticks"))) == 1
+
+    chosen = "element.selectedOptions[0].textContent[0]"
+    page.choose("frequency", "Layer", "1: model.layers.2.mlp.experts")
+    assert page.each("#frequency select[name=Layer]", chosen) == ["1", "1"]
+    page.choose("frequency", "Layer", "2: model.layers.3.mlp.experts")
+    assert page.each("#frequency select[name=Layer]", chosen) == ["2", "1"]
+
+
+def test_the_page_works_with_every_detail_left_out(show, tmp_path, history, monkeypatch):
+    monkeypatch.setattr(payload, "MAX_BYTES", 1000)
+    page = show(write_report([training_folder(tmp_path, history)]))
+    assert len(page.figures()) == 15
+    assert page.texts(".left-out")[0].count(";") == 3
+    assert page.texts("#expert-map option") == ["All pairs: conflicts", "All pairs: agreements"]
+    assert page.texts("#conflict-over-time select[name=Group] option") == ["All MoE layers together"]
+    assert page.texts("#load-map option") == ["Last 100 steps"]
+
+
+@pytest.fixture(scope="module")
+def large_report(tmp_path_factory):
+    root = tmp_path_factory.mktemp("large")
+    try:
+        return write_report([large_folder(root / "run")], root / "report.html")
+    finally:
+        shutil.rmtree(root / "run")  # nearly a gigabyte
+
+
+def test_a_large_run_stays_under_10_mb(large_report, show):
+    assert 5_000_000 < large_report.stat().st_size < 10_000_000
+    page = show(large_report)
+    assert page.fits()
+    assert page.texts(".left-out")[0].endswith("run: intervals on the map of single experts.")
+    assert len(page.texts("#frequency select[name=Window] option")) == 5
+    assert len(page.texts("#frequency [data-cell]")) == 26 * 128
+    page.choose("expert-map", "Pair", "a-task-with-a-name-24 and a-task-with-a-name-25")
+    name, _, cosine, _ = page.hover(page.cell("expert-map", 47, 127))
+    assert name == "Expert 127 of model.layers.48.mlp.experts"
+    assert abs(float(cosine.removeprefix("cosine ").replace("−", "-"))) <= 1
+    page.choose("entropy-over-time", "Task", "a-task-with-a-name-7")
+    assert page.texts("#entropy-over-time .legend span") == ["a-task-with-a-name-7", "other tasks"]

@@ -1,0 +1,154 @@
+"""From folders to sentences and a file, without a browser."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from polymoe.errors import UserError
+from polymoe.monitor.history import History
+from polymoe.report import write_report
+from polymoe.report.losses import loss_findings, lowest_losses, summarize_losses
+from polymoe.report.metrics import MAX_POINTS, read_metrics
+from polymoe.report.overview import facts
+from polymoe.report.source import read_runs
+from polymoe.store.folder import RunFolder
+from tests.report.folders import bare_folder, training_folder, write_summary
+
+
+def read(path):
+    (run,) = read_runs([path])
+    return run
+
+
+def sentences(path):
+    return [text for _, text in loss_findings(summarize_losses(read(path)))]
+
+
+def evaluated(path, **losses):
+    lines = [{"step": 10 * i} | {f"eval/loss/{task}": pair[i] for task, pair in losses.items()} for i in (0, 1)]
+    return bare_folder(path, lines)
+
+
+def test_where_the_file_goes(tmp_path):
+    first, second = (training_folder(tmp_path / name, steps=2) for name in "ab")
+    with RunFolder(first).claimed():  # as while it trains
+        assert write_report([first]) == write_report([first, first / "../a"]) == first / "report.html"
+    assert write_report([first, second]) == first / "comparison.html"
+    assert write_report([second], tmp_path / "new/out.html").read_bytes().startswith(b"<!doctype html>")
+    assert not list(tmp_path.rglob("*.unfinished"))
+
+
+def test_runs_get_the_shortest_names_that_tell_them_apart(tmp_path):
+    names = ["a/run", "b/run", "other", "first/inspection/start"]
+    assert [run.name for run in read_runs([bare_folder(tmp_path / name, []) for name in names])] == names
+
+
+def test_it_loads_neither_torch_nor_transformers(tmp_path, history):
+    script = (
+        "import pathlib, sys, polymoe.report, polymoe.report.heatmaps\n"
+        "polymoe.report.write_report([pathlib.Path(sys.argv[1])]); print(*sys.modules)"
+    )
+    command = [sys.executable, "-c", script, training_folder(tmp_path, history)]
+    modules = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+    assert modules & {"jinja2", "torch", "transformers"} == {"jinja2"}
+
+
+def test_mistaken_arguments_are_named(tmp_path):
+    run = training_folder(tmp_path / "run", steps=2)
+    for arguments, message in (
+        (([],), "no run was given"),
+        (([run, tmp_path / "typo"],), "typo: not a run folder"),
+        (([run], tmp_path), "is a folder"),
+        (([run], run / "run.json/report.html"), "run.json: cannot create this folder"),
+    ):
+        with pytest.raises(UserError, match=message):
+            write_report(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("run.json", '{"format": 99}', "run.json: has format 99"),
+        ("config.yaml", "a: [", "config.yaml.*not valid YAML"),
+        ("config.yaml", "", "config.yaml: damaged"),
+        ("summary.json", '{"format": 1}', "summary.json: damaged"),
+        ("metrics.jsonl", '{"step": 0}\n{"step\n', "metrics.jsonl, line 2: damaged"),
+        ("metrics.jsonl", "[1]\n", "metrics.jsonl, line 1: damaged"),
+        ("metrics.jsonl", '{"step": 0}\n{"step": 1, "train/loss": "low"}\n', "metrics.jsonl, line 2: damaged"),
+        ("checkpoints/step-00000002/monitor.npz", "PK", "monitor.npz: damaged"),
+    ],
+)
+def test_a_damaged_file_is_named_and_the_old_report_stays(tmp_path, name, content, message):
+    (training_folder(tmp_path, steps=2) / name).write_text(content)
+    (tmp_path / "report.html").write_text("old")
+    with pytest.raises(UserError, match=message):
+        write_report([tmp_path])
+    assert (tmp_path / "report.html").read_text() == "old"
+
+
+def test_a_killed_run_ignores_its_torn_line_and_stale_summary(tmp_path):
+    metrics = RunFolder(training_folder(tmp_path, tasks=["a"])).metrics
+    metrics.rewind(90)
+    with metrics.path.open("a") as file:
+        file.write('{"step": 91, "train/lo')
+    write_summary(tmp_path, "stopped", 50, {"a": 0.123})
+    assert facts(read(tmp_path)) == ["tiny-moe", "unfinished, at step 90 of 120", "1 task"]
+    assert sentences(tmp_path) == ["The eval loss fell on a (2.00 to 1.33)."]
+
+    write_summary(tmp_path, "stopped", 90, {"a": 0.123})
+    assert "stopped at step 90" in facts(read(tmp_path))
+    assert sentences(tmp_path) == ["The eval loss fell on a (2.00 to 0.123)."]
+
+
+def test_a_checkpoint_that_is_pruned_while_being_read(tmp_path, history, monkeypatch):
+    checkpoints, load = RunFolder(training_folder(tmp_path, history)).checkpoints, History.load
+
+    def load_too_late(path):
+        monkeypatch.setattr(History, "load", load)
+        checkpoints.add(121, None, {}, lambda draft: history.save(draft / path.name))
+        checkpoints.prune(keep=1)
+        return load(path)
+
+    monkeypatch.setattr(History, "load", load_too_late)
+    assert read(tmp_path).diagnosis.tasks == history.tasks
+
+
+def test_each_trend_gets_a_sentence(tmp_path):
+    evaluated(tmp_path, a=(2, 1.5), b=(2, 0.5), c=(1, 1.002), d=(0, 0.2), e=(3, None))
+    assert sentences(tmp_path) == [
+        "The eval loss was not finite on 1 of 5 tasks: e (3.00 to not finite).",
+        "The eval loss rose on 1 of 5 tasks: d (0.00 to 0.200).",
+        "The eval loss fell on 2 of 5 tasks: b (2.00 to 0.500) and a (2.00 to 1.50).",
+        "The eval loss hardly moved on 1 of 5 tasks: c (1.00 to 1.00).",
+    ]
+    assert "nan" not in write_report([tmp_path]).read_text(encoding="utf-8").split("<main>")[1].split("<footer>")[0]
+
+
+def test_a_step_without_a_task_counts_toward_its_share(tmp_path):
+    both = {"step": 1, "train/target_share/a": 0.5, "train/target_share/b/c": 0.5}
+    bare_folder(tmp_path, [both, {"step": 2, "train/target_share/a": 1}])
+    assert sentences(tmp_path) == ["Shares of the targets, and so of the training loss: a 75%, b/c 25%."]
+
+
+def test_only_a_clear_lead_on_a_shared_task_counts(tmp_path):
+    first = evaluated(tmp_path / "x", a=(2, 1), b=(2, None), c=(2, 1.001), own=(2, 1))
+    second = evaluated(tmp_path / "y", a=(2, 1.1), b=(2, 3), c=(2, 1))
+    assert lowest_losses({run.name: summarize_losses(run) for run in read_runs([first, second])}) == (
+        "x ends with the lowest eval loss on a. y ends with the lowest eval loss on b. No run ends clearly lowest on c."
+    )
+
+
+def test_long_curves_keep_their_ends_and_their_level(tmp_path):
+    lines = (
+        {"step": s, "loss": 2 * s, "other": "text", **({"loss/late": None} if s > 4990 else {})} for s in range(5000)
+    )
+    metrics = read_metrics(bare_folder(tmp_path, lines) / "metrics.jsonl", ("loss",))
+    averaged, sampled = metrics.curves["loss"].averaged(), metrics.curves["loss"].sampled()
+    assert (sampled.steps[0], sampled.steps[-1], averaged.values.mean()) == (0, 4999, 4999)
+    for steps, values in (averaged, sampled):
+        assert len(steps) == MAX_POINTS
+        np.testing.assert_array_equal(values, 2 * steps)
+    assert metrics.by_task("loss")["late"].steps.tolist() == list(range(4991, 5000))
+    assert not len(metrics.curves["loss/late"].sampled().steps)

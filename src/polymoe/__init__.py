@@ -5,19 +5,34 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from polymoe.errors import UserError
+    from polymoe.integrations.trainer import MonitorCallback
     from polymoe.kernels import experts
     from polymoe.models.backend import register
     from polymoe.models.lora import add_lora, merge_lora
     from polymoe.models.peft_format import save_lora
+    from polymoe.monitor.watcher import Monitor
     from polymoe.run.callbacks import Callback
     from polymoe.run.training import train
 
 __version__ = "0.1.0"
-__all__ = ["Callback", "UserError", "add_lora", "experts", "merge_lora", "register", "save_lora", "train"]
+__all__ = [
+    "Callback",
+    "Monitor",
+    "MonitorCallback",
+    "UserError",
+    "add_lora",
+    "experts",
+    "merge_lora",
+    "register",
+    "save_lora",
+    "train",
+]
 
 # Loaded on first use, so that the command starts without torch and the kernels without transformers.
 _HOMES = {
     "Callback": "run.callbacks",
+    "Monitor": "monitor.watcher",
+    "MonitorCallback": "integrations.trainer",
     "UserError": "errors",
     "add_lora": "models.lora",
     "experts": "kernels",

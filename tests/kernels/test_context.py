@@ -27,9 +27,10 @@ class PerGroupSink:
                 sums[group, expert], start = product.view(sums.shape[2:]), end
             if out is not None:
                 out[offset] = self.factor * sums[:, expert].sum(0).view(out.shape[1:])
+        return True
 
 
-@pytest.mark.parametrize(("backend", "device"), OWN_BACKWARD)
+@pytest.mark.parametrize(("backend", "device"), BACKENDS)
 def test_a_sink_gets_each_groups_gradient_also_of_frozen_weights(backend, device):
     case = Case(40, bias=True, rank=2, frozen=["down"], device=device)
     groups, sink = torch.randint(GROUPS, (40,), device=device), PerGroupSink(case)
@@ -59,9 +60,3 @@ def test_padding_is_skipped_even_when_it_holds_nan(backend, device):
         case.tensors["x"][groups < 0] = torch.nan
     actual = case.results(case.run(backend, context=RowContext(groups, 2)))
     torch.testing.assert_close(actual, expected, check_dtype=False, rtol=1e-4, atol=1e-5)
-
-
-def test_the_reference_refuses_a_sink_rather_than_ignore_it():
-    case = Case()
-    with pytest.raises(ValueError, match="sink"):
-        case.run("reference", context=RowContext(sink=PerGroupSink(case)))

@@ -55,6 +55,6 @@ def test_a_routers_own_score_function_or_probabilities_are_used(score_fn, scores
     router = torch.nn.Identity()
     if score_fn:
         router.score_fn = score_fn
-    with watch_routers([Block(None, Part("router", router), ())]) as layers:
+    with watch_routers([Block(None, Part("router", router), (), None)]) as layers:
         router((torch.tensor([scores]), torch.ones(1, 1), torch.tensor([[1]])))
     torch.testing.assert_close(layers[0].probabilities_NE, torch.tensor([expected]))

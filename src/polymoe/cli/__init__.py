@@ -58,8 +58,7 @@ def evaluate(
     json: Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")] = False,
 ) -> None:
     """Print each task's eval loss."""
-    if best and checkpoint is None:
-        raise UserError("--best: there is no run to choose from. Add --checkpoint RUN.")
+    _require_run(best, checkpoint)
     settings = load_config(config, overrides or ())
     with redirect_stdout(sys.stderr):
         from polymoe.run.display import plain_console, scores_table
@@ -70,6 +69,32 @@ def evaluate(
         print(to_json({"tasks": scores}))
     else:
         plain_console().print(scores_table(scores))
+
+
+@app.command()
+def inspect(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    checkpoint: Annotated[Path | None, typer.Option(metavar="RUN", help="Inspect this run's model.")] = None,
+    best: Best = False,
+) -> None:
+    """Show where the tasks conflict and which experts they use, without training."""
+    _require_run(best, checkpoint)
+    settings = load_config(config, overrides or ())
+    from polymoe.run import inspection
+
+    inspection.inspect(settings, checkpoint, best)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Several are compared side by side.")],
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="By default, in the first run.")] = None,
+) -> None:
+    """Write a run's findings and figures as one HTML file."""
+    from polymoe.report import write_report
+
+    print(f"The report is {write_report(runs, output)}")
 
 
 @app.command()
@@ -85,6 +110,11 @@ def export(
 
     step = export_run(run, folder, adapter=adapter, best=best, bf16=bf16)
     print(f"Exported step {step} of {run} to {folder}")
+
+
+def _require_run(best: bool, checkpoint: Path | None) -> None:
+    if best and checkpoint is None:
+        raise UserError("--best: there is no run to choose from. Add --checkpoint RUN.")
 
 
 def main() -> None:

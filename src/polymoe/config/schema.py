@@ -91,6 +91,22 @@ class CheckpointConfig(Section):
     keep: PositiveInt = 2
 
 
+class MonitorConfig(Section):
+    every: NonNegativeInt = 25
+    mode: Literal["auto", "exact", "sketch"] = "auto"
+    memory_gib: PositiveFloat = 2.0
+    buckets: PositiveInt = 16_384
+    watch: list[str] = Field(default_factory=list)
+
+
+class InspectConfig(Section):
+    tokens: PositiveInt = 32_768
+
+
+class WandbConfig(Section):
+    project: Annotated[str, StringConstraints(min_length=1)] | None = None
+
+
 class ParallelConfig(Section):
     experts: Literal[1] = 1
 
@@ -105,6 +121,9 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    monitor: MonitorConfig = MonitorConfig()
+    inspect: InspectConfig = InspectConfig()
+    wandb: WandbConfig = WandbConfig()
     parallel: ParallelConfig = ParallelConfig()
     balance: BalanceConfig = BalanceConfig()
     output: ConfigPath = Path("runs/default")

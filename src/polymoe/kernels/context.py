@@ -23,13 +23,14 @@ class GradientFactors:
 
 
 class GradientSink(Protocol):
-    """Takes over weight gradients. Calls for different experts may come from different threads at once."""
+    """Sees weight gradients, and may take them over. Different experts' calls may come from several threads."""
 
     def wants(self, weight: str) -> bool:
         """Whether to receive this weight's factors. It may be a frozen one."""
 
-    def receive(self, factors: GradientFactors, out: Tensor | None) -> None:
-        """Fills `out`, [experts, rows, columns], with what autograd is to get. It is None for a frozen weight.
+    def receive(self, factors: GradientFactors, out: Tensor | None) -> bool:
+        """Returns whether it has filled `out`, [experts, rows, columns], with what autograd is to get instead of the
+        usual gradient. `out` is None for a frozen weight, and on the reference backend, which only shows its factors.
 
         The factors may be kept but not changed. Experts without rows may be left out; their gradient is zero.
         """

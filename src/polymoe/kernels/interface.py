@@ -71,12 +71,8 @@ def _run(
 
     # Only autograd can reach an activation's own parameters, and grouped matmul refuses empty operands.
     if backend == "reference" or learns or (backend == "grouped_mm" and weight_NK.numel() == 0):
-        if context.sink is not None and weight_NK.numel():
-            raise UserError("A gradient sink needs the 'cpu' or 'grouped_mm' backend and a parameter-free activation.")
-        if context.groups is not None:
-            expert_NK = expert_NK.masked_fill(context.groups[:, None] < 0, -1)
-        y_NH = reference_experts(x_NH.to(dtype), expert_NK, weight_NK, *unflatten(weights, lora_scales), function)
-        return y_NH.to(x_NH.dtype)
+        up, down = unflatten(weights, lora_scales)
+        return reference_experts(x_NH.to(dtype), expert_NK, weight_NK, up, down, function, context).to(x_NH.dtype)
 
     routing = sort_rows(expert_NK, len(up.weight), context.groups, context.num_groups)
     inputs = [x_NH.to(dtype), weight_NK, *routing, *weights]

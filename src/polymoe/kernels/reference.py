@@ -1,12 +1,17 @@
 """The naive backend: a loop over experts in plain PyTorch, differentiated by autograd. It runs on any device."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from polymoe.kernels.context import GradientFactors, RowContext
 from polymoe.kernels.weights import Projection
+
+# A weight's name, the result that it went into, and the rows that it multiplied.
+Show = Callable[[str, Tensor, Tensor], None]
 
 
 def reference_experts(
@@ -16,24 +21,42 @@ def reference_experts(
     up: Projection,
     down: Projection,
     activation: Callable[[Tensor], Tensor],
+    context: RowContext,
 ) -> Tensor:
+    group_N = expert_NK.new_zeros(len(x_NH)) if context.groups is None else context.groups
+    expert_NK = expert_NK.masked_fill(group_N[:, None] < 0, -1)
     y_NH = torch.zeros_like(x_NH, dtype=torch.promote_types(x_NH.dtype, torch.float32))
     for expert, (first, second) in enumerate(zip(_linears(up), _linears(down), strict=True)):
         tokens, choices = torch.where(expert_NK == expert)
-        output = second(activation(first(x_NH[tokens])))
+        show = partial(_show_to_sink, context, expert, group_N[tokens])
+        output = second(activation(first(x_NH[tokens], show)), show)
         y_NH.index_add_(0, tokens, (output * weight_NK[tokens, choices, None]).to(y_NH.dtype))
     return y_NH.to(x_NH.dtype)
 
 
-def _linears(side: Projection) -> list[Callable[[Tensor], Tensor]]:
-    def linear(expert: int, weight: Tensor) -> Callable[[Tensor], Tensor]:
-        def apply(rows: Tensor) -> Tensor:
-            result = F.linear(rows, weight, None if side.bias is None else side.bias[expert])
-            if side.lora is None:
-                return result
-            return result + side.lora.scale * F.linear(F.linear(rows, side.lora.a[expert]), side.lora.b[expert])
-
-        return apply
+def _linears(side: Projection) -> list[Callable[[Tensor, Show], Tensor]]:
+    def apply(expert: int, weight: Tensor, rows: Tensor, show: Show) -> Tensor:
+        result = F.linear(rows, weight, None if side.bias is None else side.bias[expert])
+        if side.lora is not None:
+            low = F.linear(rows, side.lora.a[expert])
+            result = result + side.lora.scale * F.linear(low, side.lora.b[expert])
+            show(f"{side.name}_lora_a", low, rows)
+            show(f"{side.name}_lora_b", result, side.lora.scale * low)
+        show(side.name, result, rows)
+        show(f"{side.name}_bias", result, rows.new_ones(len(rows), 1))
+        return result
 
     # Indexing the weight instead would make autograd build a full-sized gradient for every expert.
-    return [linear(expert, weight) for expert, weight in enumerate(side.weight.unbind())]
+    return [partial(apply, expert, weight) for expert, weight in enumerate(side.weight.unbind())]
+
+
+def _show_to_sink(context: RowContext, expert: int, group_R: Tensor, name: str, result: Tensor, rows: Tensor) -> None:
+    sink, rows = context.sink, rows.detach()
+    if sink is None or not result.requires_grad or not sink.wants(name):
+        return
+
+    def deliver(grad: Tensor) -> None:
+        order, ends_G = group_R.argsort(stable=True), group_R.bincount(minlength=context.num_groups).cumsum(0)
+        sink.receive(GradientFactors(name, expert, grad[order], rows[order], ends_G[None]), None)
+
+    result.register_hook(deliver)

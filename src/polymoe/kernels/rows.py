@@ -112,8 +112,9 @@ def backward_rows(
             span, ends_EG = products.span, call.routing.ends_EG
             ends = ends_EG[span] - (ends_EG[span.start - 1, -1] if span.start else 0)
             out = wanted.buffers[name][span] if name in wanted.buffers else None
-            wanted.sink.receive(GradientFactors(name, span.start, left, right, ends), out)
-        elif name in wanted.buffers:
+            if wanted.sink.receive(GradientFactors(name, span.start, left, right, ends), out):
+                return
+        if name in wanted.buffers:
             products.outer(left, right, wanted.buffers[name])
 
     def deliver_weights(side: Projection, grad: Tensor, grad_low: Tensor | None, rows: Tensor, low: Tensor) -> None:

@@ -1,6 +1,7 @@
 """A transformers causal language model, seen as the two functions that training needs."""
 
-from functools import partial
+from contextlib import ExitStack
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -45,6 +46,20 @@ class LanguageModel:
     def logits(self, hidden_NH: Tensor) -> Tensor:
         with self._autocast():
             return self._head(hidden_NH)
+
+    @cached_property
+    def choices_per_token(self) -> int:
+        """Seen on a short text, since families have many names for this setting."""
+        widths = [0]
+        with torch.no_grad(), ExitStack() as hooks:
+            for experts in self._experts:
+                hooks.enter_context(
+                    experts.register_forward_pre_hook(
+                        lambda _, args, kwargs: widths.append([*args, *kwargs.values()][1].shape[-1]), with_kwargs=True
+                    )
+                )
+            self.hidden(*self._probe_document(0))
+        return max(widths)
 
     def enable_recomputation(self) -> None:
         if not self.module.supports_gradient_checkpointing:

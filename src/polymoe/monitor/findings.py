@@ -1,6 +1,7 @@
 """A diagnosis in plain sentences, the most important first."""
 
 from collections.abc import Iterator
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -74,14 +75,14 @@ def _pairs_with(verdict: int, diagnosis: Diagnosis) -> list[str]:
     sign, verb = (-1, "conflict") if verdict == CONFLICT else (1, "agree")
     sentences = []
     singles, others = diagnosis.of_kind("experts"), [c for c in diagnosis.comparisons if c.kind != "experts"]
-    for pair in zip(*np.triu_indices(len(tasks), 1), strict=True):
+    for pair in combinations(range(len(tasks)), 2):
         places: list[tuple[Comparison, tuple[int, ...]]] = [
             (c, pair) for c in others if c.verdict_codes[pair] == verdict
         ]
         num_others = len(places)
         for comparison in singles:
             (experts,) = np.nonzero(comparison.verdict_codes[:, pair[0], pair[1]] == verdict)
-            places += [(comparison, (expert, *pair)) for expert in experts]
+            places += [(comparison, (expert, *pair)) for expert in experts.tolist()]
         if not places:
             continue
         # The end of the interval nearest zero, so that a lucky estimate from few tokens does not lead.
@@ -104,7 +105,8 @@ def _cosine(comparison: Comparison, cell: tuple[int, ...]) -> str:
 def _what_is_ruled_out(diagnosis: Diagnosis) -> str:
     whole, pairs = _headline(diagnosis), np.triu_indices(len(diagnosis.tasks), 1)
     if unknown := np.count_nonzero(whole.verdict_codes[pairs] == NOT_ENOUGH_DATA):
-        return f" But even on {describe(whole)}, there is not enough data for {unknown} of {_count(len(pairs[0]), 'pair')}."
+        share = f"{unknown} of {_count(len(pairs[0]), 'pair')}"
+        return f" But even on {describe(whole)}, there is not enough data for {share}."
     return f" On {describe(whole)}, every pair's interval lies above " + f"{whole.low[pairs].min():+.2f}.".replace(
         "-", "−"
     )

@@ -1,5 +1,6 @@
 """Finds a model's MoE blocks and says where their parts are. Blocks are recognised by duck typing."""
 
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,6 +40,7 @@ class Block:
     experts: Part
     router: Part | None
     shared: tuple[Part, ...]  # the shared expert, and its gate where it has one
+    layer: Part | None  # the module that holds the experts
 
     @property
     def num_experts(self) -> int:
@@ -46,17 +48,17 @@ class Block:
 
 
 def find_blocks(model: nn.Module) -> list[Block]:
-    blocks = []
-    for name, module in model.named_modules():
-        if not is_experts(module):
-            continue
-        siblings = _siblings(model, name)
-        router = next((part for key, part in siblings.items() if key in ("router", "gate")), None)
-        # Granite keeps its shared expert beside the block rather than inside it.
-        nearby = siblings | _siblings(model, name.rpartition(".")[0])
-        shared = tuple(part for key, part in nearby.items() if key.startswith(("shared_expert", "shared_mlp")))
-        blocks.append(Block(Part(name, module), router, shared))
-    return blocks
+    return [block_around(model, Part(*item)) for item in model.named_modules() if is_experts(item[1])]
+
+
+def block_around(model: nn.Module, experts: Part) -> Block:
+    name = re.sub(r"(\.base_layer)+$", "", experts.name)  # PEFT wraps the experts once for each adapted weight
+    siblings, parent = _siblings(model, name), name.rpartition(".")[0]
+    router = next((part for key, part in siblings.items() if key in ("router", "gate")), None)
+    # Granite keeps its shared expert beside the block rather than inside it.
+    nearby = siblings | _siblings(model, parent)
+    shared = tuple(part for key, part in nearby.items() if key.startswith(("shared_expert", "shared_mlp")))
+    return Block(experts, router, shared, Part(parent, model.get_submodule(parent)) if name else None)
 
 
 def _siblings(model: nn.Module, name: str) -> dict[str, Part]:

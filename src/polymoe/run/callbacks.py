@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from polymoe.config import Config
+from polymoe.monitor.watcher import Monitor
 
 
 @dataclass
@@ -16,6 +17,7 @@ class RunState:
     config: Config
     model: torch.nn.Module
     optimizer: torch.optim.Optimizer
+    monitor: Monitor
     step: int = 0
     stopping: bool = False
 

@@ -32,6 +32,7 @@ def write_demo(output: Path) -> Path:
                 "train": _TRAIN,
                 "eval": {"every": 100, "max_examples": 100},
                 "checkpoint": {"every": 100},
+                "monitor": {"every": 4},
                 "output": "..",
                 "cache": "cache",
             }

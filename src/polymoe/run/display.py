@@ -4,11 +4,11 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from rich import box
 from rich.console import Console, RenderableType
@@ -22,6 +22,8 @@ from polymoe.run.evaluation import Scores
 
 # Without a terminal there is no bar; a line is printed this often instead.
 _SECONDS_BETWEEN_LINES = 15
+
+Step = TypeVar("Step")
 
 
 class _Console(Console):
@@ -83,6 +85,19 @@ class Display(Callback):
             table.add_row(Text(name), _loss(before), _loss(after), change)
         self.print(table)
         self.print(f"{summary['status'].capitalize()} at step {run.step}. The run is in {summary['output']}")
+
+    def track(self, steps: Sequence[Step]) -> Iterator[Step]:
+        """The bar, or a line now and then, for steps that are not training."""
+        last_line = time.monotonic()
+        with self.bar:
+            for number, step in enumerate(self.bar.track(steps, description=""), start=1):
+                yield step
+                if not self._console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                    last_line = time.monotonic()
+                    self.print(f"step {number}/{len(steps)}")
+
+    def show_findings(self, findings: Sequence[str], report: Path) -> None:
+        self.print("\n".join(["", *(f"- {finding}" for finding in findings), "", f"The report is {report}"]))
 
 
 @contextmanager

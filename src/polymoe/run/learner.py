@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import cast
 
 import torch
@@ -10,21 +11,29 @@ from polymoe.config import TrainConfig
 from polymoe.data import Batch
 from polymoe.models.language_model import LanguageModel
 from polymoe.models.routers import own_balance_coefficient, watch_routers
+from polymoe.monitor.watcher import Monitor
 from polymoe.nn.balance_loss import BalanceLoss
-from polymoe.run.loss import TaskLosses, hidden_states, score_targets
+from polymoe.run.loss import TaskLosses, hidden_states, score_targets, unrecorded
+from polymoe.run.monitoring import number_examples
 from polymoe.run.optimizer import build_optimizer, learning_rate
 
 
 class Learner:
-    def __init__(self, model: LanguageModel, settings: TrainConfig, task_names: Sequence[str]) -> None:
-        self.model, self.settings, self.task_names = model, settings, task_names
-        self.optimizer = build_optimizer(model.module, settings)
+    def __init__(
+        self, model: LanguageModel, settings: TrainConfig, task_names: Sequence[str], monitor: Monitor | None = None
+    ) -> None:
+        self.model, self.settings, self.task_names, self.monitor = model, settings, task_names, monitor
         self.balance = BalanceLoss()
         coefficient = settings.balance_coefficient
         self.balance_coefficient = own_balance_coefficient(model.module.config) if coefficient is None else coefficient
         self._balanced_blocks = model.blocks if self.balance_coefficient else []
         if settings.recompute:
             model.enable_recomputation()
+
+    @cached_property
+    def optimizer(self) -> torch.optim.AdamW:
+        """Inspecting needs none."""
+        return build_optimizer(self.model.module, self.settings)
 
     def step(self, step: int, batches: Sequence[Batch]) -> dict[str, float]:
         metrics = self.backward(batches)
@@ -46,16 +55,18 @@ class Learner:
     def backward(self, batches: Sequence[Batch]) -> dict[str, float]:
         """Every microbatch is normalised by the whole step's counts, so the division into them changes nothing."""
         num_tokens, num_targets = sum(b.num_tokens for b in batches), sum(b.num_targets for b in batches)
-        batches = [batch.to(self.model.device) for batch in batches]
+        batches = [batch.to(self.model.device) for batch in number_examples(batches)]
         if self._balanced_blocks and self.balance.shares_LE is None:
             self._measure_shares(batches)
         self.model.module.train()
         losses = TaskLosses(len(self.task_names), self.model.device)
+        record = unrecorded if self.monitor is None else self.monitor.record
         for batch in batches:
-            hidden_NH, balance_sum = self._forward(batch)
-            grad_NH = score_targets(self.model, hidden_NH, batch, losses, weight=1 / max(num_targets, 1))
-            # The first term's value is of no interest: it only hands the head's gradient to the body.
-            ((hidden_NH * grad_NH).sum() + balance_sum * (self.balance_coefficient / num_tokens)).backward()
+            with record(batch.task_ids, batch.example_ids):
+                hidden_NH, balance_sum = self._forward(batch)
+                grad_NH = score_targets(self.model, hidden_NH, batch, losses, 1 / max(num_targets, 1), record)
+                # The first term's value is of no interest: it only hands the head's gradient to the body.
+                ((hidden_NH * grad_NH).sum() + balance_sum * (self.balance_coefficient / num_tokens)).backward()
 
         metrics = {"train/loss": losses.loss_T.sum().item() / max(num_targets, 1), "train/tokens": num_tokens}
         for name, (loss, targets) in zip(self.task_names, losses.read(), strict=True):

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from polymoe.config import Config
 from polymoe.data import Mixture, Task, microbatches
 from polymoe.errors import UserError
 from polymoe.models.loading import frozen_fingerprint
+from polymoe.monitor.history import History
+from polymoe.monitor.watcher import finish_or_give_up
 from polymoe.run.callbacks import Callback, RunState
 from polymoe.run.evaluation import Scores, eval_metrics, evaluate_tasks
 from polymoe.run.learner import Learner
@@ -20,17 +22,21 @@ from polymoe.run.optimizer import trainable
 from polymoe.run.resume import data_fingerprints
 from polymoe.run.saved_model import model_tensors, require_same_base
 from polymoe.run.tensor_files import load_tensors, save_tensors
-from polymoe.store.checkpoints import Checkpoint
+from polymoe.store.checkpoints import MONITOR_FILE, Checkpoint
 from polymoe.store.folder import RunFolder
 
 MAX_SKIPPED_IN_A_ROW = 10
 
 
 class Loop:
-    def __init__(self, config: Config, learner: Learner, tasks: Sequence[Task], folder: RunFolder) -> None:
+    def __init__(
+        self, config: Config, learner: Learner, tasks: Sequence[Task], folder: RunFolder, say: Callable[[str], None]
+    ) -> None:
+        assert learner.monitor is not None
+        self._say = say
         self.config, self.learner, self.tasks, self.folder = config, learner, tasks, folder
         self.mixture = Mixture(tasks, seed=config.train.seed, tokens_per_step=config.train.tokens_per_step)
-        self.state = RunState(config, learner.model.module, learner.optimizer)
+        self.state = RunState(config, learner.model.module, learner.optimizer, learner.monitor)
         self._before: Scores | None = None
         self._scores: Scores | None = None  # of the weights as they are now, if they have been evaluated
         self._skipped_in_a_row = 0
@@ -77,6 +83,20 @@ class Loop:
         if saved["expert_shares"] is not None:
             self.learner.balance.shares_LE = torch.tensor(saved["expert_shares"], device=self.learner.model.device)
         self.state.step, self._before, self._scores = checkpoint.step, saved["scores_before"], saved["scores"]
+        self._restore_monitor(checkpoint)
+
+    def _restore_monitor(self, checkpoint: Checkpoint) -> None:
+        monitor = self.state.monitor
+        monitor.history.step = checkpoint.step
+        if MONITOR_FILE not in checkpoint.sizes:  # written before there was a monitor
+            return
+        history = History.load(checkpoint.path / MONITOR_FILE)
+        if history.groups != monitor.history.groups:
+            raise UserError(
+                f"monitor.watch: {checkpoint.path} has evidence on other modules. Restore the setting to resume, and "
+                "look at these with `polymoe inspect --checkpoint`."
+            )
+        monitor.adopt(history)
 
     def _train_step(self, step: int) -> dict[str, float]:
         settings, started = self.config.train, time.perf_counter()
@@ -89,6 +109,7 @@ class Loop:
             pack=self.learner.model.can_pack,
         )
         metrics, self._scores = self.learner.step(step, batches), None
+        metrics |= finish_or_give_up(self.state.monitor, self._say)
         metrics |= {f"train/epochs/{name}": epochs for name, epochs in self.mixture.epochs().items()}
         return metrics | {"train/tokens_per_second": metrics["train/tokens"] / (time.perf_counter() - started)}
 
@@ -132,8 +153,13 @@ class Loop:
             "scores_before": self._before,
             "scores": self._scores,
         }
+
+        def write(draft: Path) -> None:
+            save_tensors(self._tensors(), draft)
+            self.state.monitor.history.save(draft / MONITOR_FILE)
+
         self.folder.metrics.sync()  # a checkpoint must never be ahead of the history
-        path = self.folder.checkpoints.add(self.state.step, eval_loss, state, partial(save_tensors, self._tensors()))
+        path = self.folder.checkpoints.add(self.state.step, eval_loss, state, write)
         self.folder.checkpoints.prune(self.config.checkpoint.keep)
         for callback in callbacks:
             callback.on_checkpoint(self.state, path)

@@ -1,5 +1,8 @@
 """Cross-entropy per task, from logits that exist only for target positions and a chunk at a time."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 
@@ -10,6 +13,14 @@ from polymoe.models.language_model import LanguageModel
 # Enough that the head's product is bound by arithmetic, not by reading its weight.
 _CHUNK_TARGETS_CPU = 256
 _CHUNK_TARGETS_GPU = 2048
+
+
+# `Monitor.record`, with task ids and example ids.
+Record = Callable[[Tensor, Tensor], AbstractContextManager[None]]
+
+
+def unrecorded(task_ids: Tensor, example_ids: Tensor) -> AbstractContextManager[None]:
+    return nullcontext()
 
 
 class TaskLosses:
@@ -38,7 +49,12 @@ def hidden_states(model: LanguageModel, batch: Batch) -> Tensor:
 
 
 def score_targets(
-    model: LanguageModel, hidden_NH: Tensor, batch: Batch, losses: TaskLosses, weight: float | None = None
+    model: LanguageModel,
+    hidden_NH: Tensor,
+    batch: Batch,
+    losses: TaskLosses,
+    weight: float | None = None,
+    record: Record = unrecorded,
 ) -> Tensor:
     """Adds each target's loss to `losses`.
 
@@ -51,7 +67,8 @@ def score_targets(
     targets = (label_N == IGNORE).argsort(stable=True)[: batch.num_targets]  # unlike nonzero, never waits for a GPU
     for chunk in targets.chunk(num_chunks) if num_chunks else ():
         rows = hidden_NH.detach()[chunk].requires_grad_(weight is not None)
-        losses.add(task_N[chunk], _cross_entropy(model.logits(rows), label_N[chunk, None], weight))
+        with record(task_N[None, chunk], batch.example_ids.flatten()[None, chunk]):
+            losses.add(task_N[chunk], _cross_entropy(model.logits(rows), label_N[chunk, None], weight))
         if rows.grad is not None:
             grad_NH[chunk] = rows.grad
     return grad_NH

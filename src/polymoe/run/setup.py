@@ -56,6 +56,10 @@ class Blueprint:
     def build(self, dtype: torch.dtype, blank: bool = False) -> Any:
         return load_model(self.settings, self.architecture, dtype=dtype, seed=self.seed, blank=blank)
 
+    def skeleton(self) -> Any:
+        with torch.device("meta"):
+            return self.build(torch.float32, blank=True)
+
     def tasks(self, config: Config, eval_only: bool = False) -> list[Task]:
         tasks = prepare_tasks(
             config.tasks,

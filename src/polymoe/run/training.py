@@ -10,17 +10,19 @@ import torch
 from polymoe.config import Config, ConfigLike, dump_yaml, load_config
 from polymoe.data import Task, summarize
 from polymoe.models.architecture import require_moe
+from polymoe.report import write_report
 from polymoe.run.allocator import reusing_memory
 from polymoe.run.callbacks import Callback
 from polymoe.run.display import Display, open_display, plain_console
 from polymoe.run.learner import Learner
 from polymoe.run.loop import Loop
+from polymoe.run.monitoring import build_monitor, check_watch
 from polymoe.run.optimizer import trainable
 from polymoe.run.resume import require_same_config, require_same_data
 from polymoe.run.saved_model import save_definition
 from polymoe.run.setup import Blueprint, Placement
 from polymoe.run.signals import deferred_signals
-from polymoe.run.tensorboard import TensorBoard
+from polymoe.run.trackers import Trackers, require_wandb
 from polymoe.store.files import write_text, write_versioned
 from polymoe.store.folder import RunFolder
 
@@ -35,6 +37,9 @@ def train(config: ConfigLike, *, callbacks: Sequence[Callback] = (), quiet: bool
     placement = Placement.choose(config.train)
     blueprint = Blueprint.read(config.model, config.train.seed)
     require_moe(blueprint.architecture)
+    check_watch(config.monitor, blueprint)
+    if config.wandb.project is not None:
+        require_wandb()
     with nullcontext() if quiet else plain_console(sys.stderr).status("Reading and tokenising the tasks"):
         tasks = blueprint.tasks(config)
 
@@ -44,8 +49,8 @@ def train(config: ConfigLike, *, callbacks: Sequence[Callback] = (), quiet: bool
         loop = _prepare(config, blueprint, placement, tasks, folder, display)
         first_step = loop.state.step + 1 if loop.state.step else 0
         folder.metrics.rewind(first_step - 1)
-        with closing(TensorBoard(folder.tensorboard, first_step)) as tensorboard:
-            callbacks = [display, tensorboard, *callbacks]
+        with closing(Trackers(config, folder, first_step)) as trackers:
+            callbacks = [display, trackers, *callbacks]
             for callback in callbacks:
                 callback.on_start(loop.state)
             with deferred_signals(loop.state.stop) as signals, reusing_memory():
@@ -54,8 +59,10 @@ def train(config: ConfigLike, *, callbacks: Sequence[Callback] = (), quiet: bool
                     display.print(f"Interrupted after step {loop.state.step}. Run the same command to resume.")
         summary = loop.summary()
         write_versioned(folder.summary, summary)
+        report = write_report([folder.path])
         for callback in callbacks:
             callback.on_end(loop.state, summary)
+        display.show_findings(loop.state.monitor.findings(), report)
     return summary
 
 
@@ -70,12 +77,15 @@ def _prepare(
     display.print(summarize(tasks, blueprint.tokenizer))
 
     model = placement.place(blueprint.build(placement.base_dtype(config.model)))
-    loop = Loop(config, Learner(model, config.train, list(config.tasks)), tasks, folder)
+    names, settings = list(config.tasks), config.train
+    monitor, mode = build_monitor(model, names, config.monitor, tokens=settings.tokens_per_step, seed=settings.seed)
+    loop = Loop(config, Learner(model, settings, names, monitor), tasks, folder, display.print)
     total, learning = (sum(map(torch.numel, w)) for w in (model.module.parameters(), trainable(model.module).values()))
     display.print(
         f"{type(model.module).__name__} on {placement}: {len(model.blocks)} MoE layers of "
         f"{model.blocks[0].num_experts} experts. Training {learning:,} of {total:,} parameters."
     )
+    display.print(mode)
     if not model.can_pack:
         display.print("This family cannot keep packed documents apart, so each row holds one example.")
 

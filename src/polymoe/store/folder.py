@@ -23,6 +23,7 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.report = path / "report.html"
         self.inspection = path / "inspection"
+        self.wandb_id = path / "wandb_id.txt"
         self.metrics = MetricsFile(path / "metrics.jsonl")
         self.checkpoints = Checkpoints(path / "checkpoints")
 

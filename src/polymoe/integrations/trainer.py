@@ -1,0 +1,119 @@
+"""`polymoe.MonitorCallback`: the monitor and the report for transformers' Trainer."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from polymoe.config import MonitorConfig
+from polymoe.errors import UserError
+from polymoe.integrations.task_column import KEY, TaskCollator, task_names, token_ids
+from polymoe.monitor.history import History
+from polymoe.monitor.watcher import Monitor, finish_or_give_up
+from polymoe.report import write_report
+from polymoe.store.checkpoints import MONITOR_FILE
+from polymoe.store.files import atomic
+from polymoe.store.folder import RunFolder
+
+_EVAL_LOSS = re.compile(r"eval(?:_(.+))?_loss")
+
+
+class MonitorCallback(TrainerCallback):
+    """`trainer.add_callback(MonitorCallback(trainer))` writes a run folder with a report to `output_dir/polymoe`.
+
+    Args:
+        trainer: its collator and steps are wrapped, since no callback event sees a batch.
+        column: of the training data, with each example's task.
+        tasks: their names, by default the column's values.
+        options: for `polymoe.Monitor`. `every` defaults to that of `polymoe train`.
+    """
+
+    def __init__(
+        self, trainer: Any, column: str = "task", *, tasks: Sequence[str] | None = None, **options: Any
+    ) -> None:
+        if trainer.args.n_gpu > 1 or trainer.args.world_size > 1:
+            raise UserError("MonitorCallback: found several devices. Train on one.")
+        names = task_names(trainer.train_dataset, column) if tasks is None else tasks
+        self._new_monitor = partial(Monitor, tasks=names, **{"every": MonitorConfig().every} | options)
+        self.monitor = self._new_monitor(trainer.model)
+        self._trainer, self._column = trainer, column
+        self._folder = RunFolder(Path(trainer.args.output_dir) / "polymoe")
+        self._seen: Counter[int] = Counter()
+        self._line: dict[str, float] = {}
+        self._is_training = False
+
+        trainer._set_signature_columns_if_needed()  # or the column is dropped as unused
+        trainer._signature_columns.append(column)
+        trainer.data_collator = TaskCollator(trainer.data_collator, column, self.monitor.tasks)
+        trainer.training_step = partial(self._training_step, trainer.training_step)
+        trainer.prediction_step = partial(self._prediction_step, trainer.prediction_step)
+
+    def _training_step(self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        task_X = inputs.pop(KEY)
+        if not self._is_training:
+            raise UserError("MonitorCallback: it was made but not added. Call trainer.add_callback(callback).")
+        if (task_X < 0).any():
+            raise UserError(f"MonitorCallback: an example's {self._column!r} is none of {self.monitor.tasks}.")
+        with self.monitor.record(*token_ids(task_X, inputs, self._seen)):
+            return step(model, inputs, *args, **kwargs)
+
+    @staticmethod
+    def _prediction_step(step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs.pop(KEY, None)
+        return step(model, inputs, *args, **kwargs)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.monitor, self._line, self._is_training = self._new_monitor(self._trainer.model), {}, True
+        self.monitor.history.step = step = state.global_step
+        if step and (saved := _checkpoint(args, step) / MONITOR_FILE).exists():
+            self.monitor.adopt(History.load(saved))
+        elif step:
+            warnings.warn(f"{saved} is missing, so the monitor's evidence starts again.", stacklevel=1)
+        with self._folder.claimed():
+            self._folder.metrics.rewind(step or -1)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._write_line()
+        self._seen.clear()
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        scaler = self._trainer.accelerator.scaler
+        scale = 1.0 if scaler is None else scaler.get_scale()
+        self._line = finish_or_give_up(self.monitor, partial(warnings.warn, stacklevel=1), scale)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float] | None = None, **_: Any) -> None:
+        for key, value in (logs or {}).items():
+            if key == "loss":
+                self._line["train/loss"] = value
+            elif match := _EVAL_LOSS.fullmatch(key):
+                self._line["eval/loss" if match[1] is None else f"eval/loss/{match[1]}"] = value
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._write_line()
+        for folder in (_checkpoint(args, state.global_step), self._folder.path):
+            if folder.exists():  # a hyperparameter search keeps its checkpoints elsewhere
+                self._save(folder)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._write_line()
+        self._save(self._folder.path)
+        write_report([self._folder.path])
+
+    def _write_line(self) -> None:
+        """A step's losses are logged after it ends, so its line waits for the next event."""
+        if self._line:
+            self._folder.metrics.append(self.monitor.history.step, self._line)
+            self._line = {}
+
+    def _save(self, folder: Path) -> None:
+        with atomic(folder / MONITOR_FILE) as draft:
+            self.monitor.history.save(draft)
+
+
+def _checkpoint(args: Any, step: int) -> Path:
+    return Path(args.output_dir) / f"checkpoint-{step}"

@@ -1,0 +1,40 @@
+"""Chooses between the exact mode and a sketch by the memory that a measured step would keep."""
+
+from typing import NamedTuple
+
+from polymoe.monitor.catalog import Catalog, Unit
+from polymoe.monitor.layers import known_weights
+from polymoe.monitor.ledger import is_folded
+
+MIN_BUCKETS = 256
+_FP32_BYTES = 4
+
+
+class StepSize(NamedTuple):
+    tasks: int
+    tokens: int
+    choices: int  # experts for each token
+
+
+def kept_bytes(catalog: Catalog, step: StepSize, buckets: int | None) -> int:
+    """For even routing, which needs the most."""
+    factored = {weight for module in catalog.traced for weight in known_weights(module)}
+
+    def values(unit: Unit) -> float:
+        halves = 2 * step.tasks * unit.num_cells
+        if buckets is not None and is_folded(unit, buckets):
+            return halves * buckets
+        total = 0.0
+        for slot in unit.slots:
+            by_kernel = slot.weight not in catalog.traced_weights
+            rows = step.tokens * step.choices if by_kernel else step.tokens if slot.weight in factored else float("inf")
+            total += min(halves * slot.num_out * slot.num_in, rows * (slot.num_out + slot.num_in))
+        return total
+
+    return round(_FP32_BYTES * sum(map(values, catalog.units)))
+
+
+def most_buckets(catalog: Catalog, step: StepSize, buckets: int, budget: float) -> int:
+    while buckets // 2 >= MIN_BUCKETS and kept_bytes(catalog, step, buckets) > budget:
+        buckets //= 2
+    return buckets

@@ -1,0 +1,181 @@
+"""Which groups a model has, and which weights make up each."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from polymoe.errors import UserError, suggest
+from polymoe.monitor.history import Group, Kind
+from polymoe.nn.block import Block, Part, block_around, is_experts, stacked_weights
+
+
+@dataclass(eq=False)
+class Unit:
+    """Weights that are in the same groups, so that only their joint Gram matrix is ever needed."""
+
+    num_cells: int
+    slots: list["Slot"] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Slot:
+    """A parameter, seen as one matrix [O, I] for each cell. A tied parameter has a single slot."""
+
+    name: str
+    weight: Tensor
+    unit: Unit
+    transposed: bool = False
+
+    def matrices(self, like_weight: Tensor) -> Tensor:
+        """[cells, O, I]"""
+        stack = like_weight if self.unit.num_cells > 1 else like_weight.reshape(1, *_squeezed(like_weight.shape))
+        stack = stack.reshape(len(stack), stack.shape[1] if stack.ndim > 1 else 1, -1)
+        return stack.mT if self.transposed else stack
+
+    def __post_init__(self) -> None:
+        _, self.num_out, self.num_in = self.matrices(self.weight.detach().to("meta")).shape
+
+
+def _squeezed(shape: Sequence[int]) -> Sequence[int]:
+    """Leading ones, as in a stack of one expert, would leave a matrix of one row."""
+    return _squeezed(shape[1:]) if len(shape) > 2 and shape[0] == 1 else shape
+
+
+class _Members(NamedTuple):
+    group: Group
+    weights: Sequence[Sequence[Tensor]]  # for each expert of a list of modules, else just one list
+
+
+class Catalog:
+    def __init__(self, model: nn.Module, watch: Sequence[str], watch_inputs: Sequence[str]) -> None:
+        self.names = {module: name for name, module in model.named_modules()}
+        self.blocks = [block_around(model, Part(name, m)) for m, name in self.names.items() if _has_experts(name, m)]
+        members = {m.group.name: m for layer, block in enumerate(self.blocks) for m in _block_groups(block, layer)}
+        self.inputs = {
+            block.layer.module: Group(block.layer.name, "input", layer)
+            for layer, block in enumerate(self.blocks)
+            if block.layer is not None
+        }
+        for name, module in matching_modules(model, watch, "watch", need_weights=True):
+            members.setdefault(name, _Members(Group(name, "module"), [_chosen(list(module.parameters()))]))
+        for name, module in matching_modules(model, watch_inputs, "watch_inputs", need_weights=False):
+            self.inputs.setdefault(module, Group(name, "input"))
+        members = {name: member for name, member in members.items() if any(member.weights)}
+        if not members and not self.inputs:
+            raise UserError(
+                f"Monitor: found no experts in {type(model).__name__}. Name the modules to compare tasks on, with "
+                "watch=[...]."
+            )
+        self.groups = [member.group for member in members.values()] + list(self.inputs.values())
+        self.slots = self._make_slots(model, list(members.values()))
+        self.units = list(dict.fromkeys(slot.unit for slot in self.slots.values()))
+        # For each group, the units that add up to each of its Gram matrices.
+        self.parts = {
+            member.group: [list(dict.fromkeys(self.slots[weight].unit for weight in cell)) for cell in member.weights]
+            for member in members.values()
+        }
+        self.num_experts = {group.name: group.num_experts for group in self.groups if group.kind == "experts"}
+        # The kernel delivers these gradients. All others are found by tracing the modules around them.
+        self.kernel_slots = {
+            module: {
+                name: self.slots[weight] for name, weight in kernel_weights(module).items() if weight in self.slots
+            }
+            for module in self.names
+            if is_experts(module)
+        }
+        by_kernel = {slot.weight for slots in self.kernel_slots.values() for slot in slots.values()}
+        self.traced_weights = self.slots.keys() - by_kernel
+        self.traced = {
+            module
+            for module in self.names
+            if not self.slots.keys().isdisjoint(module.parameters())
+            or not self.inputs.keys().isdisjoint(module.modules())
+        }
+
+    def _make_slots(self, model: nn.Module, members: list[_Members]) -> dict[Tensor, Slot]:
+        places: dict[Tensor, list[tuple[int, int]]] = {}
+        cells: dict[Tensor, int] = {}
+        for number, (group, weights) in enumerate(members):
+            for cell, weight in ((cell, weight) for cell, chosen in enumerate(weights) for weight in chosen):
+                places.setdefault(weight, []).append((number, cell))
+                cells[weight] = max(cells.get(weight, 1), group.num_cells // len(weights))
+        transposed = {
+            getattr(module, side.attribute)
+            for module in (block.experts.module for block in self.blocks)
+            if is_experts(module) and module.is_transposed
+            for side in stacked_weights(module)
+        }
+        units: dict[object, Unit] = {}
+        slots: dict[Tensor, Slot] = {}
+        for name, weight in model.named_parameters():
+            if weight in places:
+                unit = units.setdefault(tuple(places[weight]), Unit(cells[weight]))
+                slots[weight] = Slot(name, weight, unit, weight in transposed)
+                unit.slots.append(slots[weight])
+        return slots
+
+
+def kernel_weights(experts: nn.Module) -> dict[str, Tensor]:
+    """An experts module's weights, by the names under which the kernel delivers their gradients."""
+    weights, adapters = {}, getattr(experts, "lora", None)
+    for name, side in zip(("gate_up", "down"), stacked_weights(experts), strict=True):
+        weights[name] = getattr(experts, side.attribute)
+        if side.bias is not None:
+            weights[f"{name}_bias"] = side.bias
+        if adapters is not None:
+            weights |= {f"{name}_lora_a": adapters[side.attribute].a, f"{name}_lora_b": adapters[side.attribute].b}
+    return weights
+
+
+def _has_experts(name: str, module: nn.Module) -> bool:
+    """Besides those that run on the kernel, a module called "experts" that is a list of them or a stack."""
+    if is_experts(module) or name.rpartition(".")[2] != "experts":
+        return is_experts(module)
+    if any(map(is_experts, module.modules())):
+        return False
+    if isinstance(module, nn.ModuleList):
+        return len(module) > 0
+    shapes = [weight.shape for weight in module.parameters()]
+    return any(len(shape) > 2 for shape in shapes) and len({shape[:1] for shape in shapes}) == 1
+
+
+def _block_groups(block: Block, layer: int) -> Iterator[_Members]:
+    name, experts = block.experts
+    if isinstance(experts, nn.ModuleList):
+        chosen = set(_chosen(list(experts.parameters())))
+        weights = [[weight for weight in expert.parameters() if weight in chosen] for expert in experts]
+        yield _Members(Group(name, "experts", layer, len(experts)), weights)
+    else:
+        stacks = list(kernel_weights(experts).values() if is_experts(experts) else experts.parameters())
+        yield _Members(Group(name, "experts", layer, len(stacks[0])), [_chosen(stacks)])
+    parts: list[tuple[Kind, Part | None]] = [("layer", block.layer), ("router", block.router)]
+    parts += [("shared", part) for part in block.shared]
+    for kind, part in parts:
+        if part is not None:
+            yield _Members(Group(part.name, kind, layer), [_chosen(list(part.module.parameters()))])
+
+
+def _chosen(weights: Sequence[Tensor]) -> list[Tensor]:
+    """Those that train. If none does, all of them, for the gradient that they would get."""
+    weights = [weight for weight in weights if weight.is_floating_point() and weight.numel()]
+    return [weight for weight in weights if weight.requires_grad] or weights
+
+
+def matching_modules(model: nn.Module, patterns: Sequence[str], argument: str, need_weights: bool) -> Iterator[Part]:
+    modules = dict(model.named_modules())
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        names = [pattern] if pattern in modules else [name for name in modules if fnmatchcase(name, pattern)]
+        if not names:
+            raise UserError(f"{argument}: no module is called {pattern!r}. {suggest(pattern, _examples(modules))}")
+        names = [name for name in names if not need_weights or any(True for _ in modules[name].parameters())]
+        if not names:
+            raise UserError(f"{argument}: {pattern!r} has no weights. For the gradient at its input, use watch_inputs.")
+        yield from (Part(name, modules[name]) for name in names)
+
+
+def _examples(modules: dict[str, nn.Module]) -> list[str]:
+    """Without the repeats of numbered layers, which would flood a message."""
+    return [name for name in modules if name and all(part == "0" for part in name.split(".") if part.isdigit())]

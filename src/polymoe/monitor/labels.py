@@ -1,0 +1,114 @@
+"""From task and example ids to each token's half, and from a tensor's shape to the halves of its rows."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polymoe.errors import UserError
+from polymoe.monitor.evidence import Array
+
+
+class Halves:
+    """Splits each task's examples of one step in two, and counts them."""
+
+    def __init__(self, num_tasks: int, salt: int) -> None:
+        self.examples_T2 = np.zeros((num_tasks, 2), np.int64)
+        self._salt = np.uint64(salt)
+
+    def label(self, task_ids: Any, example_ids: Any, count: bool = True) -> "Labels":
+        num_tasks, task = len(self.examples_T2), _integers(task_ids, "task_ids")
+        if task.ndim not in (1, 2):
+            raise UserError(f"task_ids: found the shape {list(task.shape)}. Give [batch] or [batch, sequence].")
+        if len(unknown := task[(task < -1) | (task >= num_tasks)]):
+            raise UserError(f"task_ids: found {unknown[0]}. Give 0 to {num_tasks - 1} for a task, or -1 for padding.")
+        is_real = task >= 0
+        row = np.nonzero(is_real)[0]
+        example = row
+        if example_ids is not None:
+            ids = _integers(example_ids, "example_ids")
+            if ids.shape not in (task.shape, task.shape[:1]):
+                raise UserError(f"example_ids: found the shape {list(ids.shape)}, but task_ids has {list(task.shape)}.")
+            example = ids[is_real] if ids.shape == task.shape else ids[row]
+
+        # Equal neighbours are dropped before sorting: there are far fewer examples than tokens.
+        keys = np.stack([task[is_real], example, row], axis=1)
+        is_start = np.ones(len(keys), bool)
+        is_start[1:] = (keys[1:] != keys[:-1]).any(axis=1)
+        examples, of_start = np.unique(keys[is_start], axis=0, return_inverse=True)
+        owner = examples[:, 0]
+        if example_ids is None:
+            half = (np.arange(len(owner)) - owner.searchsorted(owner) + self.examples_T2.sum(axis=1)[owner]) % 2
+        else:
+            half = self._half_by_id(examples[:, 1])
+        if count:
+            np.add.at(self.examples_T2, (owner, half), 1)
+        group = np.full(task.shape, 2 * num_tasks)
+        group[is_real] = (2 * owner + half)[of_start.ravel()][is_start.cumsum() - 1]
+        return Labels(group, padding=2 * num_tasks)
+
+    def _half_by_id(self, ids: Array) -> Array:
+        """Ids 2k and 2k + 1 part ways, so consecutive ids split evenly; which goes where is random, so any others
+        split too. The multipliers are SplitMix64's."""
+        mixed = ((ids >> 1).astype(np.uint64) + self._salt) * np.uint64(0xBF58476D1CE4E5B9)
+        mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        return (ids & 1) ^ (mixed >> np.uint64(63)).astype(np.int64)
+
+
+def _integers(ids: Any, name: str) -> Array:
+    array = ids.detach().cpu().numpy() if isinstance(ids, Tensor) and not ids.is_floating_point() else ids
+    if isinstance(array, Tensor) or ((array := np.asarray(array)).dtype.kind not in "iu" and array.size):
+        raise UserError(f"{name}: found values of type {array.dtype}. Give integers.")
+    return array.astype(np.int64)
+
+
+class Labels:
+    """One microbatch's groups: a half for each token or sample, and one more group for padding."""
+
+    def __init__(self, group: Array, padding: int) -> None:
+        self.shape, self.padding = group.shape, padding
+        rows = group.reshape(len(group), math.prod(group.shape[1:]))
+        least, most = rows.min(axis=1, initial=padding), np.where(rows == padding, -1, rows).max(axis=1, initial=-1)
+        self.mixes_tasks = bool((most // 2 > least // 2).any())
+        self._of_token = torch.from_numpy(group) if group.ndim == 2 else None
+        self._of_row = None if (most > least).any() else torch.from_numpy(least)
+        self._flattened = {group.size: torch.from_numpy(group).flatten()}
+        self._is_square = group.ndim == 2 and group.shape[0] == group.shape[1] > 1
+
+    def of(self, shape: Sequence[int]) -> Tensor | None:
+        """Groups for the leading one or two dimensions of a tensor, if those are the microbatch's."""
+        if not shape:
+            return None
+        if self._of_token is not None and tuple(shape[:2]) == self.shape:
+            return self._of_token
+        if shape[0] == self.shape[0] and self._of_row is not None:
+            # With as many positions as rows, a table of positions would pass for a table of rows.
+            return None if self._is_square and tuple(shape[1:2]) != self.shape[:1] else self._of_row
+        source = self._flattened.get(shape[0])
+        return None if source is None else source.repeat_interleave(shape[0] // max(len(source), 1))
+
+    def of_tokens(self, num_tokens: int) -> Tensor | None:
+        """For rows that are known to be all the tokens, in order."""
+        if self._of_token is not None and num_tokens == self._of_token.numel():
+            return self._of_token.flatten()
+        source = self._flattened.get(num_tokens, self._of_row)
+        if source is None or not len(source) or num_tokens % len(source):
+            return None
+        return source.repeat_interleave(num_tokens // len(source))
+
+    def note(self, tensor: Tensor) -> bool:
+        """Whether this has a shape of the microbatch. If so, learns the sizes that it can be flattened to."""
+        shape = tensor.shape
+        if (groups := self.of(shape)) is None:
+            return False
+        is_sequence = len(shape) > (2 if tensor.is_floating_point() else 1)
+        self._is_square |= is_sequence and shape[0] == shape[1] == self.shape[0] > 1
+        sizes = [math.prod(shape[:end]) for end in range(groups.ndim, len(shape))]
+        if groups.ndim == 1 and len(shape) > 2:
+            sizes.append(shape[0] * math.prod(shape[2:]))  # channels first
+        for size in sizes:
+            self._flattened.setdefault(size, groups.flatten())
+        return True

@@ -1,0 +1,63 @@
+"""What one backward pass cannot attribute to tasks, and what to tell the user."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+PER_LOSS = "Monitor.record_losses, which takes a backward pass for each loss"
+_BATCH_NORMS = (
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d),
+)
+
+
+def mixes_samples(module: nn.Module) -> bool:
+    return isinstance(module, _BATCH_NORMS) and (module.training or module.running_mean is None)
+
+
+def sample_mixing(name: str, weight: str) -> str:
+    return (
+        f"{name} normalises over the batch, so one backward pass cannot tell which task's loss a gradient on {weight} "
+        f"comes from. Put it in eval mode, watch only what follows it, or use {PER_LOSS}."
+    )
+
+
+def is_language_model(module: Any) -> bool:
+    return hasattr(module, "base_model_prefix") and getattr(module, "base_model", None) is module
+
+
+def packing_fault(name: str, module: Any, kwargs: dict[str, Any]) -> str | None:
+    """For a transformers model that is given rows with several tasks. It lets them see each other without a word."""
+    mask, use_cache = kwargs.get("attention_mask"), kwargs.get("use_cache")
+    if "cu_seq_lens_q" in kwargs or not (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)):
+        return None
+    is_flash = "flash" in str(module.config._attn_implementation)
+    has_cache = getattr(module.config, "use_cache", False) if use_cache is None else use_cache
+    has_cache = has_cache and not (module.training and module.is_gradient_checkpointing) and not is_flash
+    if kwargs.get("position_ids") is not None and mask is None and not has_cache:
+        return None
+    return (
+        f"A row holds several tasks, and {name or 'the model'} lets them attend to each other. Pass position_ids that "
+        "restart with each example, use_cache=False and no attention_mask, or else a 4-D mask."
+    )
+
+
+def unexplained(weights: list[str]) -> str:
+    more = f" and {len(weights) - 1} more weights" if len(weights) > 1 else ""
+    return (
+        f"The gradient of {weights[0]}{more} is not the sum of the tasks' shares. Part of it comes from outside the "
+        "model's forward pass, or from a module that has no batch-first output or does not repeat when run again. "
+        f"Backpropagate a penalty on weights outside `record`, watch other modules, or use {PER_LOSS}."
+    )
+
+
+def not_the_microbatch(name: str, x: Tensor, ids: tuple[int, ...]) -> str:
+    return (
+        f"{name or 'The model'} gets an input of shape {list(x.shape)}, whose rows are not the tokens of task_ids "
+        f"{list(ids)} in their order. Give ids that match it, or use {PER_LOSS}."
+    )
+
+
+def not_repeatable(name: str, error: Exception) -> str:
+    cause = str(error).partition("\n")[0].rstrip(".")
+    return f"{name or 'The model'} failed when it was run a second time ({cause}). Do not watch it, or use {PER_LOSS}."

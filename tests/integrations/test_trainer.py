@@ -1,0 +1,103 @@
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from datasets import Dataset
+from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening, Trainer, TrainingArguments
+
+import polymoe
+from tests.data.conftest import TOKENIZER
+from tests.tiny import tiny_model
+
+TASKS = ["math", "数学"]
+ROWS = [
+    {
+        "input_ids": (tokens := list(range(3 + row, 7 + row + row % 3))),
+        "labels": tokens,
+        "task": TASKS[row % 2],
+        "note": "x",
+    }
+    for row in range(16)
+]
+
+
+def pad(examples):
+    tokenizer = TOKENIZER.__class__(tokenizer_object=TOKENIZER.backend_tokenizer, pad_token=TOKENIZER.eos_token)
+    return DataCollatorForSeq2Seq(tokenizer)(examples)
+
+
+def make_trainer(folder, data=ROWS, collator=pad, **changes):
+    settings = {"max_steps": 4, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "save_steps": 2}
+    settings |= {"logging_steps": 1, "eval_strategy": "steps", "eval_steps": 2, "optim": "sgd", "learning_rate": 0.1}
+    arguments = TrainingArguments(folder, use_cpu=True, report_to=[], disable_tqdm=True, **settings | changes)
+    model = tiny_model("mixtral", "eager", use_cache=False)
+    return Trainer(model, arguments, collator, data, eval_dataset={"math": Dataset.from_list(ROWS[::2])})
+
+
+def monitored(trainer, **options):
+    trainer.add_callback(callback := polymoe.MonitorCallback(trainer, **{"every": 1, "exact": True} | options))
+    return callback
+
+
+def test_training_is_unchanged_and_ends_with_a_report(tmp_path):
+    plain, watched = (make_trainer(tmp_path / name, Dataset.from_list(ROWS)) for name in "ab")
+    callback = monitored(watched)
+    plain.train()
+    watched.train()
+    torch.testing.assert_close(watched.model.state_dict(), plain.model.state_dict())
+
+    diagnosis = callback.monitor.diagnosis()
+    assert (diagnosis.tasks, diagnosis.steps, diagnosis.examples) == (TASKS, 4, [16, 16])
+    counts = diagnosis.routing[None].layers["model.layers.0.mlp.experts"].counts.sum(axis=1)
+    assert counts.tolist() == [2 * 2 * sum(len(row["input_ids"]) for row in ROWS[task::2]) for task in (0, 1)]
+    lines = [json.loads(line) for line in (tmp_path / "b/polymoe/metrics.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in lines] == [1, 2, 3, 4]
+    assert {"train/loss", "eval/loss/math", "routing/entropy/数学", "monitor/conflict_max"} < set(lines[1])
+    assert (tmp_path / "b/polymoe/report.html").exists()
+
+
+def test_flattened_rows_give_the_same_evidence_as_padded_ones(tmp_path):
+    evidence = []
+    for collator in (pad, DataCollatorWithFlattening()):
+        trainer = make_trainer(tmp_path, collator=collator, save_strategy="no")
+        callback = monitored(trainer)
+        trainer.train()
+        evidence.append(callback.monitor.history.evidence.products_BCP)
+    np.testing.assert_allclose(*evidence, rtol=1e-3, atol=1e-6)
+
+
+def test_evidence_survives_a_resume(tmp_path):
+    def train(**options):
+        trainer = make_trainer(tmp_path)
+        polymoe.add_lora(trainer.model, rank=2)
+        callback = monitored(trainer)
+        trainer.train(**options)
+        return callback.monitor.state_dict()
+
+    whole = train()
+    torch.testing.assert_close(train(resume_from_checkpoint=str(tmp_path / "checkpoint-2")), whole)
+    assert len((tmp_path / "polymoe/metrics.jsonl").read_text().splitlines()) == 4
+
+
+def test_task_names_come_from_class_labels_or_numbers(tmp_path):
+    labelled = Dataset.from_list(ROWS).class_encode_column("task")
+    numbered = [row | {"task": 10 - 8 * (number % 2)} for number, row in enumerate(ROWS)]
+    for data, names in ((labelled, TASKS), (numbered, ["2", "10"])):
+        trainer = make_trainer(tmp_path, data, max_steps=2)
+        callback = monitored(trainer)
+        trainer.train()
+        assert (callback.monitor.tasks, callback.monitor.diagnosis().examples) == (names, [8, 8])
+
+
+def test_mistakes_are_named(tmp_path):
+    new = partial(make_trainer, tmp_path, Dataset.from_list(ROWS))
+    with pytest.raises(polymoe.UserError, match=r"no column 'tasks'\. Did you mean 'task'"):
+        monitored(new(), column="tasks")
+    monitored(trainer := new(), tasks=["math"])
+    with pytest.raises(polymoe.UserError, match=r"'task' is none of \['math'\]"):
+        trainer.train()
+    polymoe.MonitorCallback(trainer := new())
+    with pytest.raises(polymoe.UserError, match="add_callback"):
+        trainer.train()

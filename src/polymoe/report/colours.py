@@ -1,4 +1,4 @@
-"""Colours that stay apart under the common kinds of colour blindness: ColorBrewer's scales, Okabe and Ito's lines."""
+"""Colours that stay apart under common colour blindness: scales after ColorBrewer, lines after Okabe and Ito."""
 
 import numpy as np
 
@@ -9,7 +9,8 @@ SCALES = {
     "conflict": [(253, 219, 199), (239, 138, 98), (178, 24, 43)],
     "agreement": [(209, 229, 240), (103, 169, 207), (33, 102, 172)],
     "usage": [(255, 255, 217), (199, 233, 180), (65, 182, 196), (34, 94, 168), (8, 29, 88)],
-    "distance": [(242, 240, 247), (188, 189, 220), (128, 125, 186), (63, 0, 125)],
+    # It starts with some colour, or a small but clear divergence would pass for a grey cell.
+    "distance": [(231, 200, 240), (194, 145, 215), (140, 80, 175), (64, 0, 90)],
 }
 LINES = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222"]
 

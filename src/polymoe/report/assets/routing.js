@@ -101,7 +101,8 @@ const layerLoads = ({ layers, load }) => layers.map(({ size }, place) => range(s
 FIGURES["load-map"] = {
   has: (run) => run.window,
   controls: (run) => ({ Window: windowOptions(run) }),
-  top: (run, { Window }) => Math.ceil(largest(layerLoads(Window.window).flat())),
+  // At least 4, so that an even load does not look alarming.
+  top: (run, { Window }) => Math.ceil(largest([4, ...layerLoads(Window.window).flat()])),
   draw(width, run, { Window }, top) {
     const [{ layers }, loads] = [Window.window, layerLoads(Window.window)];
     const imbalances = loads.map(largest);

@@ -82,7 +82,7 @@ class Layer:
 def take_turns(candidates, rounds):
     """After one untimed round. Quick shapes get more rounds, since single timings are noisy."""
     seconds, deadline = {name: [] for name in candidates}, time.perf_counter() + MIN_SECONDS
-    while len(seconds["bound"]) <= rounds or time.perf_counter() < deadline:
+    while min(map(len, seconds.values())) <= rounds or time.perf_counter() < deadline:
         for name, run in candidates.items():
             start = time.perf_counter()
             run()

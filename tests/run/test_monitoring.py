@@ -75,7 +75,7 @@ def test_evidence_survives_a_resume(project, mode):
     project.train(*settings, callbacks=stop_at(3))
     project.train(*settings)
     np.testing.assert_equal(history(project).arrays(), history(project, "whole").arrays())
-    assert [line["step"] for line in project.metrics() if "monitor/grad_norm/sums" in line] == [2, 4, 6, 8]
+    assert [line["step"] for line in project.metrics() if "monitor/grad_norm/words" in line] == [2, 4, 6, 8]
     assert all("routing/imbalance" in line for line in project.metrics()[1:])
     with pytest.raises(UserError, match=r"monitor\.watch: .* other modules"):
         project.train("monitor.watch=[lm_head]")
@@ -96,7 +96,7 @@ def test_a_checkpoint_without_monitor_data_resumes(project):
     ("memory_gib", "sentence"),
     [
         (1, "in exact mode"),
-        (0.001, "sketch of 4,096 buckets, in 1 MiB. Exact mode would take 3 MiB"),
+        (0.001, "sketch of 8,192 buckets, in 2 MiB. Exact mode would take 3 MiB"),
         (1e-9, " 256 buckets"),
     ],
 )

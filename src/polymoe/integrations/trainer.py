@@ -39,8 +39,9 @@ class MonitorCallback(TrainerCallback):
         if trainer.args.n_gpu > 1 or trainer.args.world_size > 1:
             raise UserError("MonitorCallback: found several devices. Train on one.")
         names = task_names(trainer.train_dataset, column) if tasks is None else tasks
-        self._new_monitor = partial(Monitor, tasks=names, **{"every": MonitorConfig().every} | options)
-        self.monitor = self._new_monitor(trainer.model)
+        options.setdefault("every", MonitorConfig().every)
+        self._new_monitor = lambda: Monitor(trainer.model, names, **options)
+        self.monitor = self._new_monitor()
         self._trainer, self._column = trainer, column
         self._folder = RunFolder(Path(trainer.args.output_dir) / "polymoe")
         self._seen: Counter[int] = Counter()
@@ -68,7 +69,7 @@ class MonitorCallback(TrainerCallback):
         return step(model, inputs, *args, **kwargs)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.monitor, self._line, self._is_training = self._new_monitor(self._trainer.model), {}, True
+        self.monitor, self._line, self._is_training = self._new_monitor(), {}, True
         self.monitor.history.step = step = state.global_step
         if step and (saved := _checkpoint(args, step) / MONITOR_FILE).exists():
             self.monitor.adopt(History.load(saved))

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from polymoe.kernels.lanes import plan_lanes, run_lanes
@@ -94,17 +93,20 @@ class _Matrix:
         """Multiply-adds of the Gram matrix, by pairs of rows and by multiplying out."""
         halves, num_out, num_in = self._shape
         num_rows = sum(len(left_RO) for left_RO, _, _ in self._products)
+        num_single = sum(len(row_R) for _, row_R, _ in self._rows)
         multiplied = (num_rows + 4 * halves**2) * num_out * num_in
-        if self._sums_GOI is not None or self._rows:
+        if self._sums_GOI is not None:
             return multiplied + 1, multiplied
-        return num_rows * (num_rows + _STRIP_ROWS) // 2 * (num_out + num_in), multiplied
+        by_pairs = num_rows * (num_rows + _STRIP_ROWS) // 2 * (num_out + num_in)
+        return by_pairs + num_single * (num_single + num_rows) * num_in, multiplied
 
     def gram_parts(self) -> Iterator[Tensor]:
         by_pairs, multiplied = self.costs()
         if by_pairs > multiplied:
             yield from self._by_tiles()
-        elif self._products:
-            yield self._by_pairs()
+        elif self._products or self._rows:
+            lower_GG = sum((later.T @ pairs) @ earlier for later, pairs, earlier in self._pairs())
+            yield lower_GG + lower_GG.T  # type: ignore[union-attr]
 
     def _by_tiles(self) -> Iterator[Tensor]:
         halves, num_out, num_in = self._shape
@@ -117,19 +119,32 @@ class _Matrix:
             self._multiply_into(tile_GOI, start)
             yield tile_GOI.flatten(1) @ tile_GOI.flatten(1).T
 
-    def _by_pairs(self) -> Tensor:
+    def _pairs(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Two rows' outer products have the inner product ⟨l, l′⟩·⟨r, r′⟩, so with few rows no gradient need be
-        built. The cost does not grow with the number of tasks, and symmetry saves almost half of it."""
-        lefts, rights, counts = zip(*self._products, strict=True)
-        left_RO, right_RI = (parts[0] if len(parts) == 1 else torch.cat(parts) for parts in (lefts, rights))
-        halves = self._shape[0]
-        half_R = torch.arange(halves).repeat(len(counts)).repeat_interleave(torch.tensor(counts).flatten())
-        member_RG = F.one_hot(half_R, halves).to(left_RO)
-        lower_RG = torch.empty_like(member_RG)
-        for start in range(0, len(left_RO), _STRIP_ROWS):
-            end = start + _STRIP_ROWS
-            pairs = (left_RO[start:end] @ left_RO[:end].T).mul_(right_RI[start:end] @ right_RI[:end].T)
-            pairs[:, start:] *= 0.5  # the transpose counts the strip's own square again
-            torch.mm(pairs, member_RG[:end], out=lower_RG[start:end])
-        lower_GG = member_RG.T @ lower_RG
-        return lower_GG + lower_GG.T
+        built, and the cost does not grow with the tasks. Yields blocks of the lower triangle, with half of the
+        diagonal, between the one-hot halves of their rows and of their columns."""
+        identity_GG = torch.eye(self._shape[0], device=self._device)
+        products = [
+            (left_RO, right_RI, identity_GG.repeat_interleave(torch.tensor(counts_G, device=self._device), dim=0))
+            for left_RO, right_RI, counts_G in self._products
+        ]
+        # Small parts are joined, since each pair of parts takes several operations.
+        if len(products) > 1 and sum(len(left_RO) for left_RO, _, _ in products) < _STRIP_ROWS * len(products):
+            lefts, rights, halves = zip(*products, strict=True)
+            products = [(torch.cat(lefts), torch.cat(rights), torch.cat(halves))]
+        for number, (left_RO, right_RI, half_RG) in enumerate(products):
+            for start in range(0, len(left_RO), _STRIP_ROWS):
+                end = start + _STRIP_ROWS
+                pairs = (left_RO[start:end] @ left_RO[:end].T).mul_(right_RI[start:end] @ right_RI[:end].T)
+                pairs[:, start:] *= 0.5
+                yield half_RG[start:end], pairs, half_RG[:end]
+            for other_left, other_right, other_half in products[:number]:
+                yield half_RG, (left_RO @ other_left.T).mul_(right_RI @ other_right.T), other_half
+        if not self._rows:
+            return
+        # A single row is an outer product whose left factor is one-hot.
+        half_R, row_R, values_RI = map(torch.cat, zip(*self._rows, strict=True))
+        for half, row, values in zip(*(part.split(_STRIP_ROWS) for part in (half_R, row_R, values_RI)), strict=True):
+            yield identity_GG[half], (values @ values_RI.T).mul_(row[:, None] == row_R).div_(2), identity_GG[half_R]
+            for left_RO, right_RI, half_RG in products:
+                yield identity_GG[half], (values @ right_RI.T).mul_(left_RO[:, row].T), half_RG

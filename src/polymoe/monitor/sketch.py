@@ -18,7 +18,7 @@ from torch import Tensor
 from polymoe.monitor.catalog import Slot, Unit
 
 # Values in one factor's spread-out rows, so that they stay in cache.
-_CHUNK_VALUES_CPU = 1 << 18
+_CHUNK_VALUES_CPU = 1 << 19
 _CHUNK_VALUES_GPU = 1 << 25
 _MIN_CHUNK_ROWS = 16
 

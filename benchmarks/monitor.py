@@ -1,0 +1,152 @@
+"""What the tasks' Gram matrices cost, over the same work without them, beside the two usual ways to get them.
+
+Candidates take turns in one process, and each figure is the median over rounds of that round's ratio. The monitor's
+time covers `record` and `finish`, and both halves of each task. The other two ways give no error bars.
+"""
+
+import argparse
+import statistics
+from functools import partial
+
+import torch
+from layer import SHAPES, Layer, median_ratio, take_turns
+
+import polymoe
+from polymoe.config import ModelConfig, MonitorConfig, TrainConfig
+from polymoe.data import IGNORE, Batch
+from polymoe.models.architecture import load_architecture
+from polymoe.models.loading import load_model
+from polymoe.run.allocator import reusing_memory
+from polymoe.run.learner import Learner
+from polymoe.run.setup import Placement
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+# The model's settings, its tokens a step, and the length of an example.
+MODELS = {
+    "granite-4": ({"path": GRANITE, "config": {"num_hidden_layers": 4}}, 1024, 64),
+    "granite-4-lora": ({"path": GRANITE, "config": {"num_hidden_layers": 4}, "lora": {"rank": 8}}, 1024, 64),
+    "granite-lora": ({"path": GRANITE, "lora": {"rank": 8}}, 1024, 64),
+}
+PEERS = ("a backward pass per task", "a microbatch per task")
+
+
+def names(count):
+    return [str(task) for task in range(count)]
+
+
+def grams_of(gradients):
+    """From each task's list of gradients: a Gram matrix for each weight, and for each expert of a stack."""
+    stacks = (torch.stack(parts) for parts in zip(*gradients, strict=True))
+    flat = (stack.flatten(2).transpose(0, 1) if stack.ndim == 4 else stack.flatten(1) for stack in stacks)
+    return [rows @ rows.mT for rows in flat]
+
+
+def layer_candidates(shape, num_tasks):
+    layer = Layer(*SHAPES[shape], skewed=False)
+    task_ids = torch.arange(len(layer.x) // 32) % num_tasks  # examples of 32 tokens
+    task_N, weights = task_ids.repeat_interleave(32), list(layer.module.parameters())
+
+    def monitored(monitor):
+        with monitor.record(task_ids):
+            layer.step("polymoe")
+        return monitor.finish().gram[""]
+
+    def by_passes():
+        y, inputs = layer.forward("polymoe"), [layer.x, layer.weight, *weights]
+        masked = (layer.grad_y * (task_N == task)[:, None] for task in range(num_tasks))
+        return sum(grams_of([torch.autograd.grad(y, inputs, grad, retain_graph=True)[2:] for grad in masked]))
+
+    def by_microbatches():
+        gradients = []
+        for rows in (task_N == task for task in range(num_tasks)):
+            y = layer.module(layer.x[rows], layer.index[rows], layer.weight[rows])
+            gradients.append(torch.autograd.grad(y, [layer.x, layer.weight, *weights], layer.grad_y[rows])[2:])
+        return sum(grams_of(gradients))
+
+    candidates = {"plain": partial(layer.step, "polymoe")}
+    for mode in ("exact", "sketch"):
+        candidates[mode] = partial(monitored, polymoe.Monitor(layer.module, names(num_tasks), exact=mode == "exact"))
+    exact = candidates["exact"]()
+    torch.testing.assert_close(exact, by_microbatches(), rtol=0, atol=1e-4 * exact.max())
+    return candidates | dict(zip(PEERS, (by_passes, by_microbatches), strict=True))
+
+
+def model_candidates(name, num_tasks):
+    """The step of `polymoe train`, with every weight that trains watched."""
+    options, num_tokens, width = MODELS[name]
+    source, settings = ModelConfig(**options), TrainConfig(lr=0, device="cpu", balance_coefficient=0)
+    model = Placement.choose(settings).place(load_model(source, load_architecture(source), dtype=torch.float32, seed=0))
+    learner = Learner(model, settings, names(num_tasks))
+    tokens = torch.randint(model.module.config.vocab_size, (num_tokens // width, width))
+    row = torch.arange(len(tokens))[:, None].expand_as(tokens)
+    labels = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=IGNORE)
+
+    def batch(rows):
+        parts = [part[rows] for part in (tokens, torch.arange(width).expand_as(tokens), labels, row % num_tasks, row)]
+        return Batch(*parts, parts[0].numel(), parts[0][:, 1:].numel())
+
+    def step(monitor):
+        learner.monitor = monitor
+        learner.step(1, [batch(slice(None))])
+        return monitor and monitor.finish().metrics()
+
+    def update(gradients):
+        grams_of(gradients)
+        for weight, parts in zip(weights, zip(*gradients, strict=True), strict=True):
+            weight.grad = sum(parts)
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        learner.optimizer.step()
+        learner.optimizer.zero_grad()
+
+    def loss(hidden, rows):
+        logits = model.logits(hidden.flatten(0, 1))
+        return torch.nn.functional.cross_entropy(logits, labels[rows].flatten(), ignore_index=IGNORE)
+
+    def by_passes():
+        hidden = model.hidden(tokens, torch.arange(width).expand_as(tokens))
+        update([torch.autograd.grad(loss(hidden[rows], rows), weights, retain_graph=True) for rows in by_task])
+
+    def by_microbatches():
+        hiddens = (model.hidden(part.input_ids, part.position_ids) for part in map(batch, by_task))
+        update([torch.autograd.grad(loss(*pair), weights) for pair in zip(hiddens, by_task, strict=True)])
+
+    weights = [weight for weight in model.module.parameters() if weight.requires_grad]
+    by_task = [slice(task, None, num_tasks) for task in range(num_tasks)]
+    monitor = partial(polymoe.Monitor, model.module, names(num_tasks), watch=[""])
+    monitors = {"plain": None, "exact": monitor(exact=True), "sketch": monitor(), "routing only": monitor(every=0)}
+    candidates = {label: partial(step, chosen) for label, chosen in monitors.items()}
+    return candidates | dict(zip(PEERS, (by_passes, by_microbatches), strict=True))
+
+
+def compare(label, candidates, arguments):
+    chosen = {name: run for name, run in candidates.items() if arguments.peers or name not in PEERS}
+    seconds = take_turns(chosen, arguments.rounds)
+    ratios = {name: median_ratio(times, seconds["plain"]) for name, times in seconds.items() if name != "plain"}
+    if "routing only" in ratios:
+        every = MonitorConfig().every
+        worst = max(ratios["exact"], ratios["sketch"])
+        ratios[f"measured every {every} steps"] = (worst + (every - 1) * ratios["routing only"]) / every
+    cells = ", ".join(f"{name} {ratio:.3f}" for name, ratio in ratios.items())
+    print(f"{label}: plain {statistics.median(seconds['plain']):.2f} s; {cells}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("subjects", nargs="*", default=["A", "granite-4"], help=f"of {[*SHAPES, *MODELS]}")
+    parser.add_argument("--tasks", type=int, nargs="+", default=[8])
+    parser.add_argument("--rounds", type=int, default=3, help="at least this many")
+    parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--threads", type=int, default=2)
+    arguments = parser.parse_args()
+    torch.set_num_threads(arguments.threads)
+    torch.manual_seed(0)
+    polymoe.register()
+    with reusing_memory():  # as in `polymoe train`; it helps the candidates that allocate most
+        for subject in arguments.subjects:
+            for num_tasks in arguments.tasks:
+                candidates = (layer_candidates if subject in SHAPES else model_candidates)(subject, num_tasks)
+                compare(f"{subject}, {num_tasks} tasks", candidates, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,11 +1,15 @@
 import re
 from pathlib import Path
 
+import torch
 from pydantic import BaseModel
 
 from polymoe.config import Config, LoraConfig, TaskConfig, load_config
 from polymoe.config.yaml_text import parse_yaml
+from tests.integrations.test_trainer import make_trainer
+from tests.monitor.oracle import Text
 from tests.run.conftest import Project
+from tests.tiny import tiny_model
 
 ROOT = Path(__file__).parent.parent
 
@@ -26,6 +30,17 @@ def test_the_library_page_runs(tmp_path, monkeypatch):
     exec("\n".join(blocks("docs/library.md", "python")), names)
     assert names["summary"]["status"] == "finished"
     assert (tmp_path / "my-adapter/adapter_model.safetensors").exists()
+
+
+def test_the_monitor_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, model = Text(), tiny_model("mixtral", num_hidden_layers=4)
+    batch = {"input_ids": text.tokens, "labels": text.targets}
+    names = {"model": model, "steps": [[(batch, text.task_ids % 2)]] * 4, "trainer": make_trainer(tmp_path)}
+    names["optimizer"] = torch.optim.SGD(model.parameters(), lr=0.01)
+    exec("\n".join(blocks("docs/monitor.md", "python")), names)
+    assert "This rests on 4 measured steps" in (tmp_path / "report.html").read_text()
+    assert (tmp_path / "polymoe/report.html").exists()
 
 
 def test_the_readmes_config_is_valid():

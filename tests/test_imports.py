@@ -24,5 +24,10 @@ def test_the_kernel_runs_without_transformers_or_triton():
     assert not modules & {"transformers", "triton", "torch._dynamo"}
 
 
+def test_the_monitor_needs_no_transformers_and_the_report_no_torch():
+    assert not modules_after("import polymoe; polymoe.Monitor") & {"transformers", "triton", "torch._dynamo"}
+    assert "torch" not in modules_after("import polymoe; polymoe.write_report")
+
+
 def test_every_public_name_resolves():
     assert [getattr(polymoe, name).__name__ for name in polymoe.__all__] == polymoe.__all__

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from polymoe.models.lora import add_lora, merge_lora
     from polymoe.models.peft_format import save_lora
     from polymoe.monitor.watcher import Monitor
+    from polymoe.report import write_report
     from polymoe.run.callbacks import Callback
     from polymoe.run.training import train
 
@@ -26,6 +27,7 @@ __all__ = [
     "register",
     "save_lora",
     "train",
+    "write_report",
 ]
 
 # Loaded on first use, so that the command starts without torch and the kernels without transformers.
@@ -40,6 +42,7 @@ _HOMES = {
     "register": "models.backend",
     "save_lora": "models.peft_format",
     "train": "run.training",
+    "write_report": "report",
 }
 
 

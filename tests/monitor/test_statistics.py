@@ -101,7 +101,7 @@ def test_a_planted_conflict_is_found_in_the_right_experts():
         monitor.finish()
     experts = monitor.diagnosis()["model.layers.0.mlp.experts"]
     assert experts.verdict[:, 0, 1].tolist() == ["conflict", "conflict", "agreement", "agreement"]
-    assert monitor.findings()[0].startswith("a and b conflict in 2 of 4 experts")
+    assert monitor.findings()[0].startswith("a and b conflict in 2 of 4 single experts")
 
 
 @pytest.mark.parametrize("budget", [{"steps": 3}, {"noise": 100}, {"examples": 0.05}])
@@ -120,6 +120,12 @@ def test_the_ceiling_is_the_cosine_between_two_steps_of_one_task():
     assert comparison.ceiling[0] == pytest.approx(F.cosine_similarity(steps[::2], steps[1::2]).mean().item(), abs=0.01)
     assert comparison.norm[0] == pytest.approx(steps.norm(dim=1).square().mean().sqrt().item())
     assert len(comparison.periods) == 8
+
+
+def test_one_huge_step_does_not_silence_the_rest():
+    history, means = one_module(-0.3, seed=0, **BUDGET), 30 * np.repeat(unit_vectors(0, 64), 2, axis=0) * 4
+    history.evidence.add(33, (means @ means.T)[None], np.full((2, 2), 4))
+    assert diagnose(history)["m"].verdict[0, 1] == "conflict"
 
 
 def test_merging_blocks_loses_nothing():

@@ -4,7 +4,7 @@ import pytest
 from polymoe.monitor.diagnosis import diagnose
 from polymoe.monitor.history import History
 from polymoe.report.colours import SCALES, cosine_position, shade
-from polymoe.report.heatmaps import headline_cosines, heatmap_images
+from polymoe.report.heatmaps import heatmap_images
 from tests.report.folders import TASKS, moe_groups, small_history
 
 FREQUENCY, DIVERGENCE, COSINE = "routing/frequency", "routing/task_divergence", "monitor/cosine"
@@ -32,12 +32,11 @@ def test_there_is_a_picture_for_whatever_has_data(options, tags):
 
 
 @pytest.mark.parametrize("options", [{"seed": seed, "measured": 12} for seed in range(5)] + [{"sizes": ()}])
-def test_cosines_and_verdicts_are_those_of_the_diagnosis(options):
+def test_leaving_out_single_experts_changes_no_other_verdict(options):
     history = small_history(**options)
-    _, cosine_TT, verdicts_TT = headline_cosines(history)
-    expected = diagnose(history).comparisons[0]
-    np.testing.assert_allclose(cosine_TT, expected.cosine)
-    np.testing.assert_array_equal(verdicts_TT, expected.verdict_codes)
+    quick, expected = (diagnose(history, single_experts).comparisons[0] for single_experts in (False, True))
+    np.testing.assert_allclose(quick.cosine, expected.cosine)
+    np.testing.assert_array_equal(quick.verdict_codes, expected.verdict_codes)
 
 
 def test_only_clear_cells_have_colour(history, diagnosis):

@@ -1,7 +1,7 @@
 """What the evidence says: cosines with intervals and verdicts for every group, and routing by window."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -63,6 +63,10 @@ class Diagnosis:
     def of_kind(self, kind: str) -> list[Comparison]:
         return [comparison for comparison in self.comparisons if comparison.kind == kind]
 
+    def without_windows(self) -> "Diagnosis":
+        """For weights that stood still, where a window would only have less data."""
+        return replace(self, routing={None: self.routing[None]})
+
     def __getitem__(self, name: str) -> Comparison:
         """For the weights of the module with this name."""
         return {c.name: c for c in self.comparisons if c.kind not in ("input", "routed", "all")}[name]
@@ -80,11 +84,12 @@ class _Subject(NamedTuple):
         return chosen if self.kind == "experts" else chosen.sum(axis=-2, keepdims=True, dtype=np.float64)
 
 
-def diagnose(history: History) -> Diagnosis:
+def diagnose(history: History, single_experts: bool = True) -> Diagnosis:
     evidence, windows = history.evidence, history.windows
     subjects = _subjects(history) if evidence.num_steps else []
     # Single experts are so many that, in one family with them, whole modules would hardly ever get a verdict.
     families = [[s for s in subjects if (s.kind == "experts") == is_single] for is_single in (False, True)]
+    families = families if single_experts else families[:1]
     routing = {}
     for size in (*(size for size in WINDOWS if size < windows.num_steps), None):
         steps, counts_T2E = windows.window(size)
@@ -107,14 +112,14 @@ def _subjects(history: History) -> list[_Subject]:
 
 
 def _compare(family: Sequence[_Subject], evidence: Evidence) -> list[Comparison]:
-    num_tasks = len(evidence.steps_T)
+    num_tasks, damping_BP = len(evidence.steps_T), evidence.damping()
     pair_TT = np.zeros((num_tasks, num_tasks), np.int64)
     first, second = evidence.first_P, evidence.second_P
     pair_TT[first, second] = pair_TT[second, first] = np.arange(len(first))
 
     def estimate(subject: _Subject, start: int, end: int) -> Cosines:
-        products_BCP = subject.take(evidence.products_BCP[start:end])
-        return estimate_cosines(products_BCP, evidence.weights_BP[start:end], num_tasks)
+        products_BCP = subject.take(evidence.products_BCP[start:end]) * damping_BP[start:end, None]
+        return estimate_cosines(products_BCP, evidence.weights_BP[start:end] * damping_BP[start:end], num_tasks)
 
     def periods(subject: _Subject) -> list[Period]:
         count = min(evidence.num_blocks // MIN_BLOCKS, _MAX_PERIODS) if subject.kind != "experts" else 0

@@ -10,6 +10,8 @@ Array = NDArray[Any]
 
 # When all are full, neighbours merge. Long blocks also absorb the correlation between nearby steps.
 MAX_BLOCKS = 32
+# In squared norm, relative to a task's median block.
+_MAX_LEVERAGE = 4
 
 
 class Evidence:
@@ -20,6 +22,7 @@ class Evidence:
         self.first_P, self.second_P = np.triu_indices(num_tasks)
         self.products_BCP = np.zeros((MAX_BLOCKS, num_cells, len(self.first_P)), np.float32)
         self.weights_BP = np.zeros((MAX_BLOCKS, len(self.first_P)))
+        self.squares_BT = np.zeros((MAX_BLOCKS, num_tasks))
         self.last_step_B = np.zeros(MAX_BLOCKS, np.int64)
         self.squares_CT, self.steps_T = np.zeros((num_cells, num_tasks)), np.zeros(num_tasks, np.int64)
         # A task's squared norm without and with its noise, over the steps in which it had both halves.
@@ -52,14 +55,23 @@ class Evidence:
 
         squares_CT, examples_T = np.einsum("ctatb->ct", gram_CT2T2, dtype=np.float64), examples_T2.sum(axis=1)
         self.squares_CT += squares_CT
+        self.squares_BT[block] += squares_CT.sum(axis=0)
         self.steps_T += examples_T > 0
         self.examples_T += examples_T
         self.signal_CT += products_CP[:, is_diagonal_P] * examples_T**2 / weights_P[is_diagonal_P].clip(min=1)
         self.noisy_CT += squares_CT * examples_T2.all(axis=1)
 
+    def damping(self) -> Array:
+        """[B, P]: how much each block counts. A run's first gradients can be so large that, at full weight, they
+        would outweigh all later evidence and leave every interval as wide as that of one step."""
+        squares_BT = self.squares_BT[: self.num_blocks]
+        limit_T = _MAX_LEVERAGE * np.ma.median(np.ma.masked_equal(squares_BT, 0), axis=0).filled(1)
+        factor_BT = np.sqrt(limit_T / np.maximum(squares_BT, limit_T))
+        return factor_BT[:, self.first_P] * factor_BT[:, self.second_P]
+
     def _merge_neighbours(self) -> None:
         half = MAX_BLOCKS // 2
-        for sums in (self.products_BCP, self.weights_BP):
+        for sums in (self.products_BCP, self.weights_BP, self.squares_BT):
             sums[:half] = sums[0::2] + sums[1::2]
             sums[half:] = 0
         self.last_step_B[:half] = self.last_step_B[1::2].copy()
@@ -70,6 +82,7 @@ class Evidence:
         return {
             "products": self.products_BCP[used],
             "weights": self.weights_BP[used],
+            "block_squares": self.squares_BT[used],
             "last_step": self.last_step_B[used],
             "squares": self.squares_CT,
             "steps": self.steps_T,

@@ -75,6 +75,7 @@ def _pairs_with(verdict: int, diagnosis: Diagnosis) -> list[str]:
     sign, verb = (-1, "conflict") if verdict == CONFLICT else (1, "agree")
     sentences = []
     singles, others = diagnosis.of_kind("experts"), [c for c in diagnosis.comparisons if c.kind != "experts"]
+    num_experts = sum(len(comparison.cosine) for comparison in singles)
     for pair in combinations(range(len(tasks)), 2):
         places: list[tuple[Comparison, tuple[int, ...]]] = [
             (c, pair) for c in others if c.verdict_codes[pair] == verdict
@@ -87,9 +88,9 @@ def _pairs_with(verdict: int, diagnosis: Diagnosis) -> list[str]:
             continue
         # The end of the interval nearest zero, so that a lucky estimate from few tokens does not lead.
         best, cell = max(places, key=lambda place: min(sign * place[0].low[place[1]], sign * place[0].high[place[1]]))
-        counts = [f"{len(places) - num_others:,} of {sum(len(c.cosine) for c in singles):,} experts"] if singles else []
-        counts.append(f"{num_others:,} of {len(others):,} {'other ' if singles else ''}groups")
-        text = f"{tasks[pair[0]]} and {tasks[pair[1]]} {verb} in {' and '.join(counts)}, most clearly in "
+        counts = [(len(places) - num_others, num_experts, "single experts"), (num_others, len(others), "groups")]
+        where = " and ".join(f"{found:,} of {total:,} {noun}" for found, total, noun in counts if found)
+        text = f"{tasks[pair[0]]} and {tasks[pair[1]]} {verb} in {where}, most clearly in "
         text += f"{describe(best, cell[0])}: {_cosine(best, cell)}."
         if best is not whole and whole.verdict_codes[pair] != NOT_ENOUGH_DATA:
             text += f" On {describe(whole)}: {_cosine(whole, pair)}."
@@ -98,8 +99,16 @@ def _pairs_with(verdict: int, diagnosis: Diagnosis) -> list[str]:
 
 
 def _cosine(comparison: Comparison, cell: tuple[int, ...]) -> str:
-    cosine, low, high = (f"{values[cell]:+.2f}" for values in (comparison.cosine, comparison.low, comparison.high))
-    return f"cosine {cosine} (95% interval {low} to {high})".replace("-", "−")
+    cosine, low, high = (_signed(values[cell]) for values in (comparison.cosine, comparison.low, comparison.high))
+    return f"cosine {cosine} (95% interval {low} to {high})"
+
+
+def _signed(value: float) -> str:
+    return f"{value:+z.2f}".replace("-", "−")
+
+
+def _digits(value: float, significant: int) -> str:
+    return np.format_float_positional(value, significant, fractional=False, trim="-")
 
 
 def _what_is_ruled_out(diagnosis: Diagnosis) -> str:
@@ -107,9 +116,7 @@ def _what_is_ruled_out(diagnosis: Diagnosis) -> str:
     if unknown := np.count_nonzero(whole.verdict_codes[pairs] == NOT_ENOUGH_DATA):
         share = f"{unknown} of {_count(len(pairs[0]), 'pair')}"
         return f" But even on {describe(whole)}, there is not enough data for {share}."
-    return f" On {describe(whole)}, every pair's interval lies above " + f"{whole.low[pairs].min():+.2f}.".replace(
-        "-", "−"
-    )
+    return f" On {describe(whole)}, no pair's interval reaches below {_signed(whole.low[pairs].min())}."
 
 
 def _evidence(diagnosis: Diagnosis) -> str:
@@ -119,7 +126,8 @@ def _evidence(diagnosis: Diagnosis) -> str:
     first, second = np.triu_indices(len(diagnosis.tasks), 1)
     if singles := diagnosis.of_kind("experts"):
         unknown = np.concatenate([c.verdict_codes[:, first, second] == NOT_ENOUGH_DATA for c in singles]).mean()
-        text += f" For {unknown:.0%} of the comparisons on single experts, that is not enough data."
+        if unknown >= 0.01:
+            text += f" For {unknown:.0%} of the comparisons on single experts, that is not enough data."
     return text
 
 
@@ -135,7 +143,8 @@ def _routing(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
         return
 
     def figures(pair: int) -> str:
-        return f"{tasks[first[pair]]} and {tasks[second[pair]]} ({divergence_P[pair]:.2g}, noise {floor_P[pair]:.1g})"
+        divergence, floor = _digits(divergence_P[pair], 2), _digits(floor_P[pair], 1)
+        return f"{tasks[first[pair]]} and {tasks[second[pair]]} ({divergence}, noise {floor})"
 
     clear = known[divergence_P[known] > CLEAR_DIVERGENCE * floor_P[known]]
     period = _period(steps, diagnosis)

@@ -111,7 +111,9 @@ class RoutingWindows:
         return {"steps": np.array(list(totals)), "totals": np.stack(list(totals.values()))}
 
     def restore(self, saved: Mapping[str, Array]) -> None:
-        totals = dict(zip(saved["steps"].tolist(), saved["totals"].reshape(-1, *self._total_T2E.shape), strict=True))
+        totals = dict(zip(saved["steps"].tolist(), saved["totals"].copy(), strict=True))
+        if saved["totals"].shape[1:] != self._total_T2E.shape:
+            raise ValueError("counts of another shape")
         self.num_steps = max(totals)
         self._total_T2E = totals[self.num_steps]
         self._earlier = {step: total for step, total in totals.items() if self._may_start_window(step)}

@@ -7,15 +7,11 @@ from math import ceil
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from polymoe.monitor.diagnosis import diagnose
 from polymoe.monitor.evidence import Array
+from polymoe.monitor.findings import describe
 from polymoe.monitor.history import History
-from polymoe.monitor.intervals import (
-    FALSE_DISCOVERY_RATE,
-    NO_CLEAR_EFFECT,
-    NOT_ENOUGH_DATA,
-    decide,
-    estimate_cosines,
-)
+from polymoe.monitor.intervals import NO_CLEAR_EFFECT, NOT_ENOUGH_DATA
 from polymoe.monitor.routing import WINDOWS, Routing
 from polymoe.report.colours import cosine_position, shade
 from polymoe.report.routing import divergence_verdicts
@@ -42,29 +38,12 @@ def heatmap_images(history: History) -> dict[str, Array]:
         if len(labels) > 1:
             images["routing/task_divergence"] = _divergence(list(layers.values()), labels, period)
     if history.evidence.num_steps and history.groups and len(labels) > 1:
-        name, cosine_TT, verdicts_TT = headline_cosines(history)
-        title = f"De-biased cosine on {name}"
+        whole = diagnose(history, single_experts=False).comparisons[0]
+        title, cosine_TT, verdicts_TT = f"De-biased cosine on {describe(whole)}", whole.cosine, whole.verdict_codes
         colours = shade("cosine", cosine_position(cosine_TT))
         legend = _legend("cosine", "-1 conflict", "+1 agreement")
         images["monitor/cosine"] = _matrix(title, cosine_TT, "+.2f", colours, verdicts_TT, labels, legend)
     return {tag: np.array(image) for tag, image in images.items()}
-
-
-def headline_cosines(history: History) -> tuple[str, Array, Array]:
-    """The name, cosines and verdicts of the diagnosis's first comparison, without the cost of its single experts."""
-    evidence, num_tasks = history.evidence, len(history.tasks)
-    products_BCP = evidence.products_BCP[: evidence.num_blocks]
-    groups = [products_BCP[:, cells].sum(axis=1, dtype=np.float64) for cells in history.cells.values()]
-    layers = [products for group, products in zip(history.cells, groups, strict=True) if group.kind == "layer"]
-    # The other groups are here because a verdict depends on all the tests of its family.
-    family_BCP = np.stack([np.sum(layers, axis=0), *groups] if layers else groups, axis=1)
-    cosines = estimate_cosines(family_BCP, evidence.weights_BP[: evidence.num_blocks], num_tasks)
-    verdicts_CP = decide(cosines, int(np.isfinite(cosines.p_value).sum()), FALSE_DISCOVERY_RATE / 2)
-    pair_TT = np.zeros((num_tasks, num_tasks), np.int64)
-    first, second = evidence.first_P, evidence.second_P
-    pair_TT[first, second] = pair_TT[second, first] = np.arange(len(first))
-    name = "all MoE layers" if layers else history.groups[0].name or "the model"
-    return name, cosines.cosine[0, pair_TT], verdicts_CP[0, pair_TT]
 
 
 def _divergence(layers: Sequence[Routing], labels: list[str], period: str) -> Image.Image:

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, StrictUndefined
 
@@ -18,25 +18,39 @@ from polymoe.report.losses import lowest_losses, summarize_losses
 from polymoe.report.metrics import MAX_POINTS
 from polymoe.report.overview import all_findings, differences, facts
 from polymoe.report.payload import build_payload, to_script_text
-from polymoe.report.source import Run, read_runs
+from polymoe.report.source import Run, read_runs, run_of_monitor
 from polymoe.store.files import atomic, make_folder
 from polymoe.store.folder import RunFolder
+
+if TYPE_CHECKING:
+    from polymoe.monitor.watcher import Monitor
+
+    Source = str | Path | Monitor
 
 # They become one script, so each may use what those before it define.
 _SCRIPTS = ("unpack", "elements", "heatmap", "lines", "curves", "gradients", "routing", "main")
 
 
-def write_report(runs: Sequence[Path], output: Path | None = None) -> Path:
+def write_report(runs: "Source | Sequence[Source]", output: str | Path | None = None) -> Path:
     """Writes one HTML file that works offline, and returns its path. Several runs are compared side by side.
 
-    By default it is `report.html` in the run, or `comparison.html` in the first of several. A run may still be going.
+    A run is a run folder, which may still be in use, or a `Monitor`. By default the file is `report.html` in the
+    folder, or `comparison.html` in the first of several.
     """
-    if not runs:
+    sources = runs if isinstance(runs, Sequence) and not isinstance(runs, str) else [runs]
+    folders = [Path(source) for source in sources if isinstance(source, str | Path)]
+    histories = [source.history for source in sources if not isinstance(source, str | Path)]
+    output = None if output is None else Path(output)
+    if histories and output is None:
+        raise UserError("write_report: a monitor has no folder. Give the file's name too.")
+    if not sources:
         raise UserError("report: no run was given. Give the 'output' of at least one run.")
     if output is not None and output.is_dir():
         raise UserError(f"{output}: is a folder. Give a file's name, such as {output / 'report.html'}.")
-    loaded = read_runs(runs)
-    output = output or (RunFolder(runs[0]).report if len(loaded) == 1 else runs[0] / "comparison.html")
+    loaded = read_runs(folders)
+    for number, history in enumerate(histories, start=1):
+        loaded.append(run_of_monitor(history, "Monitor" if len(histories) == 1 else f"Monitor {number}"))
+    output = output or (RunFolder(folders[0]).report if len(loaded) == 1 else folders[0] / "comparison.html")
     page = _render(loaded).encode(errors="replace")  # a folder's name need not be valid Unicode
     make_folder(output.parent)
     try:

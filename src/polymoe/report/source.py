@@ -1,7 +1,7 @@
 """What a run folder has to tell, read without its lock."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,6 +39,10 @@ class Run:
         return list(dict.fromkeys([*(self.diagnosis.tasks if self.diagnosis else ()), *logged]))
 
 
+def run_of_monitor(history: History, name: str) -> Run:
+    return Run(name, {}, Metrics({}, history.step), None, False, diagnose(history), history.step)
+
+
 def read_runs(paths: Sequence[Path]) -> list[Run]:
     """A folder that is given twice counts once."""
     folders = {path.resolve(): RunFolder(path) for path in paths}
@@ -70,8 +74,8 @@ def _read(folder: RunFolder, name: str) -> Run:
         raise UserError(f"{error.filename or folder.path}: cannot be read ({error.strerror}).") from None
     is_inspection = bool(metrics.by_task("inspect/loss"))
     diagnosis = diagnose(history) if history else None
-    if diagnosis and is_inspection:  # the weights stood still, so a window would only have less data
-        diagnosis = replace(diagnosis, routing={None: diagnosis.routing[None]})
+    if diagnosis and is_inspection:
+        diagnosis = diagnosis.without_windows()
     return Run(name, settings, metrics, ending, is_inspection, diagnosis, history.step if history else None)
 
 

@@ -11,6 +11,7 @@ from polymoe.data import Sample, Task, microbatches
 from polymoe.errors import UserError
 from polymoe.models.architecture import require_moe
 from polymoe.monitor.evidence import MAX_BLOCKS
+from polymoe.monitor.findings import findings
 from polymoe.monitor.intervals import MIN_BLOCKS
 from polymoe.report import write_report
 from polymoe.run.allocator import reusing_memory
@@ -66,7 +67,8 @@ def inspect(config: Config, run: Path | None = None, best: bool = False) -> Path
             folder.metrics.append(step, metrics | monitor.finish().metrics())
             with atomic(folder.path / MONITOR_FILE) as draft:
                 monitor.history.save(draft)
-        display.show_findings(monitor.findings(), report := write_report([folder.path]))
+        diagnosis, report = monitor.diagnosis().without_windows(), write_report(folder.path)
+        display.show_findings([finding.text for finding in findings(diagnosis)], report)
     return report
 
 

@@ -1,0 +1,104 @@
+"""Puts the sentences, tables, data, scripts and style into one file."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jinja2 import Environment, StrictUndefined
+
+from polymoe import __version__
+from polymoe.errors import UserError
+from polymoe.monitor.findings import CLEAR_DIVERGENCE
+from polymoe.report import wording
+from polymoe.report.gradients import clearest_experts
+from polymoe.report.losses import lowest_losses, summarize_losses
+from polymoe.report.metrics import MAX_POINTS
+from polymoe.report.overview import all_findings, differences, facts
+from polymoe.report.payload import build_payload, to_script_text
+from polymoe.report.source import Run, read_runs, run_of_monitor
+from polymoe.store.files import atomic, make_folder
+from polymoe.store.folder import RunFolder
+
+if TYPE_CHECKING:
+    from polymoe.monitor.watcher import Monitor
+
+    Source = str | Path | Monitor
+
+# They become one script, so each may use what those before it define.
+_SCRIPTS = ("unpack", "elements", "heatmap", "lines", "curves", "gradients", "routing", "main")
+
+
+def write_report(runs: "Source | Sequence[Source]", output: str | Path | None = None) -> Path:
+    """Writes one HTML file that works offline, and returns its path. Several runs are compared side by side.
+
+    A run is a run folder, which may still be in use, or a `Monitor`. By default the file is `report.html` in the
+    folder, or `comparison.html` in the first of several.
+    """
+    sources = runs if isinstance(runs, Sequence) and not isinstance(runs, str) else [runs]
+    folders = [Path(source) for source in sources if isinstance(source, str | Path)]
+    histories = [source.history for source in sources if not isinstance(source, str | Path)]
+    output = None if output is None else Path(output)
+    if histories and output is None:
+        raise UserError("write_report: a monitor has no folder. Give the file's name too.")
+    if not sources:
+        raise UserError("report: no run was given. Give the 'output' of at least one run.")
+    if output is not None and output.is_dir():
+        raise UserError(f"{output}: is a folder. Give a file's name, such as {output / 'report.html'}.")
+    loaded = read_runs(folders)
+    for number, history in enumerate(histories, start=1):
+        loaded.append(run_of_monitor(history, "Monitor" if len(histories) == 1 else f"Monitor {number}"))
+    output = output or (RunFolder(folders[0]).report if len(loaded) == 1 else folders[0] / "comparison.html")
+    page = _render(loaded).encode(errors="replace")  # a folder's name need not be valid Unicode
+    make_folder(output.parent)
+    try:
+        with atomic(output) as draft:
+            draft.write_bytes(page)
+    except OSError as error:
+        raise UserError(f"{output}: cannot be written ({error.strerror}). Choose another output.") from None
+    return output
+
+
+def _render(runs: Sequence[Run]) -> str:
+    payload = build_payload(runs)
+    script, style = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS), _asset("style.css")
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"loss": wording.loss, "percent": wording.percent, "signed": wording.signed}
+    texts = [_text(run, data["leftOut"]) for run, data in zip(runs, payload["runs"], strict=True)]
+    return environment.from_string(_asset("page.html")).render(
+        runs=texts,
+        lowest=lowest_losses({text["name"]: text["losses"] for text in texts}),
+        differences=differences(runs),
+        payload=to_script_text(payload),
+        script=script,
+        style=style,
+        policy=(
+            f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; "
+            "img-src data:; base-uri 'none'; form-action 'none'"
+        ),
+        clear_divergence=CLEAR_DIVERGENCE,
+        max_points=MAX_POINTS,
+        version=__version__,
+    )
+
+
+def _text(run: Run, left_out: list[str]) -> dict[str, Any]:
+    losses = summarize_losses(run)
+    return {
+        "name": run.name,
+        "facts": facts(run),
+        "findings": all_findings(run, losses),
+        "losses": losses,
+        "clearest": clearest_experts(run.diagnosis) if run.diagnosis else [],
+        "left_out": left_out,
+    }
+
+
+def _asset(name: str) -> str:
+    return (files("polymoe.report") / "assets" / name).read_text(encoding="utf-8")
+
+
+def _digest(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from layer import SHAPES, matmul_bound, median_ratio, take_turns
 from torch import nn
 
-from polymoe.nn.moe import MoE, Routers
+from polymoe import MoE, Routers
 
 # Much of what DeepSeek-V3 and GShard use, all at once.
 MANY_OPTIONS = {

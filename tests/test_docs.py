@@ -4,7 +4,7 @@ from pathlib import Path
 import torch
 from pydantic import BaseModel
 
-from polymoe.config import Config, LoraConfig, TaskConfig, load_config
+from polymoe.config import Config, LoraConfig, MoeConfig, TaskConfig, load_config
 from polymoe.config.yaml_text import parse_yaml
 from tests.integrations.test_trainer import make_trainer
 from tests.monitor.oracle import Text
@@ -53,6 +53,8 @@ def test_every_config_key_is_documented():
     for name, field in Config.model_fields.items():
         is_section = isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
         keys |= {f"{name}.{key}" for key in field.annotation.model_fields} if is_section else {name}
+    keys -= {"model.moe", "model.upcycle"}
+    assert [key for key in MoeConfig.model_fields if f"`{key}`" not in page("docs/upcycling.md")] == []
     assert set(re.findall(r"^\| `([\w.]+)` \|", page("docs/training.md"), re.MULTILINE)) == keys - {
         "tasks",
         "model.lora",

@@ -8,9 +8,11 @@ if TYPE_CHECKING:
     from polymoe.integrations.trainer import MonitorCallback
     from polymoe.kernels import experts
     from polymoe.models.backend import register
+    from polymoe.models.loading import load
     from polymoe.models.lora import add_lora, merge_lora
     from polymoe.models.peft_format import save_lora
     from polymoe.monitor.watcher import Monitor
+    from polymoe.nn.moe import MoE, Routers
     from polymoe.report import write_report
     from polymoe.run.callbacks import Callback
     from polymoe.run.training import train
@@ -18,11 +20,14 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Callback",
+    "MoE",
     "Monitor",
     "MonitorCallback",
+    "Routers",
     "UserError",
     "add_lora",
     "experts",
+    "load",
     "merge_lora",
     "register",
     "save_lora",
@@ -33,11 +38,14 @@ __all__ = [
 # Loaded on first use, so that the command starts without torch and the kernels without transformers.
 _HOMES = {
     "Callback": "run.callbacks",
+    "MoE": "nn.moe",
     "Monitor": "monitor.watcher",
     "MonitorCallback": "integrations.trainer",
+    "Routers": "nn.moe",
     "UserError": "errors",
     "add_lora": "models.lora",
     "experts": "kernels",
+    "load": "models.loading",
     "merge_lora": "models.lora",
     "register": "models.backend",
     "save_lora": "models.peft_format",

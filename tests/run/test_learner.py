@@ -36,7 +36,8 @@ def learner_for(module, autocast=False, **settings):
 
 
 def backward(module, batches, **settings):
-    return learner_for(module, **settings).backward(batches), gradients(module)
+    learner = learner_for(module, **settings)
+    return learner.backward(batches) | learner.routers.finish(update=True), gradients(module)
 
 
 def plain_backward(model, coefficient, shares=None):
@@ -75,6 +76,7 @@ def test_parity_over_three_sgd_steps_in_any_layout(family, coefficient, microbat
     learner = learner_for(ours, balance_coefficient=coefficient)
     for _ in range(3):
         metrics = learner.backward(batches_of(SAMPLES, microbatch_tokens, pack and learner.model.can_pack))
+        metrics |= learner.routers.finish(update=True)
         expected, shares = plain_backward(plain, coefficient, shares)
         expected |= {"train/target_share/a": 4 / 43, "train/target_share/b": 39 / 43, "train/target_share/absent": 0}
         assert metrics == pytest.approx(expected | {"train/tokens": 63}, abs=1e-5)
@@ -131,12 +133,12 @@ def test_the_balance_loss_evens_out_a_lopsided_router():
     history = [learner.step(n, batches_of([sample(0, 32 - (n + i) % 9, 0) for i in range(4)])) for n in range(1, 81)]
     assert history[0]["train/balance_loss"] > 1.8
     assert history[-1]["train/balance_loss"] < 1.05
-    assert learner.balance.shares_LE.min() > 0.15
+    assert min(map(min, learner.routers.saved_shares())) > 0.15
 
 
 def test_the_default_coefficient_is_the_models_own():
     module = tiny_model("mixtral", router_aux_loss_coef=0.03, output_router_logits=True)
-    assert learner_for(module, balance_coefficient=None).balance_coefficient == 0.03
+    assert learner_for(module, balance_coefficient=None).routers.coefficient == 0.03
     assert (
         "train/balance_loss"
         not in backward(tiny_model("deepseek_v3"), batches_of(SAMPLES), balance_coefficient=None)[0]
@@ -154,7 +156,13 @@ def test_recomputation_is_identical(variant):
             randomize(polymoe.add_lora(module, rank=2), ".b")
         learner = learner_for(module, recompute=recompute)
         module.model.layers[0].mlp.experts.register_forward_pre_hook(lambda *_, on=recompute: calls.append(on))
-        results.append((learner.backward(batches_of(SAMPLES, 32)), gradients(module), learner.balance.shares_LE))
+        results.append(
+            (
+                learner.backward(batches_of(SAMPLES, 32)) | learner.routers.finish(update=True),
+                gradients(module),
+                learner.routers.saved_shares(),
+            )
+        )
     assert calls.count(True) == calls.count(False) + 2
     torch.testing.assert_close(*results, rtol=0, atol=0)
 

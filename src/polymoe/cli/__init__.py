@@ -108,8 +108,13 @@ def export(
     """Write a run's model for stock transformers, with LoRA merged."""
     from polymoe.run.export import export as export_run
 
-    step = export_run(run, folder, adapter=adapter, best=best, bf16=bf16)
+    step, obstacle = export_run(run, folder, adapter=adapter, best=best, bf16=bf16)
     print(f"Exported step {step} of {run} to {folder}")
+    if obstacle is not None:
+        print(
+            f"No transformers class computes this model, because of {obstacle}. Load it with polymoe.load, or as a "
+            "config's model.path."
+        )
 
 
 def _require_run(best: bool, checkpoint: Path | None) -> None:

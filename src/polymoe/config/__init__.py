@@ -1,6 +1,7 @@
 """The typed config schema and its loader."""
 
 from polymoe.config.load import ConfigLike, load_config
+from polymoe.config.moe import MoeConfig
 from polymoe.config.schema import Config, LoraConfig, ModelConfig, MonitorConfig, TrainConfig
 from polymoe.config.task import HubSource, TaskConfig
 from polymoe.config.yaml_text import dump_yaml
@@ -11,6 +12,7 @@ __all__ = [
     "HubSource",
     "LoraConfig",
     "ModelConfig",
+    "MoeConfig",
     "MonitorConfig",
     "TaskConfig",
     "TrainConfig",

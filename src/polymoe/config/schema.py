@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from polymoe.config.moe import MoeConfig
 from polymoe.config.section import ConfigPath, Section, beside_config
 from polymoe.config.task import TaskConfig
 
@@ -48,6 +49,8 @@ class ModelConfig(Section):
     config: dict[str, Any] = Field(default_factory=dict)
     tokenizer: ModelSource | None = None
     lora: LoraConfig | None = None
+    moe: MoeConfig | None = None
+    upcycle: MoeConfig | None = None
 
     @property
     def from_scratch(self) -> bool:
@@ -59,6 +62,8 @@ class ModelConfig(Section):
             raise ValueError("names no model. Give 'path', or a 'config' with a 'model_type' to start from scratch.")
         if self.path is None and self.tokenizer is None:
             raise ValueError("has a 'config' but no 'tokenizer'. Give a tokenizer's hub name or folder.")
+        if self.moe is not None and (self.upcycle is not None or not self.from_scratch):
+            raise ValueError("has 'moe', which would throw away pretrained blocks. Use only 'upcycle' to keep them.")
         return self
 
 
@@ -75,6 +80,7 @@ class TrainConfig(Section):
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: PositiveFloat | None = 1.0
     balance_coefficient: NonNegativeFloat | None = None
+    correction_rate: NonNegativeFloat | None = None
     recompute: bool = False
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     device: str = "auto"

@@ -18,6 +18,8 @@ from transformers import (
 from polymoe.config import ModelConfig
 from polymoe.errors import UserError, suggest
 from polymoe.models.moe_check import require_blocks
+from polymoe.models.own_format import unwrap_config
+from polymoe.models.own_layers import SETTINGS, replace_feed_forwards, settings_from
 
 
 @contextmanager
@@ -57,6 +59,11 @@ def load_architecture(model: ModelConfig) -> Any:
         _require_exists("model.path", model.path)
         with blamed_on(f"model.path: cannot read {model.path}", "Give a hub name, a model's folder or a config.json."):
             values, _ = PreTrainedConfig.get_config_dict(model.path)
+            values = unwrap_config(values, model.path)
+    if (section := model.upcycle or model.moe) is not None:
+        if SETTINGS in values and not model.from_scratch:
+            raise UserError(f"model.upcycle: {model.path} is an MoE already. Remove the section.")
+        values[SETTINGS] = settings_from(section, upcycle=model.upcycle is not None)
     values |= model.config
     place = "model.config" if model.path is None else f"model.path: {model.path}"
     with blamed_on(place, "Correct its quantization_config or text_config."):
@@ -106,4 +113,5 @@ def build_options(architecture: Any) -> dict[str, Any]:
 def require_moe(architecture: Any) -> None:
     with blamed_on("model", "Correct the model's settings."), torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(architecture), **build_options(architecture))
+        replace_feed_forwards(skeleton, fill=False)
     require_blocks(skeleton, "model")

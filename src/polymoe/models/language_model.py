@@ -1,6 +1,7 @@
 """A transformers causal language model, seen as the two functions that training needs."""
 
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,28 +12,37 @@ from polymoe.errors import UserError
 from polymoe.kernels import RowContext
 from polymoe.models.architecture import blamed_on
 from polymoe.models.head import Head
+from polymoe.models.own_layers import layer_settings, own_layers
 from polymoe.nn.block import find_blocks
 from polymoe.nn.context import AttachedContexts, checkpoint_contexts
+from polymoe.nn.moe import Routers
 
 # Layer types in which a token reaches another only through the attention mask.
 _MASKED_LAYERS = {"full_attention", "sliding_attention", "attention", "moe", "mlp"}
 _PROBE_LENGTH = 6
 
 
+def _task_numbers(architecture: Any, tasks: Sequence[str]) -> Tensor:
+    """Under `experts_by_task`, each task's set of experts. Sets are in the order of their sorted names."""
+    sets = sorted((layer_settings(architecture) or {}).get("experts_by_task", ()))
+    return torch.tensor([sets.index(task) for task in tasks if sets] or [0])
+
+
 class LanguageModel:
-    def __init__(self, module: Any, *, autocast: bool = False) -> None:
+    def __init__(self, module: Any, *, autocast: bool = False, tasks: Sequence[str] = ()) -> None:
         self.module, self.device = module, module.device
         self.blocks = find_blocks(module)
         self._experts = [block.experts.module for block in self.blocks]
+        self.routers = Routers(module) if own_layers(module) else None
+        self._routed_as_T = _task_numbers(module.config, tasks).to(self.device)
         self._head = Head(module)
         self._autocast = partial(torch.autocast, self.device.type, torch.bfloat16, enabled=autocast)
         for config in (module.config, module.config.get_text_config()):
             if getattr(config, "output_router_logits", False):
                 config.output_router_logits = False  # transformers' own balance loss would count padding
         module.eval()
-        with blamed_on(
-            f"model: {type(module).__name__} fails on a short text", "Check that its settings fit together."
-        ):
+        failure = f"model: {type(module).__name__} fails on a short text"
+        with blamed_on(failure, "Check that its settings fit together."), self._probing():
             self._check_head()
             self.can_pack = self._isolates_documents()
 
@@ -43,6 +53,17 @@ class LanguageModel:
             output = self.module.base_model(input_ids=input_ids, position_ids=position_ids, use_cache=False)
         return output[0]
 
+    def labelled(self, task_ids: Tensor, position_ids: Tensor) -> AbstractContextManager[None]:
+        """Tells `polymoe.MoE` layers each token's task and document. A task id of -1 is padding."""
+        if self.routers is None:
+            return nullcontext()
+        documents = (position_ids == 0).flatten().cumsum(0).view_as(position_ids)
+        routed_as = self._routed_as_T[task_ids.clamp(0, len(self._routed_as_T) - 1)]
+        return self.routers.record(routed_as, mask=task_ids >= 0, example_ids=documents)
+
+    def _probing(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.routers is None else self.routers.record(torch.zeros(1, dtype=torch.long))
+
     def logits(self, hidden_NH: Tensor) -> Tensor:
         with self._autocast():
             return self._head(hidden_NH)
@@ -51,7 +72,7 @@ class LanguageModel:
     def choices_per_token(self) -> int:
         """Seen on a short text, since families have many names for this setting."""
         widths = [0]
-        with torch.no_grad(), ExitStack() as hooks:
+        with torch.no_grad(), self._probing(), ExitStack() as hooks:
             for experts in self._experts:
                 hooks.enter_context(
                     experts.register_forward_pre_hook(

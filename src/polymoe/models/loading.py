@@ -2,17 +2,20 @@
 
 import copy
 import hashlib
+import os
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.initialization import no_init_weights
 
 from polymoe.config import ModelConfig
 from polymoe.errors import UserError
-from polymoe.models.architecture import blamed_on, build_options
+from polymoe.models.architecture import blamed_on, build_options, load_architecture
 from polymoe.models.backend import IMPLEMENTATION, register
 from polymoe.models.lora import add_lora
+from polymoe.models.own_format import load_own_weights
+from polymoe.models.own_layers import layer_settings, own_layers, replace_feed_forwards
 
 _FINGERPRINT_SAMPLES = 256
 
@@ -24,18 +27,39 @@ def load_model(model: ModelConfig, architecture: Any, *, dtype: torch.dtype, see
     options = {**build_options(architecture), "experts_implementation": IMPLEMENTATION}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        if blank:
+        is_own = not model.from_scratch and model.upcycle is None and layer_settings(architecture) is not None
+        if blank or is_own:
             with no_init_weights():
                 module = AutoModelForCausalLM.from_config(architecture, dtype=dtype, **options)
+                replace_feed_forwards(module, fill=False)
             module.tie_weights()
+            if not blank:
+                with blamed_on(f"model.path: cannot load weights from {model.path}", "Export the run again."):
+                    load_own_weights(module, str(model.path))
         elif model.from_scratch:
             module = AutoModelForCausalLM.from_config(architecture, dtype=torch.float32, **options)
+            replace_feed_forwards(module, fill=True)
             cast_weights(module, dtype)
         else:
             module = _pretrained(str(model.path), architecture, dtype, options)
+            replace_feed_forwards(module, fill=True)
         if model.lora is not None:
             add_lora(module, model.lora.rank, alpha=model.lora.alpha, targets=model.lora.targets)
+            for layer in own_layers(module).values() if model.upcycle or model.moe else ():
+                layer.router.float().requires_grad_()  # it is new, and random
     return module
+
+
+def load(path: str | os.PathLike[str], dtype: torch.dtype = torch.float32) -> Any:
+    """A causal language model on polymoe's kernel, in evaluation mode, from a hub name or a folder. The folder may be
+    an export that no stock class can hold."""
+    settings = ModelConfig.model_validate({"path": os.fspath(path)})
+    if settings.from_scratch:
+        raise UserError(f"{path}: a config has no weights. Give the model's folder.")
+    module = load_model(settings, load_architecture(settings), dtype=dtype, seed=0)
+    if layer_settings(module.config) is not None:
+        module.generation_config = GenerationConfig.from_pretrained(str(settings.path))
+    return module.eval()
 
 
 def cast_weights(module: Any, dtype: torch.dtype) -> None:

@@ -46,11 +46,13 @@ def add_lora(model: Model, rank: int = 8, *, alpha: float | None = None, targets
     hooks = [model.register_load_state_dict_pre_hook(_restore_adapter_names)]
     for block in blocks:
         experts: Any = block.experts.module
-        experts.config._experts_implementation = IMPLEMENTATION
+        is_stock = hasattr(experts, "config")  # else those of `polymoe.MoE`, which have no other backends
+        if is_stock:
+            experts.config._experts_implementation = IMPLEMENTATION
         if "experts" in targets:
             sides = stacked_weights(experts)
             experts.lora = nn.ModuleDict({side.attribute: LoraAdapter(side.matrix, rank, alpha) for side in sides})
-            hooks.append(experts.register_forward_pre_hook(_refuse_other_backends))
+            hooks += [experts.register_forward_pre_hook(_refuse_other_backends)] if is_stock else []
     setattr(model, _HOOKS, hooks)
     return model
 

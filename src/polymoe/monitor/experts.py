@@ -80,11 +80,11 @@ class ExpertHooks:
         self._attached: list[AttachedContexts | None] = []
 
     def attach(self, stack: ExitStack) -> None:
-        for module in self._catalog.kernel_slots:
+        for module in (block.experts.module for block in self._catalog.blocks):
             stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
             backend = getattr(getattr(module, "config", None), "_experts_implementation", IMPLEMENTATION)
-            if self._tracer is not None and backend != IMPLEMENTATION:
+            if self._tracer is not None and backend != IMPLEMENTATION and module in self._catalog.kernel_slots:
                 own = vars(module).get("forward")
                 stack.callback(*((delattr, module, "forward") if own is None else (setattr, module, "forward", own)))
                 module.forward = partial(experts_forward, module)
@@ -94,17 +94,20 @@ class ExpertHooks:
         tracer, name = self._tracer, self._catalog.names[module]
         if tracer is not None and tracer.is_paused:
             return
-        expert_NK = next(tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_floating_point())
+        ids = [tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_floating_point() and tensor.ndim == 2]
+        if not ids:
+            return
+        expert_NK, is_on_kernel = ids[0], module in self._catalog.kernel_slots
         group_N = None if tracer is not None and tracer.is_reordered else self.labels.of_tokens(len(expert_NK))
         if group_N is None:
-            if tracer is not None:
+            if tracer is not None and is_on_kernel:
                 x = tensors_in((args, kwargs))[0]
                 tracer.ledger.refusals.append(refusals.not_the_microbatch(name, x, self.labels.shape))
             return
         group_N = group_N.to(expert_NK.device)
         if not self._autograd.is_bw:  # else this is a recomputation
             self._counts.add(name, self._catalog.num_experts[name], group_N, expert_NK)
-        if tracer is not None:
+        if tracer is not None and is_on_kernel:
             # Padding is computed as it would be without the monitor: only the caller may ask to skip it.
             context = context_of(module) or RowContext()
             group_N = group_N if context.groups is None else group_N.masked_fill(context.groups < 0, -1)

@@ -58,7 +58,7 @@ class Tracer:
             expert
             for block in self._catalog.blocks
             if isinstance(block.experts.module, nn.ModuleList)
-            for expert in block.experts.module.modules()
+            for expert in block.experts.module.children()
         }
 
     def attach(self, stack: ExitStack) -> None:
@@ -66,6 +66,8 @@ class Tracer:
             if module in self._catalog.traced or refusals.mixes_samples(module):
                 stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(self._leave, prepend=True, always_call=True))
+            if getattr(module, "belongs_to_no_task", False):
+                stack.enter_context(module.register_forward_pre_hook(self._excuse))
         for weight in self._watched:
             if not weight.requires_grad:
                 stack.callback(weight.requires_grad_().requires_grad_, False)
@@ -96,6 +98,17 @@ class Tracer:
         if not self.is_paused and gradient is not None:
             self.ledger.has_backward = True
             self.ledger.audit.differentiated(self._catalog.slots[weight], gradient)
+
+    def _excuse(self, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """A loss on a weight alone is audited like padding, which also belongs to no task."""
+        if self.is_paused or not torch.is_grad_enabled() or args[0] not in self._watched:
+            return None
+        slot = self._catalog.slots[args[0]]
+
+        def listen(gradients: Sequence[Any]) -> None:
+            self.ledger.add_whole(slot, self.labels.padding, gradients[0])
+
+        return *self._tap(listen, args[:1]), *args[1:]
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         parent, is_reordered = self._calls[-1] if self._calls else None, self.is_reordered

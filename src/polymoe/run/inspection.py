@@ -39,7 +39,7 @@ def inspect(config: Config, run: Path | None = None, best: bool = False) -> Path
 
     with folder.claimed(), open_display(folder.log, quiet=False) as display, reusing_memory():
         dtype = placement.base_dtype(blueprint.settings)
-        model = placement.place(blueprint.build(dtype) if saved is None else saved.load(dtype))
+        model = placement.place(blueprint.build(dtype) if saved is None else saved.load(dtype), list(config.tasks))
         monitor, mode = build_monitor(
             model,
             list(config.tasks),
@@ -49,7 +49,8 @@ def inspect(config: Config, run: Path | None = None, best: bool = False) -> Path
         )
         # The monitor has noted which weights would train, and gets their gradients without a `.grad` for each.
         model.module.requires_grad_(False)
-        learner = Learner(model, config.train.model_copy(update={"balance_coefficient": 0.0}), monitor.tasks, monitor)
+        settings = config.train.model_copy(update={"balance_coefficient": 0.0, "correction_rate": 0.0})
+        learner = Learner(model, settings, monitor.tasks, monitor)
         weights = "weights" if blueprint.settings.lora is None else "LoRA adapters"
         display.print(
             f"Inspecting the {weights} of {type(model.module).__name__} on {placement}: "
@@ -62,7 +63,7 @@ def inspect(config: Config, run: Path | None = None, best: bool = False) -> Path
         torch.manual_seed(config.train.seed)
         for step, samples in enumerate(display.track(steps), start=1):
             sizes = {"seq_len": config.train.seq_len, "microbatch_tokens": config.train.microbatch_tokens}
-            losses = learner.backward(microbatches(samples, **sizes, pack=model.can_pack))
+            losses = learner.backward(microbatches(samples, **sizes, pack=model.can_pack), auxiliary=False)
             metrics = {key.replace("train/", "inspect/", 1): value for key, value in losses.items()}
             folder.metrics.append(step, metrics | monitor.finish().metrics())
             with atomic(folder.path / MONITOR_FILE) as draft:

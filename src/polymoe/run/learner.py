@@ -10,12 +10,11 @@ import torch
 from polymoe.config import TrainConfig
 from polymoe.data import Batch
 from polymoe.models.language_model import LanguageModel
-from polymoe.models.routers import own_balance_coefficient, watch_routers
 from polymoe.monitor.watcher import Monitor
-from polymoe.nn.balance_loss import BalanceLoss
-from polymoe.run.loss import TaskLosses, hidden_states, score_targets, unrecorded
+from polymoe.run.loss import TaskLosses, score_targets, unrecorded
 from polymoe.run.monitoring import number_examples
 from polymoe.run.optimizer import build_optimizer, learning_rate
+from polymoe.run.routers import OwnRouters, StockRouters
 
 
 class Learner:
@@ -23,10 +22,7 @@ class Learner:
         self, model: LanguageModel, settings: TrainConfig, task_names: Sequence[str], monitor: Monitor | None = None
     ) -> None:
         self.model, self.settings, self.task_names, self.monitor = model, settings, task_names, monitor
-        self.balance = BalanceLoss()
-        coefficient = settings.balance_coefficient
-        self.balance_coefficient = own_balance_coefficient(model.module.config) if coefficient is None else coefficient
-        self._balanced_blocks = model.blocks if self.balance_coefficient else []
+        self.routers = (StockRouters if model.routers is None else OwnRouters)(model, settings)
         if settings.recompute:
             model.enable_recomputation()
 
@@ -48,44 +44,27 @@ class Learner:
             self.optimizer.step()
         else:
             metrics["train/skipped"] = 1
-            self.balance.shares_LE = None  # they may come from scores that were not finite
         self.optimizer.zero_grad()
-        return metrics
+        return metrics | self.routers.finish(update="train/skipped" not in metrics)
 
-    def backward(self, batches: Sequence[Batch]) -> dict[str, float]:
+    def backward(self, batches: Sequence[Batch], auxiliary: bool = True) -> dict[str, float]:
         """Every microbatch is normalised by the whole step's counts, so the division into them changes nothing."""
         num_tokens, num_targets = sum(b.num_tokens for b in batches), sum(b.num_targets for b in batches)
         batches = [batch.to(self.model.device) for batch in number_examples(batches)]
-        if self._balanced_blocks and self.balance.shares_LE is None:
-            self._measure_shares(batches)
+        self.routers.start(batches)
         self.model.module.train()
         losses = TaskLosses(len(self.task_names), self.model.device)
         record = unrecorded if self.monitor is None else self.monitor.record
         for batch in batches:
             with record(batch.task_ids, batch.example_ids):
-                hidden_NH, balance_sum = self._forward(batch)
+                hidden_NH, router_loss = self.routers.forward(batch, num_tokens)
                 grad_NH = score_targets(self.model, hidden_NH, batch, losses, 1 / max(num_targets, 1), record)
                 # The first term's value is of no interest: it only hands the head's gradient to the body.
-                ((hidden_NH * grad_NH).sum() + balance_sum * (self.balance_coefficient / num_tokens)).backward()
+                ((hidden_NH * grad_NH).sum() + (router_loss if auxiliary else 0)).backward()
 
         metrics = {"train/loss": losses.loss_T.sum().item() / max(num_targets, 1), "train/tokens": num_tokens}
         for name, (loss, targets) in zip(self.task_names, losses.read(), strict=True):
             metrics[f"train/target_share/{name}"] = targets / max(num_targets, 1)
             if targets:
                 metrics[f"train/loss/{name}"] = loss / targets
-        if self._balanced_blocks:
-            metrics["train/balance_loss"] = self.balance.finish_step().item()
         return metrics
-
-    def _forward(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor | float]:
-        with watch_routers(self._balanced_blocks) as layers:
-            hidden_NH = hidden_states(self.model, batch)
-        return hidden_NH, self.balance.add(layers, batch.task_ids.flatten() >= 0) if layers else 0.0
-
-    @torch.no_grad()
-    def _measure_shares(self, batches: Sequence[Batch]) -> None:
-        """The first step has none before it to take the experts' shares from, so it runs forward once more."""
-        self.model.module.eval()
-        for batch in batches:
-            self._forward(batch)
-        self.balance.finish_step()

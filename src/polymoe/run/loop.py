@@ -80,8 +80,7 @@ class Loop:
         load_tensors(self._tensors(), checkpoint)
         saved = checkpoint.state
         self.mixture.load_state_dict(saved["mixture"])
-        if saved["expert_shares"] is not None:
-            self.learner.balance.shares_LE = torch.tensor(saved["expert_shares"], device=self.learner.model.device)
+        self.learner.routers.restore_shares(saved["expert_shares"])
         self.state.step, self._before, self._scores = checkpoint.step, saved["scores_before"], saved["scores"]
         self._restore_monitor(checkpoint)
 
@@ -144,12 +143,12 @@ class Loop:
         return tensors
 
     def _save(self, eval_loss: float | None, callbacks: Sequence[Callback]) -> None:
-        shares_LE = self.learner.balance.shares_LE
         state = {
             "mixture": self.mixture.state_dict(),
             "data": data_fingerprints(self.tasks),
             "frozen_weights": frozen_fingerprint(self.state.model),
-            "expert_shares": None if shares_LE is None else shares_LE.tolist(),
+            "expert_shares": self.learner.routers.saved_shares(),
+            "moves_correction_bias": bool(self.config.train.correction_rate),
             "scores_before": self._before,
             "scores": self._scores,
         }

@@ -45,7 +45,8 @@ class TaskLosses:
 def hidden_states(model: LanguageModel, batch: Batch) -> Tensor:
     """[tokens, hidden]. The experts skip padding."""
     context = RowContext(groups=batch.task_ids.flatten().clamp(max=0))
-    return model.hidden(batch.input_ids, batch.position_ids, context).flatten(0, 1)
+    with model.labelled(batch.task_ids, batch.position_ids):
+        return model.hidden(batch.input_ids, batch.position_ids, context).flatten(0, 1)
 
 
 def score_targets(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from polymoe.config import load_config
 from polymoe.errors import UserError
+from polymoe.models.correction import store_biases_as_buffers
 from polymoe.models.loading import frozen_fingerprint
 from polymoe.models.lora import has_lora
 from polymoe.run.optimizer import trainable
@@ -72,8 +73,14 @@ class SavedModel:
             own_files["path"] = _find_base(str(config.model.path), config.output, folder)
         return cls(folder, checkpoint, Blueprint.read(config.model.model_copy(update=own_files), config.train.seed))
 
+    @property
+    def moves_correction_bias(self) -> bool:
+        return self.checkpoint.state.get("moves_correction_bias", False)
+
     def load(self, dtype: torch.dtype) -> Any:
         module = self.blueprint.build(dtype, blank=self.blueprint.settings.lora is None)
+        if self.moves_correction_bias:
+            store_biases_as_buffers(module)
         require_same_base(module, self.checkpoint)
         load_tensors(model_tensors(module), self.checkpoint)
         return module

@@ -1,5 +1,6 @@
 """From a config to a model on its device, and to the data for it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,10 +8,11 @@ import torch
 
 from polymoe.config import Config, ModelConfig, TrainConfig
 from polymoe.data import Task, prepare_tasks
-from polymoe.errors import UserError
+from polymoe.errors import UserError, suggest
 from polymoe.models.architecture import load_architecture, load_tokenizer
 from polymoe.models.language_model import LanguageModel
 from polymoe.models.loading import load_model
+from polymoe.models.own_layers import layer_settings
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,8 @@ class Placement:
         """Weights that train stay in fp32 under autocast, since small updates vanish in bf16."""
         return torch.bfloat16 if self.bf16 and model.lora is not None else torch.float32
 
-    def place(self, module: Any) -> LanguageModel:
-        return LanguageModel(module.to(self.device), autocast=self.bf16)
+    def place(self, module: Any, tasks: Sequence[str] = ()) -> LanguageModel:
+        return LanguageModel(module.to(self.device), autocast=self.bf16, tasks=tasks)
 
     def __str__(self) -> str:
         return f"{self.device}, {'bf16' if self.bf16 else 'fp32'}"
@@ -61,6 +63,9 @@ class Blueprint:
             return self.build(torch.float32, blank=True)
 
     def tasks(self, config: Config, eval_only: bool = False) -> list[Task]:
+        sets = (layer_settings(self.architecture) or {}).get("experts_by_task")
+        if sets and (name := next((name for name in config.tasks if name not in sets), None)):
+            raise UserError(f"tasks.{name}: the model's experts_by_task has no experts for it. {suggest(name, sets)}")
         tasks = prepare_tasks(
             config.tasks,
             self.tokenizer,

@@ -10,6 +10,7 @@ import torch
 from polymoe.config import Config, ConfigLike, dump_yaml, load_config
 from polymoe.data import Task, summarize
 from polymoe.models.architecture import require_moe
+from polymoe.models.correction import store_biases_as_buffers
 from polymoe.report import write_report
 from polymoe.run.allocator import reusing_memory
 from polymoe.run.callbacks import Callback
@@ -19,6 +20,7 @@ from polymoe.run.loop import Loop
 from polymoe.run.monitoring import build_monitor, check_watch
 from polymoe.run.optimizer import trainable
 from polymoe.run.resume import require_same_config, require_same_data
+from polymoe.run.routers import check_correction
 from polymoe.run.saved_model import save_definition
 from polymoe.run.setup import Blueprint, Placement
 from polymoe.run.signals import deferred_signals
@@ -38,6 +40,7 @@ def train(config: ConfigLike, *, callbacks: Sequence[Callback] = (), quiet: bool
     blueprint = Blueprint.read(config.model, config.train.seed)
     require_moe(blueprint.architecture)
     check_watch(config.monitor, blueprint)
+    check_correction(config.train, blueprint)
     if config.wandb.project is not None:
         require_wandb()
     with nullcontext() if quiet else plain_console(sys.stderr).status("Reading and tokenising the tasks"):
@@ -76,8 +79,10 @@ def _prepare(
         checkpoint.verify()
     display.print(summarize(tasks, blueprint.tokenizer))
 
-    model = placement.place(blueprint.build(placement.base_dtype(config.model)))
-    names, settings = list(config.tasks), config.train
+    names, settings, module = list(config.tasks), config.train, blueprint.build(placement.base_dtype(config.model))
+    if settings.correction_rate:
+        store_biases_as_buffers(module)
+    model = placement.place(module, names)
     monitor, mode = build_monitor(model, names, config.monitor, tokens=settings.tokens_per_step, seed=settings.seed)
     loop = Loop(config, Learner(model, settings, names, monitor), tasks, folder, display.print)
     total, learning = (sum(map(torch.numel, w)) for w in (model.module.parameters(), trainable(model.module).values()))

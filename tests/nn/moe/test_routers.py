@@ -118,9 +118,7 @@ def test_a_loop_that_would_silently_not_balance_is_refused():
         Routers(Stack()).loss()
 
 
-def test_the_manual_runs_and_covers_every_option_and_statistic(monkeypatch):
-    monkeypatch.setattr("polymoe.MoE", MoE, raising=False)
-    monkeypatch.setattr("polymoe.Routers", Routers, raising=False)
+def test_the_manual_runs_and_covers_every_option_and_statistic():
     text, names = MANUAL.read_text(encoding="utf-8"), {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, flags=re.DOTALL)), names)
     (logged, *_) = names["statistics"].values()

@@ -45,7 +45,7 @@ class Experts(nn.Module):
                 nn.init.uniform_(weight, -bound, bound)
 
     def forward(self, x_NH: Tensor, expert_NK: Tensor, weight_NK: Tensor) -> Tensor:
-        up, down = stacked_weights(self)
+        (up, down), adapters = stacked_weights(self), getattr(self, "lora", None)
         return kernels.experts(
             x_NH,
             up.matrix,
@@ -56,6 +56,8 @@ class Experts(nn.Module):
             activation=self.activation,
             gate_up_bias=up.bias,
             down_bias=down.bias,
+            gate_up_lora=None if adapters is None else adapters[up.attribute].factors,
+            down_lora=None if adapters is None else adapters[down.attribute].factors,
             context=context_of(self),
         )
 

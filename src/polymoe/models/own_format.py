@@ -1,0 +1,33 @@
+"""A model with `polymoe.MoE` layers that no stock class can hold, as a folder.
+
+Its `model_type` is "polymoe". With the dense model's own type, transformers would load it with random feed-forward
+blocks and only warn.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_model, save_model
+from transformers.utils import cached_file
+
+from polymoe.store.files import require_known_format, write_versioned
+
+MODEL_TYPE = "polymoe"
+_WEIGHTS = "model.safetensors"
+
+
+def save_own_model(model: Any, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    write_versioned(folder / "config.json", {"model_type": MODEL_TYPE, "base": model.config.to_dict()})
+    save_model(model, str(folder / _WEIGHTS))
+
+
+def unwrap_config(values: dict[str, Any], source: str) -> dict[str, Any]:
+    if values.get("model_type") != MODEL_TYPE:
+        return values
+    require_known_format(values["format"], source)
+    return values["base"]
+
+
+def load_own_weights(model: Any, source: str) -> None:
+    load_model(model, str(cached_file(source, _WEIGHTS)))

@@ -1,0 +1,98 @@
+"""What a training step owes to the routers: auxiliary losses, correction biases and their metrics."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from polymoe.config import TrainConfig
+from polymoe.data import Batch
+from polymoe.errors import UserError
+from polymoe.models.correction import CorrectionBiases, bias_owners
+from polymoe.models.language_model import LanguageModel
+from polymoe.models.own_layers import own_layers
+from polymoe.models.routers import own_balance_coefficient, watch_routers
+from polymoe.nn.balance_loss import BalanceLoss
+from polymoe.run.loss import hidden_states
+from polymoe.run.setup import Blueprint
+
+
+def check_correction(settings: TrainConfig, blueprint: Blueprint) -> None:
+    if settings.correction_rate:
+        model = blueprint.skeleton()
+        if not bias_owners(model) and not any(layer.options.correction_bias for layer in own_layers(model).values()):
+            raise UserError(f"train.correction_rate: {type(model).__name__} has no correction bias. Remove the key.")
+
+
+class StockRouters:
+    """Those of a transformers family."""
+
+    def __init__(self, model: LanguageModel, settings: TrainConfig) -> None:
+        coefficient = settings.balance_coefficient
+        self.coefficient = own_balance_coefficient(model.module.config) if coefficient is None else coefficient
+        self._model, self._balanced = model, model.blocks if self.coefficient else []
+        self._biases = CorrectionBiases(model.blocks if settings.correction_rate else [], settings.correction_rate or 0)
+        self._balance = BalanceLoss()
+
+    @torch.no_grad()
+    def start(self, batches: Sequence[Batch]) -> None:
+        """The first step has none before it to take the experts' shares from, so it runs forward once more."""
+        if self._balanced and self._balance.shares_LE is None:
+            self._model.module.eval()
+            for batch in batches:
+                self.forward(batch, 1)
+            self._balance.finish_step()
+            self._biases.finish(update=False)
+
+    def forward(self, batch: Batch, num_tokens: int) -> tuple[Tensor, Tensor | float]:
+        """The hidden states, and the microbatch's part of the auxiliary loss of a step with this many tokens."""
+        is_real_N = batch.task_ids.flatten() >= 0
+        with watch_routers(self._balanced) as layers, self._biases.counting(is_real_N):
+            hidden_NH = hidden_states(self._model, batch)
+        return hidden_NH, self._balance.add(layers, is_real_N) * (self.coefficient / num_tokens) if layers else 0.0
+
+    def finish(self, update: bool) -> dict[str, float]:
+        metrics = {"train/balance_loss": self._balance.finish_step().item()} if self._balanced else {}
+        self._biases.finish(update)
+        if not update:
+            self._balance.shares_LE = None  # they may come from scores that were not finite
+        return metrics
+
+    def saved_shares(self) -> list[list[float]] | None:
+        return None if self._balance.shares_LE is None else self._balance.shares_LE.tolist()
+
+    def restore_shares(self, shares: list[list[float]] | None) -> None:
+        self._balance.shares_LE = None if shares is None else torch.tensor(shares, device=self._model.device)
+
+
+class OwnRouters:
+    """Those of `polymoe.MoE`, which keep their state in the model's buffers."""
+
+    def __init__(self, model: LanguageModel, settings: TrainConfig) -> None:
+        assert model.routers is not None
+        self._model, self._routers = model, model.routers
+        given = settings.model_dump(include={"balance_coefficient", "correction_rate"}, exclude_none=True)
+        for layer in own_layers(model.module).values():
+            layer.options = replace(layer.options, **given)
+
+    def start(self, batches: Sequence[Batch]) -> None:
+        pass
+
+    def forward(self, batch: Batch, num_tokens: int) -> tuple[Tensor, Tensor | float]:
+        return hidden_states(self._model, batch), self._routers.loss(num_tokens)
+
+    def finish(self, update: bool) -> dict[str, float]:
+        """Means over layers. The monitor already logs what is per task, and the imbalance."""
+        layers = list(self._routers.finish(update).values())
+        keys = [key for key in layers[0] if "/" not in key and key not in ("tokens", "imbalance")]
+        return {
+            f"{'train' if key.endswith('_loss') else 'router'}/{key}": fmean(row[key] for row in layers) for key in keys
+        }
+
+    def saved_shares(self) -> None:
+        return None
+
+    def restore_shares(self, shares: None) -> None:
+        pass

@@ -69,8 +69,8 @@ def test_flattened_rows_give_the_same_evidence_as_padded_ones(tmp_path):
 
 
 def test_evidence_survives_a_resume(tmp_path):
-    def train(**options):
-        trainer = make_trainer(tmp_path)
+    def train(folder=tmp_path, **options):
+        trainer = make_trainer(folder)
         polymoe.add_lora(trainer.model, rank=2)
         callback = monitored(trainer)
         trainer.train(**options)
@@ -78,6 +78,7 @@ def test_evidence_survives_a_resume(tmp_path):
 
     whole = train()
     torch.testing.assert_close(train(resume_from_checkpoint=str(tmp_path / "checkpoint-2")), whole)
+    torch.testing.assert_close(train(tmp_path / "other", resume_from_checkpoint=str(tmp_path / "checkpoint-2")), whole)
     assert len((tmp_path / "polymoe/metrics.jsonl").read_text().splitlines()) == 4
 
 
@@ -96,7 +97,7 @@ def test_mistakes_are_named(tmp_path):
     with pytest.raises(polymoe.UserError, match=r"no column 'tasks'\. Did you mean 'task'"):
         monitored(new(), column="tasks")
     monitored(trainer := new(), tasks=["math"])
-    with pytest.raises(polymoe.UserError, match=r"'task' is none of \['math'\]"):
+    with pytest.raises(polymoe.UserError, match=r"no 'task' that is one of \['math'\]"):
         trainer.train()
     polymoe.MonitorCallback(trainer := new())
     with pytest.raises(polymoe.UserError, match="add_callback"):

@@ -122,10 +122,49 @@ def test_the_ceiling_is_the_cosine_between_two_steps_of_one_task():
     assert len(comparison.periods) == 8
 
 
-def test_one_huge_step_does_not_silence_the_rest():
-    history, means = one_module(-0.3, seed=0, **BUDGET), 30 * np.repeat(unit_vectors(0, 64), 2, axis=0) * 4
-    history.evidence.add(33, (means @ means.T)[None], np.full((2, 2), 4))
-    assert diagnose(history)["m"].verdict[0, 1] == "conflict"
+def from_examples(draw, seed, weigh=lambda counts: 1.0, examples=16):
+    """32 steps of two tasks. `draw(random, step)` gives each task's examples' gradients, [2, examples, size]."""
+    random, history = np.random.default_rng(seed), History(["a", "b"], [Group("m", "module")])
+    for step in range(32):
+        first = random.binomial(examples, 0.25)
+        examples_T2 = np.array([[count // 2, count - count // 2] for count in (first, examples - first)])
+        with np.errstate(divide="ignore"):
+            weight_T = np.broadcast_to(weigh(examples_T2.sum(axis=1)), 2)
+        halves = np.array(
+            [
+                (weight_T[task] * gradients[half::2][: examples_T2[task, half]]).sum(axis=0)
+                for task, gradients in enumerate(draw(random, step))
+                for half in range(2)
+            ]
+        )
+        history.evidence.add(step, (halves @ halves.T)[None], examples_T2, weight_T)
+    comparison = diagnose(history)["m"]
+    return comparison.low[0, 1], comparison.cosine[0, 1], comparison.high[0, 1]
+
+
+def noisy(random, cosine):
+    return unit_vectors(cosine, 64)[:, None] + random.normal(size=(2, 16, 64)) / 4
+
+
+def test_huge_first_steps_do_not_silence_the_rest():
+    results = [from_examples(lambda r, step: noisy(r, -0.3) * (1 + 30 * 0.5**step), seed) for seed in range(20)]
+    assert np.mean([high < 0 for _, _, high in results]) >= 0.8
+
+
+def test_rare_large_examples_are_not_trimmed_into_a_conflict():
+    def draw(random, _):
+        gradients = noisy(random, 0)
+        gradients[1, :, 0] += 30 * ((random.uniform(size=16) < 0.02) - 0.02)
+        return gradients
+
+    low, cosine, high = np.array([from_examples(draw, seed) for seed in range(100)]).T
+    assert np.mean((low <= 0) & (high >= 0)) >= 0.88
+    assert abs(cosine.mean()) < 0.06
+
+
+def test_a_mean_loss_for_each_task_biases_nothing_if_its_weights_are_given():
+    results = [from_examples(lambda r, _: noisy(r, -0.3), seed, lambda counts: 1 / counts) for seed in range(60)]
+    assert np.mean([low <= -0.3 <= high for low, _, high in results]) >= 0.9
 
 
 def test_merging_blocks_loses_nothing():

@@ -80,6 +80,51 @@ def test_adapters_of_peft():
     assert_grams(model, text.measure(model, watch=["", "*.lora_?.default"]), text.gradients(model))
 
 
+def test_nested_adapters_of_peft_on_the_experts():
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    settings = peft.LoraConfig(r=2, target_modules=[], target_parameters=targets, init_lora_weights=False)
+    model, text = peft.get_peft_model(tiny_model("olmoe", "eager"), settings), Text()
+    result, expected = text.measure(model), text.gradients(model)
+    name = "base_model.model.model.layers.0.mlp"
+    torch.testing.assert_close(result.gram[name], gram_of(model.get_submodule(name), expected).float())
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padded_rows_with_the_models_own_loss(side):
+    model, text = tiny_model("granitemoe"), Text()
+    is_real = torch.arange(9) < torch.tensor([9, 4, 6, 3, 9, 5, 7])[:, None]
+    is_real = is_real.flip(1) if side == "left" else is_real
+    task_ids = torch.where(is_real, text.task_ids[:, None], -1)
+
+    def loss(is_target):
+        labels = text.tokens.masked_fill(~is_target, -100)
+        return model(text.tokens, attention_mask=is_real.long(), labels=labels, num_items_in_batch=50).loss
+
+    result = measure(model, lambda: loss(is_real), task_ids, watch=[""])
+    assert_grams(model, result, task_gradients(model, lambda: [loss(task_ids == task) for task in range(3)]))
+    assert result.routing["model.layers.0.block_sparse_moe.experts"].counts.sum() == 2 * is_real.sum()
+
+
+def test_a_reference_pass_and_an_empty_microbatch_count_nothing():
+    model, text = tiny_model("mixtral"), Text()
+    monitor = polymoe.Monitor(model, TASKS, exact=True)
+    with monitor.record(text.task_ids), torch.no_grad():
+        text.token_losses(model)
+        with torch.enable_grad():
+            text.token_losses(model).sum().backward()
+    with monitor.record([]):
+        model.model.layers[0].mlp(torch.zeros(0, 9, 16)).sum().backward()
+    assert_same_results(monitor.finish(), text.measure(model))
+
+
+@pytest.mark.parametrize("every", [0, 1])
+@pytest.mark.parametrize("num_ids", [2, 3, 8])
+def test_ids_that_do_not_match_the_batch_are_refused_on_any_step(num_ids, every):
+    model, text = tiny_model("mixtral"), Text(task_ids=[0] * 4, width=6)
+    with pytest.raises(polymoe.UserError, match=r"layers.0.mlp gets an input of shape \[4, 6, 16\]"):
+        measure(model, lambda: text.token_losses(model).sum(), [0] * num_ids, every=every)
+
+
 def test_a_dense_model_with_a_table_of_positions():
     config = AutoConfig.for_model(
         "gpt2", n_embd=8, n_layer=1, n_head=2, vocab_size=VOCAB, bos_token_id=0, eos_token_id=0
@@ -150,10 +195,23 @@ def test_packed_rows_equal_their_documents_alone():
     assert_grams(model, packed.measure(model), task_gradients(model, losses))
 
 
-@pytest.mark.parametrize("change", [{"use_cache": True}, {"position_ids": None}, {"attention_mask": torch.ones(2, 8)}])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"use_cache": True},
+        {"position_ids": None},
+        {"attention_mask": torch.ones(2, 8)},
+        {"position_ids": torch.arange(8)[None]},
+    ],
+)
 def test_packed_rows_that_see_each_other_are_refused(change):
     with pytest.raises(polymoe.UserError, match="model lets them attend to each other"):
         Packed().measure(tiny_model("qwen3_moe"), **change)
+
+
+def test_packing_is_refused_for_a_recurrent_family():
+    with pytest.raises(polymoe.UserError, match="reach each other whatever the positions are"):
+        Packed().measure(tiny_model("nemotron_h"))
 
 
 def assert_same_results(first, second):

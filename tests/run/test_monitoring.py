@@ -168,6 +168,7 @@ def test_inspect_diagnoses_a_model_or_a_checkpoint_and_changes_neither(project, 
     assert [folder.name for folder in folders] == ["start", "step-00000008"]
     assert command("report", *folders, "--output", project.folder / "both.html")[0] == 0
     assert (project.folder / "both.html").exists()
+    assert "is no report" in command("report", folders[0], "--output", folders[0] / "metrics.jsonl")[2]
 
 
 @pytest.mark.parametrize("budget", [250, 10_000])

@@ -46,22 +46,28 @@ class MonitorCallback(TrainerCallback):
         self._folder = RunFolder(Path(trainer.args.output_dir) / "polymoe")
         self._seen: Counter[int] = Counter()
         self._line: dict[str, float] = {}
-        self._is_training = False
+        self._is_training, self._weight, self._resumed_from = False, 1.0, None
 
         trainer._set_signature_columns_if_needed()  # or the column is dropped as unused
         trainer._signature_columns.append(column)
         trainer.data_collator = TaskCollator(trainer.data_collator, column, self.monitor.tasks)
+        trainer.train = partial(self._train, trainer.train)
         trainer.training_step = partial(self._training_step, trainer.training_step)
         trainer.prediction_step = partial(self._prediction_step, trainer.prediction_step)
 
-    def _training_step(self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _training_step(self, step: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         task_X = inputs.pop(KEY)
+        self._weight = 1.0 if num_items_in_batch is None else 1 / max(float(num_items_in_batch), 1)
         if not self._is_training:
             raise UserError("MonitorCallback: it was made but not added. Call trainer.add_callback(callback).")
         if (task_X < 0).any():
-            raise UserError(f"MonitorCallback: an example's {self._column!r} is none of {self.monitor.tasks}.")
+            raise UserError(f"MonitorCallback: an example has no {self._column!r} that is one of {self.monitor.tasks}.")
         with self.monitor.record(*token_ids(task_X, inputs, self._seen)):
-            return step(model, inputs, *args, **kwargs)
+            return step(model, inputs, num_items_in_batch)
+
+    def _train(self, train: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._resumed_from = resume_from_checkpoint
+        return train(resume_from_checkpoint, *args, **kwargs)
 
     @staticmethod
     def _prediction_step(step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -71,7 +77,8 @@ class MonitorCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.monitor, self._line, self._is_training = self._new_monitor(), {}, True
         self.monitor.history.step = step = state.global_step
-        if step and (saved := _checkpoint(args, step) / MONITOR_FILE).exists():
+        source = self._resumed_from if isinstance(self._resumed_from, str | Path) else _checkpoint(args, step)
+        if step and (saved := Path(source) / MONITOR_FILE).exists():
             self.monitor.adopt(History.load(saved))
         elif step:
             warnings.warn(f"{saved} is missing, so the monitor's evidence starts again.", stacklevel=1)
@@ -85,7 +92,9 @@ class MonitorCallback(TrainerCallback):
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         scaler = self._trainer.accelerator.scaler
         scale = 1.0 if scaler is None else scaler.get_scale()
-        self._line = finish_or_give_up(self.monitor, partial(warnings.warn, stacklevel=1), scale)
+        self._line = finish_or_give_up(
+            self.monitor, partial(warnings.warn, stacklevel=1), loss_scale=scale, example_weights=self._weight
+        )
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float] | None = None, **_: Any) -> None:
         for key, value in (logs or {}).items():

@@ -15,11 +15,8 @@ from polymoe.models.head import Head
 from polymoe.models.own_layers import layer_settings, own_layers
 from polymoe.nn.block import find_blocks
 from polymoe.nn.context import AttachedContexts, checkpoint_contexts
+from polymoe.nn.isolation import isolates_documents, probe_document
 from polymoe.nn.moe import Routers
-
-# Layer types in which a token reaches another only through the attention mask.
-_MASKED_LAYERS = {"full_attention", "sliding_attention", "attention", "moe", "mlp"}
-_PROBE_LENGTH = 6
 
 
 def _task_numbers(architecture: Any, tasks: Sequence[str]) -> Tensor:
@@ -44,7 +41,8 @@ class LanguageModel:
         failure = f"model: {type(module).__name__} fails on a short text"
         with blamed_on(failure, "Check that its settings fit together."), self._probing():
             self._check_head()
-            self.can_pack = self._isolates_documents()
+            with self._autocast():
+                self.can_pack = isolates_documents(module.base_model)
 
     def hidden(self, input_ids: Tensor, position_ids: Tensor, context: RowContext | None = None) -> Tensor:
         """[rows, width] to [rows, width, hidden]. A document starts wherever the positions restart."""
@@ -79,7 +77,7 @@ class LanguageModel:
                         lambda _, args, kwargs: widths.append([*args, *kwargs.values()][1].shape[-1]), with_kwargs=True
                     )
                 )
-            self.hidden(*self._probe_document(0))
+            self.hidden(*probe_document(self.module, 0))
         return max(widths)
 
     def enable_recomputation(self) -> None:
@@ -88,35 +86,11 @@ class LanguageModel:
         enable = getattr(self.module, "activation_checkpointing_enable", self.module.gradient_checkpointing_enable)
         enable({"use_reentrant": False, "context_fn": partial(checkpoint_contexts, self._experts)})
 
-    def _probe_document(self, seed: int) -> tuple[Tensor, Tensor]:
-        size = self.module.config.get_text_config().vocab_size
-        tokens = torch.randint(size, (1, _PROBE_LENGTH), generator=torch.Generator().manual_seed(seed))
-        return tokens.to(self.device), torch.arange(_PROBE_LENGTH, device=self.device)[None]
-
     @torch.no_grad()
     def _check_head(self) -> None:
-        tokens, positions = self._probe_document(0)
+        tokens, positions = probe_document(self.module, 0)
         with self._autocast():
             whole = self.module(input_ids=tokens, position_ids=positions, use_cache=False, return_dict=True).logits[0]
         if not torch.allclose(self.logits(self.hidden(tokens, positions)[0]), whole, 1e-2, 1e-3, equal_nan=True):
             name = type(self.module).__name__
             raise UserError(f"model: the logits of {name} do not follow from its last hidden state. Choose another.")
-
-    def _isolates_documents(self) -> bool:
-        """Recurrent and convolutional layers carry state across documents, and some families never look at the
-        positions when they build their mask. So besides the structure, this tests that no gradient flows back from
-        a second document to the first."""
-        layer_types = getattr(self.module.config.get_text_config(), "layer_types", None) or ()
-        if set(layer_types) - _MASKED_LAYERS or any(isinstance(m, torch.nn.Conv1d) for m in self.module.modules()):
-            return False
-        embedded: list[Tensor] = []
-
-        def track(_module: object, _inputs: object, output: Tensor) -> Tensor:
-            embedded.append(output.detach().requires_grad_())
-            return embedded[-1].clone()
-
-        tokens, positions = (torch.cat(pair, dim=1) for pair in zip(*map(self._probe_document, (0, 1)), strict=True))
-        with torch.enable_grad(), self.module.get_input_embeddings().register_forward_hook(track):
-            second = self.hidden(tokens, positions)[:, _PROBE_LENGTH:]
-            (gradient,) = torch.autograd.grad(second[..., 0].sum(), embedded[0])
-        return not gradient[:, :_PROBE_LENGTH].any()

@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from polymoe.errors import UserError, suggest
 from polymoe.monitor.history import Group, Kind
+from polymoe.monitor.refusals import is_language_model, leaks_when_packed
 from polymoe.nn.block import Block, Part, block_around, is_experts, stacked_weights
 
 
@@ -94,6 +96,11 @@ class Catalog:
             if not self.slots.keys().isdisjoint(module.parameters())
             or not self.inputs.keys().isdisjoint(module.modules())
         }
+
+    @cached_property
+    def leaky_bodies(self) -> set[nn.Module]:
+        """Language models in which packed documents reach each other. Finding out runs them."""
+        return {module for module in self.names if is_language_model(module) and leaks_when_packed(module)}
 
     def _make_slots(self, model: nn.Module, members: list[_Members]) -> dict[Tensor, Slot]:
         places: dict[Tensor, list[tuple[int, int]]] = {}

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from polymoe.errors import UserError, suggest
 from polymoe.monitor.evidence import Array, Evidence
 from polymoe.monitor.history import History, spans
 from polymoe.monitor.intervals import FALSE_DISCOVERY_RATE, MIN_BLOCKS, VERDICTS, Cosines, decide, estimate_cosines
@@ -69,7 +70,11 @@ class Diagnosis:
 
     def __getitem__(self, name: str) -> Comparison:
         """For the weights of the module with this name."""
-        return {c.name: c for c in self.comparisons if c.kind not in ("input", "routed", "all")}[name]
+        by_name = {c.name: c for c in self.comparisons if c.kind not in ("input", "routed", "all")}
+        if name not in by_name:
+            hint = suggest(name, by_name) if by_name else "No step has been measured yet."
+            raise UserError(f"The diagnosis has no group {name!r}. {hint}")
+        return by_name[name]
 
 
 class _Subject(NamedTuple):

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
 
 # When all are full, neighbours merge. Long blocks also absorb the correlation between nearby steps.
 MAX_BLOCKS = 32
 # In squared norm, relative to a task's median block.
-_MAX_LEVERAGE = 4
+_MAX_LEVERAGE = 2
 
 
 class Evidence:
@@ -34,8 +34,13 @@ class Evidence:
     def num_blocks(self) -> int:
         return -(-self.num_steps // self.block_size)
 
-    def add(self, step: int, gram_CGG: Array, examples_T2: Array, shared_samples: bool = False) -> None:
-        """With `shared_samples`, the same half of two tasks has the same noise, so only opposite halves count."""
+    def add(
+        self, step: int, gram_CGG: Array, examples_T2: Array, weight_T: ArrayLike = 1.0, shared_samples: bool = False
+    ) -> None:
+        """`weight_T` is each example's factor in the loss.
+
+        With `shared_samples`, the same half of two tasks has the same noise, so only opposite halves count.
+        """
         num_tasks, first, second = len(examples_T2), self.first_P, self.second_P
         gram_CT2T2 = gram_CGG.reshape(-1, num_tasks, 2, num_tasks, 2)
         is_diagonal_P = first == second
@@ -48,14 +53,16 @@ class Evidence:
         if self.num_steps == MAX_BLOCKS * self.block_size:
             self._merge_neighbours()
         block = self.num_steps // self.block_size
-        self.products_BCP[block] += products_CP
-        self.weights_BP[block] += weights_P
+        weight_T = np.broadcast_to(weight_T, num_tasks)
+        weight_T = np.where(np.isfinite(weight_T) & (weight_T > 0), weight_T, np.inf)  # such a task tells nothing
+        self.products_BCP[block] += products_CP / (weight_T[first] * weight_T[second])
+        self.weights_BP[block] += weights_P * np.isfinite(weight_T[first] * weight_T[second])
         self.last_step_B[block] = step
         self.num_steps += 1
 
         squares_CT, examples_T = np.einsum("ctatb->ct", gram_CT2T2, dtype=np.float64), examples_T2.sum(axis=1)
         self.squares_CT += squares_CT
-        self.squares_BT[block] += squares_CT.sum(axis=0)
+        self.squares_BT[block] += squares_CT.sum(axis=0) / weight_T**2
         self.steps_T += examples_T > 0
         self.examples_T += examples_T
         self.signal_CT += products_CP[:, is_diagonal_P] * examples_T**2 / weights_P[is_diagonal_P].clip(min=1)
@@ -63,10 +70,14 @@ class Evidence:
 
     def damping(self) -> Array:
         """[B, P]: how much each block counts. A run's first gradients can be so large that, at full weight, they
-        would outweigh all later evidence and leave every interval as wide as that of one step."""
+        would outweigh all later evidence and leave every interval as wide as that of one step.
+
+        A block goes by its neighbours' size. Going by its own would trim large examples, and so shift the mean.
+        """
         squares_BT = self.squares_BT[: self.num_blocks]
+        around_BT = np.pad(squares_BT, [(1, 1), (0, 0)], mode="reflect")
         limit_T = _MAX_LEVERAGE * np.ma.median(np.ma.masked_equal(squares_BT, 0), axis=0).filled(1)
-        factor_BT = np.sqrt(limit_T / np.maximum(squares_BT, limit_T))
+        factor_BT = np.sqrt(limit_T / np.maximum(np.sqrt(around_BT[:-2] * around_BT[2:]), limit_T))
         return factor_BT[:, self.first_P] * factor_BT[:, self.second_P]
 
     def _merge_neighbours(self) -> None:

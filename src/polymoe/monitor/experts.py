@@ -29,15 +29,15 @@ class ChoiceCounts:
 
     def __init__(self, routed: Sequence[Group], num_halves: int) -> None:
         self._routed, self._num_halves = routed, num_halves
-        self._counts: dict[str, Tensor] = {}
+        self._counts: dict[tuple[str, bool], Tensor] = {}
 
     def add(self, name: str, num_experts: int, group_N: Tensor, expert_NK: Tensor) -> None:
         # One more row for padding, and a column on either side for ids that the kernel skips.
         shape = self._num_halves + 1, num_experts + 2
-        if name not in self._counts:
-            self._counts[name] = torch.zeros(shape, dtype=torch.int64, device=expert_NK.device)
+        if (place := (name, torch.is_grad_enabled())) not in self._counts:
+            self._counts[place] = torch.zeros(shape, dtype=torch.int64, device=expert_NK.device)
         key = (group_N[:, None] * shape[1] + 1 + expert_NK.long().clamp(-1, num_experts)).flatten()
-        self._counts[name].view(-1).scatter_add_(0, key, torch.ones_like(key))
+        self._counts[place].view(-1).scatter_add_(0, key, torch.ones_like(key))
 
     def read(self) -> Array:
         """[T, 2, all layers' experts]"""
@@ -45,8 +45,9 @@ class ChoiceCounts:
         device = next((counts.device for counts in self._counts.values()), None)
         counts_GE = torch.zeros(self._num_halves, sum(sizes), dtype=torch.int64, device=device)
         for group, columns in zip(self._routed, spans(sizes), strict=True):
-            if group.name in self._counts:
-                counts_GE[:, columns] = self._counts[group.name][:-1, 1:-1]
+            # A pass without gradients is a reference model's, unless it is the only one, as in reentrant checkpointing.
+            if (counts := self._counts.get((group.name, True), self._counts.get((group.name, False)))) is not None:
+                counts_GE[:, columns] = counts[:-1, 1:-1]
         return counts_GE.unflatten(0, (self._num_halves // 2, 2)).cpu().numpy()
 
 
@@ -74,13 +75,21 @@ class _Sink:
 class ExpertHooks:
     """Without a tracer, they only count."""
 
-    def __init__(self, catalog: Catalog, counts: ChoiceCounts, labels: Labels, tracer: Tracer | None) -> None:
+    def __init__(
+        self, catalog: Catalog, counts: ChoiceCounts, labels: Labels, tracer: Tracer | None, refused: list[str]
+    ) -> None:
+        self._refused = refused
+        self._misfits: set[nn.Module] = set()
         self.labels, self._catalog, self._counts, self._tracer = labels, catalog, counts, tracer
         self._autograd = ModuleTracker()
         self._attached: list[AttachedContexts | None] = []
 
     def attach(self, stack: ExitStack) -> None:
-        for module in (block.experts.module for block in self._catalog.blocks):
+        for block in self._catalog.blocks:
+            module = block.experts.module
+            if block.layer is not None:
+                check = partial(self._check_layout, module)
+                stack.enter_context(block.layer.module.register_forward_pre_hook(check, with_kwargs=True))
             stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
             backend = getattr(getattr(module, "config", None), "_experts_implementation", IMPLEMENTATION)
@@ -89,27 +98,38 @@ class ExpertHooks:
                 stack.callback(*((delattr, module, "forward") if own is None else (setattr, module, "forward", own)))
                 module.forward = partial(experts_forward, module)
 
+    def _check_layout(
+        self, experts: nn.Module, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """The experts get flat rows, so only their layer's input shows whether the batch comes first."""
+        x = next((tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()), None)
+        if x is not None and x.ndim > 2 and not self.labels.leads(x):
+            self._refuse(layer, experts, x)
+
+    def _refuse(self, module: nn.Module, experts: nn.Module, x: Tensor) -> None:
+        self._misfits.add(experts)
+        self._refused.append(refusals.not_the_microbatch(self._catalog.names[module], x, self.labels.shape))
+
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._attached.append(None)
         tracer, name = self._tracer, self._catalog.names[module]
         if tracer is not None and tracer.is_paused:
             return
         ids = [tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_floating_point() and tensor.ndim == 2]
-        if not ids:
+        if not ids or module in self._misfits:
             return
         expert_NK, is_on_kernel = ids[0], module in self._catalog.kernel_slots
         group_N = None if tracer is not None and tracer.is_reordered else self.labels.of_tokens(len(expert_NK))
         if group_N is None:
-            if tracer is not None and is_on_kernel:
-                x = tensors_in((args, kwargs))[0]
-                tracer.ledger.refusals.append(refusals.not_the_microbatch(name, x, self.labels.shape))
+            if is_on_kernel:
+                self._refuse(module, module, tensors_in((args, kwargs))[0])
             return
-        group_N = group_N.to(expert_NK.device)
         if not self._autograd.is_bw:  # else this is a recomputation
-            self._counts.add(name, self._catalog.num_experts[name], group_N, expert_NK)
+            counted_N = self.labels.without_padding(group_N).to(expert_NK.device)
+            self._counts.add(name, self._catalog.num_experts[name], counted_N, expert_NK)
         if tracer is not None and is_on_kernel:
             # Padding is computed as it would be without the monitor: only the caller may ask to skip it.
-            context = context_of(module) or RowContext()
+            context, group_N = context_of(module) or RowContext(), group_N.to(expert_NK.device)
             group_N = group_N if context.groups is None else group_N.masked_fill(context.groups < 0, -1)
             sink = _Sink(self._catalog.kernel_slots[module], ref(tracer))
             context = replace(context, groups=group_N, num_groups=self.labels.padding + 1, sink=sink)

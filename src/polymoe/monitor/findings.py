@@ -40,14 +40,18 @@ def _gradients(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
     steps, tasks = diagnosis.steps, diagnosis.tasks
     if steps < MIN_BLOCKS:
         measured = _count(steps, "step")
-        yield "evidence", f"Gradients were measured on {measured}. Comparing tasks takes at least {MIN_BLOCKS}."
+        text = f"Gradients were measured on {measured}, and comparing tasks takes at least {MIN_BLOCKS}."
+        yield "evidence", f"{text} Lower the monitor's `every`, or use `polymoe inspect`."
         return
     if len(tasks) > 1:
         conflicts = _pairs_with(CONFLICT, diagnosis)
         yield from (("conflict", text) for text in conflicts[:_MAX_CONFLICTS])
         if len(conflicts) > _MAX_CONFLICTS:
             yield "conflict", f"There is also conflict in {_count(len(conflicts) - _MAX_CONFLICTS, 'other pair')}."
-        if not conflicts:
+        if all((comparison.verdict_codes == NOT_ENOUGH_DATA).all() for comparison in diagnosis.comparisons):
+            text = "There is not enough data to say whether any tasks conflict."
+            yield "evidence", f"{text} That takes more steps in which each of two tasks has two or more examples."
+        elif not conflicts:
             yield "no conflict", "No conflict between tasks was found." + _what_is_ruled_out(diagnosis)
         yield from (("agreement", text) for text in _pairs_with(AGREEMENT, diagnosis)[:_MAX_AGREEMENTS])
         yield "evidence", _evidence(diagnosis)

@@ -73,6 +73,11 @@ class Labels:
         rows = group.reshape(len(group), math.prod(group.shape[1:]))
         least, most = rows.min(axis=1, initial=padding), np.where(rows == padding, -1, rows).max(axis=1, initial=-1)
         self.mixes_tasks = bool((most // 2 > least // 2).any())
+        self._is_padding = torch.from_numpy(group == padding).flatten()
+        if group.ndim == 2 and group.size:
+            # With shifted labels, the last pad on the left predicts the row's first token, and has its gradient.
+            start = (group != padding).argmax(axis=1, keepdims=True)
+            group = np.take_along_axis(group, np.maximum(np.arange(group.shape[1]), start), axis=1)
         self._of_token = torch.from_numpy(group) if group.ndim == 2 else None
         self._of_row = None if (most > least).any() else torch.from_numpy(least)
         self._flattened = {group.size: torch.from_numpy(group).flatten()}
@@ -86,7 +91,7 @@ class Labels:
             return self._of_token
         if shape[0] == self.shape[0] and self._of_row is not None:
             # With as many positions as rows, a table of positions would pass for a table of rows.
-            return None if self._is_square and tuple(shape[1:2]) != self.shape[:1] else self._of_row
+            return None if self._is_square and len(shape) > 1 and shape[1] != shape[0] else self._of_row
         source = self._flattened.get(shape[0])
         return None if source is None else source.repeat_interleave(shape[0] // max(len(source), 1))
 
@@ -95,9 +100,27 @@ class Labels:
         if self._of_token is not None and num_tokens == self._of_token.numel():
             return self._of_token.flatten()
         source = self._flattened.get(num_tokens, self._of_row)
-        if source is None or not len(source) or num_tokens % len(source):
+        if source is None or (num_tokens % len(source) if len(source) else num_tokens):
             return None
-        return source.repeat_interleave(num_tokens // len(source))
+        return source.repeat_interleave(num_tokens // max(len(source), 1))
+
+    def leads(self, x: Tensor) -> bool:
+        """Whether an input can be this microbatch's. One that is already flat has only its number of rows to go by."""
+        if x.ndim > 2 and len(self.shape) == 1:
+            return self.shape[0] in (len(x), x.shape[:-1].numel())
+        if x.ndim > 2:
+            return tuple(x.shape[:2]) == self.shape or (len(x) == self.shape[0] and self._of_row is not None)
+        return x.ndim == 2 and self.of_tokens(len(x)) is not None
+
+    def without_padding(self, group_N: Tensor) -> Tensor:
+        """For counting, where padding on the left belongs to no task either."""
+        return group_N.masked_fill(self._is_padding, self.padding) if len(group_N) == len(self._is_padding) else group_N
+
+    def restart_at_each_task(self, position_ids: Tensor) -> bool:
+        assert self._of_token is not None
+        task = self._of_token // 2
+        changes = (task.diff() != 0) & (self._of_token[:, 1:] != self.padding)
+        return not (changes & (position_ids.cpu().diff() == 1)).any()
 
     def note(self, tensor: Tensor) -> bool:
         """Whether this has a shape of the microbatch. If so, learns the sizes that it can be flattened to."""

@@ -22,7 +22,7 @@ def is_folded(unit: Unit, buckets: int | None) -> bool:
 class Ledger:
     """Group ids come from `Labels`: the last is padding, whose gradient is audited but belongs to no task."""
 
-    def __init__(self, catalog: Catalog, num_halves: int, buckets: int | None, seed: int) -> None:
+    def __init__(self, catalog: Catalog, num_halves: int, buckets: int | None, seed: int, refusals: list[str]) -> None:
         self.catalog, self.num_halves, self.audit = catalog, num_halves, Audit()
         self.sums: dict[Unit, Sums] = {
             unit: SketchSums(unit, num_halves, buckets, seed + number)
@@ -31,7 +31,7 @@ class Ledger:
             for number, unit in enumerate(catalog.units)
         }
         self._inputs: dict[Group, Tensor] = {}
-        self.refusals: list[str] = []
+        self.refusals = refusals
         self.has_backward = False
 
     def add_products(

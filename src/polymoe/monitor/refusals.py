@@ -4,6 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from polymoe.monitor.labels import Labels
+from polymoe.nn.isolation import isolates_documents
+
 PER_LOSS = "Monitor.record_losses, which takes a backward pass for each loss"
 _BATCH_NORMS = (
     *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
@@ -26,19 +29,30 @@ def is_language_model(module: Any) -> bool:
     return hasattr(module, "base_model_prefix") and getattr(module, "base_model", None) is module
 
 
-def packing_fault(name: str, module: Any, kwargs: dict[str, Any]) -> str | None:
+def leaks_when_packed(body: Any) -> bool:
+    try:
+        return not isolates_documents(body)
+    except Exception:  # it needs more than tokens, so the user's word has to do
+        return False
+
+
+def packing_fault(name: str, body: Any, kwargs: dict[str, Any], labels: Labels, leaks: bool) -> str | None:
     """For a transformers model that is given rows with several tasks. It lets them see each other without a word."""
-    mask, use_cache = kwargs.get("attention_mask"), kwargs.get("use_cache")
-    if "cu_seq_lens_q" in kwargs or not (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)):
+    mask, use_cache, positions = (kwargs.get(key) for key in ("attention_mask", "use_cache", "position_ids"))
+    is_flash = "flash" in str(body.config._attn_implementation)
+    is_own_mask = not (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2))
+    if is_own_mask or (is_flash and "cu_seq_lens_q" in kwargs):
         return None
-    is_flash = "flash" in str(module.config._attn_implementation)
-    has_cache = getattr(module.config, "use_cache", False) if use_cache is None else use_cache
-    has_cache = has_cache and not (module.training and module.is_gradient_checkpointing) and not is_flash
-    if kwargs.get("position_ids") is not None and mask is None and not has_cache:
+    problem = f"A row holds several tasks, and {name or 'the model'} lets them"
+    if leaks:
+        return f"{problem} reach each other whatever the positions are. Give each example a row of its own."
+    has_cache = getattr(body.config, "use_cache", False) if use_cache is None else use_cache
+    has_cache = has_cache and not (body.training and body.is_gradient_checkpointing) and not is_flash
+    if positions is not None and mask is None and not has_cache and labels.restart_at_each_task(positions):
         return None
     return (
-        f"A row holds several tasks, and {name or 'the model'} lets them attend to each other. Pass position_ids that "
-        "restart with each example, use_cache=False and no attention_mask, or else a 4-D mask."
+        f"{problem} attend to each other. Pass position_ids that restart with each example, use_cache=False and no "
+        "attention_mask, or else a 4-D mask."
     )
 
 
@@ -47,14 +61,15 @@ def unexplained(weights: list[str]) -> str:
     return (
         f"The gradient of {weights[0]}{more} is not the sum of the tasks' shares. Part of it comes from outside the "
         "model's forward pass, or from a module that has no batch-first output or does not repeat when run again. "
-        f"Backpropagate a penalty on weights outside `record`, watch other modules, or use {PER_LOSS}."
+        "Backpropagate a penalty on weights outside `record`, give a part that runs on chosen rows a `record` of its "
+        f"own, or use {PER_LOSS}."
     )
 
 
 def not_the_microbatch(name: str, x: Tensor, ids: tuple[int, ...]) -> str:
     return (
         f"{name or 'The model'} gets an input of shape {list(x.shape)}, whose rows are not the tokens of task_ids "
-        f"{list(ids)} in their order. Give ids that match it, or use {PER_LOSS}."
+        f"{list(ids)} in their order. Give ids that match it and keep the batch first, or use {PER_LOSS}."
     )
 
 

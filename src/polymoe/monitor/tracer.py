@@ -53,6 +53,7 @@ class Tracer:
         self._watched = self._catalog.traced_weights
         self._finder, self._upstream = WeightFinder(self._watched), WeightFinder(self._catalog.slots)
         self._calls: list[_Call | None] = []
+        self._leaky = self._catalog.leaky_bodies if labels.mixes_tasks else set()
         self._sites: WeakSet[_Site] = WeakSet()
         self._own_experts = {
             expert
@@ -123,6 +124,9 @@ class Tracer:
         self._check_independence(module, inputs, kwargs)
         is_reordered = is_reordered or module in self._own_experts or self._looks_reordered(module, inputs)
         has_rows = not is_reordered and sum(map(self.labels.note, inputs)) > 0
+        # PEFT's inner wrapper of the experts gives another result without the outer one, so it cannot be replayed.
+        if self._catalog.names[module].endswith(".base_layer") and hasattr(module, "base_layer"):
+            has_rows = False
         if module in self._catalog.inputs:
             args, kwargs = self._tap_input(module, (args, kwargs), is_reordered)
         device = inputs[0].device if inputs else next(self._model.parameters()).device
@@ -149,7 +153,7 @@ class Tracer:
             first = min(self._catalog.slots[weight].name for weight in weights)
             self.ledger.refusals.append(refusals.sample_mixing(name, first))
         is_packed = self.labels.mixes_tasks and refusals.is_language_model(module)
-        if is_packed and (fault := refusals.packing_fault(name, module, kwargs)):
+        if is_packed and (fault := refusals.packing_fault(name, module, kwargs, self.labels, module in self._leaky)):
             self.ledger.refusals.append(fault)
 
     def _tap_input(self, module: nn.Module, arguments: Any, is_reordered: bool) -> Any:
@@ -158,7 +162,7 @@ class Tracer:
         if place is None:
             return arguments
         x = tensors[place]
-        groups = None if is_reordered or x.ndim < 2 else self.labels.of_tokens(x.shape[:-1].numel())
+        groups = None if is_reordered or not self.labels.leads(x) else self.labels.of_tokens(x.shape[:-1].numel())
         if groups is None:
             self.ledger.refusals.append(refusals.not_the_microbatch(group.name, x, self.labels.shape))
             return arguments

@@ -39,6 +39,7 @@ class _Step:
     halves: Halves
     counts: ChoiceCounts
     ledger: Ledger | None
+    refusals: list[str]
     loss_examples: int = 0  # given to `record_losses`
 
 
@@ -111,8 +112,17 @@ class Monitor:
         attribute_losses(losses, self.tasks, step.halves.examples_T2, step.loss_examples, step.ledger)
         step.loss_examples += max((loss.numel() for loss in losses.values()), default=0)
 
-    def finish(self, loss_scale: float = 1.0) -> StepResult:
-        """Ends an optimizer step. `loss_scale` is taken out of the norms and the evidence, but not of `gram`."""
+    def finish(self, loss_scale: float = 1.0, *, example_weights: Any = 1.0) -> StepResult:
+        """Ends an optimizer step. Neither argument changes `gram`.
+
+        Args:
+            loss_scale: a loss scaler's factor, which is taken out of the norms and the evidence.
+            example_weights: what an example's loss was multiplied by, as one number or one for each task. The
+                evidence needs it if it changes from step to step, as it does when each task's loss is a mean.
+        """
+        weight_T = torch.as_tensor(example_weights).detach().cpu().double().numpy()
+        if weight_T.shape not in ((), (len(self.tasks),)):
+            raise UserError(f"finish: found {weight_T.size} example_weights. Give one, or {len(self.tasks)}.")
         if self._listeners:
             raise UserError("finish: called inside `record`. Call it after the step's last microbatch.")
         step, self._step = self._current_step(), None
@@ -120,12 +130,12 @@ class Monitor:
         history.step += 1
         history.windows.add(counts_T2E)
 
-        refusal = _refusal(step.ledger) if step.ledger is not None and examples_T2.any() else None
+        refusal = _refusal(step) if examples_T2.any() else None
         halves = {} if step.ledger is None or refusal else step.ledger.grams()
         if halves and examples_T2.any():
             gram_CGG = torch.cat([halves[group] for group in history.groups]).double().numpy() / loss_scale**2
             if np.isfinite(gram_CGG).all():
-                history.evidence.add(history.step, gram_CGG, examples_T2, shared_samples=step.loss_examples > 0)
+                history.evidence.add(history.step, gram_CGG, examples_T2, weight_T, step.loss_examples > 0)
 
         grams = {group: _by_task(group, gram_CGG) for group, gram_CGG in halves.items()}
         layers = [gram for group, gram in grams.items() if group.kind == "layer"] or list(grams.values())[:1]
@@ -153,6 +163,8 @@ class Monitor:
         return {name: torch.tensor(array) for name, array in self.history.arrays().items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        if missing := self.history.arrays().keys() - state.keys():
+            raise UserError(f"Monitor: the state has no {min(missing)!r}. Give what `state_dict` returned.")
         self.adopt(History.from_arrays({name: tensor.cpu().numpy() for name, tensor in state.items()}, "The state"))
 
     def adopt(self, history: History) -> None:
@@ -168,17 +180,22 @@ class Monitor:
             number, num_halves = self.history.step + 1, 2 * len(self.tasks)
             # New on every step, or the sketch's error would never average out.
             salt, seed = np.random.SeedSequence([self._seed, number]).generate_state(2).tolist()
-            ledger = None
+            ledger, refused = None, list[str]()
             if self.every and number % self.every == 0:
-                ledger = Ledger(self.catalog, num_halves, None if self.exact else self.buckets, seed)
-            self._step = _Step(Halves(len(self.tasks), salt), ChoiceCounts(self.history.routed, num_halves), ledger)
+                ledger = Ledger(self.catalog, num_halves, None if self.exact else self.buckets, seed, refused)
+            self._step = _Step(
+                Halves(len(self.tasks), salt), ChoiceCounts(self.history.routed, num_halves), ledger, refused
+            )
         return self._step
 
     def _attach(self, stack: ExitStack, step: _Step, labels: Labels) -> None:
         if "torch._dynamo" in sys.modules:  # compiled code would skip the hooks
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         tracer = None if step.ledger is None else Tracer(self._model, step.ledger, labels)
-        self._listeners = [*filter(None, [tracer]), ExpertHooks(self.catalog, step.counts, labels, tracer)]
+        self._listeners = [
+            *filter(None, [tracer]),
+            ExpertHooks(self.catalog, step.counts, labels, tracer, step.refusals),
+        ]
         stack.callback(self._listeners.clear)
         for listener in self._listeners:
             listener.attach(stack)
@@ -188,19 +205,20 @@ class Monitor:
             listener.labels = labels
 
 
-def finish_or_give_up(monitor: Monitor, say: Callable[[str], None], loss_scale: float = 1.0) -> dict[str, float]:
+def finish_or_give_up(monitor: Monitor, say: Callable[[str], None], **weighting: Any) -> dict[str, float]:
     """A run is worth more than its diagnosis, so a refusal only ends the measuring of gradients."""
     try:
-        return monitor.finish(loss_scale).metrics()
+        return monitor.finish(**weighting).metrics()
     except NotAttributable as refusal:
+        if monitor.every:
+            say(f"The monitor counts only routing from here on. {refusal}")
         monitor.every = 0
-        say(f"The monitor counts only routing from here on. {refusal}")
         return refusal.result.metrics()
 
 
-def _refusal(ledger: Ledger) -> str | None:
-    if ledger.refusals:
-        return ledger.refusals[0]
+def _refusal(step: _Step) -> str | None:
+    if step.refusals or (ledger := step.ledger) is None:
+        return next(iter(step.refusals), None)
     if not ledger.has_backward:
         return "No gradient reached a watched module. Run both the forward and the backward pass inside `record`."
     return refusals.unexplained(weights) if (weights := ledger.audit.unexplained()) else None

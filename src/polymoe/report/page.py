@@ -47,6 +47,8 @@ def write_report(runs: "Source | Sequence[Source]", output: str | Path | None = 
         raise UserError("report: no run was given. Give the 'output' of at least one run.")
     if output is not None and output.is_dir():
         raise UserError(f"{output}: is a folder. Give a file's name, such as {output / 'report.html'}.")
+    if output is not None and output.is_file() and output.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"{output}: exists, and is no report. Give a name that ends in .html.")
     loaded = read_runs(folders)
     for number, history in enumerate(histories, start=1):
         loaded.append(run_of_monitor(history, "Monitor" if len(histories) == 1 else f"Monitor {number}"))

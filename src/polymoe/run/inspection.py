@@ -65,7 +65,9 @@ def inspect(config: Config, run: Path | None = None, best: bool = False) -> Path
             sizes = {"seq_len": config.train.seq_len, "microbatch_tokens": config.train.microbatch_tokens}
             losses = learner.backward(microbatches(samples, **sizes, pack=model.can_pack), auxiliary=False)
             metrics = {key.replace("train/", "inspect/", 1): value for key, value in losses.items()}
-            folder.metrics.append(step, metrics | monitor.finish().metrics())
+            # A step's loss is a mean over its own targets. Their number must not sway the norms or the evidence.
+            result = monitor.finish(loss_scale=_targets(steps[0]) / _targets(samples))
+            folder.metrics.append(step, metrics | result.metrics())
             with atomic(folder.path / MONITOR_FILE) as draft:
                 monitor.history.save(draft)
         diagnosis, report = monitor.diagnosis().without_windows(), write_report(folder.path)
@@ -75,6 +77,10 @@ def inspect(config: Config, run: Path | None = None, best: bool = False) -> Path
 
 def _tokens(samples: Sequence[Sample]) -> int:
     return sum(len(sample.example) for sample in samples)
+
+
+def _targets(samples: Sequence[Sample]) -> int:
+    return max(sum(int(sample.example.is_target[1:].sum()) for sample in samples), 1)
 
 
 def _plan_steps(tasks: Sequence[Task], config: Config) -> list[list[Sample]]:
@@ -94,16 +100,16 @@ def _plan_steps(tasks: Sequence[Task], config: Config) -> list[list[Sample]]:
 
 
 def _even_steps(tasks: Sequence[Task], config: Config) -> Iterator[list[Sample]]:
-    """Every step has examples of every task for both halves, and there are enough steps to fill the evidence's blocks.
+    """Equally many examples of every task that has any left, in enough steps to fill the evidence's blocks.
     No example comes twice: on fixed weights, that would pass for new evidence."""
     step_tokens = min(config.inspect.tokens / MAX_BLOCKS, config.train.tokens_per_step)
     pairs = int(step_tokens / sum(2 * task.train.lengths.mean() for task in tasks))
-    sizes = [2 * max(min(pairs, len(task.train) // (2 * MAX_BLOCKS)), 1) for task in tasks]
+    size = 2 * max(min(pairs, *(len(task.train) // (2 * MAX_BLOCKS) for task in tasks)), 1)
     random = np.random.default_rng(config.train.seed)
     orders = [random.permutation(len(task.train)) for task in tasks]
-    for step in range(max(-(-len(order) // size) for order, size in zip(orders, sizes, strict=True))):
+    for step in range(-(-max(map(len, orders)) // size)):
         yield [
             Sample(number, example_id, task.train[example_id])
-            for number, (task, order, size) in enumerate(zip(tasks, orders, sizes, strict=True))
+            for number, (task, order) in enumerate(zip(tasks, orders, strict=True))
             for example_id in order[step * size : (step + 1) * size].tolist()
         ]

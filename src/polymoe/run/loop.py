@@ -108,7 +108,8 @@ class Loop:
             pack=self.learner.model.can_pack,
         )
         metrics, self._scores = self.learner.step(step, batches), None
-        metrics |= finish_or_give_up(self.state.monitor, self._say)
+        num_targets = sum(batch.num_targets for batch in batches)
+        metrics |= finish_or_give_up(self.state.monitor, self._say, example_weights=1 / max(num_targets, 1))
         metrics |= {f"train/epochs/{name}": epochs for name, epochs in self.mixture.epochs().items()}
         return metrics | {"train/tokens_per_second": metrics["train/tokens"] / (time.perf_counter() - started)}
 

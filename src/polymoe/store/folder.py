@@ -29,7 +29,10 @@ class RunFolder:
 
     def check_manifest(self) -> None:
         if not self._manifest.exists():
-            raise UserError(f"{self.path}: not a run folder (it has no run.json). Give the 'output' of a training run.")
+            hint = f" Its inspection is in {self.inspection / 'start'}." if self.inspection.is_dir() else ""
+            raise UserError(
+                f"{self.path}: not a run folder (it has no run.json). Give the 'output' of a training run.{hint}"
+            )
         read_versioned(self._manifest, "Restore it from a copy.")
 
     def checkpoint(self, best: bool = False) -> Checkpoint:

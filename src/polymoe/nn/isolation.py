@@ -1,0 +1,43 @@
+"""Whether a transformers model keeps packed documents apart. It is known by duck typing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Layer types in which a token reaches another only through the attention mask.
+_MASKED_LAYERS = {"full_attention", "sliding_attention", "attention", "moe", "mlp"}
+_PROBE_LENGTH = 6
+
+
+def probe_document(model: Any, seed: int) -> tuple[Tensor, Tensor]:
+    """Tokens and positions."""
+    size = model.config.get_text_config().vocab_size
+    tokens = torch.randint(size, (1, _PROBE_LENGTH), generator=torch.Generator().manual_seed(seed))
+    return tokens.to(model.device), torch.arange(_PROBE_LENGTH, device=model.device)[None]
+
+
+def isolates_documents(body: Any) -> bool:
+    """Recurrent and convolutional layers carry state across documents, and some families never look at the positions
+    when they build their mask. So besides the structure, this tests that no gradient flows back from a second
+    document to the first."""
+    layer_types = getattr(body.config.get_text_config(), "layer_types", None) or ()
+    if set(layer_types) - _MASKED_LAYERS or any(isinstance(part, torch.nn.Conv1d) for part in body.modules()):
+        return False
+    embedded: list[Tensor] = []
+
+    def track(_module: object, _inputs: object, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    documents = (probe_document(body, seed) for seed in (0, 1))
+    tokens, positions = (torch.cat(pair, dim=1) for pair in zip(*documents, strict=True))
+    modes = {part: part.training for part in body.modules()}
+    try:
+        with torch.enable_grad(), body.eval().get_input_embeddings().register_forward_hook(track):
+            second = body(input_ids=tokens, position_ids=positions, use_cache=False)[0][:, _PROBE_LENGTH:]
+            (gradient,) = torch.autograd.grad(second[..., 0].sum(), embedded[0])
+    finally:
+        for part, training in modes.items():
+            part.training = training
+    return not gradient[:, :_PROBE_LENGTH].any()

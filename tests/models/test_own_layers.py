@@ -59,7 +59,7 @@ def test_an_upcycled_model_starts_as_the_dense_one(tmp_path, family, options):
     ("family", "options", "stock_type"),
     [
         ("llama", {"scale": 2, "capacity_factor": 1, "z_coefficient": 0.1}, "mixtral"),
-        ("mistral", {}, "mixtral"),
+        ("mistral", {"expert_size": 5}, "mixtral"),
         ("llama", {"top_k": 1}, "qwen2_moe"),
         ("llama", {"shared_expert_size": 5, "layers": [1]}, "qwen2_moe"),
         ("qwen2", {"shared_expert_size": 5, "gate_shared_expert": True, "normalize": False}, "qwen2_moe"),
@@ -73,16 +73,18 @@ def test_an_upcycled_model_starts_as_the_dense_one(tmp_path, family, options):
     ],
 )
 def test_a_stock_class_is_found_and_gives_the_same_logits(tmp_path, family, options, stock_type):
-    changes = {"mistral": {"sliding_window": 20}, "granite": {"residual_multiplier": 0.5}}.get(family, {})
+    changes = {
+        "mistral": {"sliding_window": 20},
+        "llama": {"sliding_window": 20},
+        "granite": {"residual_multiplier": 0.5},
+    }.get(family, {})
     save_dense(tmp_path / "dense", family, tie_word_embeddings=family == "llama", **changes)
     model = build(tmp_path / "dense/config.json", moe={"experts": 4} | options)
     for name, buffer in model.named_buffers():
         if name.endswith("correction_bias"):
             buffer.normal_(std=0.2)
     to_stock(model).save_pretrained(tmp_path / "stock")
-    stock, report = AutoModelForCausalLM.from_pretrained(
-        tmp_path / "stock", experts_implementation="eager", output_loading_info=True
-    )
+    stock, report = AutoModelForCausalLM.from_pretrained(tmp_path / "stock", output_loading_info=True)
     assert (stock.config.model_type, any(report.values())) == (stock_type, False)
     tokens = some_tokens(width=40)
     torch.testing.assert_close(stock(tokens).logits, model(tokens).logits, rtol=1e-4, atol=1e-5)
@@ -94,8 +96,10 @@ def test_a_stock_class_is_found_and_gives_the_same_logits(tmp_path, family, opti
         ("llama", {}, {"one_per_group": True}, "one_per_group"),
         ("llama", {}, {"eval_capacity_factor": 1}, "eval_capacity_factor"),
         ("llama", {}, {"groups": 2, "top_groups": 1}, "groups"),
-        ("llama", {"attention_bias": True}, {}, "attention settings"),
+        ("llama", {"attention_bias": True}, {}, "settings of its attention"),
         ("llama", {"hidden_act": "relu2"}, None, "activation"),
+        ("mistral", {}, {"shared_expert_size": 4}, "shared_expert_size with sliding_window"),
+        ("llama", {}, {"scores": "sigmoid", "layers": [0]}, "choice of layers"),
         ("gemma2", {}, {}, "attention of 'gemma2'"),
     ],
 )

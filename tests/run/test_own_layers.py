@@ -10,7 +10,7 @@ import polymoe
 from polymoe.config import MoeConfig, load_config
 from polymoe.nn.moe.options import Options
 from polymoe.run.evaluation import evaluate_config
-from tests.run.conftest import Project, stop_at
+from tests.run.conftest import At, Project, stop_at
 
 ALL_LOSSES = "z_coefficient: 0.01, orthogonality_coefficient: 0.1, correction_bias: true"
 
@@ -40,6 +40,7 @@ def test_upcycling_starts_at_the_dense_loss_learns_and_exports(dense, command, o
 
 
 def test_a_model_without_a_stock_class_loads_through_polymoe(dense, command):
+    (dense.folder / "model/generation_config.json").write_text('{"eos_token_id": [0, 5]}')
     summary = dense.train("model.upcycle={experts: 4, experts_by_task: {words: [0, 1], sums: [2, 3]}}")
     status, output, _ = command("export", dense.folder / "run", out := dense.folder / "out")
     assert (status, "because of experts_by_task" in output) == (0, True)
@@ -58,6 +59,20 @@ def test_a_model_without_a_stock_class_loads_through_polymoe(dense, command):
     assert side(again, "before") == pytest.approx(side(summary, "after"), abs=1e-6)
     assert seen[0].tolist() == [[False, False, True, True], [True, True, False, False]]
     assert command("export", dense.folder / "again", dense.folder / "out2")[0] == 0
+    polymoe.load(dense.folder / "out2").save_pretrained(dense.folder / "out3")
+    assert json.loads((dense.folder / "out3/config.json").read_text())["model_type"] == "polymoe"
+    assert polymoe.load(dense.folder / "out3").generation_config.eos_token_id == [0, 5]
+
+
+def test_under_lora_in_bf16_the_copies_are_bf16_the_new_parts_train_and_the_run_exports(dense, command):
+    seen = {}
+    note = At(1, lambda run: seen.update(run.model.model.layers[0].mlp.named_parameters()))
+    section = "model.upcycle={scale: 2.5, shared_expert_size: 4, gate_shared_expert: true}"
+    dense.train(section, "model.lora={rank: 2}", "train.precision=bf16", "train.steps=2", callbacks=[note])
+    assert {weight.dtype for weight in seen.values() if not weight.requires_grad} == {torch.bfloat16}
+    assert seen["router.weight"].requires_grad
+    assert seen["shared_expert_gate.weight"].any()
+    assert command("export", dense.folder / "run", dense.folder / "out")[0] == 0
 
 
 def test_from_scratch_with_every_loss_resumes_exactly_and_ignores_the_layout(dense):
@@ -118,7 +133,7 @@ def test_a_pretrained_correction_bias_moves_against_the_load(tmp_path, command, 
         ("model.upcycle={expert_size: 3}", "model.upcycle.expert_size: it follows from the dense model's width, 12"),
         ("model.upcycle={shared_expert_size: 12}", "model.upcycle.shared_expert_size: found 12"),
         ("model.upcycle={layers: [2]}", "model.upcycle.layers: found 2"),
-        ("model.upcycle={experts: 2, experts_by_task: {sum: [0, 1], words: [0, 1]}}", "Did you mean 'sum'?"),
+        ("model.upcycle={experts: 2, experts_by_task: {sum: [0, 1], words: [0, 1]}}", "Did you mean 'sums'?"),
         ("model.upcycle={topk: 2}", "Did you mean 'top_k'?"),
         ("model.moe={}", "Use only 'upcycle'"),
         ("model.upcycle=null", "make it one with model.upcycle"),

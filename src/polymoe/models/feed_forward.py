@@ -55,7 +55,7 @@ def read_feed_forward(name: str, block: nn.Module) -> FeedForward:
 
 
 def activation_of(architecture: Any, block: FeedForward) -> str:
-    keys = ("hidden_activation", "hidden_act", "activation_function")
+    keys = ("hidden_activation", "hidden_act", "activation_function", "activation")
     name = next((value for key in keys if (value := getattr(architecture, key, None))), None)
     if not (activation := _ACTIVATIONS.get(str(name), (None, None))[len(block.up_PIH) - 1]):
         raise UserError(f"model: the experts have no equivalent of its activation, {name!r}. Choose another family.")

@@ -3,10 +3,11 @@
 import copy
 import hashlib
 import os
+from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from polymoe.config import ModelConfig
@@ -14,7 +15,7 @@ from polymoe.errors import UserError
 from polymoe.models.architecture import blamed_on, build_options, load_architecture
 from polymoe.models.backend import IMPLEMENTATION, register
 from polymoe.models.lora import add_lora
-from polymoe.models.own_format import load_own_weights
+from polymoe.models.own_format import load_own_weights, save_own_model
 from polymoe.models.own_layers import layer_settings, own_layers, replace_feed_forwards
 
 _FINGERPRINT_SAMPLES = 256
@@ -46,7 +47,10 @@ def load_model(model: ModelConfig, architecture: Any, *, dtype: torch.dtype, see
         if model.lora is not None:
             add_lora(module, model.lora.rank, alpha=model.lora.alpha, targets=model.lora.targets)
             for layer in own_layers(module).values() if model.upcycle or model.moe else ():
-                layer.router.float().requires_grad_()  # it is new, and random
+                for new in filter(None, (layer.router, layer.shared_expert_gate)):
+                    new.float().requires_grad_()
+    if own_layers(module):
+        module.save_pretrained = partial(save_own_model, module)
     return module
 
 
@@ -56,10 +60,9 @@ def load(path: str | os.PathLike[str], dtype: torch.dtype = torch.float32) -> An
     settings = ModelConfig.model_validate({"path": os.fspath(path)})
     if settings.from_scratch:
         raise UserError(f"{path}: a config has no weights. Give the model's folder.")
-    module = load_model(settings, load_architecture(settings), dtype=dtype, seed=0)
-    if layer_settings(module.config) is not None:
-        module.generation_config = GenerationConfig.from_pretrained(str(settings.path))
-    return module.eval()
+    if not isinstance(dtype, torch.dtype):
+        raise UserError(f"load: found dtype={dtype!r}. Give one such as torch.bfloat16.")
+    return load_model(settings, load_architecture(settings), dtype=dtype, seed=0).eval()
 
 
 def cast_weights(module: Any, dtype: torch.dtype) -> None:
@@ -91,8 +94,10 @@ def _pretrained(path: str, architecture: Any, dtype: torch.dtype, options: dict[
 def frozen_fingerprint(module: torch.nn.Module) -> str:
     """Identifies the base under a set of adapters by samples of each weight, the same in fp32 and bf16."""
     digest = hashlib.sha256()
+    # Upcycling rescales these, which rounds differently in bf16.
+    rescaled = {w for layer in own_layers(module).values() for name, w in layer.named_parameters() if "down" in name}
     for parameter in module.parameters():
-        if not parameter.requires_grad:
+        if not parameter.requires_grad and parameter not in rescaled:
             samples = parameter.flatten()[:: parameter.numel() // _FINGERPRINT_SAMPLES + 1]
             digest.update(samples.bfloat16().float().cpu().contiguous().numpy().tobytes())
     return digest.hexdigest()

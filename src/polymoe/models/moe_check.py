@@ -17,5 +17,5 @@ def require_blocks(model: nn.Module, place: str) -> list[Block]:
         )
     raise UserError(
         f"{place}: {name} is a dense model, with no Mixture-of-Experts layers. Choose an MoE, such as "
-        "ibm-granite/granite-3.1-1b-a400m-instruct, or make it one with model.upcycle in a config."
+        "ibm-granite/granite-3.1-1b-a400m-instruct, or make it one with model.upcycle: {} in a config."
     )

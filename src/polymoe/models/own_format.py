@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_model, save_model
+from transformers import GenerationConfig
 from transformers.utils import cached_file
 
 from polymoe.store.files import require_known_format, write_versioned
@@ -16,9 +17,12 @@ MODEL_TYPE = "polymoe"
 _WEIGHTS = "model.safetensors"
 
 
-def save_own_model(model: Any, folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
+def save_own_model(model: Any, save_directory: str | Path, **_: Any) -> None:
+    """It stands in for such a model's `save_pretrained`."""
+    folder = Path(save_directory)
+    folder.mkdir(parents=True, exist_ok=True)
     write_versioned(folder / "config.json", {"model_type": MODEL_TYPE, "base": model.config.to_dict()})
+    model.generation_config.to_json_file(folder / "generation_config.json")
     save_model(model, str(folder / _WEIGHTS))
 
 
@@ -31,3 +35,4 @@ def unwrap_config(values: dict[str, Any], source: str) -> dict[str, Any]:
 
 def load_own_weights(model: Any, source: str) -> None:
     load_model(model, str(cached_file(source, _WEIGHTS)))
+    model.generation_config = GenerationConfig.from_pretrained(source)

@@ -34,26 +34,28 @@ def replace_feed_forwards(model: Any, fill: bool) -> None:
     """Without `fill`, the new weights are about to be loaded, or do not exist."""
     if (settings := layer_settings(model.config)) is None:
         return
-    options = dict(settings)
-    upcycle, names = options.pop("upcycle"), find_feed_forwards(model.base_model)
+    options, decoder = dict(settings), model.get_decoder()
+    upcycle, names = options.pop("upcycle"), find_feed_forwards(decoder)
     place, numbers = "model.upcycle" if upcycle else "model.moe", options.pop("layers", list(names))
-    if find_blocks(model) or not names:
-        found = "is an MoE already" if find_blocks(model) else "has no feed-forward blocks called 'mlp'"
-        raise UserError(f"{place}: {type(model).__name__} {found}. Remove the section, or choose a dense model.")
+    if find_blocks(model):
+        raise UserError(f"{place}: {type(model).__name__} is an MoE already. Remove the section.")
+    if not names:
+        raise UserError(f"{place}: found no feed-forward blocks in {type(model).__name__}. Choose another family.")
     if unknown := sorted(set(numbers) - set(names)):
         raise UserError(f"{place}.layers: found {unknown[0]}. The model's feed-forward blocks are in {list(names)}.")
     text_model = model.config.get_text_config()
     for name in (names[number] for number in sorted(set(numbers))):
-        block = model.base_model.get_submodule(name)
+        block = decoder.get_submodule(name)
         with torch.no_grad():
             dense = read_feed_forward(name, block)
+            dtype = dense.down_HI.dtype
             layer = _build(dense, activation_of(text_model, dense), options, upcycle, place)
             if fill:
                 _randomize(layer, getattr(text_model, "initializer_range", 0.02), router_only=upcycle)
             if fill and upcycle:
                 _copy(dense, layer)
                 _require_same_function(name, block, layer)
-        model.base_model.set_submodule(name, layer.to(dense.down_HI.dtype).train(block.training))
+        decoder.set_submodule(name, layer.to(dtype).train(block.training))
 
 
 def _build(dense: FeedForward, activation: str, settings: dict[str, Any], upcycle: bool, place: str) -> MoE:
@@ -71,6 +73,10 @@ def _build(dense: FeedForward, activation: str, settings: dict[str, Any], upcycl
             )
         width -= shared
     if by_task := options.get("experts_by_task"):
+        for task, ids in by_task.items():
+            if len(ids) != len(set(ids)) or len(ids) < options["top_k"] or max(ids) >= options["experts"]:
+                fix = f"Give at least {options['top_k']} different ids below {options['experts']}."
+                raise UserError(f"{place}.experts_by_task.{task}: found {ids}. {fix}")
         options["experts_by_task"] = [by_task[task] for task in sorted(by_task)]
     has_bias = dense.up_bias_PI is not None or dense.down_bias_H is not None
     options = {"expert_size": width, "num_experts": options.pop("experts")} | options

@@ -66,10 +66,10 @@ def to_stock(model: Any) -> Any:
     for name, target in candidates.items():
         if features <= target.features and (stock := _convert(model, layers, name, target)) is not None:
             return stock
-    missing = min((features - target.features for target in candidates.values()), key=len)
-    if missing:
-        raise NoStockClass(f"{' with '.join(sorted(missing))}, on {base.model_type!r} with these options")
-    raise NoStockClass(f"the attention settings or the choice of layers of this {base.model_type!r}")
+    if any(features <= target.features for target in candidates.values()):
+        raise NoStockClass("the choice of layers" if "layers" in features else "the settings of its attention")
+    never = features.difference(*(target.features for target in candidates.values()))
+    raise NoStockClass(f"{' with '.join(sorted(never or features))} on {base.model_type!r}")
 
 
 def _features(options: Options, base: Any, num_layers: int) -> set[str]:
@@ -80,16 +80,28 @@ def _features(options: Options, base: Any, num_layers: int) -> set[str]:
         "scores": options.scores != "softmax",
         "normalize": not options.normalizes,
         "layers": num_layers < base.num_hidden_layers,
-        "sliding_window": getattr(base, "sliding_window", None),
+        "sliding_window": _window(base),
     }
     return {name for name, value in present.items() if value}
+
+
+def _window(base: Any) -> int | None:
+    """Other families ignore the key."""
+    return base.sliding_window if base.model_type in ("mistral", "qwen2", "qwen3") else None
+
+
+def _aligned(width: int | None) -> int:
+    """The default experts of transformers need rows that are a multiple of 16 bytes."""
+    return -(-(width or 0) // 8) * 8
 
 
 @torch.no_grad()
 def _convert(model: Any, layers: dict[str, MoE], name: str, target: _Target) -> Any:
     config = _config(model, layers, name)
     with no_init_weights():
-        stock = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **build_options(config))
+        stock = AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, experts_implementation="eager", **build_options(config)
+        )
     wanted = stock.state_dict()
     state = {
         key: value for key, value in model.state_dict().items() if key.partition(".mlp.")[0] + ".mlp" not in layers
@@ -112,7 +124,7 @@ def _convert(model: Any, layers: dict[str, MoE], name: str, target: _Target) -> 
 def _config(model: Any, layers: dict[str, MoE], name: str) -> Any:
     base, options = model.config, next(iter(layers.values())).options
     numbers = [int(path.split(".")[-2]) for path in layers]
-    size, shared = options.expert_size or 0, options.shared_expert_size or 0
+    size, shared = _aligned(options.expert_size), options.shared_expert_size or 0
     attention = model.base_model.layers[0].self_attn
     num_shared = -(-shared // size)
     values: dict[str, Any] = {
@@ -134,10 +146,11 @@ def _config(model: Any, layers: dict[str, MoE], name: str) -> Any:
         "n_group": options.groups or 1,
         "topk_group": options.top_groups or 1,
         "routed_scaling_factor": 1.0,
+        "router_aux_loss_coef": options.balance_coefficient,
         "qkv_bias": attention.q_proj.bias is not None,
         "attention_bias": attention.q_proj.bias is not None,
         "use_qk_norm": hasattr(attention, "q_norm"),
-        "sliding_window": getattr(base, "sliding_window", None),
+        "sliding_window": _window(base),
     }
     known = vars(CONFIG_MAPPING[name]())
     if "moe_intermediate_size" not in known:
@@ -156,10 +169,12 @@ def _layer_weights(layer: MoE, prefix: str, name: str, target: _Target, wanted: 
     """What the class has and the layer lacks is zero, as is the padding of a narrower shared expert."""
     block, router = ("block_sparse_moe", "router") if name.startswith("granite") else ("mlp", "gate")
     own: Callable[[str], Tensor] = layer.state_dict().__getitem__
+    gate_up_E2IH = own("experts.gate_up_proj").unflatten(1, (2, -1))
+    extra = _aligned(gate_up_E2IH.shape[2]) - gate_up_E2IH.shape[2]
     weights = {
         f"{block}.{router}.weight": own("router.weight"),
-        f"{block}.experts.gate_up_proj": own("experts.gate_up_proj"),
-        f"{block}.experts.down_proj": own("experts.down_proj") * layer.options.scale,
+        f"{block}.experts.gate_up_proj": F.pad(gate_up_E2IH, (0, 0, 0, extra)).flatten(1, 2),
+        f"{block}.experts.down_proj": F.pad(own("experts.down_proj"), (0, extra)).mul_(layer.options.scale),
     }
     if layer.options.correction_bias:
         weights[f"{block}.{router}.{target.bias}"] = own("router.correction_bias")

@@ -9,7 +9,6 @@ from transformers import GenerationConfig
 from polymoe.errors import UserError
 from polymoe.models.loading import cast_weights
 from polymoe.models.lora import merge_lora
-from polymoe.models.own_format import save_own_model
 from polymoe.models.own_layers import layer_settings, own_layers
 from polymoe.models.peft_format import save_lora
 from polymoe.models.stock import NoStockClass, to_stock
@@ -51,7 +50,7 @@ def export(
         else:
             # Copied instead of saved: transformers refuses to save some generation settings that it loads.
             module.generation_config = GenerationConfig()
-            module.save_pretrained(draft) if obstacle is None else save_own_model(module, draft)
+            module.save_pretrained(draft)
             shutil.copy(saved.folder.model / "generation_config.json", draft)
         saved.blueprint.tokenizer.save_pretrained(draft)
     return saved.checkpoint.step, obstacle

@@ -1,5 +1,6 @@
 """What a training step owes to the routers: auxiliary losses, correction biases and their metrics."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -7,9 +8,9 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from polymoe.config import TrainConfig
+from polymoe.config import Config, TrainConfig
 from polymoe.data import Batch
-from polymoe.errors import UserError
+from polymoe.errors import UserError, suggest
 from polymoe.models.correction import CorrectionBiases, bias_owners
 from polymoe.models.language_model import LanguageModel
 from polymoe.models.own_layers import own_layers
@@ -23,10 +24,40 @@ def check_correction(settings: TrainConfig, blueprint: Blueprint) -> None:
     if settings.correction_rate:
         model = blueprint.skeleton()
         if not bias_owners(model) and not any(layer.options.correction_bias for layer in own_layers(model).values()):
-            raise UserError(f"train.correction_rate: {type(model).__name__} has no correction bias. Remove the key.")
+            fix = "Set correction_bias: true on its layers." if own_layers(model) else "Remove the key."
+            raise UserError(f"train.correction_rate: {type(model).__name__} has no correction bias. {fix}")
 
 
-class StockRouters:
+def check_task_sets(config: Config) -> None:
+    """Experts that only an unknown task may use would never train."""
+    section = config.model.upcycle or config.model.moe
+    for name in (section and section.experts_by_task) or ():
+        if name not in config.tasks:
+            raise UserError(f"model: experts_by_task has {name!r}, which is no task. {suggest(name, config.tasks)}")
+
+
+class RouterDuties(ABC):
+    """By default, all that lasts between steps is in the model's buffers."""
+
+    def start(self, batches: Sequence[Batch]) -> None:  # noqa: B027
+        """Before a step's first microbatch."""
+
+    @abstractmethod
+    def forward(self, batch: Batch, num_tokens: int) -> tuple[Tensor, Tensor | float]:
+        """The hidden states, and the microbatch's part of the auxiliary loss of a step with this many tokens."""
+
+    @abstractmethod
+    def finish(self, update: bool) -> dict[str, float]:
+        """After the optimizer. A skipped step updates nothing."""
+
+    def saved_shares(self) -> list[list[float]] | None:
+        return None
+
+    def restore_shares(self, shares: list[list[float]] | None) -> None:
+        assert shares is None
+
+
+class StockRouters(RouterDuties):
     """Those of a transformers family."""
 
     def __init__(self, model: LanguageModel, settings: TrainConfig) -> None:
@@ -47,7 +78,6 @@ class StockRouters:
             self._biases.finish(update=False)
 
     def forward(self, batch: Batch, num_tokens: int) -> tuple[Tensor, Tensor | float]:
-        """The hidden states, and the microbatch's part of the auxiliary loss of a step with this many tokens."""
         is_real_N = batch.task_ids.flatten() >= 0
         with watch_routers(self._balanced) as layers, self._biases.counting(is_real_N):
             hidden_NH = hidden_states(self._model, batch)
@@ -67,8 +97,8 @@ class StockRouters:
         self._balance.shares_LE = None if shares is None else torch.tensor(shares, device=self._model.device)
 
 
-class OwnRouters:
-    """Those of `polymoe.MoE`, which keep their state in the model's buffers."""
+class OwnRouters(RouterDuties):
+    """Those of `polymoe.MoE`."""
 
     def __init__(self, model: LanguageModel, settings: TrainConfig) -> None:
         assert model.routers is not None
@@ -76,9 +106,6 @@ class OwnRouters:
         given = settings.model_dump(include={"balance_coefficient", "correction_rate"}, exclude_none=True)
         for layer in own_layers(model.module).values():
             layer.options = replace(layer.options, **given)
-
-    def start(self, batches: Sequence[Batch]) -> None:
-        pass
 
     def forward(self, batch: Batch, num_tokens: int) -> tuple[Tensor, Tensor | float]:
         return hidden_states(self._model, batch), self._routers.loss(num_tokens)
@@ -90,9 +117,3 @@ class OwnRouters:
         return {
             f"{'train' if key.endswith('_loss') else 'router'}/{key}": fmean(row[key] for row in layers) for key in keys
         }
-
-    def saved_shares(self) -> None:
-        return None
-
-    def restore_shares(self, shares: None) -> None:
-        pass

@@ -20,7 +20,7 @@ from polymoe.run.loop import Loop
 from polymoe.run.monitoring import build_monitor, check_watch
 from polymoe.run.optimizer import trainable
 from polymoe.run.resume import require_same_config, require_same_data
-from polymoe.run.routers import check_correction
+from polymoe.run.routers import check_correction, check_task_sets
 from polymoe.run.saved_model import save_definition
 from polymoe.run.setup import Blueprint, Placement
 from polymoe.run.signals import deferred_signals
@@ -40,6 +40,7 @@ def train(config: ConfigLike, *, callbacks: Sequence[Callback] = (), quiet: bool
     blueprint = Blueprint.read(config.model, config.train.seed)
     require_moe(blueprint.architecture)
     check_watch(config.monitor, blueprint)
+    check_task_sets(config)
     check_correction(config.train, blueprint)
     if config.wandb.project is not None:
         require_wandb()

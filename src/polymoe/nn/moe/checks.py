@@ -121,7 +121,7 @@ def _check_groups(options: Options, sizes: list[int]) -> None:
     per_group, left_over = divmod(sizes[0], options.num_groups)
     if left_over:
         _refuse(options, name, f", but {sizes[0]} experts make no {options.num_groups} equal groups. Use a multiple.")
-    if options.one_per_group and per_group == 1:
+    if per_group == 1:
         _refuse(options, name, " with one expert in each group, which leaves nothing to choose. Add experts.")
     if options.top_groups and not options.top_k <= options.top_groups * per_group <= sizes[0]:
         least = math.ceil(options.top_k / per_group)

@@ -50,8 +50,8 @@ class Routers:
         example_ids: Tensor | None = None,
         token_types: Tensor | None = None,
     ) -> Iterator[None]:
-        """Gives every layer these labels, and notes its decisions. Nothing is noted in evaluation mode, under
-        `no_grad` or in a recomputation."""
+        """Gives every layer these labels, and notes its decisions. Nothing is noted in evaluation mode, in a
+        recomputation, or if this is entered under `no_grad`."""
         counts = torch.is_grad_enabled()
         recording = Recording(Labels(mask, task_ids, example_ids, token_types), self._runs if counts else None)
         self._has_recorded, earlier = True, len(self._runs)

@@ -89,8 +89,8 @@ class ExpertsClock:
 def measure_overhead(name, rounds):
     steps = {"default": Step(*SHAPES[name]), "many": Step(*SHAPES[name], **MANY_OPTIONS)}
     clocks = {options: ExpertsClock(step) for options, step in steps.items()}
-    # `take_turns` counts rounds by the candidate "bound". No layer runs twice in a row, which would favour the second.
-    alone = {"default": "bound", "many": "bound, many"}
+    # No layer runs twice in a row, which would favour the second.
+    alone = {options: f"experts alone, {options}" for options in steps}
     candidates = {alone[options]: step.experts_alone for options, step in steps.items()}
     seconds = take_turns(candidates | {options: clock.run for options, clock in clocks.items()}, rounds)
     for options, clock in clocks.items():

@@ -17,15 +17,17 @@ from polymoe.data import IGNORE, Batch
 from polymoe.models.architecture import load_architecture
 from polymoe.models.loading import load_model
 from polymoe.run.allocator import reusing_memory
+from polymoe.run.demo import MODEL as DEMO
 from polymoe.run.learner import Learner
+from polymoe.run.monitoring import build_monitor
 from polymoe.run.setup import Placement
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # The model's settings, its tokens a step, and the length of an example.
 MODELS = {
+    "demo": ({"config": DEMO | {"vocab_size": 1024}, "tokenizer": GRANITE}, 2048, 64),
     "granite-4": ({"path": GRANITE, "config": {"num_hidden_layers": 4}}, 1024, 64),
     "granite-4-lora": ({"path": GRANITE, "config": {"num_hidden_layers": 4}, "lora": {"rank": 8}}, 1024, 64),
-    "granite-lora": ({"path": GRANITE, "lora": {"rank": 8}}, 1024, 64),
 }
 PEERS = ("a backward pass per task", "a microbatch per task")
 
@@ -114,6 +116,9 @@ def model_candidates(name, num_tasks):
     by_task = [slice(task, None, num_tasks) for task in range(num_tasks)]
     monitor = partial(polymoe.Monitor, model.module, names(num_tasks), watch=[""])
     monitors = {"plain": None, "exact": monitor(exact=True), "sketch": monitor(), "routing only": monitor(every=0)}
+    monitors["default groups"], _ = build_monitor(
+        model, names(num_tasks), MonitorConfig(every=1), tokens=num_tokens, seed=0
+    )
     candidates = {label: partial(step, chosen) for label, chosen in monitors.items()}
     return candidates | dict(zip(PEERS, (by_passes, by_microbatches), strict=True))
 
@@ -124,15 +129,16 @@ def compare(label, candidates, arguments):
     ratios = {name: median_ratio(times, seconds["plain"]) for name, times in seconds.items() if name != "plain"}
     if "routing only" in ratios:
         every = MonitorConfig().every
-        worst = max(ratios["exact"], ratios["sketch"])
-        ratios[f"measured every {every} steps"] = (worst + (every - 1) * ratios["routing only"]) / every
+        ratios[f"default groups every {every} steps"] = (
+            ratios["default groups"] + (every - 1) * ratios["routing only"]
+        ) / every
     cells = ", ".join(f"{name} {ratio:.3f}" for name, ratio in ratios.items())
     print(f"{label}: plain {statistics.median(seconds['plain']):.2f} s; {cells}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("subjects", nargs="*", default=["A", "granite-4"], help=f"of {[*SHAPES, *MODELS]}")
+    parser.add_argument("subjects", nargs="*", default=["A", *MODELS], help=f"of {[*SHAPES, *MODELS]}")
     parser.add_argument("--tasks", type=int, nargs="+", default=[8])
     parser.add_argument("--rounds", type=int, default=3, help="at least this many")
     parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)

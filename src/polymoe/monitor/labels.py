@@ -35,10 +35,9 @@ class Halves:
             example = ids[is_real] if ids.shape == task.shape else ids[row]
 
         # Equal neighbours are dropped before sorting: there are far fewer examples than tokens.
-        keys = np.stack([task[is_real], example, row], axis=1)
-        is_start = np.ones(len(keys), bool)
-        is_start[1:] = (keys[1:] != keys[:-1]).any(axis=1)
-        examples, of_start = np.unique(keys[is_start], axis=0, return_inverse=True)
+        keys, is_start = (task[is_real], example, row), np.ones(len(row), bool)
+        is_start[1:] = np.logical_or.reduce([key[1:] != key[:-1] for key in keys])
+        examples, of_start = np.unique(np.stack([key[is_start] for key in keys], axis=1), axis=0, return_inverse=True)
         owner = examples[:, 0]
         if example_ids is None:
             half = (np.arange(len(owner)) - owner.searchsorted(owner) + self.examples_T2.sum(axis=1)[owner]) % 2

@@ -49,6 +49,13 @@ class Ledger:
         is_real_R = group_R < self.num_halves
         self.sums[slot.unit].add_rows(slot, group_R[is_real_R], row_R[is_real_R], values_RI[is_real_R])
 
+    def add_vectors(self, slot: Slot, group_R: Tensor, rows_RO: Tensor) -> None:
+        """Each row's own gradient of a vector."""
+        sums_GO = rows_RO.new_zeros(self.num_halves + 1, slot.num_out).index_add_(0, group_R, rows_RO)
+        ones_G1 = sums_GO.new_ones(len(sums_GO), 1)
+        self.audit.attributed_whole(slot, sums_GO.sum(dim=0)[None, :, None], rows_RO.norm())
+        self.sums[slot.unit].add_product(slot, 0, sums_GO[:-1], ones_G1[:-1], [1] * self.num_halves)
+
     def add_whole(self, slot: Slot, group: int, gradient: Tensor, floor: Tensor | float = 0.0) -> None:
         gradient_COI = slot.matrices(gradient.to_dense()).float()
         self.audit.attributed_whole(slot, gradient_COI, floor)

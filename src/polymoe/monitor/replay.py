@@ -19,6 +19,13 @@ def _without_cache(argument: Any) -> Any:
     return None if hasattr(argument, "get_seq_length") else argument
 
 
+def _is_norm(module: nn.Module) -> bool:
+    """One that scales and shifts the last dimension."""
+    shapes = {weight.shape for weight in module.parameters()}
+    is_known = type(module) is nn.LayerNorm or type(module).__name__.endswith("RMSNorm")
+    return is_known and not list(module.children()) and [len(shape) for shape in shapes] == [1]
+
+
 @contextmanager
 def _state_kept(model: nn.Module) -> Iterator[None]:
     """Running statistics and counters must not advance a second time."""
@@ -53,6 +60,14 @@ class Replay:
         self, ledger: Ledger, weights: Sequence[Tensor], groups: dict[int, Tensor], gradients: Sequence[Tensor | None]
     ) -> None:
         """`groups` and `gradients` are of the same outputs, which `groups` names by their place."""
+        if (
+            _is_norm(self._module)
+            and list(groups) == [0]
+            and (only := gradients[0]) is not None
+            and only.shape[-1:] == weights[0].shape
+        ):
+            self._attribute_norm(ledger, weights, groups[0], only)
+            return
         results = self._run()
         arrived = [
             (results[place], group.view(*group.shape, *[1] * (gradient.ndim - group.ndim)), gradient)
@@ -70,10 +85,30 @@ class Replay:
                 if gradient is not None:
                     ledger.add_whole(ledger.catalog.slots[weight], half, gradient, floor)
 
-    def _run(self) -> list[Tensor]:
+    def _attribute_norm(self, ledger: Ledger, weights: Sequence[Tensor], groups: Tensor, gradient: Tensor) -> None:
+        """Each output is linear in its own entry of a weight, so two runs give every row's derivative."""
+        grad_RH = gradient.flatten(0, -2).float()
+        group_R = groups.flatten().repeat_interleave(len(grad_RH) // max(groups.numel(), 1)).to(grad_RH.device)
+        originals: dict[Tensor, Tensor] = {weight: weight.data for weight in self._module.parameters()}
+
+        def run(with_ones: Tensor | None) -> Tensor:
+            for weight, data in originals.items():
+                weight.data = torch.full_like(data, weight is with_ones)
+            return self._run(with_graph=False)[0].flatten(0, -2).float()
+
+        try:
+            at_zero_RH = run(None)
+            rows = [(run(weight) - at_zero_RH).mul_(grad_RH) for weight in weights]
+        finally:
+            for weight, data in originals.items():
+                weight.data = data
+        for weight, rows_RH in zip(weights, rows, strict=True):
+            ledger.add_vectors(ledger.catalog.slots[weight], group_R, rows_RH)
+
+    def _run(self, with_graph: bool = True) -> list[Tensor]:
         (args, kwargs), (enabled, dtype), device = self._arguments, self._autocast, self._device
         devices = [] if self._accelerator is None else [device]
-        with torch.random.fork_rng(devices, device_type=device.type), torch.enable_grad():
+        with torch.random.fork_rng(devices, device_type=device.type), torch.set_grad_enabled(with_graph):
             torch.set_rng_state(self._random[0])
             if self._accelerator is not None:
                 self._accelerator.set_rng_state(self._random[1], device)

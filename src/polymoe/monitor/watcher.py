@@ -83,6 +83,11 @@ class Monitor:
         self._step: _Step | None = None
         self._listeners: list[Tracer | ExpertHooks] = []
 
+    @property
+    def is_measuring(self) -> bool:
+        """Whether this step's gradients are measured."""
+        return self._current_step().ledger is not None
+
     @contextmanager
     def record(self, task_ids: Any, example_ids: Any = None) -> Iterator[None]:
         """Put a microbatch's forward and backward pass inside.

@@ -6,7 +6,7 @@ from polymoe.config import dump_yaml
 from polymoe.data.demo_corpus import write_demo_corpus
 from polymoe.store.files import atomic, make_folder
 
-_MODEL = {
+MODEL = {
     "model_type": "olmoe",
     "hidden_size": 128,
     "intermediate_size": 128,
@@ -27,7 +27,7 @@ def write_demo(output: Path) -> Path:
         with atomic(inputs) as draft:
             draft.mkdir()
             config = {
-                "model": {"config": _MODEL, "tokenizer": "./tokenizer"},
+                "model": {"config": MODEL, "tokenizer": "./tokenizer"},
                 "tasks": write_demo_corpus(draft),
                 "train": _TRAIN,
                 "eval": {"every": 100, "max_examples": 100},

@@ -55,10 +55,11 @@ class Learner:
         self.model.module.train()
         losses = TaskLosses(len(self.task_names), self.model.device)
         record = unrecorded if self.monitor is None else self.monitor.record
+        record_head = record if self.monitor is not None and self.monitor.is_measuring else unrecorded
         for batch in batches:
             with record(batch.task_ids, batch.example_ids):
                 hidden_NH, router_loss = self.routers.forward(batch, num_tokens)
-                grad_NH = score_targets(self.model, hidden_NH, batch, losses, 1 / max(num_targets, 1), record)
+                grad_NH = score_targets(self.model, hidden_NH, batch, losses, 1 / max(num_targets, 1), record_head)
                 # The first term's value is of no interest: it only hands the head's gradient to the body.
                 ((hidden_NH * grad_NH).sum() + (router_loss if auxiliary else 0)).backward()
 

@@ -30,3 +30,5 @@ lint: install
 bench: install
 	$(BIN)/python benchmarks/layer.py
 	$(BIN)/python benchmarks/whole_model.py
+	$(BIN)/python benchmarks/monitor.py
+	$(BIN)/python benchmarks/moe_layer.py --peer-shapes ''

@@ -6,10 +6,11 @@ time covers `record` and `finish`, and both halves of each task. The other two w
 
 import argparse
 import statistics
+import time
 from functools import partial
 
 import torch
-from layer import SHAPES, Layer, median_ratio, take_turns
+from layer import MIN_SECONDS, SHAPES, Layer, median_ratio, take_turns
 
 import polymoe
 from polymoe.config import ModelConfig, MonitorConfig, TrainConfig
@@ -30,6 +31,7 @@ MODELS = {
     "granite-4-lora": ({"path": GRANITE, "config": {"num_hidden_layers": 4}, "lora": {"rank": 8}}, 1024, 64),
 }
 PEERS = ("a backward pass per task", "a microbatch per task")
+AS_IN_A_RUN = "at the default interval"
 
 
 def names(count):
@@ -115,25 +117,33 @@ def model_candidates(name, num_tasks):
     weights = [weight for weight in model.module.parameters() if weight.requires_grad]
     by_task = [slice(task, None, num_tasks) for task in range(num_tasks)]
     monitor = partial(polymoe.Monitor, model.module, names(num_tasks), watch=[""])
-    monitors = {"plain": None, "exact": monitor(exact=True), "sketch": monitor(), "routing only": monitor(every=0)}
-    monitors["default groups"], _ = build_monitor(
-        model, names(num_tasks), MonitorConfig(every=1), tokens=num_tokens, seed=0
-    )
+    monitors = {"plain": None, "exact": monitor(exact=True), "sketch": monitor()}
+    for label, config in (("default groups", MonitorConfig(every=1)), (AS_IN_A_RUN, MonitorConfig())):
+        monitors[label], _ = build_monitor(model, names(num_tasks), config, tokens=num_tokens, seed=0)
     candidates = {label: partial(step, chosen) for label, chosen in monitors.items()}
     return candidates | dict(zip(PEERS, (by_passes, by_microbatches), strict=True))
 
 
 def compare(label, candidates, arguments):
     chosen = {name: run for name, run in candidates.items() if arguments.peers or name not in PEERS}
+    chosen.pop(AS_IN_A_RUN, None)
     seconds = take_turns(chosen, arguments.rounds)
     ratios = {name: median_ratio(times, seconds["plain"]) for name, times in seconds.items() if name != "plain"}
-    if "routing only" in ratios:
-        every = MonitorConfig().every
-        ratios[f"default groups every {every} steps"] = (
-            ratios["default groups"] + (every - 1) * ratios["routing only"]
-        ) / every
     cells = ", ".join(f"{name} {ratio:.3f}" for name, ratio in ratios.items())
     print(f"{label}: plain {statistics.median(seconds['plain']):.2f} s; {cells}", flush=True)
+
+
+def compare_runs(label, candidates, _arguments):
+    """Whole intervals with and without the monitor. The two take turns step by step, and swap who goes first."""
+    seconds, steps = {"plain": 0.0, AS_IN_A_RUN: 0.0}, 0
+    candidates["plain"]()
+    while steps % MonitorConfig().every or seconds["plain"] < MIN_SECONDS:
+        for name in sorted(seconds, reverse=steps % 2 == 0):
+            start = time.perf_counter()
+            candidates[name]()
+            seconds[name] += time.perf_counter() - start
+        steps += 1
+    print(f"{label}: {steps} steps; {AS_IN_A_RUN} {seconds[AS_IN_A_RUN] / seconds['plain']:.3f}", flush=True)
 
 
 def main():
@@ -142,6 +152,7 @@ def main():
     parser.add_argument("--tasks", type=int, nargs="+", default=[8])
     parser.add_argument("--rounds", type=int, default=3, help="at least this many")
     parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--run", action="store_true", help="instead, what the defaults add to a model's run")
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
@@ -151,7 +162,7 @@ def main():
         for subject in arguments.subjects:
             for num_tasks in arguments.tasks:
                 candidates = (layer_candidates if subject in SHAPES else model_candidates)(subject, num_tasks)
-                compare(f"{subject}, {num_tasks} tasks", candidates, arguments)
+                (compare_runs if arguments.run else compare)(f"{subject}, {num_tasks} tasks", candidates, arguments)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-slow lint bench
+.PHONY: install demo test test-slow lint docs bench gpu
 
 install: $(INSTALLED)
 
@@ -27,8 +27,19 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: install
+	$(BIN)/python docs/write_config.py
+
 bench: install
 	$(BIN)/python benchmarks/layer.py
 	$(BIN)/python benchmarks/whole_model.py
 	$(BIN)/python benchmarks/monitor.py
+	$(BIN)/python benchmarks/balance.py
+	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/search.py
 	$(BIN)/python benchmarks/moe_layer.py --peer-shapes ''
+	$(BIN)/python benchmarks/overlap.py
+
+# Installs nothing, since a GPU machine may have no network.
+gpu:
+	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) benchmarks/gpu.py $(ARGS)

@@ -29,7 +29,9 @@ MODELS = {
     "demo": ({"config": DEMO | {"vocab_size": 1024}, "tokenizer": GRANITE}, 2048, 64),
     "granite-4": ({"path": GRANITE, "config": {"num_hidden_layers": 4}}, 1024, 64),
     "granite-4-lora": ({"path": GRANITE, "config": {"num_hidden_layers": 4}, "lora": {"rank": 8}}, 1024, 64),
+    "granite-lora": ({"path": GRANITE, "lora": {"rank": 8}}, 1024, 64),
 }
+DEFAULT_SUBJECTS = ["A", "demo", "granite-4", "granite-4-lora"]
 PEERS = ("a backward pass per task", "a microbatch per task")
 AS_IN_A_RUN = "at the default interval"
 
@@ -75,47 +77,64 @@ def layer_candidates(shape, num_tasks):
     return candidates | dict(zip(PEERS, (by_passes, by_microbatches), strict=True))
 
 
-def model_candidates(name, num_tasks):
-    """The step of `polymoe train`, with every weight that trains watched."""
-    options, num_tokens, width = MODELS[name]
-    source, settings = ModelConfig(**options), TrainConfig(lr=0, device="cpu", balance_coefficient=0)
-    model = Placement.choose(settings).place(load_model(source, load_architecture(source), dtype=torch.float32, seed=0))
-    learner = Learner(model, settings, names(num_tasks))
-    tokens = torch.randint(model.module.config.vocab_size, (num_tokens // width, width))
-    row = torch.arange(len(tokens))[:, None].expand_as(tokens)
-    labels = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=IGNORE)
+class Subject:
+    """A model, the step of `polymoe train` on it, and one step's random tokens, whose rows take turns among tasks."""
 
-    def batch(rows):
-        parts = [part[rows] for part in (tokens, torch.arange(width).expand_as(tokens), labels, row % num_tasks, row)]
+    def __init__(self, name, num_tasks):
+        options, self.num_tokens, width = MODELS[name]
+        source, settings = ModelConfig(**options), TrainConfig(lr=0, device="cpu", balance_coefficient=0)
+        module = load_model(source, load_architecture(source), dtype=torch.float32, seed=0)
+        self.model = Placement.choose(settings).place(module)
+        self.learner = Learner(self.model, settings, names(num_tasks))
+        self.weights = [weight for weight in module.parameters() if weight.requires_grad]
+        self.by_task = [slice(task, None, num_tasks) for task in range(num_tasks)]
+        tokens = torch.randint(module.config.vocab_size, (self.num_tokens // width, width))
+        row = torch.arange(len(tokens))[:, None].expand_as(tokens)
+        labels = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=IGNORE)
+        self._parts = tokens, torch.arange(width).expand_as(tokens), labels, row % num_tasks, row
+
+    def batch(self, rows):
+        parts = [part[rows] for part in self._parts]
         return Batch(*parts, parts[0].numel(), parts[0][:, 1:].numel())
 
+    def hidden(self, rows=slice(None)):
+        batch = self.batch(rows)
+        return self.model.hidden(batch.input_ids, batch.position_ids)
+
+    def loss(self, hidden, rows):
+        logits = self.model.logits(hidden.flatten(0, 1))
+        return torch.nn.functional.cross_entropy(logits, self.batch(rows).labels.flatten(), ignore_index=IGNORE)
+
+    def update(self):
+        torch.nn.utils.clip_grad_norm_(self.weights, 1.0)
+        self.learner.optimizer.step()
+        self.learner.optimizer.zero_grad()
+
+
+def model_candidates(name, num_tasks):
+    """With every weight that trains watched."""
+    subject = Subject(name, num_tasks)
+    model, weights, num_tokens = subject.model, subject.weights, subject.num_tokens
+
     def step(monitor):
-        learner.monitor = monitor
-        learner.step(1, [batch(slice(None))])
+        subject.learner.monitor = monitor
+        subject.learner.step(1, [subject.batch(slice(None))])
         return monitor and monitor.finish().metrics()
 
     def update(gradients):
         grams_of(gradients)
         for weight, parts in zip(weights, zip(*gradients, strict=True), strict=True):
             weight.grad = sum(parts)
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
-        learner.optimizer.step()
-        learner.optimizer.zero_grad()
-
-    def loss(hidden, rows):
-        logits = model.logits(hidden.flatten(0, 1))
-        return torch.nn.functional.cross_entropy(logits, labels[rows].flatten(), ignore_index=IGNORE)
+        subject.update()
 
     def by_passes():
-        hidden = model.hidden(tokens, torch.arange(width).expand_as(tokens))
-        update([torch.autograd.grad(loss(hidden[rows], rows), weights, retain_graph=True) for rows in by_task])
+        hidden = subject.hidden()
+        losses = (subject.loss(hidden[rows], rows) for rows in subject.by_task)
+        update([torch.autograd.grad(loss, weights, retain_graph=True) for loss in losses])
 
     def by_microbatches():
-        hiddens = (model.hidden(part.input_ids, part.position_ids) for part in map(batch, by_task))
-        update([torch.autograd.grad(loss(*pair), weights) for pair in zip(hiddens, by_task, strict=True)])
+        update([torch.autograd.grad(subject.loss(subject.hidden(rows), rows), weights) for rows in subject.by_task])
 
-    weights = [weight for weight in model.module.parameters() if weight.requires_grad]
-    by_task = [slice(task, None, num_tasks) for task in range(num_tasks)]
     monitor = partial(polymoe.Monitor, model.module, names(num_tasks), watch=[""])
     monitors = {"plain": None, "exact": monitor(exact=True), "sketch": monitor()}
     for label, config in (("default groups", MonitorConfig(every=1)), (AS_IN_A_RUN, MonitorConfig())):
@@ -148,7 +167,7 @@ def compare_runs(label, candidates, _arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("subjects", nargs="*", default=["A", *MODELS], help=f"of {[*SHAPES, *MODELS]}")
+    parser.add_argument("subjects", nargs="*", default=DEFAULT_SUBJECTS, help=f"of {[*SHAPES, *MODELS]}")
     parser.add_argument("--tasks", type=int, nargs="+", default=[8])
     parser.add_argument("--rounds", type=int, default=3, help="at least this many")
     parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)

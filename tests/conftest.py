@@ -1,10 +1,13 @@
 import os
+from importlib import import_module
 
 import pytest
 from hypothesis import settings
 
 # Test workers share the cores, and idle OpenMP threads spin. Tests of threading ask for their own count.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Here and not in a hook, which would come after the imports of other conftest files.
+import_module("tests.kernels.interpreter").interpret_without_a_gpu()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")

@@ -1,9 +1,14 @@
+import json
+import pickle
+from functools import reduce
+
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from polymoe import UserError
-from polymoe.config import dump_yaml, load_config
+from polymoe.config import dump_yaml, load_config, yaml_text
 from polymoe.config.yaml_text import parse_yaml
 
 BASE = "model: {path: org/name}\ntasks:\n  a: {train: data/a.txt}\n"
@@ -33,8 +38,47 @@ def test_scalars_read_as_people_mean_them(load):
     assert (config.train.lr, config.train.steps, config.train.seed) == (1e-4, 1000, 10)
 
 
-def test_a_byte_order_mark_and_crlf_change_nothing(load):
-    assert load("\ufeff" + BASE.replace("\n", "\r\n")) == load(BASE)
+@pytest.mark.parametrize("word", ["no", "on", "007", "3.10", "1e-4", "2024", "2024-01-02", "12:30", "0x1F", "~old"])
+def test_names_and_text_stay_as_typed(load, tmp_path, word):
+    task = f"{{train: a.csv, columns: [{word}], messages: {word}, eval: {{hub: a/b, revision: {word} }}}}"
+    config = load(f"{BASE}  {word}: {task}\n", f"tasks.{word}.weight=2", f"output={word}")
+    found = config.tasks[word]
+    assert (found.columns, found.messages, found.eval.revision, found.weight) == ([word], word, word, 2)
+    assert config.output == tmp_path / word
+    assert load(dump_yaml(config.model_dump(mode="json"))) == config
+
+
+def test_numbers_in_a_models_config_stay_numbers(load):
+    config = pickle.loads(pickle.dumps(load(BASE, "model.config.rms_norm_eps=1e-6")))
+    assert load(dump_yaml(config.model_dump(mode="json"))).model.config == {"rms_norm_eps": 1e-6}
+
+
+def test_a_config_may_be_written_as_json(load):
+    text = json.dumps({"model": {"path": "a/b"}, "tasks": {"a": {"train": "a.csv", "text": "🙂 {q}"}}})
+    assert load(text).tasks["a"].text == "🙂 {q}"
+
+
+def test_any_word_may_name_a_task(load):
+    assert list(load(BASE + "  true: {train: b.txt}\n  null: {train: c.txt}").tasks) == ["a", "true", "null"]
+
+
+LINES = BASE + "  b:\n    train: b.csv\n    text: |\n      {one}\n      {two}\n"
+
+
+@pytest.mark.parametrize(
+    "text", ["\ufeff" + LINES.replace("\n", "\r\n"), LINES.replace("\n", "\r"), f"---\n{LINES}---\n", f"{LINES}...\n"]
+)
+def test_the_way_a_config_is_saved_changes_nothing(load, text):
+    assert load(text) == load(LINES)
+    assert load(text).tasks["b"].text == "{one}\n{two}\n"
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("{q}", "{q}"), ("Q: {q}", "Q: {q}"), ("Task #1 a={q}", "Task #1 a={q}"), ('"{q}\\n"', "{q}\n"), ("null", None)],
+)
+def test_a_template_in_an_override_needs_no_second_pair_of_quotes(load, typed, meant):
+    assert load(BASE, f"tasks.a.text={typed}").tasks["a"].text == meant
 
 
 def test_an_override_reaches_only_its_own_copy_of_an_anchor(load):
@@ -84,6 +128,21 @@ ALIASES = "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}, *k{n}, *k{n}]\n" for n in
         ("model: {path: a/b}\ntasks: {}", r"tasks: found \{\}"),
         ("", r"A config is a mapping"),
         (BASE.encode("utf-16"), r"Save the config as UTF-8"),
+        (BASE.encode("utf-16-le"), r"line 1: found '\\x00'.* save the config as UTF-8"),
+        ((BASE + "# é").encode("cp1252"), r"line 4: not UTF-8"),
+        (BASE + "---\n" + BASE, r"line 5: found a second document"),
+        (BASE + "  b:\n    text: {q} and", r"line 5: .*quote text with braces"),
+        (BASE + "  b:\n    text: Q: {q}", r"line 5: .*quote text with braces or colons"),
+        (BASE + "  b: {train: b.csv, text: {{q}}}", r"line 4: found braces .* in quotes"),
+        (BASE + "  b: {train: b.csv, messages: true}", r"tasks\.b\.messages: found true.* in quotes"),
+        (BASE + 'output: "C:\\my\\runs"', r"line 4: .*use single quotes"),
+        (BASE + "train: {lr:\t1}", r"line 4: .*Replace the tab"),
+        (BASE + "train:\n  lr: 0,001", r"train\.lr: found '0,001'"),
+        (BASE + "monitor: {watch: [*attn]}", r"line 4: .*quote text that starts with '\*'"),
+        (BASE + "output: !!timestamp now", r"not valid YAML"),
+        (BASE + "output: !!int ''", r"not valid YAML"),
+        ("a: &a [*a]", r"past the limit"),
+        pytest.param(f"a: &a {'x' * 2000}\nb: [{'*a,' * 600}]", r"past the limit", id="long aliases"),
         pytest.param("k0: &k0 1\n" + ALIASES, r"past the limit", id="aliases"),
         pytest.param("a: " + "[" * 5000, r"32 levels", id="nesting"),
         pytest.param("#" * 2**21, r"larger than 1 MiB", id="size"),
@@ -98,3 +157,70 @@ def test_a_mistake_names_the_file_and_its_place(load, text, message):
 def test_a_bad_override_is_named(load, override, message):
     with pytest.raises(UserError, match=message):
         load(BASE, override)
+
+
+def test_parsing_stops_at_the_limit(load, monkeypatch):
+    monkeypatch.setattr(yaml_text, "MAX_VALUES", 50)
+    with pytest.raises(UserError, match="line 50: past the limit"):
+        load("- 1\n" * 100 + "\tnever reached")
+
+
+PADDING = "# " + "x" * 70_000 + "\n"
+
+
+@pytest.mark.skipif(not yaml.__with_libyaml__, reason="PyYAML has no libyaml")
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("- 1\n" * 100, "line 51: past the limit"),
+        ("[" * 40 + "]" * 40, "line 2: past the limit"),
+        ("k: 1", "k: unknown key"),
+    ],
+    ids=["values", "levels", "key"],
+)
+def test_a_long_config_is_refused_without_the_slow_parser(load, monkeypatch, text, message):
+    monkeypatch.setattr(yaml_text, "MAX_VALUES", 50)
+    monkeypatch.delattr(yaml.scanner.Scanner, "fetch_more_tokens")
+    with pytest.raises(UserError, match=message):
+        load(PADDING + text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        LINES,
+        "a: &a {no: 1e-4, 3.10: [007, ~, '', \"true\", true], e: }\nb: {<<: *a, no: 🙂}\n---\n",
+        json.dumps({"text": "🙂"}),
+        "a: 1\na: 2",
+        "a: 1\n---\nb: 2",
+        "a:\n\tb: 1",
+        "a: *b",
+        "a: !b c",
+        "a: \0",
+    ],
+)
+def test_a_long_config_reads_like_a_short_one(text):
+    def outcome(comment):
+        try:
+            return repr(parse_yaml(comment + text, "c.yaml"))
+        except UserError as error:
+            return str(error)
+
+    assert outcome(PADDING) == outcome("#\n")
+
+
+def test_32_levels_are_the_limit_in_a_file_an_override_and_a_dict(load):
+    def file(levels):
+        return load(BASE + "tune: " + "[" * (levels - 1) + "]" * (levels - 1))
+
+    def override(levels):
+        return load(BASE, "tune" + ".a" * (levels - 2) + "=1")
+
+    def as_dict(levels):
+        return load_config(parse_yaml(BASE, "") | {"tune": reduce(lambda inner, _: [inner], range(levels - 2), 1)})
+
+    for nested in (file, override, as_dict):
+        assert nested(32).tune
+        for levels in (33, 2000):
+            with pytest.raises(UserError, match="past the limit for a config of 32 levels"):
+                nested(levels)

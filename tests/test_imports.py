@@ -29,5 +29,10 @@ def test_the_monitor_needs_no_transformers_and_the_report_no_torch():
     assert "torch" not in modules_after("import polymoe; polymoe.write_report")
 
 
+def test_evaluate_needs_no_transformers():
+    call = "import polymoe; assert polymoe.evaluate(list, [1], lambda *_: {'a': 1})"
+    assert not modules_after(call) & {"transformers", "datasets", "triton"}
+
+
 def test_every_public_name_resolves():
     assert [getattr(polymoe, name).__name__ for name in polymoe.__all__] == polymoe.__all__

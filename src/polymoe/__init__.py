@@ -4,7 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from polymoe.balance.balancer import Balancer
+    from polymoe.balance.method import BalanceMethod
     from polymoe.errors import UserError
+    from polymoe.evaluation.evaluator import evaluate
     from polymoe.integrations.trainer import MonitorCallback
     from polymoe.kernels import experts
     from polymoe.models.backend import register
@@ -13,22 +16,31 @@ if TYPE_CHECKING:
     from polymoe.models.peft_format import save_lora
     from polymoe.monitor.watcher import Monitor
     from polymoe.nn.moe import MoE, Routers
+    from polymoe.parallel.plan import Parallel, parallelize
     from polymoe.report import write_report
     from polymoe.run.callbacks import Callback
     from polymoe.run.training import train
+    from polymoe.tune.callbacks import OptunaCallback, RayCallback
 
 __version__ = "0.1.0"
 __all__ = [
+    "BalanceMethod",
+    "Balancer",
     "Callback",
     "MoE",
     "Monitor",
     "MonitorCallback",
+    "OptunaCallback",
+    "Parallel",
+    "RayCallback",
     "Routers",
     "UserError",
     "add_lora",
+    "evaluate",
     "experts",
     "load",
     "merge_lora",
+    "parallelize",
     "register",
     "save_lora",
     "train",
@@ -37,16 +49,23 @@ __all__ = [
 
 # Loaded on first use, so that the command starts without torch and the kernels without transformers.
 _HOMES = {
+    "BalanceMethod": "balance.method",
+    "Balancer": "balance.balancer",
     "Callback": "run.callbacks",
     "MoE": "nn.moe",
     "Monitor": "monitor.watcher",
     "MonitorCallback": "integrations.trainer",
+    "OptunaCallback": "tune.callbacks",
+    "Parallel": "parallel.plan",
+    "RayCallback": "tune.callbacks",
     "Routers": "nn.moe",
     "UserError": "errors",
     "add_lora": "models.lora",
+    "evaluate": "evaluation.evaluator",
     "experts": "kernels",
     "load": "models.loading",
     "merge_lora": "models.lora",
+    "parallelize": "parallel.plan",
     "register": "models.backend",
     "save_lora": "models.peft_format",
     "train": "run.training",

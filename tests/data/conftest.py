@@ -6,6 +6,7 @@ from transformers import PreTrainedTokenizerFast
 
 from polymoe.config import TaskConfig
 from polymoe.data import prepare_tasks
+from polymoe.data.readers import open_source
 
 CHATML = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</t>\n{% endfor %}"
@@ -34,6 +35,11 @@ TOKENIZER = byte_tokenizer()
 
 def jsonl(*records):
     return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def read(path, wanted=(), **settings):
+    source = open_source(path, TaskConfig(train=path, **settings), "tasks.t.train", wanted)
+    return [record.values for record in source.records()]
 
 
 def marked(store):

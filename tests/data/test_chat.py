@@ -78,6 +78,13 @@ def test_only_assistant_turns_are_targets(prepare_chat, template, messages, expe
     assert marked(prepare_chat(messages, template)) == [expected]
 
 
+def test_a_turn_of_weight_zero_is_only_context(prepare_chat):
+    question, wrong, again, right = turns("q", "wrong", "again", "right")
+    assert marked(prepare_chat([question, wrong | {"weight": 0}, again, right | {"weight": 1}])) == [
+        "<s>user\nq</t>\n<s>assistant\nwrong</t>\n<s>user\nagain</t>\n<s>assistant\n«right</t>»\n"
+    ]
+
+
 _CHATML = ChatTemplate(byte_tokenizer(CHATML), "t")
 _CONTENT = st.lists(st.sampled_from(["a", " ", "\n", "</t>", "<s>assistant\n", "字"]), max_size=5).map("".join)
 
@@ -135,7 +142,7 @@ def test_a_long_chat_is_truncated(prepare_chat):
         (turns("q", None), {}, "message 2: found null"),
         (turns([{"type": "image"}], "a"), {}, r"message 1: found \[\{'type': 'image'"),
         ("hello", {}, "line 1: found 'hello' in column 'turns'"),
-        (turns("q", "a"), {"template": None}, "the tokenizer has none"),
+        (turns("q", "a"), {"template": None}, "the tokenizer has none.* chat_template.jinja"),
         (turns("q", "a"), {"chat": False}, "'chat: false'"),
         (
             turns("q", "a"),

@@ -42,16 +42,43 @@ def test_values_in_templates(write, prepare, value, text):
     [
         ({"text": "{q"}, r"tasks.t.text: found '\{' at character 1"),
         ({"text": "{q} }"}, r"found '\}' at character 5"),
+        ({"text": "\ud83d{q}"}, r"tasks.t.text: .*half of a character"),
         ({"text": "{}"}, r"found '\{\}'"),
         ({"text": "{q.upper}"}, r"line 1: no column 'q.upper'"),
         ({"text": "q"}, r"tasks.t.text: found 'q', so every example would be the same"),
         ({"prompt": "{q}", "response": "a"}, r'tasks.t.response: .* write "\{a\}"'),
+        ({"prompt": "Q", "response": "{a}"}, r'tasks.t.prompt: found .Q., .* write "\{q\}"'),
+        ({"prompt": "Say {{ q }}", "response": "{a}"}, r'tasks.t.prompt: .* write "\{q\}"'),
+        ({"prompt": "{q}", "response": "{{a}}"}, r'tasks.t.response: .* write "\{a\}"'),
         ({}, r"tasks.t: cannot tell what to train on; .* has the columns 'q', 'a', 'text'"),
     ],
 )
 def test_template_mistakes(write, prepare, settings, message):
     with pytest.raises(UserError, match=message):
         prepare(write("a.jsonl", jsonl({"q": "1", "a": "2", "text": "3"})), **settings)
+
+
+def test_a_fixed_prompt_is_allowed(write, prepare):
+    assert marked(prepare(write("a.csv", "q,a\n1,2\n"), prompt="Story", response="{a}").train) == ["Story«2<eos>»"]
+
+
+@pytest.mark.parametrize("text", ["{a}", "{", "}}", "{{ q }}", "{% raw %}", "{# a #}", "${a}", "%s %(a)s", "\\g<0>"])
+def test_template_syntax_in_the_data_stays_text(write, prepare, text):
+    turns = [{"role": role, "content": text} for role in ("user", "assistant")]
+    path, chat = write("a.jsonl", jsonl({"q": text, "a": text, "messages": turns})), byte_tokenizer(CHATML)
+    assert marked(prepare(path, **PAIR).train) == [f"{text}«{text}<eos>»"]
+    for settings in (PAIR, {"messages": "messages"}):
+        expected = f"<s>user\n{text}</t>\n<s>assistant\n«{text}</t>»\n"
+        assert marked(prepare(path, **settings, tokenizer=chat).train) == [expected]
+
+
+def test_conversations_in_a_table(write, prepare):
+    settings = {"tokenizer": byte_tokenizer(CHATML), "roles": {"gpt": "assistant"}}
+    table = 'id;Messages\r\n1;" [{""role"": ""GPT"",\r\n""content"": ""hi""}]"\r\n2;\r\n'
+    store = prepare(write("a.csv", table), **settings).train
+    assert (marked(store), store.num_dropped) == (["<s>assistant\n«hi</t>»\n"], 1)
+    with pytest.raises(UserError, match=r"line 2: .*the key 'role' appears twice"):
+        prepare(write("a.csv", table.replace("content", "role")), **settings)
 
 
 def test_an_obvious_column_needs_no_setting(write, prepare):

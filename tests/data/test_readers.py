@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -8,20 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from polymoe.config import TaskConfig, load_config
+from polymoe.config import load_config
 from polymoe.data import records
-from polymoe.data.readers import open_source
 from polymoe.errors import UserError
-from tests.data.conftest import PAIR, jsonl, marked
+from tests.data.conftest import PAIR, jsonl, marked, read
 
 CLEAN = ["é, 1«x<eos>»", "b«y<eos>»"]
 ROWS = [{"q": "é, 1", "a": "x"}, {"q": "b", "a": "y"}]
 CSV = 'q,a\n"é, 1",x\nb,y\n'
-
-
-def read(path, wanted=(), **settings):
-    source = open_source(path, TaskConfig(train=path, **settings), "tasks.t.train", wanted)
-    return [record.values for record in source.records()]
 
 
 @pytest.mark.parametrize(
@@ -53,6 +48,11 @@ def read(path, wanted=(), **settings):
         ("keys.jsonl", jsonl({"Q ": "é, 1", "A": "x"}, {"a": "y", "q": "b", "other": None}), {}),
         ("a.json", json.dumps(ROWS, indent=2), {}),
         ("lines.json", jsonl(*ROWS), {}),
+        ("joined.json", "".join("\ufeff" + jsonl(row) for row in ROWS), {}),
+        ("joined.jsonl", "".join("\ufeff" + jsonl(row) for row in ROWS), {}),
+        ("from_a_table.jsonl", jsonl(*({"\ufeffq": row["q"], "a": row["a"]} for row in ROWS)), {}),
+        ("utf16.jsonl", ("\ufeff" + jsonl(*ROWS)).encode("utf-16-be"), {"encoding": "utf-16-be"}),
+        ("cp1252.json", json.dumps(ROWS, ensure_ascii=False).encode("cp1252"), {"encoding": "cp1252"}),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
 )
@@ -86,6 +86,9 @@ def test_files_as_people_save_them(write, prepare, name, content, settings):
         ("a.jsonl", '{"q": "c", "a": "1", "a": "2"}', r"line 1: .*the key 'a' appears twice"),
         ("a.jsonl", '{"q": "c", "a": "\\ud83d"}', r"line 1: .*half of a character"),
         ("a.jsonl", "[" * 100_000, r"line 1: .*nested too deeply"),
+        ("a.jsonl", '{"q": "1", "a": "2"} {"q": "3", "a": "4"}', r"line 1: not valid JSON \(Extra data"),
+        ("a.json", b'[{"q": "1",\n"a": "caf\xe9"}]', r"a.json, line 2: not utf-8 text.*'encoding'"),
+        ("a.txt", b"one\n\ncaf\xe9", r"a.txt, line 3: not utf-8 text.*'encoding'"),
         ("a.json", '[\n{"q": "1", "a": "2"},\n{"q": "1",\n "a": oops}]', r"a.json, line 4: not valid JSON"),
         ("a.json", '[\n{"q": "1", "a": "2"}\n', r"line 3: found the end of the file where ',' or ']' belongs"),
         ("a.json", json.dumps(ROWS) * 2, r"line 1: .* where the end of the file belongs"),
@@ -148,8 +151,11 @@ def test_any_text_survives_each_format(tmp_path_factory, rows):
     (folder / "a.json").write_bytes(json.dumps(rows, ensure_ascii=False, indent=1).encode())
     (folder / "a.jsonl").write_bytes("\n".join(json.dumps(row, ensure_ascii=False) for row in rows).encode())
     pq.write_table(pa.Table.from_pylist(rows), folder / "a.parquet")
-    for path in folder.iterdir():
-        assert read(path, ["q", "a"]) == rows
+    for name in ("a.json", "a.jsonl", "a.parquet"):
+        assert read(folder / name, ["q", "a"]) == rows
+    # In a table, a line break in a cell is one of the file's line ends, and changes with them.
+    with_line_feeds = [{key: re.sub(r"\r\n?", "\n", cell) for key, cell in row.items()} for row in rows]
+    assert read(folder / "a.csv", ["q", "a"]) == with_line_feeds
 
 
 def test_a_json_array_is_read_through_a_moving_window(write, monkeypatch):
@@ -168,6 +174,7 @@ def test_a_json_array_is_read_through_a_moving_window(write, monkeypatch):
         ("a.json", '[{"text": "a"},\n{"text": "' + "x" * 500 + '"}]'),
         ("a.json", '[{"text": "a"},\n{"text": [' + "1," * 500 + "1]}]"),
         ("a.csv", 'text\n"' + "x\n" * 500 + '"\n'),
+        ("a.csv", "text\n" + '"x\n",' * 500),
         ("a.txt", "\n" + "x\n" * 500),
     ],
     ids=lambda value: value[:7],
@@ -178,6 +185,34 @@ def test_a_record_past_the_limit_is_refused(write, prepare, monkeypatch, name, c
         prepare(write(name, content))
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+def test_json_may_be_nested_100_levels_deep(write, prepare, name):
+    def nested(lists):
+        return write(name, '\n{"text": ' + "[" * lists + "1" + "]" * lists + "}")
+
+    assert len(prepare(nested(99)).train[0]) == 2 * 99 + 2
+    with pytest.raises(UserError, match=r"line 2: .*the limit is 100 levels"):
+        prepare(nested(100))
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ([("q", ["1"]), ("a", ["2"]), ("a", ["3"])], r"a.parquet: the column 'a' appears twice"),
+        ([("q", ["1", None]), ("a", ["2", None])], r"a.parquet, row 2: found null in column 'a'"),
+        ([("q", ["1"]), ("a", [b"2"])], r"row 1: found binary data in column 'a'"),
+        ([("q", ["1"]), ("a", pa.array([2**31 - 1], pa.date32()))], r"not a readable Parquet file"),
+        ([("q", ["1"]), ("a", ["x" * 101])], r"row 1: a record is past the limit of 100 characters"),
+    ],
+)
+def test_mistakes_in_parquet_files(prepare, tmp_path, monkeypatch, columns, message):
+    monkeypatch.setattr(records, "MAX_RECORD_CHARS", 100)
+    names, cells = zip(*columns, strict=True)
+    pq.write_table(pa.table(list(map(pa.array, cells)), names=list(names)), tmp_path / "a.parquet")
+    with pytest.raises(UserError, match=message):
+        prepare(tmp_path / "a.parquet", **PAIR)
+
+
 def test_blank_lines_separate_documents(write):
-    path = write("a.txt", "\ufeff\r\n  one\r\ntwo \r\n \t\r\n\r\nthree")
+    path = write("a.txt", "\ufeff\r\n  one\r\ntwo \r\n \t\r\n\r\n\ufeffthree")
     assert read(path) == [{"text": "  one\ntwo "}, {"text": "three"}]

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from polymoe.config import TaskConfig
-from polymoe.data import cache, eval_samples, prepare_tasks, tasks
+from polymoe.data import cache, prepare_tasks, tasks
 from polymoe.errors import UserError
 from tests.data.conftest import CHATML, PAIR, TOKENIZER, byte_tokenizer, jsonl, marked
 
@@ -77,9 +77,6 @@ def test_eval_only_does_not_open_the_train_file(write, prepare, tmp_path):
         tmp_path / "absent.csv", eval=write("e.csv", numbered(5)), **PAIR, eval_only=True, max_eval_examples=3
     )
     assert (len(task.train), numbers(task.eval), task.eval.num_targets) == (0, [0, 1, 2], 6)
-    samples = list(eval_samples([task, task]))
-    assert [(sample.task, sample.example_id) for sample in samples] == [(t, i) for t in (0, 1) for i in (0, 1, 2)]
-    assert marked(sample.example for sample in samples) == 2 * marked(task.eval)
 
 
 @pytest.mark.parametrize("last", ["absent.csv", "a.jsonl"])

@@ -1,14 +1,17 @@
 import json
+import os
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from datasets import Dataset
 from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening, Trainer, TrainingArguments
 
 import polymoe
 from tests.data.conftest import TOKENIZER
+from tests.ranks import run_ranks
 from tests.tiny import tiny_model
 
 TASKS = ["math", "数学"]
@@ -80,6 +83,38 @@ def test_evidence_survives_a_resume(tmp_path):
     torch.testing.assert_close(train(resume_from_checkpoint=str(tmp_path / "checkpoint-2")), whole)
     torch.testing.assert_close(train(tmp_path / "other", resume_from_checkpoint=str(tmp_path / "checkpoint-2")), whole)
     assert len((tmp_path / "polymoe/metrics.jsonl").read_text().splitlines()) == 4
+
+
+def train_on_ranks(folder):
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1")  # only read: the group exists already
+    states = []
+    for options in ({}, {"resume_from_checkpoint": str(folder / "checkpoint-2")}):
+        trainer = make_trainer(folder, per_device_train_batch_size=2, ddp_find_unused_parameters=False)
+        polymoe.add_lora(trainer.model, rank=2)
+        callback = monitored(trainer)
+        trainer.train(**options)
+        assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+        states.append(callback.monitor.state_dict())
+    return states
+
+
+@pytest.mark.slow
+def test_two_ranks_give_the_evidence_and_the_folder_of_one(tmp_path):
+    trainer = make_trainer(tmp_path / "one", per_device_train_batch_size=2, gradient_accumulation_steps=4)
+    polymoe.add_lora(trainer.model, rank=2)
+    callback = monitored(trainer)
+    trainer.train()
+    for states in run_ranks(2, train_on_ranks, tmp_path / "two"):
+        torch.testing.assert_close(states, [callback.monitor.state_dict()] * 2, rtol=1e-3, atol=1e-5)
+    one, two = ((tmp_path / name / "polymoe/metrics.jsonl").read_text().splitlines() for name in ("one", "two"))
+    for expected, found in zip(map(json.loads, one), map(json.loads, two), strict=True):
+        assert "monitor/grad_norm/math" in found
+        assert {key: found[key] for key in found if "eval" not in key} == pytest.approx(
+            {key: expected[key] for key in expected if "eval" not in key}, rel=1e-3
+        )
+    assert (tmp_path / "two/polymoe/report.html").exists()
 
 
 def test_task_names_come_from_class_labels_or_numbers(tmp_path):

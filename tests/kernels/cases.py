@@ -1,6 +1,8 @@
 """Random experts calls, and an oracle that shares no code or method with the backends: it merges LoRA, runs every
 expert on every token in fp64, and selects afterwards."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -34,8 +36,21 @@ GATED = {
 LORA_SCALE = 1.5
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-OWN_BACKWARD = [("cpu", "cpu"), ("grouped_mm", "cpu"), pytest.param("grouped_mm", "cuda", marks=needs_cuda)]
+# On Linux, Triton comes with the development tools, so there its tests fail without it rather than skip.
+needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="needs Triton")
+TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # on a CPU, under its interpreter
+
+_TRITON = pytest.param("triton", TRITON_DEVICE, marks=needs_triton)
+OWN_BACKWARD = [("cpu", "cpu"), ("grouped_mm", "cpu"), pytest.param("grouped_mm", "cuda", marks=needs_cuda), _TRITON]
 BACKENDS = [("reference", "cpu"), *OWN_BACKWARD]
+
+
+def slow_on_triton(backends, also_on_a_gpu=False):
+    """The interpreter is slow at every call, and a GPU at every new shape."""
+    if TRITON_DEVICE == "cuda" and not also_on_a_gpu:
+        return backends
+    slow = pytest.param(*_TRITON.values, marks=[needs_triton, pytest.mark.slow])
+    return [slow if backend is _TRITON else backend for backend in backends]
 
 
 class Case:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import polymoe
-from tests.kernels.cases import OWN_BACKWARD, Case
+from tests.kernels.cases import OWN_BACKWARD, Case, slow_on_triton
 
 # PyTorch's compiler trips its own deprecation warnings.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -13,7 +13,7 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize(("backend", "device"), OWN_BACKWARD)
+@pytest.mark.parametrize(("backend", "device"), slow_on_triton(OWN_BACKWARD))
 @pytest.mark.parametrize("options", [{}, {"bias": True, "rank": 2, "transposed": True, "frozen": ["x", "down"]}])
 def test_one_graph_serves_any_routing_and_token_count(backend, device, options):
     compiled = torch.compile(polymoe.experts, backend="aot_eager", fullgraph=True, dynamic=True)

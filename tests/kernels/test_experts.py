@@ -6,27 +6,19 @@ from torch.utils.checkpoint import checkpoint
 
 import polymoe
 from polymoe.kernels import cpu
-from tests.kernels.cases import BACKENDS, GATED, OWN_BACKWARD, PLAIN, Case
+from tests.kernels.cases import BACKENDS, GATED, OWN_BACKWARD, PLAIN, Case, slow_on_triton
 
 every_backend = pytest.mark.parametrize(("backend", "device"), BACKENDS)
 
 
-@pytest.fixture
-def nan_buffers():
-    """In deterministic mode, PyTorch fills every fresh tensor with NaN."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
-@every_backend
+@pytest.mark.parametrize(("backend", "device"), slow_on_triton(BACKENDS, also_on_a_gpu=True))
 @pytest.mark.parametrize("activation", [*GATED, *PLAIN])
 def test_every_activation_equals_the_oracle(backend, device, activation):
     case = Case(activation=activation, bias=True, rank=3, device=device)
     case.check(case.run(backend))
 
 
-@every_backend
+@pytest.mark.parametrize(("backend", "device"), slow_on_triton(BACKENDS, also_on_a_gpu=True))
 @given(
     sizes=st.tuples(st.integers(0, 40), st.integers(1, 70), st.integers(1, 40), st.integers(1, 7), st.integers(1, 4)),
     activation=st.sampled_from(["swiglu", "geglu", "silu", "custom"]),
@@ -100,7 +92,7 @@ def test_autocast_computes_in_bf16_and_returns_the_input_dtype(backend, device):
     case.check(output, 3e-2)
 
 
-@every_backend
+@pytest.mark.parametrize(("backend", "device"), slow_on_triton(BACKENDS))
 @pytest.mark.parametrize("activation", ["swiglu", "custom"])
 def test_checkpointing_changes_nothing(backend, device, activation):
     case = Case(activation=activation, bias=True, rank=2, device=device)

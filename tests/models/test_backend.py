@@ -6,9 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from transformers.activations import ACT2FN
 
 import polymoe
+from polymoe.kernels.activations import NAMED
 from polymoe.nn.block import is_experts
+from polymoe.nn.stacked_experts import activation_name
 from tests.tiny import MOE_FAMILIES, gradients, some_tokens, tiny_model
 
 
@@ -84,3 +87,14 @@ def test_every_experts_class_in_transformers_equals_its_own_forward(module_name,
         output = module(x, index, weight)
         results.append([output, *torch.autograd.grad(output, [x, weight, *module.parameters()], grad)])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_an_activation_that_gets_a_name_computes_the_same(is_gated):
+    functions = {key: ACT2FN[key] for key in ACT2FN if key != "xielu"}  # that one looks for a CUDA kernel
+    names = {key: name for key, function in functions.items() if (name := activation_name(function, is_gated))}
+    assert {"silu", "swish", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu"} <= names.keys()
+    gate, up = torch.linspace(-12, 12, 97), torch.randn(97)
+    for key, name in names.items():
+        found = NAMED[name](torch.cat([gate, up]) if is_gated else gate)
+        torch.testing.assert_close(found, functions[key](gate) * (up if is_gated else 1))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 from polymoe import MoE, UserError
 from polymoe.config import ModelConfig
@@ -107,3 +107,16 @@ def test_what_is_in_the_way_of_a_stock_class_is_named(tmp_path, family, changes,
     save_dense(tmp_path, family, **changes)
     with pytest.raises(UserError if options is None else NoStockClass, match=obstacle):
         to_stock(build(tmp_path, upcycle=options or {}))
+
+
+def test_a_setting_that_the_stock_class_lacks_is_not_dropped(tmp_path):
+    class Chunked(LlamaConfig):
+        attention_chunk_size: int | None = None
+
+    save_dense(tmp_path, "llama", pretraining_tp=2, a_note="of the model's author")
+    model = build(tmp_path, upcycle={})
+    model.config = Chunked(**model.config.to_dict())
+    assert to_stock(model).config.model_type == "mixtral"
+    model.config.attention_chunk_size = 8192
+    with pytest.raises(NoStockClass, match="the setting attention_chunk_size of 'llama'"):
+        to_stock(model)

@@ -8,7 +8,7 @@ import polymoe
 from polymoe.monitor import sketch
 from polymoe.monitor.budget import StepSize, kept_bytes
 from polymoe.monitor.catalog import Catalog
-from polymoe.monitor.ledger import Ledger
+from polymoe.monitor.ledger import Buckets, Ledger
 from tests.monitor.oracle import TASKS, Text, measure
 from tests.tiny import tiny_model
 
@@ -78,6 +78,6 @@ def test_groups_that_fit_in_the_buckets_stay_exact():
 def test_memory_does_not_grow_with_the_experts():
     for width in (12, 1200):
         catalog = Catalog(tiny_model("mixtral", intermediate_size=width), [], [])
-        sums = Ledger(catalog, 6, 32, 0, []).sums.values()
+        sums = Ledger(catalog, 6, Buckets(None, 32), 0, []).sums.values()
         held = sum(part._buckets_CGD.nbytes for part in sums)
         assert held == kept_bytes(catalog, StepSize(tasks=3, tokens=100, choices=2), 32) == 2 * (4 + 1) * 6 * 32 * 4

@@ -32,14 +32,16 @@ def over_seeds(cosine):
 @pytest.mark.parametrize("cosine", [0, 0.3, -0.3, 1])
 def test_intervals_cover_the_truth_without_being_idle(cosine):
     low, estimate, high = np.array([(c.low[0, 1], c.cosine[0, 1], c.high[0, 1]) for c in over_seeds(cosine)]).T
-    assert np.mean((low <= cosine) & (cosine <= high)) >= 0.9
+    print("covered", cosine, covered := np.mean((low <= cosine) & (cosine <= high)))
+    assert covered >= 0.9
     assert np.mean(high - low) < 0.25
     assert estimate.mean() == pytest.approx(cosine, abs=0.02)
 
 
 @pytest.mark.parametrize(("cosine", "verdict"), [(-0.3, "conflict"), (0.3, "agreement"), (0, "no clear effect")])
 def test_verdicts_are_right_in_most_seeds(cosine, verdict):
-    assert np.mean([comparison.verdict[0, 1] == verdict for comparison in over_seeds(cosine)]) >= 0.8
+    print(verdict, right := np.mean([comparison.verdict[0, 1] == verdict for comparison in over_seeds(cosine)]))
+    assert right >= 0.8
 
 
 @pytest.mark.parametrize("with_agreements", [False, True])
@@ -48,7 +50,9 @@ def test_few_reports_with_hundreds_of_cells_claim_a_conflict_where_there_is_none
     means = np.tile(np.eye(5, 16), (42, 1, 1))
     means[:, :3, 15] = with_agreements
     reports = [findings(diagnose(simulate(means, groups, seed=seed, **BUDGET))) for seed in range(100)]
-    assert np.mean([any(finding.topic == "conflict" for finding in report) for report in reports]) <= 0.05
+    claims = np.mean([any(finding.topic == "conflict" for finding in report) for report in reports])
+    print("false claims", claims)
+    assert claims <= 0.05
 
 
 @pytest.mark.parametrize("exact", [True, False])

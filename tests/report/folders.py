@@ -84,9 +84,18 @@ def training_folder(path, history=None, tasks=TASKS, steps=120, lr=1e-4):
     folder = RunFolder(bare_folder(path, training_lines(tasks, steps)))
     config = {"model": {"path": "tiny-moe"}, "tasks": {task: {"weight": 1} for task in tasks}, "output": str(path)}
     folder.config.write_text(dump_yaml(config | {"train": {"steps": steps, "lr": lr}}), encoding="utf-8")
-    folder.checkpoints.add(steps, None, {}, lambda draft: history and history.save(draft / MONITOR_FILE))
+    add_checkpoint(folder.checkpoints, steps, history)
     write_summary(path, "finished", steps, {})
     return path
+
+
+def add_checkpoint(checkpoints, step, history):
+    def write(draft):
+        if history:
+            history.save(draft / MONITOR_FILE)
+        return {}
+
+    checkpoints.add(step, None, {}, write)
 
 
 def write_summary(path, status, step, losses):

@@ -1,5 +1,6 @@
 """From folders to sentences and a file, without a browser."""
 
+import re
 import subprocess
 import sys
 
@@ -12,9 +13,11 @@ from polymoe.report import write_report
 from polymoe.report.losses import loss_findings, lowest_losses, summarize_losses
 from polymoe.report.metrics import MAX_POINTS, read_metrics
 from polymoe.report.overview import facts
+from polymoe.report.scores import summarize_scores
 from polymoe.report.source import read_runs
+from polymoe.store.files import write_versioned
 from polymoe.store.folder import RunFolder
-from tests.report.folders import bare_folder, training_folder, write_summary
+from tests.report.folders import add_checkpoint, bare_folder, training_folder, write_summary
 
 
 def read(path):
@@ -107,7 +110,7 @@ def test_a_checkpoint_that_is_pruned_while_being_read(tmp_path, history, monkeyp
 
     def load_too_late(path):
         monkeypatch.setattr(History, "load", load)
-        checkpoints.add(121, None, {}, lambda draft: history.save(draft / path.name))
+        add_checkpoint(checkpoints, 121, history)
         checkpoints.prune(keep=1)
         return load(path)
 
@@ -152,3 +155,21 @@ def test_long_curves_keep_their_ends_and_their_level(tmp_path):
         np.testing.assert_array_equal(values, 2 * steps)
     assert metrics.by_task("loss")["late"].steps.tolist() == list(range(4991, 5000))
     assert not len(metrics.curves["loss/late"].sampled().steps)
+
+
+def test_scores_of_generated_text_are_shown_before_and_after(tmp_path):
+    lines = [
+        {"step": 0, "eval/loss": 2, "eval/loss/a/b": 2, "eval/exact_match/a/b": 0.125, "eval/dropped/a/b": 7},
+        {"step": 5, "eval/loss": 1, "eval/loss/a/b": 1, "eval/exact_match/a/b": 0.25, "eval/<added>/a/b": 3},
+        {"step": 6},
+    ]
+    bare_folder(tmp_path, lines)
+    others = [("a/b", "dropped", 7, None), ("a/b", "<added>", None, 3)]
+    assert summarize_scores(read(tmp_path)) == [("a/b", "exact_match", 0.125, 0.25), *others]
+
+    task = {"before": 2, "after": 1, "scores": {"exact_match": {"before": 0.125, "after": 0.625}}}
+    write_versioned(RunFolder(tmp_path).summary, {"status": "stopped", "step": 6, "tasks": {"a/b": task}})
+    table = write_report(tmp_path).read_text(encoding="utf-8").partition('id="scores"')[2].partition("</figure>")[0]
+    rows = ["exact_match", "0.125", "0.625", "dropped", "7.00", "–", "&lt;added&gt;", "–", "3.00"]
+    assert re.findall("<td[^>]*>(.*)</td>", table) == rows
+    assert 'id="scores"' not in write_report(evaluated(tmp_path / "plain", a=(2, 1))).read_text(encoding="utf-8")

@@ -9,6 +9,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
+import polymoe
 from polymoe.run import setup
 from tests.run.conftest import SUMS, At, Project, stop_at
 from tests.tiny import tiny_model
@@ -154,3 +155,10 @@ def test_the_demo_trains_on_several_tasks_and_resumes(tmp_path, command):
     assert len(tasks) >= 3
     assert all(task["after"] < task["before"] for task in tasks.values())
     assert "Resuming after step 5" in command(*arguments)[1]
+
+
+@pytest.mark.parametrize("name", ["./missing", "runs/first/missing"])
+def test_loading_a_missing_folder_names_it(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(polymoe.UserError, match=rf"^load: there is no folder {tmp_path / name}, and the hub"):
+        polymoe.load(name)

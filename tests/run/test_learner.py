@@ -1,5 +1,7 @@
 """The training step against a plain loop: stock transformers, one unpadded example at a time."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -199,3 +201,31 @@ def test_a_step_that_is_not_finite_reaches_neither_weights_nor_moments(where):
 def test_warm_up_and_decay(decay, rates):
     settings = TrainConfig(steps=5, lr=1, warmup_steps=2, final_lr_ratio=0.4, decay=decay)
     assert [learning_rate(settings, step) for step in range(1, 6)] == pytest.approx(rates)
+
+
+class HostReads(torch.overrides.TorchFunctionMode):
+    """Notes where polymoe's own code makes a call that waits for a GPU. The microbatches' ids stay on the host."""
+
+    WAITING = frozenset(
+        {"item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__float__", "nonzero", "unique", "bincount"}
+    )
+
+    def __init__(self):
+        super().__init__()
+        self.places = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in self.WAITING:
+            module = sys._getframe(1).f_globals["__name__"]
+            if module.startswith("polymoe.") and module not in ("polymoe.run.batches", "polymoe.monitor.labels"):
+                self.places.append(module)
+        return function(*args, **kwargs or {})
+
+
+def test_the_host_prepares_the_next_step_before_it_reads_anything_from_the_device(monkeypatch):
+    monkeypatch.setattr("polymoe.kernels.interface._choose_backend", lambda *_: "grouped_mm")
+    learner = learner_for(tiny_model("deepseek_v3"), correction_rate=0.01)
+    learner.monitor, batches = polymoe.Monitor(learner.model.module, TASKS, every=0), batches_of(SAMPLES, 32)
+    with HostReads() as reads:
+        learner.step(1, batches, meanwhile=lambda: reads.places.append("next step"))
+    assert reads.places[:2] == ["next step", "polymoe.run.loss"]

@@ -10,7 +10,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from polymoe import UserError
 from polymoe.config import MonitorConfig, TrainConfig, load_config
 from polymoe.data import Mixture, microbatches
-from polymoe.monitor import watcher
 from polymoe.monitor.history import History
 from polymoe.run.inspection import _plan_steps
 from polymoe.run.learner import Learner
@@ -107,7 +106,7 @@ def test_the_budget_picks_the_mode(memory_gib, sentence):
 
 
 def test_a_refusal_ends_the_measuring_but_not_the_run(project, monkeypatch):
-    monkeypatch.setattr(watcher, "_refusal", lambda _: "It cannot be done.")
+    monkeypatch.setattr("polymoe.monitor.step.refusal_of", lambda *_: "It cannot be done.")
     assert project.train("monitor.every=1")["status"] == "finished"
     assert log(project).count("counts only routing from here on. It cannot be done.") == 1
     assert history(project).windows.num_steps == 8
@@ -144,7 +143,7 @@ def test_mistakes_are_found_before_any_weights_load(project, command, monkeypatc
     monkeypatch.setitem(sys.modules, "wandb", None)
     for arguments, message in (
         (["train", "monitor.watch=[lm_haed]"], "monitor.watch: no module is called 'lm_haed'. Did you mean 'lm_head'?"),
-        (["train", "wandb.project=p"], "pip install '.[wandb]'"),
+        (["train", "wandb.project=p"], "-m pip install 'wandb>="),
         (["inspect", "inspect.tokens=50"], "inspect.tokens: found 50, but error bars take 4 steps"),
         (["inspect", "--best"], "Add --checkpoint RUN"),
     ):

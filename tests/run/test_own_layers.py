@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 import polymoe
 from polymoe.config import MoeConfig, load_config
 from polymoe.nn.moe.options import Options
-from polymoe.run.evaluation import evaluate_config
+from polymoe.run.offline import evaluate_config
 from tests.run.conftest import At, Project, stop_at
 
 ALL_LOSSES = "z_coefficient: 0.01, orthogonality_coefficient: 0.1, correction_bias: true"

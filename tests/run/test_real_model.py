@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 import polymoe
 from polymoe.config import load_config
-from polymoe.run.evaluation import evaluate_config
 from polymoe.run.export import export
+from polymoe.run.offline import evaluate_config
 from polymoe.run.setup import Blueprint
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif("POLYMOE_TASKS" not in os.environ, reason="set POLYMOE_TASKS")]

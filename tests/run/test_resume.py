@@ -11,8 +11,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from polymoe import UserError
-from polymoe.run import loop
+from polymoe import Callback, UserError
+from polymoe.run import saver
 from polymoe.run.saved_model import SavedModel
 from polymoe.store import checkpoints, files
 from tests.run.conftest import SUMS, At, stop_at
@@ -48,9 +48,11 @@ def test_stopping_at_an_epochs_edge_and_inside_the_second(project):
 
 def test_sigkill_and_a_torn_line_leave_the_same_weights_and_one_history(project):
     script = (
-        "import os, signal, sys, polymoe\n"
+        "import os, signal, sys, time, polymoe\n"
         "class Kill(polymoe.Callback):\n"
         "    def on_step(self, run, metrics):\n"
+        "        fourth = run.config.output / 'checkpoints/step-00000004'\n"
+        "        while run.step == 6 and not fourth.exists(): time.sleep(0.01)\n"
         "        if run.step == 6: os.kill(os.getpid(), signal.SIGKILL)\n"
         "polymoe.train(sys.argv[1], callbacks=[Kill()])"
     )
@@ -80,7 +82,7 @@ def test_a_signal_in_mid_step_saves_that_step_and_exits(project, number, raised)
 
 @pytest.mark.parametrize(
     ("module", "function", "last_whole"),
-    [(loop, "save_tensors", 2), (checkpoints, "write_versioned", 2), (files, "sync", 2), (checkpoints, "discard", 4)],
+    [(saver, "save_tensors", 2), (checkpoints, "write_versioned", 2), (files, "sync", 2), (checkpoints, "discard", 4)],
 )
 @pytest.mark.parametrize("after", [False, True])
 def test_dying_at_any_stage_of_a_save_leaves_the_last_whole_checkpoint(
@@ -95,8 +97,12 @@ def test_dying_at_any_stage_of_a_save_leaves_the_last_whole_checkpoint(
         shutil.copytree(project.folder / "run", project.folder / "crashed")
         raise Died
 
+    class AfterTheFirstCheckpoint(Callback):
+        def on_checkpoint(self, run, path):
+            monkeypatch.setattr(module, function, die)
+
     with pytest.raises(Died):
-        project.train(*overrides, callbacks=[At(4, lambda _: monkeypatch.setattr(module, function, die))])
+        project.train(*overrides, callbacks=[AfterTheFirstCheckpoint()])
     monkeypatch.setattr(module, function, original)
     assert SavedModel.open(project.folder / "crashed").checkpoint.step == last_whole
     project.train(*overrides, "output=crashed")
@@ -193,6 +199,9 @@ def test_a_checkpoint_that_cannot_be_trusted_is_named(project, damage):
     elif damage == "foreign index":
         size = (last / ".metadata").stat().st_size
         (last / ".metadata").write_bytes(pickle.dumps(fractions.Fraction(1, 2)).ljust(size))
+        record = json.loads((last / "checkpoint.json").read_text())  # whoever made that index can also sign it
+        record["checksums"] |= checkpoints.checksums([last / ".metadata"])
+        (last / "checkpoint.json").write_text(json.dumps(record))
     else:
         (last / "checkpoint.json").write_text('{"format": 2}')
     cause = {"truncated": "bytes that were saved", "foreign index": "fractions.Fraction", "newer format": "Upgrade"}

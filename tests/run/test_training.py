@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -6,6 +7,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import polymoe
 from polymoe.config import load_config
+from polymoe.kernels import triton_backend
+from polymoe.monitor import watcher
+from polymoe.report import source
+from polymoe.run.display import Display
+from tests.kernels.cases import TRITON_DEVICE, needs_triton
 from tests.run.conftest import At, Project, stop_at
 
 
@@ -109,3 +115,40 @@ def test_a_run_that_stays_non_finite_ends_with_a_message_and_valid_json(project)
         project.train("train.steps=20", callbacks=[At(2, poison)])
     assert project.metrics()[4] | {"train/loss": None, "train/skipped": 1, "eval/loss": None} == project.metrics()[4]
     assert all(weight.isfinite().all() for weight in project.weights().values())
+
+
+@needs_triton
+def test_the_triton_backend_is_checked_first_and_gives_the_same_run(tmp_path, monkeypatch):
+    project = Project(tmp_path, num_hidden_layers=1)
+    short = ["train.steps=1", "eval.max_examples=1", "train.tokens_per_step=24", f"train.device={TRITON_DEVICE}"]
+    with mock.patch.object(triton_backend, "backward", wraps=triton_backend.backward) as backward:
+        project.train(*short, "train.precision=fp32")
+        assert not backward.called
+        project.train(*short, "train.precision=fp32", "train.backend=triton", "output=fused")
+        assert backward.called
+    torch.testing.assert_close(project.metrics("fused"), project.metrics(), rtol=1e-5, atol=1e-5)
+    monkeypatch.setattr("polymoe.kernels.triton_backend.blocks.INTERPRETED", False)
+    with pytest.raises(polymoe.UserError, match=r"train\.backend: .* needs an Ampere"):
+        project.train("train.backend=triton", "output=refused")
+
+
+def test_a_callback_hears_of_a_checkpoint_before_the_next_step(project):
+    class Stopping(polymoe.Callback):
+        def on_checkpoint(self, run, path):
+            assert path.name == f"step-{run.step:08d}"
+            assert (path / "checkpoint.json").exists()
+            run.stop()
+
+    assert project.train(callbacks=[Stopping()])["step"] == 2
+
+
+def test_the_report_and_the_printed_findings_share_one_diagnosis(project):
+    runs, diagnose = [], mock.Mock(wraps=source.diagnose)
+    with (
+        mock.patch.object(source, "diagnose", diagnose),
+        mock.patch.object(watcher, "diagnose", diagnose),
+        mock.patch.object(Display, "show_findings") as show,
+    ):
+        project.train("monitor.every=1", callbacks=[At(1, runs.append)])
+    assert diagnose.call_count == 1
+    assert show.call_args.args[0] == runs[0].monitor.findings() != []

@@ -3,22 +3,21 @@
 import io
 import os
 import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from polymoe import __version__
-from polymoe.config import load_config
+from polymoe.cli.arguments import Best, ConfigFile, Overrides, require_run
+from polymoe.cli.evaluation import evaluate, predict
+from polymoe.cli.ranks import Nproc, fail, is_rank, on_ranks
+from polymoe.cli.search import Ray, train_on_ray, tune
+from polymoe.config import Config, load_config
 from polymoe.errors import UserError
-from polymoe.store.files import to_json
+from polymoe.parallel.launch import RankFailed
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-4.")]
-Best = Annotated[bool, typer.Option("--best", help="Use the checkpoint with the lowest eval loss, not the last.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -33,42 +32,46 @@ def polymoe(version: Annotated[bool, typer.Option("--version", help="Print the v
 def demo(
     overrides: Overrides = None,
     output: Annotated[Path, typer.Option(help="The run folder.")] = Path("runs/demo"),
+    nproc: Nproc = 1,
 ) -> None:
     """Train a small MoE on text that ships with Python."""
     from polymoe.run.demo import write_demo
 
-    train(write_demo(output), overrides)
+    train(write_demo(output), overrides, nproc)
 
 
 @app.command()
-def train(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Train as the config says. The same command again resumes."""
-    settings = load_config(config, overrides or ())
-    from polymoe.run import training
-
-    training.train(settings)
-
-
-@app.command("eval")
-def evaluate(
+def train(
     config: ConfigFile,
     overrides: Overrides = None,
-    checkpoint: Annotated[Path | None, typer.Option(metavar="RUN", help="Evaluate this run's model.")] = None,
-    best: Best = False,
-    json: Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")] = False,
+    nproc: Nproc = 1,
+    ray: Ray = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check and show the plan, without loading weights.")
+    ] = False,
 ) -> None:
-    """Print each task's eval loss."""
-    _require_run(best, checkpoint)
+    """Train as the config says. The same command again resumes."""
     settings = load_config(config, overrides or ())
-    with redirect_stdout(sys.stderr):
-        from polymoe.run.display import plain_console, scores_table
-        from polymoe.run.evaluation import evaluate_config
+    if dry_run and (ray is not None or is_rank()):
+        raise UserError("--dry-run: it plans for this host alone. Run it with --nproc, without --ray or torchrun.")
+    if dry_run:
+        from polymoe.run.dry_run import dry_run as show_plan
 
-        scores = evaluate_config(settings, checkpoint, best)
-    if json:
-        print(to_json({"tasks": scores}))
+        show_plan(settings, nproc)
+    elif ray is None:
+        on_ranks(nproc, _train, settings)
     else:
-        plain_console().print(scores_table(scores))
+        train_on_ray(ray, nproc, settings)
+
+
+def _train(config: Config) -> None:
+    from polymoe.run import training
+
+    training.train(config)
+
+
+app.command("eval")(evaluate)
+app.command()(predict)
 
 
 @app.command()
@@ -77,13 +80,20 @@ def inspect(
     overrides: Overrides = None,
     checkpoint: Annotated[Path | None, typer.Option(metavar="RUN", help="Inspect this run's model.")] = None,
     best: Best = False,
+    nproc: Nproc = 1,
 ) -> None:
     """Show where the tasks conflict and which experts they use, without training."""
-    _require_run(best, checkpoint)
-    settings = load_config(config, overrides or ())
+    require_run(best, checkpoint)
+    on_ranks(nproc, _inspect, load_config(config, overrides or ()), checkpoint, best)
+
+
+def _inspect(config: Config, run: Path | None, best: bool) -> None:
     from polymoe.run import inspection
 
-    inspection.inspect(settings, checkpoint, best)
+    inspection.inspect(config, run, best)
+
+
+app.command()(tune)
 
 
 @app.command()
@@ -117,11 +127,6 @@ def export(
         )
 
 
-def _require_run(best: bool, checkpoint: Path | None) -> None:
-    if best and checkpoint is None:
-        raise UserError("--best: there is no run to choose from. Add --checkpoint RUN.")
-
-
 def main() -> None:
     # transformers would put its own reports and bars in front of the one message that a mistake gets.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -131,6 +136,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a run must not die of a character it cannot print
     try:
         app(prog_name="polymoe")
-    except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UserError) else 1)
+    except Exception as error:
+        fail(error, f"error: {error}" if isinstance(error, UserError | OSError | RankFailed) else None)

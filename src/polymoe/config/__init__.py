@@ -2,18 +2,20 @@
 
 from polymoe.config.load import ConfigLike, load_config
 from polymoe.config.moe import MoeConfig
-from polymoe.config.schema import Config, LoraConfig, ModelConfig, MonitorConfig, TrainConfig
-from polymoe.config.task import HubSource, TaskConfig
+from polymoe.config.schema import Config, LoraConfig, ModelConfig, MonitorConfig, ParallelConfig, TrainConfig
+from polymoe.config.task import GenerateConfig, HubSource, TaskConfig
 from polymoe.config.yaml_text import dump_yaml
 
 __all__ = [
     "Config",
     "ConfigLike",
+    "GenerateConfig",
     "HubSource",
     "LoraConfig",
     "ModelConfig",
     "MoeConfig",
     "MonitorConfig",
+    "ParallelConfig",
     "TaskConfig",
     "TrainConfig",
     "dump_yaml",

@@ -2,21 +2,24 @@
 
 import copy
 import os
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from polymoe.config.schema import Config
-from polymoe.config.section import UnknownKeyError
-from polymoe.config.yaml_text import parse_yaml
+from polymoe.config.section import Section, UnknownKeyError
+from polymoe.config.yaml_text import MAX_CHARS, MAX_DEPTH, MAX_VALUES, PAST_THE_LIMIT, parse_yaml
 from polymoe.errors import UserError
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
+S = TypeVar("S", bound=Section)
 
-MAX_CONFIG_BYTES = 1 << 20
+# YAML would read the braces and colons of a template as a mapping, and the shell has taken its quotes.
+_BARE_TEMPLATE = re.compile(r"tasks\.[^=]+\.(prompt|response|text)=(?!\s*([\"'|>]|(~|null|Null|NULL|)\s*\Z))")
 
 
 def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
@@ -24,44 +27,75 @@ def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     if isinstance(source, Config):
         source = source.model_dump(mode="json")
     if isinstance(source, Mapping):
+        _check_size(source, "config")
         values, folder, name = copy.deepcopy(dict(source)), Path.cwd(), "config"
     else:
         values, folder, name = _read_file(Path(source)), Path(source).absolute().parent, str(source)
     for override in overrides:
         _apply_override(values, override)
+    _check_size(values, name)
+    return checked(Config, values, folder, f"{name}: ")
+
+
+def checked(schema: type[S], values: Any, folder: Path, prefix: str) -> S:
     try:
-        return Config.model_validate(values, context={"folder": folder})
+        return schema.model_validate(values, context={"folder": folder})
     except ValidationError as error:
-        raise UserError(f"{name}: {_describe(error)}") from None
+        raise UserError(prefix + _describe(error)) from None
 
 
 def _read_file(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > MAX_CONFIG_BYTES:
+        with path.open("rb") as file:
+            data = file.read(MAX_CHARS + 1)
+        if len(data) > MAX_CHARS:
             raise UserError(f"{path}: larger than 1 MiB, the limit for a config. Is this a data file?")
-        text = path.read_text(encoding="utf-8-sig")
+        text = data.decode("utf-8-sig")
     except OSError as error:
         raise UserError(f"{path}: cannot read the config ({error.strerror}). Check the path.") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path}: not UTF-8 text. Save the config as UTF-8.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: not UTF-8 text. Save the config as UTF-8.") from None
     values = parse_yaml(text, str(path))
     if not isinstance(values, dict):
-        raise UserError(f"{path}: found {reprlib.repr(values)}. A config is a mapping with 'model' and 'tasks'.")
+        found = "nothing" if values is None else reprlib.repr(values)
+        raise UserError(f"{path}: found {found}. A config is a mapping with 'model' and 'tasks'.")
     return values
+
+
+def _check_size(values: Mapping[str, Any], name: str) -> None:
+    """The limits on YAML, for what did not come as YAML: a dict, or the keys of overrides."""
+    pending: list[tuple[Any, int]] = [(values, 1)]
+    for value, depth in pending:
+        if depth > MAX_DEPTH or len(pending) > MAX_VALUES:
+            raise UserError(f"{name}: {PAST_THE_LIMIT}")
+        if isinstance(value, Mapping | list | tuple):
+            pending += [(item, depth + 1) for item in (value.values() if isinstance(value, Mapping) else value)]
 
 
 def _apply_override(values: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not (key and equals):
         raise UserError(f"{override!r} is not an override. Write key=value, such as train.lr=1e-4.")
-    *parents, last = key.split(".")
-    for parent in parents:
+    section, last = locate(values, key, override)
+    try:
+        section[last] = text if _BARE_TEMPLATE.match(override) else parse_yaml(text, override)
+    except UserError as error:
+        raise UserError(re.sub(r"(://[^:/\s]*:)\S*@", r"\1***@", str(error))) from None  # a database's password
+
+
+def locate(values: dict[str, Any], key: str, place: str) -> tuple[dict[str, Any], str]:
+    """The section that holds a dotted key, made if need be, and the key's name there. Names may have dots too."""
+    while key not in values and "." in key:
+        names = [name for name in values if isinstance(name, str) and key.startswith(f"{name}.")]
+        parent = max(names, key=len, default=key.partition(".")[0])
         section = values.get(parent) or {}
         if not isinstance(section, dict):
-            raise UserError(f"{override}: {parent!r} is a value, not a section. Override it whole.")
+            raise UserError(f"{place}: {parent!r} is a value, not a section. Override it whole.")
         # A copy, since a YAML anchor may share this section with another.
         values[parent] = values = dict(section)
-    values[last] = parse_yaml(text, override)
+        key = key[len(parent) + 1 :]
+    return values, key
 
 
 def _describe(error: ValidationError) -> str:

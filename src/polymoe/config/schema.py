@@ -1,4 +1,4 @@
-"""The typed schema of a config file. docs/training.md describes every key."""
+"""The typed schema of a config file. The docstrings of the keys become docs/config.md (`make docs`)."""
 
 import os
 from pathlib import Path
@@ -16,8 +16,9 @@ from pydantic import (
     model_validator,
 )
 
+from polymoe.config.balance import BalanceConfig
 from polymoe.config.moe import MoeConfig
-from polymoe.config.section import ConfigPath, Section, beside_config
+from polymoe.config.section import ConfigPath, Section, as_list, beside_config
 from polymoe.config.task import TaskConfig
 
 
@@ -33,6 +34,7 @@ def _default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "polymoe"
 
 
+OverlapKind = Literal["auto", "none", "shared", "chunks", "weights", "paired", "resend"]
 # An absolute path, or else a name on the hub.
 ModelSource = Annotated[str, StringConstraints(min_length=1), BeforeValidator(_folder_or_hub_name)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -40,17 +42,28 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 class LoraConfig(Section):
     rank: PositiveInt = 8
+    """The rank of each adapter."""
     alpha: PositiveFloat | None = None
+    """The update is scaled by `alpha / rank`. Default: the rank."""
     targets: list[Literal["attention", "experts"]] = Field(["attention", "experts"], min_length=1)
+    """The linear layers of attention modules, and the routed experts."""
 
 
 class ModelConfig(Section):
     path: ModelSource | None = None
+    """A hub name or a folder, for pretrained weights. A `.json` file is a transformers config, and starts from random
+    weights."""
     config: dict[str, Any] = Field(default_factory=dict)
+    """Overrides the transformers config. Without `path` it is the whole config, with a `model_type`; `vocab_size` then
+    defaults to the tokenizer's."""
     tokenizer: ModelSource | None = None
+    """A hub name or a folder. Required without `path`. Default: the model's."""
     lora: LoraConfig | None = None
+    """With this section, only adapters train. Without it, all weights do. `lora: {}` takes the defaults."""
     moe: MoeConfig | None = None
+    """Gives a model from scratch [polymoe's own layers](upcycling.md), with random weights."""
     upcycle: MoeConfig | None = None
+    """[Turns a dense model into an MoE](upcycling.md) by copying its blocks."""
 
     @property
     def from_scratch(self) -> bool:
@@ -69,68 +82,129 @@ class ModelConfig(Section):
 
 class TrainConfig(Section):
     steps: PositiveInt = 200
+    """Optimizer steps."""
     tokens_per_step: PositiveInt = 4096
+    """At most this many non-padding tokens over all ranks, but at least one example."""
     microbatch_tokens: PositiveInt = 1024
+    """Positions in one forward pass. Lower it to save memory."""
     seq_len: int = Field(default=512, ge=2)
+    """The tokens of the [longest example](data.md#from-record-to-example)."""
     lr: NonNegativeFloat = 1e-4
+    """The peak learning rate of AdamW."""
     warmup_steps: NonNegativeInt | None = None
+    """Steps of linear warm-up. Default: 5% of the steps."""
     decay: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate falls after the warm-up."""
     final_lr_ratio: float = Field(default=0.1, ge=0, le=1)
+    """The last step's share of the peak rate, unless that is constant."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """AdamW's."""
     weight_decay: NonNegativeFloat = 0.0
+    """On matrices, not on biases or norms."""
     max_grad_norm: PositiveFloat | None = 1.0
+    """Clips the whole gradient's norm. `null` turns clipping off."""
     balance_coefficient: NonNegativeFloat | None = None
+    """The weight of the experts' [balance loss](training.md#losses). The model's is its `router_aux_loss_coef`, 0 if it
+    has none, and 0.01 for polymoe's own layers. Default: the model's."""
     correction_rate: NonNegativeFloat | None = None
+    """How far each correction bias moves toward even load after a step. Default: 0.001 in polymoe's own layers, else
+    0."""
     recompute: bool = False
+    """Recomputes each layer in backward instead of keeping its activations."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`auto` is [bf16](training.md#precision) on Ampere and newer GPUs, and fp32 elsewhere."""
     device: str = "auto"
+    """A PyTorch device. `auto` is `cuda` where there is one, else `cpu`."""
+    backend: Literal["auto", "triton"] = "auto"
+    """`triton` runs the experts on the [fused kernels](cuda.md), which have never run on a GPU."""
     seed: int = Field(default=0, ge=0, lt=2**63)
+    """Decides random weights, adapters, the order of examples and dropout."""
 
 
 class EvalConfig(Section):
     every: NonNegativeInt = 50
+    """Steps between evaluations. There is always one before and one after; 0 means only those."""
     max_examples: PositiveInt | None = None
+    """The first so many of each task. Default: all."""
 
 
 class CheckpointConfig(Section):
     every: NonNegativeInt = 50
+    """Steps between checkpoints. The last step and each new best are always saved; 0 means only those."""
     keep: PositiveInt = 2
+    """How many of the latest to keep, besides the best."""
 
 
 class MonitorConfig(Section):
     every: NonNegativeInt = 25
+    """Steps between measurements; 0 is never. Routing is counted on every step."""
     mode: Literal["auto", "exact", "sketch"] = "auto"
+    """`auto` is [exact](monitor.md#two-modes) if that fits in `memory_gib`. The run says which it chose."""
     memory_gib: PositiveFloat = 2.0
+    """What a measured step may keep. A sketch that does not fit gets fewer buckets, down to 256."""
     buckets: PositiveInt = 16_384
+    """The most that the sketch uses for each expert."""
     watch: list[str] = Field(default_factory=list)
+    """More modules, by name or pattern, such as `["*.self_attn", lm_head]`. `""` is the whole model."""
 
 
 class InspectConfig(Section):
     tokens: PositiveInt = 32_768
+    """The most that it reads."""
 
 
 class WandbConfig(Section):
     project: Annotated[str, StringConstraints(min_length=1)] | None = None
+    """Also sends metrics and heatmaps to this project."""
 
 
 class ParallelConfig(Section):
-    experts: Literal[1] = 1
+    experts: PositiveInt = 1
+    """Ranks that the experts are split over. It divides both the ranks and the experts."""
+    shard: bool = False
+    """Shards weights, gradients and optimizer state with FSDP2, instead of replicating them."""
+    overlap: Annotated[list[OverlapKind], BeforeValidator(as_list)] = Field(default=["auto"], min_length=1)
+    """How exchanges are [hidden](parallel.md#overlap). One kind needs no brackets."""
+    exchange_dropout: float = Field(default=0.0, ge=0, le=1)
+    """The chance that a step keeps tokens on their own rank. Results then depend on the layout."""
+    timeout: PositiveFloat = 1800.0
+    """Seconds that a rank waits for the others."""
 
 
-class BalanceConfig(Section):
-    method: Literal["sum"] = "sum"
+class RayConfig(Section):
+    resources: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+    """What each rank reserves, by Ray's names. Default: one CPU, and a GPU if used."""
+    restarts: NonNegativeInt = 3
+    """How often a job starts again after losing a worker."""
 
 
 class Config(Section):
     model: ModelConfig
+    """The model, and which of its weights train."""
     tasks: dict[Annotated[str, StringConstraints(min_length=1)], TaskConfig] = Field(min_length=1)
+    """Each task by its name. See [Task data](data.md)."""
     train: TrainConfig = TrainConfig()
+    """The optimizer's steps. See [Training](training.md)."""
     eval: EvalConfig = EvalConfig()
+    """[Evaluation](evaluation.md) on each task's eval examples."""
     checkpoint: CheckpointConfig = CheckpointConfig()
+    """When a run [saves](runs.md#checkpoints)."""
     monitor: MonitorConfig = MonitorConfig()
+    """Measurements of the [tasks' gradients](monitor.md)."""
     inspect: InspectConfig = InspectConfig()
+    """For [`polymoe inspect`](monitor.md#without-training)."""
     wandb: WandbConfig = WandbConfig()
+    """Weights & Biases, which needs `pip install '.[wandb]'`."""
     parallel: ParallelConfig = ParallelConfig()
+    """How the model is [spread over the ranks](parallel.md)."""
     balance: BalanceConfig = BalanceConfig()
+    """How the tasks are [balanced](balancing.md)."""
+    # These two are no part of a run, so they are not compared when it resumes.
+    tune: Any = Field(default=None, exclude=True, repr=False)  # see search.py; it may hold a password
+    """The [search](search.md). Only `polymoe tune` reads and checks it, and it is not stored with a run."""
+    ray: RayConfig = Field(default=RayConfig(), exclude=True)
+    """For jobs [with `--ray`](cluster.md#ray). It is not stored with a run."""
     output: ConfigPath = Path("runs/default")
+    """The [run folder](runs.md#the-run-folder)."""
     cache: ConfigPath = Field(default_factory=_default_cache)
+    """For [tokenised data](data.md#cache). Default: `polymoe` in `XDG_CACHE_HOME`, or in `~/.cache`."""

@@ -1,11 +1,13 @@
 """What all config sections share: no unknown keys, and paths relative to the config file."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator, model_validator
 
+from polymoe.config.yaml_text import TypedFloat
 from polymoe.errors import suggest
 
 
@@ -29,16 +31,30 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_flag_as_number(cls, value: Any, info: ValidationInfo) -> Any:
+    def _as_meant(cls, value: Any, info: ValidationInfo) -> Any:
+        types = set(re.findall(r"\w+", str(cls.model_fields[str(info.field_name)].annotation)))
+        is_text = bool(types & {"str", "Path"}) and "dict" not in types
         # pydantic would read `steps: true` as 1.
-        if isinstance(value, bool) and "bool" not in str(cls.model_fields[str(info.field_name)].annotation):
-            raise ValueError(f"found {str(value).lower()}, but this setting is not a switch.")
+        if isinstance(value, bool) and "bool" not in types:
+            fix = " Put text in quotes." if is_text else ""
+            raise ValueError(f"found {str(value).lower()}, but this setting is not a switch.{fix}")
+        if is_text:
+            return list(map(_as_typed, value)) if isinstance(value, list) else _as_typed(value)
         return value
+
+
+def _as_typed(value: Any) -> Any:
+    return value.text if isinstance(value, TypedFloat) else str(value) if type(value) is int else value
+
+
+def as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
 
 
 def beside_config(path: str | Path, info: ValidationInfo) -> Path:
     folder = (info.context or {}).get("folder", Path.cwd())
-    return Path(os.path.normpath(folder / Path(path).expanduser()))
+    # Path.expanduser fails on a name such as ~old.csv, where this leaves it alone.
+    return Path(os.path.normpath(folder / os.path.expanduser(path)))  # noqa: PTH111
 
 
 ConfigPath = Annotated[Path, AfterValidator(beside_config)]

@@ -5,18 +5,22 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, ValidationInfo, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, ValidationInfo, model_validator
 
-from polymoe.config.section import Section, beside_config
+from polymoe.config.section import Section, as_list, beside_config
 
 _HUB_NAME = re.compile(r"[\w-]+(/[\w-]+)?")
 
 
 class HubSource(Section):
     hub: str
+    """The name of a data set on the Hugging Face hub."""
     subset: str | None = None
+    """Which of its configurations."""
     split: str | None = None
+    """It may be a slice, as in `"train[:1%]"`. Default: `train`; under `eval`, `validation` or else `test`."""
     revision: str | None = None
+    """A branch, tag or commit."""
 
 
 def _read_source(value: Any, info: ValidationInfo) -> Any:
@@ -47,28 +51,81 @@ def _delimiter(text: str) -> str:
     return text
 
 
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"found {text!r}, which is no regular expression ({error}). Correct it.") from None
+    return text
+
+
+def name_in_file(text: str, info: ValidationInfo) -> str:
+    """Only its place is settled here. Loading a config runs no code."""
+    file, _, name = text.rpartition(":")
+    if not (file.endswith(".py") and name.isidentifier()):
+        raise ValueError(f"found {text!r}. Give a Python file and a function or class in it, such as mine.py:score.")
+    return f"{beside_config(file, info)}:{name}"
+
+
 Source = Annotated[Path | HubSource, BeforeValidator(_read_source)]
+_Text = Annotated[str, Field(min_length=1)]
+
+
+class GenerateConfig(Section):
+    max_new_tokens: PositiveInt = 256
+    """The longest answer."""
+    stop: Annotated[list[_Text], BeforeValidator(as_list)] = Field(default_factory=list)
+    """An answer ends before any of these. One text needs no brackets."""
+    batch_size: PositiveInt = 16
+    """Prompts that a rank decodes together. Lower it to save memory."""
+    answer_pattern: Annotated[_Text, AfterValidator(_pattern)] | None = None
+    """A Python regular expression. A text's answer is the last match, or that match's first group."""
+    metric: Annotated[str, AfterValidator(name_in_file)] | None = None
+    """`FILE.py:FUNCTION` for [your own metric](evaluation.md#your-own-metric). Training, its dry run and `eval` execute
+    that file. Without an `answer_pattern`, it replaces exact match."""
 
 
 class TaskConfig(Section):
     train: Source
+    """The training records: a file, a hub data set's name, or a section that names one."""
     eval: Source | None = None
+    """The records for evaluation, given like `train`. Default: held out."""
     holdout: float = Field(0.05, ge=0, lt=1)
+    """Without `eval`, the share of the distinct records that is [held out](data.md#holding-out-mixing-and-packing)."""
     weight: PositiveFloat = 1.0
+    """The task's relative share of sampled examples. Its share of the targets also grows with their length."""
+    target: dict[_Text, float] | None = Field(None, min_length=1)
+    """Eval scores at which the task [leaves training](balancing.md#targets), such as `{loss: 0.5}`."""
 
     format: Literal["jsonl", "json", "csv", "tsv", "parquet", "text"] | None = None
+    """The files' [format](data.md#formats). Default: by extension."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] = "utf-8-sig"
+    """Any that Python knows, such as `cp1252` or `utf-16`. It is never guessed. The default is UTF-8, with or without a
+    byte-order mark."""
     delimiter: Annotated[str, AfterValidator(_delimiter)] | None = None
+    """The one character between cells. Default: [from the file](data.md#tables)."""
     columns: list[str] | None = Field(None, min_length=1)
+    """Column names for a CSV or TSV file that has no header."""
 
     prompt: str | None = None
+    """A [template](data.md#from-record-to-example) for what the model is given. It needs `response`."""
     response: str | None = None
+    """A template for the answer. The loss is on this part."""
     chat: bool = True
+    """Whether a prompt and response go through the tokenizer's chat template, where it has one."""
     text: str | None = None
+    """A template for a document. The loss is on all of it."""
     messages: str | None = None
+    """The column that holds a conversation. The loss is on the assistant's turns."""
     role_key: str = "role"
+    """The key of a message's role."""
     content_key: str = "content"
+    """The key of a message's text."""
     roles: dict[str, str] = Field(default_factory=dict)
+    """Maps the data's role names to `system`, `developer`, `user`, `assistant`, `tool` or `ipython`."""
+
+    generate: GenerateConfig | None = None
+    """Also scores [generated answers](evaluation.md#generating-answers). `generate: {}` takes the defaults."""
 
     @model_validator(mode="after")
     def _one_kind_of_example(self) -> Self:

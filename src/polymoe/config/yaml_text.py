@@ -1,14 +1,21 @@
 """YAML as people expect it: `1e-4` is a number, `no` is a word, and a repeated key is a mistake."""
 
 import re
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import yaml
+from yaml.reader import ReaderError
 
 from polymoe.errors import UserError
 
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+MAX_CHARS = 1 << 20
+_LONG = 1 << 16  # characters, which PyYAML's own parser needs up to half a second for
+
+PAST_THE_LIMIT = f"past the limit for a config of {MAX_DEPTH} levels, {MAX_VALUES:,} values and 1 MiB of text."
+_TAG = "tag:yaml.org,2002:"
 
 # YAML 1.1 reads a task named `no` as false, `010` as 8 and `1e-4` as text. These patterns follow YAML 1.2.
 _SCALARS = {
@@ -18,17 +25,68 @@ _SCALARS = {
     "null": r"~|null|Null|NULL|",
     "merge": r"<<",
 }
+# By a word of the parser's complaint.
+_FIXES = {
+    "escape": "Between double quotes, a backslash starts an escape: use single quotes, or double it.",
+    "'\\t'": "Replace the tab with spaces.",
+    "alias": "Define the anchor first, or quote text that starts with '*'.",
+    "tag": "Tags are not supported: quote text that starts with '!'.",
+}
+_USUAL_FIX = "Indent with spaces, and quote text with braces or colons."
+
+
+class TypedFloat(float):
+    """Remembers how it was typed, since in a setting that takes text, `3.10` is not `3.1`."""
+
+    text: str
 
 
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
-        None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{pattern})$")) for tag, pattern in _SCALARS.items()]
+        None: [(_TAG + tag, re.compile(f"(?:{pattern})$")) for tag, pattern in _SCALARS.items()]
     }
+    _depth = _values = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Stops at the limits, without parsing the rest."""
+        self._depth += 1
+        self._values += not (isinstance(parent, yaml.MappingNode) and index is None)  # keys do not count
+        if self._depth > MAX_DEPTH or self._values > MAX_VALUES:
+            raise UserError(f"{self.name}, line {self.peek_event().start_mark.line + 1}: {PAST_THE_LIMIT}")
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def construct_scalar(self, node: Any) -> str:
+        """JSON, which is YAML too, escapes a character such as an emoji in two halves."""
+        return super().construct_scalar(node).encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+    def construct_typed_float(self, node: yaml.ScalarNode) -> float:
+        number = TypedFloat(self.construct_yaml_float(node))
+        number.text = node.value
+        return number
+
+
+_Loader.add_constructor(_TAG + "float", _Loader.construct_typed_float)
+
+
+class _QuickLoader(_Loader):
+    """Takes its events from libyaml, where PyYAML has it. Nodes are still composed here, to keep the limits."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        if yaml.__with_libyaml__:
+            parser = yaml.CBaseLoader(text)
+            for method in ("check_event", "peek_event", "get_event"):
+                setattr(self, method, getattr(parser, method))
 
 
 class _Dumper(yaml.SafeDumper):
     # Quotes exactly the text that the loader would read as something else.
     yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers
+
+
+_Dumper.add_representer(TypedFloat, _Dumper.represent_float)
 
 
 def dump_yaml(values: Any) -> str:
@@ -37,42 +95,78 @@ def dump_yaml(values: Any) -> str:
 
 def parse_yaml(text: str, name: str) -> Any:
     try:
-        loader = _Loader(text)
-        root = loader.get_single_node()
-        if root is None:
-            return None
-        _check_tree(root, name)
-        return loader.construct_document(root)
+        if len(text) > _LONG:
+            # PyYAML's own parser has the last word: it explains mistakes better, and reads JSON's escapes.
+            with suppress(yaml.YAMLError):
+                return _load(_QuickLoader(text), name)
+        return _load(_Loader(text), name)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        fix = next((fix for word, fix in _FIXES.items() if word in str(error.problem)), _USUAL_FIX)
+        raise UserError(f"{name}{line}: not valid YAML ({error.problem}). {fix}") from None
+    except ReaderError as error:
+        line_number = text.count("\n", 0, error.position) + 1
         raise UserError(
-            f"{name}{line}: not valid YAML ({error.problem}). Indent with spaces, and quote text with braces or colons."
+            f"{name}, line {line_number}: found {text[error.position]!r}, which YAML does not allow. Remove it, or "
+            "save the config as UTF-8."
         ) from None
     except UserError:
         raise
-    except (yaml.YAMLError, ValueError, KeyError) as error:  # the last two from a value that does not fit its tag
-        raise UserError(f"{name}: not valid YAML ({' '.join(str(error).split())}).") from None
-    except RecursionError:
-        raise UserError(f"{name}: nested deeper than {MAX_DEPTH} levels, the limit for a config.") from None
+    except (ValueError, LookupError, AttributeError, OverflowError, TypeError) as error:
+        raise UserError(f"{name}: not valid YAML ({error}). Remove the tag or escape that does not fit.") from None
+
+
+def _load(loader: _Loader, name: str) -> Any:
+    loader.name = name
+    root = _only_document(loader)
+    if root is None:
+        return None
+    _check_tree(root, name)
+    return loader.construct_document(root)
+
+
+def _only_document(loader: _Loader) -> yaml.Node | None:
+    """A stray `---` starts an empty one, which does no harm."""
+    root = None
+    while loader.check_node():
+        node: Any = loader.get_node()
+        if node.tag == _TAG + "null":
+            continue
+        if root is not None:
+            raise UserError(
+                f"{loader.name}, line {node.start_mark.line + 1}: found a second document. Remove the '---' above it."
+            )
+        root = node
+    return root
 
 
 def _check_tree(root: yaml.Node, name: str) -> None:
     """Walks aliases as often as they are used, so that the limits hold for the expanded config."""
-    pending, visited = [(root, 1)], 0
+    pending, values, chars = [(root, 1)], 0, 0
     while pending:
         node, depth = pending.pop()
-        visited += 1
-        if depth > MAX_DEPTH or visited > MAX_VALUES:
-            raise UserError(f"{name}: past the limit for a config of {MAX_DEPTH} levels and {MAX_VALUES:,} values.")
-        if isinstance(node, yaml.SequenceNode):
+        values += 1
+        if isinstance(node, yaml.ScalarNode):
+            chars += len(node.value)
+        elif isinstance(node, yaml.SequenceNode):
             pending += [(item, depth + 1) for item in node.value]
-        elif isinstance(node, yaml.MappingNode):
-            seen = set()
-            for key, value in node.value:
-                line = key.start_mark.line + 1
-                if not isinstance(key, yaml.ScalarNode):
-                    raise UserError(f"{name}, line {line}: found braces or brackets as a key. Put the text in quotes.")
-                if key.value in seen:
-                    raise UserError(f"{name}, line {line}: the key {key.value!r} appears twice. Keep one.")
-                seen.add(key.value)
-                pending.append((value, depth + 1))
+        else:
+            _settle_keys(node, name)
+            chars += sum(len(key.value) for key, _ in node.value)
+            pending += [(value, depth + 1) for _, value in node.value]
+        if depth > MAX_DEPTH or values > MAX_VALUES or chars > MAX_CHARS:
+            raise UserError(f"{name}: {PAST_THE_LIMIT}")
+
+
+def _settle_keys(mapping: yaml.Node, name: str) -> None:
+    """Keys are names, so a task may be called `true` or `3.10`."""
+    seen = set()
+    for key, _ in mapping.value:
+        place = f"{name}, line {key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode):
+            raise UserError(f"{place}: found braces or brackets as a key. Put the text in quotes.")
+        if key.value in seen:
+            raise UserError(f"{place}: the key {key.value!r} appears twice. Keep one.")
+        seen.add(key.value)
+        if key.tag.removeprefix(_TAG) in ("bool", "int", "float", "null"):
+            key.tag = _TAG + "str"

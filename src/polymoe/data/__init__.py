@@ -1,7 +1,8 @@
 """Task files to packed, task-labelled batches. docs/data.md gives the rules."""
 
-from polymoe.data.mixture import Mixture, Sample, eval_samples
-from polymoe.data.packing import IGNORE, Batch, microbatches
+from polymoe.data.batch import IGNORE, Batch
+from polymoe.data.mixture import Mixture, Sample
+from polymoe.data.packing import deal, microbatches
 from polymoe.data.store import Example, TokenStore
 from polymoe.data.summary import summarize
 from polymoe.data.tasks import Task, prepare_tasks
@@ -14,7 +15,7 @@ __all__ = [
     "Sample",
     "Task",
     "TokenStore",
-    "eval_samples",
+    "deal",
     "microbatches",
     "prepare_tasks",
     "summarize",

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from polymoe.data.messages import Message
+from polymoe.data.messages import Message, is_answer
 from polymoe.errors import UserError
 
 if TYPE_CHECKING:
@@ -42,7 +42,9 @@ class ChatTemplate:
         asked, prompted = self.render(question), self.render(question, add_generation_prompt=True)
         answered = self.render(Chat(key, [*question.messages, {"role": "assistant", "content": _MARK}]))
         opening, _, self._closing = answered.rpartition(_MARK)
-        self._has_end_token = self._special.search(self._closing) is not None
+        end_token = self._special.search(self._closing)
+        self._has_end_token = end_token is not None
+        self.end_of_turn = end_token[0] if end_token else self._closing.strip()
         # Whatever follows the generation prompt is the model's to write, such as a reasoning block.
         self._header = prompted[_common_prefix(asked, prompted) :] if opening.startswith(prompted) else ""
 
@@ -67,7 +69,7 @@ class ChatTemplate:
         """Each assistant turn's place in `text`, the rendered chat: after its header, through its end of turn."""
         end = 0
         for index, message in enumerate(chat.messages):
-            if message["role"] != "assistant" or not (message["content"].strip() or message.get("tool_calls")):
+            if not is_answer(message) or not (message["content"].strip() or message.get("tool_calls")):
                 continue
             messages = [*chat.messages[:index], _altered(message), *chat.messages[index + 1 :]]
             altered = self.render(chat._replace(messages=messages))

@@ -8,6 +8,8 @@ import numpy as np
 
 from polymoe.data.chat import Chat, ChatTemplate
 from polymoe.data.drafts import Draft, Pair
+from polymoe.data.messages import is_answer
+from polymoe.data.records import utf8
 from polymoe.data.store import Encoded, Example
 from polymoe.errors import UserError
 
@@ -16,6 +18,11 @@ if TYPE_CHECKING:
 
 _BATCH_RECORDS = 512
 _BATCH_CHARS = 500_000
+# Just any tokenizer with a template would not do: its tokens mean something else to the model.
+_TEMPLATE_FIX = (
+    "Set model.tokenizer to the instruct version of the same model, put a chat_template.jinja into the tokenizer's "
+    "folder"
+)
 
 
 class Encoder:
@@ -27,7 +34,7 @@ class Encoder:
         """Refuses a tokenizer that cannot encode examples of this kind."""
         if isinstance(draft.content, Chat) and not (self._chat and self._has_template):
             cause = "the tokenizer has none" if self._chat else "the task has 'chat: false'"
-            fix = "Set model.tokenizer to one that has" if self._chat else "Remove that setting"
+            fix = _TEMPLATE_FIX if self._chat else "Remove that setting"
             raise UserError(f"{self._key}: messages need a chat template, but {cause}. {fix}, or use 'prompt'.")
         if not isinstance(self._as_chat(draft), Chat):
             if self._tokenizer.eos_token_id is None:
@@ -52,13 +59,29 @@ class Encoder:
                 else:
                     yield self._truncated(next(pairs if isinstance(content, Pair) else chats), draft.group)
 
+    def prompt(self, place: str, content: str | Pair | Chat) -> list[int]:
+        """The tokens that an answer follows: those of a text, of a pair's prompt, or of a whole conversation."""
+        draft = Draft(place, content, group=0, size=0)
+        if isinstance(content, Pair) and isinstance(chat := self._as_chat(draft), Chat):
+            content = chat._replace(messages=chat.messages[:1])
+        if isinstance(content, Chat):
+            self.check(draft)
+            text = self._template.render(content, add_generation_prompt=True)
+        else:
+            text = content if isinstance(content, str) else content.prompt
+        utf8(text, place)
+        return self._tokenize([text], special=not isinstance(content, Chat))["input_ids"][0]
+
+    def end_of_turn(self) -> str:
+        return self._template.end_of_turn if self._chat and self._has_template else ""
+
     def _as_chat(self, draft: Draft) -> str | Pair | Chat:
         """The content, with a pair turned into a chat where the template applies. Nothing to learn becomes ""."""
         content = draft.content
         if isinstance(content, Pair) and self._chat and self._has_template:
             turns = zip(("user", "assistant"), content, strict=True)
             return Chat(draft.place, [{"role": role, "content": text} for role, text in turns])
-        if isinstance(content, Chat) and all(message["role"] != "assistant" for message in content.messages):
+        if isinstance(content, Chat) and not any(map(is_answer, content.messages)):
             return ""
         return content
 

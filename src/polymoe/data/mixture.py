@@ -1,6 +1,6 @@
 """Which examples make up each step."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,12 +23,6 @@ class Sample:
     example: Example
 
 
-def eval_samples(tasks: Sequence[Task]) -> Iterator[Sample]:
-    for task_id, task in enumerate(tasks):
-        for example_id, example in enumerate(task.eval):
-            yield Sample(task_id, example_id, example)
-
-
 class Mixture:
     """An endless stream of training examples: a task is drawn by weight, then its next example in a shuffled epoch.
 
@@ -39,12 +33,15 @@ class Mixture:
         if empty := [task.name for task in tasks if not len(task.train)]:
             raise ValueError(f"cannot mix tasks that have no training examples: {empty}")
         self._tasks, self._seed, self._tokens_per_step = list(tasks), seed, tokens_per_step
-        weights = np.array([task.weight for task in tasks], float)
-        cumulative = np.cumsum(weights / weights.max())
-        self._thresholds = cumulative[:-1] / cumulative[-1]
+        self.reweigh([task.weight for task in tasks])
         self._taken = [0] * len(tasks)
-        self._block = (-1, np.empty(0, int))
         self._orders = [(-1, np.empty(0, int))] * len(tasks)
+
+    def reweigh(self, weights: Sequence[float]) -> None:
+        """For the draws from here on. Whoever changes them also saves them."""
+        cumulative = np.cumsum(np.array(weights, float) / max(weights))
+        self._thresholds = cumulative[:-1] / cumulative[-1]
+        self._block = (-1, np.empty(0, int))
 
     def next_step(self) -> list[Sample]:
         """Examples until the next would exceed `tokens_per_step`, and at least one."""

@@ -1,37 +1,25 @@
 """A step's examples to microbatches with as little padding as possible."""
 
+import heapq
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
 
-import numpy as np
-import torch
-
+from polymoe.data.batch import Batch, collate
 from polymoe.data.mixture import Sample
-
-IGNORE = -100
 
 _Row = list[Sample]
 
 
-@dataclass(frozen=True, eq=False)
-class Batch:
-    """Tensors are int64 [rows, width]. Positions restart with each document, and with the trailing padding."""
-
-    input_ids: torch.Tensor
-    position_ids: torch.Tensor
-    # Already shifted: the token that each position must predict, or IGNORE.
-    labels: torch.Tensor
-    # Both -1 on padding.
-    task_ids: torch.Tensor
-    example_ids: torch.Tensor
-    num_tokens: int
-    num_targets: int
-
-    def to(self, device: torch.device | str) -> Self:
-        tensors = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
-        return replace(self, **tensors)  # type: ignore[arg-type]
+def deal(samples: Sequence[Sample], rank: int, ranks: int) -> list[Sample]:
+    """A rank's part of the examples. All parts have about the same number of tokens."""
+    if ranks == 1:
+        return list(samples)
+    loads, own = [(0, other) for other in range(ranks)], []
+    for sample in _longest_first(samples):
+        load, taker = loads[0]
+        heapq.heapreplace(loads, (load + len(sample.example), taker))
+        own += [sample] if taker == rank else []
+    return own
 
 
 def microbatches(samples: Sequence[Sample], *, seq_len: int, microbatch_tokens: int, pack: bool) -> list[Batch]:
@@ -45,7 +33,7 @@ def microbatches(samples: Sequence[Sample], *, seq_len: int, microbatch_tokens: 
     batches, start = [], 0
     while start < len(rows):
         group = rows[start : start + max(microbatch_tokens // _length(rows[start]), 1)]
-        batches.append(_collate(_levelled(group) if pack else group))
+        batches.append(collate(_levelled(group) if pack else group))
         start += len(group)
     return batches
 
@@ -129,33 +117,6 @@ def _levelled(rows: list[_Row]) -> list[_Row]:
         else:
             low = width + 1
     return rows
-
-
-def _collate(rows: list[_Row]) -> Batch:
-    shape = len(rows), max(map(_length, rows))
-    input_ids, position_ids, labels, task_ids, example_ids = (
-        np.full(shape, padding, np.int64) for padding in (0, 0, IGNORE, -1, -1)
-    )
-    for index, row in enumerate(rows):
-        end = 0
-        for sample in row:
-            example = sample.example
-            start, end = end, end + len(example)
-            input_ids[index, start:end] = example.tokens
-            position_ids[index, start:end] = np.arange(len(example))
-            labels[index, start : end - 1] = np.where(example.is_target[1:], input_ids[index, start + 1 : end], IGNORE)
-            task_ids[index, start:end] = sample.task
-            example_ids[index, start:end] = sample.example_id
-        position_ids[index, end:] = np.arange(shape[1] - end)
-    return Batch(
-        input_ids=torch.from_numpy(input_ids),
-        position_ids=torch.from_numpy(position_ids),
-        labels=torch.from_numpy(labels),
-        task_ids=torch.from_numpy(task_ids),
-        example_ids=torch.from_numpy(example_ids),
-        num_tokens=sum(map(_length, rows)),
-        num_targets=int((labels != IGNORE).sum()),
-    )
 
 
 def _longest_first(samples: Sequence[Sample]) -> list[Sample]:

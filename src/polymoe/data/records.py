@@ -2,12 +2,14 @@
 
 import json
 import reprlib
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from polymoe.errors import UserError, suggest
 
 MAX_RECORD_CHARS = 8_000_000
+BYTE_ORDER_MARK = "\ufeff"
 
 
 class Record(NamedTuple):
@@ -28,7 +30,12 @@ class Record(NamedTuple):
 
 
 def plain_name(column: str) -> str:
-    return column.strip().casefold()
+    # A table that was converted to JSON or Parquet may have kept its byte-order mark in the first name.
+    return " ".join(column.lstrip(BYTE_ORDER_MARK).split()).casefold()
+
+
+def repeated(names: Iterable[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if count > 1]
 
 
 def listing(names: Iterable[str], limit: int = 20) -> str:
@@ -45,6 +52,16 @@ def missing_column(column: str, found: Iterable[str]) -> str:
 
 def too_long(place: str) -> UserError:
     return UserError(f"{place}: a record is past the limit of {MAX_RECORD_CHARS:,} characters. Split it into several.")
+
+
+def utf8(text: str, place: str) -> bytes:
+    """Refuses what JSON can hold but a tokenizer cannot."""
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(
+            f"{place}: found {text[error.start]!r}, which is half of a character. Complete or remove it."
+        ) from None
 
 
 def as_json(value: Any) -> str:

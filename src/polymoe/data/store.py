@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 # Raise this whenever the files below, or the way a record becomes tokens, change.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # One row per example. A dropped record keeps a row of length 0, so that every view can count its own.
 _ROW = np.dtype(
@@ -41,17 +41,25 @@ class Encoded(NamedTuple):
 
 
 class TokenStore:
-    """A sequence of examples whose tokens stay on disk."""
+    """A sequence of examples whose tokens stay on disk. Views share the rows, and `members` marks their own."""
 
-    def __init__(self, tokens: np.ndarray, is_target: np.ndarray, rows: np.ndarray, digest: str) -> None:
+    def __init__(
+        self,
+        tokens: np.ndarray,
+        is_target: np.ndarray,
+        rows: np.ndarray,
+        digest: str,
+        members: np.ndarray | None = None,
+    ) -> None:
         self._tokens, self._is_target, self._rows, self._digest = tokens, is_target, rows, digest
-        self._kept = np.flatnonzero(rows["length"])
+        self._members = members = np.ones(len(rows), bool) if members is None else members
+        self._kept = np.flatnonzero(members & (rows["length"] > 0))
         self.lengths: np.ndarray = rows["length"][self._kept]
         self.num_tokens = int(self.lengths.sum(dtype=np.int64))
-        self.num_targets = int(rows["targets"].sum(dtype=np.int64))
-        self.num_truncated = int(rows["truncated"].sum())
-        self.num_dropped = len(rows) - len(self._kept)
-        self.max_token_id = int(rows["max_id"].max(initial=-1))
+        self.num_targets = int(rows["targets"].sum(dtype=np.int64, where=members))
+        self.num_truncated = int(rows["truncated"].sum(where=members))
+        self.num_dropped = int(members.sum()) - len(self._kept)
+        self.max_token_id = int(rows["max_id"].max(initial=-1, where=members))
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -72,27 +80,34 @@ class TokenStore:
         digest.update(self.lengths.tobytes())
         return digest.hexdigest()
 
+    def groups(self) -> set[int]:
+        """Those of the records that the examples came from."""
+        return set(self._rows["group"][self._kept].tolist())
+
     def head(self, count: int | None) -> Self:
         """The first `count` examples; None means all."""
-        return self if count is None or count >= len(self) else self._view(slice(self._kept[count]))
+        return self if count is None or count >= len(self) else self._view(self._members[: self._kept[count]])
 
     def split(self, share: float, limit: int) -> tuple[Self, Self]:
         """The rest, and `share` of the distinct records: at least one, at most `limit`, and never all."""
         groups = self._rows["group"]
         # Dropped records take part, so that the split does not move with seq_len, unless that empties a side.
-        for candidates in (groups, groups[self._kept]):
-            distinct = np.unique(candidates)
-            if share == 0 or len(distinct) < 2:
-                break
-            count = min(max(round(share * len(distinct)), 1), limit, len(distinct) - 1)
-            # Groups are content hashes, so the lowest ones are a sample from all over the file.
-            held = groups < distinct[count]
+        for candidates in (self._members, self._kept) if share else ():
+            held = groups < _first_not_held(groups[candidates], share, limit)
             if 0 < held[self._kept].sum() < len(self):
-                return self._view(~held), self._view(held)
-        return self, self._view(slice(0))
+                return self._view(self._members & ~held), self._view(self._members & held)
+        return self, self._view(self._members[:0])
 
-    def _view(self, rows: slice | np.ndarray) -> Self:
-        return type(self)(self._tokens, self._is_target, self._rows[rows], self._digest)
+    def _view(self, members: np.ndarray) -> Self:
+        return type(self)(self._tokens, self._is_target, self._rows[: len(members)], self._digest, members)
+
+
+def _first_not_held(groups: np.ndarray, share: float, limit: int) -> int:
+    """Groups are content hashes, so the lowest ones are a sample from all over the file. Sorts `groups`."""
+    groups.sort()  # np.unique takes several times the memory and time
+    changes = np.flatnonzero(groups[1:] != groups[:-1])
+    count = min(max(round(share * (len(changes) + 1)), 1), limit, len(changes))
+    return int(groups[changes[count - 1] + 1]) if count else 0
 
 
 def empty_store() -> TokenStore:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 MAX_HELD_OUT_RECORDS = 1000
 
 _CHECKED_RECORDS = 16
+_CHAT_RULES = 2  # raised when the same conversations get other targets, so that their cached tokens are made again
 
 logger = logging.getLogger(__name__)
 
@@ -76,16 +77,18 @@ class _Job:
         self._drafter = Drafter(task, f"tasks.{name}")
         self._encoder = Encoder(tokenizer, seq_len=seq_len, chat=task.chat, key=f"tasks.{name}")
         self._source = open_source(getattr(task, side), task, self._key, self._drafter.columns)
-        drafts = [self._drafter.draft(record) for record in islice(self._source.records(), _CHECKED_RECORDS)]
-        if not drafts:
+        first_records = list(islice(self._source.records(), _CHECKED_RECORDS))
+        if not first_records:
             raise UserError(f"{self._key}: {self._source.name} holds no records. Add some, or remove the task.")
-        for draft in drafts:
-            self._encoder.check(draft)
+        for record in first_records:
+            self._drafter.check(record)
+            self._encoder.check(self._drafter.draft(record))
 
     def run(self, cache: Path, tokenizer_id: str) -> TokenStore:
         content = self._source.digest()
-        settings = self._task.model_dump(mode="json", exclude={"train", "eval", "holdout", "weight"})
-        store = cached_store(cache, [content, settings, tokenizer_id, self._seq_len], lambda: self._encode(content))
+        settings = self._task.model_dump(mode="json", exclude={"train", "eval", "holdout", "weight", "generate"})
+        identity = [content, settings, tokenizer_id, self._seq_len, *[_CHAT_RULES] * self._drafter.has_messages]
+        store = cached_store(cache, identity, lambda: self._encode(content))
         if not len(store):
             raise UserError(
                 f"{self._key}: none of the {store.num_dropped:,} records of {self._source.name} has a target in its "

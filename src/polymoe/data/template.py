@@ -2,9 +2,8 @@
 
 import math
 import re
-from typing import Any
 
-from polymoe.data.records import Record, as_json
+from polymoe.data.records import Record, as_json, utf8
 from polymoe.errors import UserError
 
 _PART = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
@@ -12,6 +11,7 @@ _PART = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 
 class Template:
     def __init__(self, text: str, key: str) -> None:
+        utf8(text, key)
         self._text = text
         self.columns: list[str] = []
         for part in _PART.finditer(text):
@@ -29,7 +29,7 @@ class Template:
 
 
 def cell_text(record: Record, column: str) -> str:
-    value: Any = record.cell(column)
+    value = record.cell(column)
     if isinstance(value, str):
         return value
     if value is None or isinstance(value, bytes) or (isinstance(value, float) and math.isnan(value)):

@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from polymoe.errors import UserError, suggest
+from polymoe.parallel.ranks import Ranks
 
 KEY = "polymoe_tasks"
 
@@ -54,13 +56,24 @@ class TaskCollator:
         return task if is_place else -1
 
 
-def token_ids(task_X: Tensor, batch: Mapping[str, Any], seen: Counter[int]) -> tuple[Tensor, Tensor]:
-    """Task ids and example ids, from the tasks of X examples. `seen` numbers each task's examples within the step."""
-    numbers = []
-    for task in task_X.tolist():
-        numbers.append(seen[task])
-        seen[task] += 1
-    ids_2X = torch.stack([task_X.cpu(), torch.tensor(numbers)])
+def number_examples(world: Ranks, tasks_by_batch: list[list[int]]) -> list[Tensor]:
+    """For each of a step's batches [2, X]: its examples' tasks, and their numbers within the task. Batches are dealt
+    to the ranks in turn, so that order gives the numbers that one process would."""
+    seen, own = Counter[int](), []
+    for turn in zip_longest(*world.gather(tasks_by_batch, "the tasks of the step's examples")):
+        for rank, tasks in enumerate(turn):
+            numbers = []
+            for task in tasks or ():
+                numbers.append(seen[task])
+                seen[task] += 1
+            if rank == world.rank and tasks is not None:
+                own.append(torch.tensor([tasks, numbers]))
+    return own
+
+
+def token_ids(ids_2X: Tensor, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+    """Task ids and example ids, from those of X examples."""
+    task_X = ids_2X[0]
     tokens, mask, positions = (batch.get(key) for key in ("input_ids", "attention_mask", "position_ids"))
     if tokens is not None and len(tokens) != len(task_X):
         is_start = None if positions is None or positions.shape != tokens.shape else positions.cpu() == 0

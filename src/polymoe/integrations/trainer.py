@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,9 +11,10 @@ from transformers import TrainerCallback
 
 from polymoe.config import MonitorConfig
 from polymoe.errors import UserError
-from polymoe.integrations.task_column import KEY, TaskCollator, task_names, token_ids
+from polymoe.integrations.task_column import KEY, TaskCollator, number_examples, task_names, token_ids
 from polymoe.monitor.history import History
 from polymoe.monitor.watcher import Monitor, finish_or_give_up
+from polymoe.parallel.ranks import Ranks
 from polymoe.report import write_report
 from polymoe.store.checkpoints import MONITOR_FILE
 from polymoe.store.files import atomic
@@ -26,6 +26,8 @@ _EVAL_LOSS = re.compile(r"eval(?:_(.+))?_loss")
 class MonitorCallback(TrainerCallback):
     """`trainer.add_callback(MonitorCallback(trainer))` writes a run folder with a report to `output_dir/polymoe`.
 
+    With several processes, add it on each. The first one writes.
+
     Args:
         trainer: its collator and steps are wrapped, since no callback event sees a batch.
         column: of the training data, with each example's task.
@@ -36,15 +38,19 @@ class MonitorCallback(TrainerCallback):
     def __init__(
         self, trainer: Any, column: str = "task", *, tasks: Sequence[str] | None = None, **options: Any
     ) -> None:
-        if trainer.args.n_gpu > 1 or trainer.args.world_size > 1:
-            raise UserError("MonitorCallback: found several devices. Train on one.")
+        if trainer.args.n_gpu > 1:
+            raise UserError("MonitorCallback: found several GPUs in one process. Start one for each, with torchrun.")
+        self._world, accelerator = Ranks.world(), trainer.accelerator
+        is_plain = accelerator.distributed_type == "NO" or accelerator.distributed_type.startswith("MULTI_")
+        divides_more = getattr(getattr(accelerator, "parallelism_config", None), "non_data_parallel_size", 1) > 1
+        if trainer.args.world_size > 1 and (divides_more or not is_plain):
+            raise UserError("MonitorCallback: the Trainer shards or splits the model. Use plain data parallelism.")
         names = task_names(trainer.train_dataset, column) if tasks is None else tasks
         options.setdefault("every", MonitorConfig().every)
         self._new_monitor = lambda: Monitor(trainer.model, names, **options)
         self.monitor = self._new_monitor()
         self._trainer, self._column = trainer, column
         self._folder = RunFolder(Path(trainer.args.output_dir) / "polymoe")
-        self._seen: Counter[int] = Counter()
         self._line: dict[str, float] = {}
         self._is_training, self._weight, self._resumed_from = False, 1.0, None
 
@@ -52,17 +58,25 @@ class MonitorCallback(TrainerCallback):
         trainer._signature_columns.append(column)
         trainer.data_collator = TaskCollator(trainer.data_collator, column, self.monitor.tasks)
         trainer.train = partial(self._train, trainer.train)
+        trainer.get_batch_samples = partial(self._get_batch_samples, trainer.get_batch_samples)
         trainer.training_step = partial(self._training_step, trainer.training_step)
         trainer.prediction_step = partial(self._prediction_step, trainer.prediction_step)
 
+    def _get_batch_samples(self, get: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        batches, num_items = get(*args, **kwargs)
+        numbered = number_examples(self._world, [batch[KEY].tolist() for batch in batches])
+        for batch, ids_2X in zip(batches, numbered, strict=True):
+            batch[KEY] = ids_2X
+        return batches, num_items
+
     def _training_step(self, step: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        task_X = inputs.pop(KEY)
+        ids_2X = inputs.pop(KEY)
         self._weight = 1.0 if num_items_in_batch is None else 1 / max(float(num_items_in_batch), 1)
         if not self._is_training:
             raise UserError("MonitorCallback: it was made but not added. Call trainer.add_callback(callback).")
-        if (task_X < 0).any():
+        if (ids_2X[0] < 0).any():
             raise UserError(f"MonitorCallback: an example has no {self._column!r} that is one of {self.monitor.tasks}.")
-        with self.monitor.record(*token_ids(task_X, inputs, self._seen)):
+        with self.monitor.record(*token_ids(ids_2X, inputs)):
             return step(model, inputs, num_items_in_batch)
 
     def _train(self, train: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -78,23 +92,25 @@ class MonitorCallback(TrainerCallback):
         self.monitor, self._line, self._is_training = self._new_monitor(), {}, True
         self.monitor.history.step = step = state.global_step
         source = self._resumed_from if isinstance(self._resumed_from, str | Path) else _checkpoint(args, step)
-        if step and (saved := Path(source) / MONITOR_FILE).exists():
-            self.monitor.adopt(History.load(saved))
+        saved, is_first = Path(source) / MONITOR_FILE, self._world.rank == 0
+        # The other ranks may not see the first one's disk.
+        history = History.load(saved) if step and is_first and saved.exists() else None
+        if (history := self._world.broadcast(history, "the monitor's saved evidence")) is not None:
+            self.monitor.adopt(history)
         elif step:
-            warnings.warn(f"{saved} is missing, so the monitor's evidence starts again.", stacklevel=1)
-        with self._folder.claimed():
-            self._folder.metrics.rewind(step or -1)
+            self._warn(f"{saved} is missing, so the monitor's evidence starts again.")
+        if is_first:
+            with self._folder.claimed():
+                self._folder.metrics.rewind(step or -1)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._write_line()
-        self._seen.clear()
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         scaler = self._trainer.accelerator.scaler
-        scale = 1.0 if scaler is None else scaler.get_scale()
-        self._line = finish_or_give_up(
-            self.monitor, partial(warnings.warn, stacklevel=1), loss_scale=scale, example_weights=self._weight
-        )
+        # The ranks' gradients are averaged, while the monitor adds them.
+        scale = self._world.size * (1.0 if scaler is None else scaler.get_scale())
+        self._line = finish_or_give_up(self.monitor, self._warn, loss_scale=scale, example_weights=self._weight)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float] | None = None, **_: Any) -> None:
         for key, value in (logs or {}).items():
@@ -106,19 +122,24 @@ class MonitorCallback(TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._write_line()
         for folder in (_checkpoint(args, state.global_step), self._folder.path):
-            if folder.exists():  # a hyperparameter search keeps its checkpoints elsewhere
+            if self._world.rank == 0 and folder.exists():  # a hyperparameter search keeps its checkpoints elsewhere
                 self._save(folder)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._write_line()
-        self._save(self._folder.path)
-        write_report([self._folder.path])
+        if self._world.rank == 0:
+            self._save(self._folder.path)
+            write_report([self._folder.path])
+
+    def _warn(self, message: str) -> None:
+        if self._world.rank == 0:
+            warnings.warn(message, stacklevel=1)
 
     def _write_line(self) -> None:
         """A step's losses are logged after it ends, so its line waits for the next event."""
-        if self._line:
+        if self._line and self._world.rank == 0:
             self._folder.metrics.append(self.monitor.history.step, self._line)
-            self._line = {}
+        self._line = {}
 
     def _save(self, folder: Path) -> None:
         with atomic(folder / MONITOR_FILE) as draft:

@@ -86,21 +86,19 @@ class Custom:
 
 
 _aten = torch.ops.aten
-_SILU = Plain(F.silu, _aten.silu_backward)
-_GELU = Plain(F.gelu, _aten.gelu_backward)
-_GELU_TANH = Plain(partial(F.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh"))
-_RELU = Plain(F.relu, lambda grad, pre: _aten.threshold_backward(grad, pre, 0))
+_PLAIN = {
+    "silu": Plain(F.silu, _aten.silu_backward),
+    "gelu": Plain(F.gelu, _aten.gelu_backward),
+    "gelu_tanh": Plain(partial(F.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh")),
+    "relu": Plain(F.relu, lambda grad, pre: _aten.threshold_backward(grad, pre, 0)),
+    "relu2": Plain(lambda pre: F.relu(pre).square(), lambda grad, pre: F.relu(pre).mul_(grad).mul_(2)),
+}
+# What each is called when it opens a gate.
+WITH_GATE = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}
 
 NAMED: dict[str, Activation] = {
-    "swiglu": SwiGLU(_SILU),
-    "geglu": Gated(_GELU),
-    "geglu_tanh": Gated(_GELU_TANH),
-    "reglu": Gated(_RELU),
-    "silu": _SILU,
-    "gelu": _GELU,
-    "gelu_tanh": _GELU_TANH,
-    "relu": _RELU,
-    "relu2": Plain(lambda pre: F.relu(pre).square(), lambda grad, pre: F.relu(pre).mul_(grad).mul_(2)),
+    **{name: (SwiGLU if name == "swiglu" else Gated)(_PLAIN[plain]) for plain, name in WITH_GATE.items()},
+    **_PLAIN,
 }
 
 

@@ -38,9 +38,15 @@ class GradientSink(Protocol):
 
 @dataclass(frozen=True)
 class RowContext:
-    """`groups` has an id below `num_groups` for each token. A negative id is padding, whose output is zero."""
+    """`groups` has an id below `num_groups` for each token. A negative id is padding, whose output is zero.
+
+    `max_rows` bounds the choices that are not skipped, so that the others take no memory. With `sink_only`, autograd
+    gets no gradient for the weights.
+    """
 
     groups: Tensor | None = None
     num_groups: int = 1
     sink: GradientSink | None = None
     recomputing: bool = False
+    max_rows: int | None = None
+    sink_only: bool = False

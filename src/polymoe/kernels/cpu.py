@@ -1,6 +1,6 @@
 """The CPU backend: one expert at a time from gather to scatter, several experts at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -24,6 +24,8 @@ _FEW_CHOICES = 2
 
 # An expert, and perhaps where to write, to that expert's rows.
 Compute = Callable[[int, Tensor | None], Tensor | None]
+# A weight's name, and the two factors of its gradient from some of an expert's rows.
+Outer = tuple[str, Tensor, Tensor]
 
 
 class _OneExpert:
@@ -62,6 +64,7 @@ class _Work:
         choice_R = call.routing.choice_R
         bounds = [0, *call.routing.ends_EG[:, -1].tolist(), len(choice_R)]
         self.counts = [end - start for start, end in pairwise(bounds)]  # the last is of skipped choices
+        self.kept_counts = [*self.counts[:-1], call.num_rows - bounds[-2]]
         self.tokens = (choice_R // call.weight_NK.shape[1]).split(self.counts)
         self.scales = call.weight_NK.reshape(-1, 1).index_select(0, choice_R).to(self.sum_dtype).split(self.counts)
 
@@ -83,19 +86,25 @@ class _Work:
 
     def run(self, compute: Callable[[int], Any], commit: Callable[[int, Any], object] = lambda *_: None) -> None:
         """Computes every expert that has rows, and commits the results in a fixed order."""
-        costs = {expert: count + _ROWS_PER_WEIGHT_READ for expert, count in enumerate(self.counts[:-1]) if count}
-        _, width, hidden = self.call.up.weight.shape
-        worth_lanes = sum(costs.values()) * width * hidden > _MIN_LANE_WORK * len(costs)
-        one_by_one, side_by_side = plan_lanes(costs) if worth_lanes else (list(costs), [])
-        for expert in one_by_one:
-            commit(expert, compute(expert))
-        if side_by_side:
-            run_lanes(side_by_side, compute, commit)
+        counts = {expert: count for expert, count in enumerate(self.counts[:-1]) if count}
+        _run(counts, self.call.up.weight.shape[1:].numel(), compute, commit)
+
+
+def _run(
+    counts: Mapping[int, int], weight_size: int, compute: Callable[[int], Any], commit: Callable[[int, Any], object]
+) -> None:
+    costs = {expert: count + _ROWS_PER_WEIGHT_READ for expert, count in counts.items()}
+    worth_lanes = sum(costs.values()) * weight_size > _MIN_LANE_WORK * len(costs)
+    one_by_one, side_by_side = plan_lanes(costs) if worth_lanes else (list(costs), [])
+    for expert in one_by_one:
+        commit(expert, compute(expert))
+    if side_by_side:
+        run_lanes(side_by_side, compute, commit)
 
 
 def forward(call: Call, kept: Kept | None) -> Tensor:
     work = _Work(call)
-    kept_rows = kept and kept.split(work.counts)
+    kept_rows = kept and kept.split(work.kept_counts)
 
     def compute(expert: int, out: Tensor | None = None) -> Tensor:
         x_RH = work.x_NH.index_select(0, work.tokens[expert])
@@ -108,7 +117,7 @@ def forward(call: Call, kept: Kept | None) -> Tensor:
 
 def backward(call: Call, kept: Kept, wanted: Wanted, grad_NH: Tensor) -> tuple[Tensor, Tensor]:
     work = _Work(call)
-    kept_rows, grad_NH = kept.split(work.counts), grad_NH.to(work.dtype).contiguous()
+    kept_rows, grad_NH = kept.split(work.kept_counts), grad_NH.to(work.dtype).contiguous()
     grad_scale_R = call.weight_NK.new_zeros(call.weight_NK.numel())
     grad_scales = grad_scale_R.split(work.counts)
 
@@ -131,6 +140,27 @@ def backward(call: Call, kept: Kept, wanted: Wanted, grad_NH: Tensor) -> tuple[T
         work.run(compute)
     grad_weight = torch.empty_like(grad_scale_R).scatter_(0, call.routing.choice_R, grad_scale_R)
     return grad_x_NH, grad_weight.view(call.weight_NK.shape)
+
+
+def sum_outers(outers: Mapping[int, Sequence[Outer]], outs: Mapping[str, Tensor]) -> None:
+    """Fills each weight's [experts, out, in] with the sum of each expert's products, or with zeros."""
+
+    def compute(expert: int) -> None:
+        unwritten = set(outs)
+        for name, left, right in outers.get(expert, ()):
+            if name in unwritten:
+                unwritten.remove(name)
+                _OneExpert(expert).outer(left, right, outs[name])
+            elif outs[name].dtype == left.dtype:
+                outs[name][expert].addmm_(left.T, right)
+            else:
+                outs[name][expert].add_(left.T @ right)
+        for name in unwritten:
+            outs[name][expert] = 0
+
+    largest = max(outs.values(), key=torch.numel)
+    counts = {e: sum(len(left) for _, left, _ in outers.get(e, ())) // len(outs) for e in range(len(largest))}
+    _run(counts, largest[0].numel() if largest.is_cpu else 0, compute, lambda *_: None)
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from polymoe.kernels import cpu, grouped, memory
+from polymoe.kernels import cpu, grouped, memory, triton_backend
 from polymoe.kernels.activations import ActivationLike, resolve_activation
 from polymoe.kernels.context import GradientSink
 from polymoe.kernels.routing import Routing
 from polymoe.kernels.rows import Call, Kept, Wanted, kept_widths
 from polymoe.kernels.weights import WEIGHT_NAMES, unflatten
 
-BACKENDS = {"cpu": cpu, "grouped_mm": grouped}
+BACKENDS = {"cpu": cpu, "grouped_mm": grouped, "triton": triton_backend}
 
 # x, routing weights, the two tensors of `Routing`, then the weights in the order of WEIGHT_NAMES.
 Inputs = Sequence[Tensor | None]
@@ -26,18 +26,22 @@ class Settings(NamedTuple):
     lora_scales: list[float]
     keep: bool
     sink: GradientSink | None = None
+    max_rows: int | None = None
 
 
 def _call(inputs: Inputs, settings: Settings) -> Call:
     x_NH, weight_NK, choice_R, ends_EG = (tensor for tensor in inputs[:_FIRST_WEIGHT] if tensor is not None)
     up, down = unflatten(inputs[_FIRST_WEIGHT:], settings.lora_scales)
-    return Call(x_NH, weight_NK, Routing(choice_R, ends_EG), up, down, resolve_activation(settings.activation))
+    num_choices = choice_R.shape[0]  # `len` would fix the size in a compiled graph
+    num_rows = num_choices if settings.max_rows is None else min(max(settings.max_rows, 1), num_choices)
+    activation = resolve_activation(settings.activation)
+    return Call(x_NH, weight_NK, Routing(choice_R, ends_EG), up, down, activation, num_rows)
 
 
 def _forward(inputs: Inputs, settings: Settings) -> list[Tensor]:
     """Returns the output, then what backward needs."""
     call = _call(inputs, settings)
-    num_rows, x_NH = call.weight_NK.numel() if settings.keep else 0, call.x_NH
+    num_rows, x_NH = call.num_rows if settings.keep else 0, call.x_NH
     kept = Kept(
         *(memory.empty((num_rows, width), x_NH.dtype, x_NH.device) for width in kept_widths(call.up, call.down))
     )

@@ -21,9 +21,15 @@ def _aligned(matrix: Tensor, padded_dims: int) -> Tensor:
     return matrix.clone(memory_format=torch.contiguous_format)
 
 
+def outer_by_expert(left: Tensor, right: Tensor, ends_E: Tensor, out: Tensor) -> None:
+    product = F.grouped_mm(_aligned(left, 1).T, _aligned(right, 1), offs=ends_E)[:, : out.shape[1], : out.shape[2]]
+    has_rows_E = ends_E.diff(prepend=ends_E.new_zeros(1)) > 0
+    torch.where(has_rows_E[:, None, None], product.to(out.dtype), out.new_zeros(()), out=out)
+
+
 class _AllExperts:
     def __init__(self, call: Call) -> None:
-        choice_R, self.row_of_choice_R = call.routing.choice_R, call.routing.row_of_choice()
+        choice_R, self.row_of_choice = call.routing.choice_R[: call.num_rows], call.routing.row_of_choice()
         self.ends_E = call.routing.ends_EG[:, -1].int()
         self.span = slice(0, len(self.ends_E))
         self.shape_NK = call.weight_NK.shape
@@ -38,17 +44,16 @@ class _AllExperts:
         total += self.matmul(rows, weight)
 
     def outer(self, left: Tensor, right: Tensor, out: Tensor) -> None:
-        product = F.grouped_mm(_aligned(left, 1).T, _aligned(right, 1), offs=self.ends_E)
-        has_rows_E = self.ends_E.diff(prepend=self.ends_E.new_zeros(1)) > 0
-        torch.where(has_rows_E[:, None, None], product[:, : out.shape[1], : out.shape[2]], out.new_zeros(()), out=out)
+        outer_by_expert(left, right, self.ends_E, out)
 
     def select(self, bias: Tensor) -> Tensor:
         return bias[torch.searchsorted(self.ends_E[:-1], self.row_R, right=True)]
 
     def by_token(self, rows: Tensor) -> Tensor:
         """[R, width] to [N, K, width]. Grouped matmul leaves the rows of skipped choices unwritten."""
-        rows.masked_fill_((self.row_R >= self.ends_E[-1])[:, None], 0)
-        return rows[self.row_of_choice_R].unflatten(0, self.shape_NK)
+        is_skipped = self.row_of_choice >= self.ends_E[-1]
+        chosen = rows[self.row_of_choice.clamp(max=len(rows) - 1)]
+        return chosen.masked_fill_(is_skipped[:, None], 0).unflatten(0, self.shape_NK)
 
 
 def forward(call: Call, kept: Kept | None) -> Tensor:

@@ -36,7 +36,7 @@ def experts(
         down: [E, H, I].
         expert_index: [N, K]. An id outside 0..E-1 is a choice that is skipped.
         expert_weight: [N, K], of any floating dtype.
-        backend: "auto", "cpu", "grouped_mm" or "reference".
+        backend: "auto", "cpu", "grouped_mm", "triton" or "reference".
         activation: "swiglu", "geglu", "geglu_tanh" or "reglu" (gated); "silu", "gelu", "gelu_tanh", "relu" or
             "relu2" (plain); or any deterministic function of rows, from the first projection's width to I.
         gate_up_bias, down_bias: [E, out].
@@ -67,7 +67,7 @@ def _run(
     learns = _check_activation(function, up, down, dtype)
     backend = _choose_backend(backend, x_NH, dtype)
     weights, lora_scales = flatten(up, down)
-    weights = [None if weight is None else weight.to(dtype) for weight in weights]
+    weights = [None if w is None else (w.detach() if context.sink_only else w).to(dtype) for w in weights]
 
     # Only autograd can reach an activation's own parameters, and grouped matmul refuses empty operands.
     if backend == "reference" or learns or (backend == "grouped_mm" and weight_NK.numel() == 0):
@@ -77,7 +77,8 @@ def _run(
     routing = sort_rows(expert_NK, len(up.weight), context.groups, context.num_groups)
     inputs = [x_NH.to(dtype), weight_NK, *routing, *weights]
     keep = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
-    return ExpertsFunction.apply(Settings(backend, activation, lora_scales, keep, context.sink), *inputs).to(x_NH.dtype)
+    settings = Settings(backend, activation, lora_scales, keep, context.sink, context.max_rows)
+    return ExpertsFunction.apply(settings, *inputs).to(x_NH.dtype)
 
 
 def _compute_dtype(x_NH: Tensor, up: Projection, down: Projection) -> torch.dtype:

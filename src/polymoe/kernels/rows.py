@@ -42,6 +42,7 @@ class Call:
     up: Projection
     down: Projection
     activation: Activation
+    num_rows: int  # those after it are all skipped choices
 
 
 class Kept(NamedTuple):

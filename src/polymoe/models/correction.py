@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from polymoe.nn.balance_loss import Reduction
 from polymoe.nn.block import Block
 from polymoe.nn.moe.correction import update_correction_bias
 
@@ -27,8 +28,8 @@ def store_biases_as_buffers(model: nn.Module) -> None:
 
 
 class CorrectionBiases:
-    def __init__(self, blocks: Sequence[Block], rate: float) -> None:
-        self._rate = rate
+    def __init__(self, blocks: Sequence[Block], rate: float, reduce: Reduction = lambda local: local) -> None:
+        self._rate, self._reduce = rate, reduce
         self._owners = {
             block.experts.module: owner for block in blocks if block.layer for owner in bias_owners(block.layer.module)
         }
@@ -51,5 +52,5 @@ class CorrectionBiases:
 
     def finish(self, update: bool) -> None:
         for experts, counts_E in self._counts.items() if update else ():
-            update_correction_bias(getattr(self._owners[experts], _BIAS), counts_E, self._rate)
+            update_correction_bias(getattr(self._owners[experts], _BIAS), self._reduce(counts_E), self._rate)
         self._counts = {}

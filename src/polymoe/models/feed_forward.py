@@ -4,21 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import ACT2FN
 from transformers.pytorch_utils import Conv1D
 
 from polymoe.errors import UserError
-
-# By transformers' name: the kernel's name for it without and with a gate.
-_ACTIVATIONS = {
-    "silu": ("silu", "swiglu"),
-    "swish": ("silu", "swiglu"),
-    "gelu": ("gelu", "geglu"),
-    "gelu_new": ("gelu_tanh", "geglu_tanh"),
-    "gelu_fast": ("gelu_tanh", "geglu_tanh"),
-    "gelu_pytorch_tanh": ("gelu_tanh", "geglu_tanh"),
-    "relu": ("relu", "reglu"),
-    "relu2": ("relu2", None),
-}
+from polymoe.nn.stacked_experts import activation_name
 
 
 class FeedForward(NamedTuple):
@@ -57,6 +47,7 @@ def read_feed_forward(name: str, block: nn.Module) -> FeedForward:
 def activation_of(architecture: Any, block: FeedForward) -> str:
     keys = ("hidden_activation", "hidden_act", "activation_function", "activation")
     name = next((value for key in keys if (value := getattr(architecture, key, None))), None)
-    if not (activation := _ACTIVATIONS.get(str(name), (None, None))[len(block.up_PIH) - 1]):
+    function = ACT2FN[name] if isinstance(name, str) and name in ACT2FN else None
+    if not (activation := activation_name(function, is_gated=len(block.up_PIH) == 2)):
         raise UserError(f"model: the experts have no equivalent of its activation, {name!r}. Choose another family.")
     return activation

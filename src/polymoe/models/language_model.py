@@ -1,8 +1,8 @@
 """A transformers causal language model, seen as the two functions that training needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +12,14 @@ from polymoe.errors import UserError
 from polymoe.kernels import RowContext
 from polymoe.models.architecture import blamed_on
 from polymoe.models.head import Head
+from polymoe.models.loading import frozen_fingerprint
 from polymoe.models.own_layers import layer_settings, own_layers
 from polymoe.nn.block import find_blocks
 from polymoe.nn.context import AttachedContexts, checkpoint_contexts
 from polymoe.nn.isolation import isolates_documents, probe_document
 from polymoe.nn.moe import Routers
+from polymoe.parallel.plan import Parallel, parallelize
+from polymoe.parallel.ranks import Ranks
 
 
 def _task_numbers(architecture: Any, tasks: Sequence[str]) -> Tensor:
@@ -26,14 +29,20 @@ def _task_numbers(architecture: Any, tasks: Sequence[str]) -> Tensor:
 
 
 class LanguageModel:
-    def __init__(self, module: Any, *, autocast: bool = False, tasks: Sequence[str] = ()) -> None:
-        self.module, self.device = module, module.device
+    def __init__(
+        self,
+        module: Any,
+        *,
+        autocast: bool = False,
+        tasks: Sequence[str] = (),
+        spread: Callable[[Any], Parallel] = parallelize,
+    ) -> None:
+        """The checks come before `spread`, so that they need no other rank."""
+        self.module, self.device, self._uses_bf16 = module, module.device, autocast
         self.blocks = find_blocks(module)
         self._experts = [block.experts.module for block in self.blocks]
-        self.routers = Routers(module) if own_layers(module) else None
-        self._routed_as_T = _task_numbers(module.config, tasks).to(self.device)
+        self.routers = Routers(module, Ranks.world().sum) if own_layers(module) else None
         self._head = Head(module)
-        self._autocast = partial(torch.autocast, self.device.type, torch.bfloat16, enabled=autocast)
         for config in (module.config, module.config.get_text_config()):
             if getattr(config, "output_router_logits", False):
                 config.output_router_logits = False  # transformers' own balance loss would count padding
@@ -41,15 +50,26 @@ class LanguageModel:
         failure = f"model: {type(module).__name__} fails on a short text"
         with blamed_on(failure, "Check that its settings fit together."), self._probing():
             self._check_head()
-            with self._autocast():
+            with self.autocast():
                 self.can_pack = isolates_documents(module.base_model)
+            self.choices_per_token = self._count_choices()
+        self.fingerprint = frozen_fingerprint(module)
+        self.parallel = spread(module)
+        self.device = self.parallel.device
+        self._routed_as_T = _task_numbers(module.config, tasks).to(self.device)
 
     def hidden(self, input_ids: Tensor, position_ids: Tensor, context: RowContext | None = None) -> Tensor:
         """[rows, width] to [rows, width, hidden]. A document starts wherever the positions restart."""
+        with AttachedContexts(dict.fromkeys(self._experts, context)):
+            return self.parallel.call(self._body, input_ids, position_ids)
+
+    def _body(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
         # With a cache or a 2-D attention mask, transformers lets packed documents see each other.
-        with self._autocast(), AttachedContexts(dict.fromkeys(self._experts, context)):
-            output = self.module.base_model(input_ids=input_ids, position_ids=position_ids, use_cache=False)
-        return output[0]
+        with self.autocast():
+            return self.module.base_model(input_ids=input_ids, position_ids=position_ids, use_cache=False)[0]
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self._uses_bf16)
 
     def labelled(self, task_ids: Tensor, position_ids: Tensor) -> AbstractContextManager[None]:
         """Tells `polymoe.MoE` layers each token's task and document. A task id of -1 is padding."""
@@ -63,21 +83,20 @@ class LanguageModel:
         return nullcontext() if self.routers is None else self.routers.record(torch.zeros(1, dtype=torch.long))
 
     def logits(self, hidden_NH: Tensor) -> Tensor:
-        with self._autocast():
+        with self.autocast():
             return self._head(hidden_NH)
 
-    @cached_property
-    def choices_per_token(self) -> int:
+    def _count_choices(self) -> int:
         """Seen on a short text, since families have many names for this setting."""
         widths = [0]
-        with torch.no_grad(), self._probing(), ExitStack() as hooks:
+        with torch.no_grad(), ExitStack() as hooks:
             for experts in self._experts:
                 hooks.enter_context(
                     experts.register_forward_pre_hook(
                         lambda _, args, kwargs: widths.append([*args, *kwargs.values()][1].shape[-1]), with_kwargs=True
                     )
                 )
-            self.hidden(*probe_document(self.module, 0))
+            self._body(*probe_document(self.module, 0))
         return max(widths)
 
     def enable_recomputation(self) -> None:
@@ -89,8 +108,8 @@ class LanguageModel:
     @torch.no_grad()
     def _check_head(self) -> None:
         tokens, positions = probe_document(self.module, 0)
-        with self._autocast():
+        with self.autocast():
             whole = self.module(input_ids=tokens, position_ids=positions, use_cache=False, return_dict=True).logits[0]
-        if not torch.allclose(self.logits(self.hidden(tokens, positions)[0]), whole, 1e-2, 1e-3, equal_nan=True):
+        if not torch.allclose(self.logits(self._body(tokens, positions)[0]), whole, 1e-2, 1e-3, equal_nan=True):
             name = type(self.module).__name__
             raise UserError(f"model: the logits of {name} do not follow from its last hidden state. Choose another.")

@@ -3,11 +3,13 @@
 import copy
 import hashlib
 import os
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.initialization import no_init_weights
 
 from polymoe.config import ModelConfig
@@ -17,12 +19,26 @@ from polymoe.models.backend import IMPLEMENTATION, register
 from polymoe.models.lora import add_lora
 from polymoe.models.own_format import load_own_weights, save_own_model
 from polymoe.models.own_layers import layer_settings, own_layers, replace_feed_forwards
+from polymoe.models.own_share import building_only, read_share
+from polymoe.nn.block import find_blocks
+from polymoe.nn.share import Share, share_of, split_weights
+from polymoe.parallel.ranks import Ranks
+from polymoe.parallel.splitting import keep_shares
 
 _FINGERPRINT_SAMPLES = 256
 
 
-def load_model(model: ModelConfig, architecture: Any, *, dtype: torch.dtype, seed: int, blank: bool = False) -> Any:
-    """On the CPU. `dtype` is that of the base weights; the seed decides random weights and adapters."""
+def load_model(
+    model: ModelConfig,
+    architecture: Any,
+    *,
+    dtype: torch.dtype,
+    seed: int,
+    blank: bool = False,
+    part: tuple[int, int] = (0, 1),
+) -> Any:
+    """On the CPU. `dtype` is that of the base weights; the seed decides random weights and adapters. `part` is which
+    of how many shares of the experts to keep. Random weights are drawn for all, so that they do not depend on it."""
     register()
     architecture = copy.deepcopy(architecture)
     options = {**build_options(architecture), "experts_implementation": IMPLEMENTATION}
@@ -42,8 +58,9 @@ def load_model(model: ModelConfig, architecture: Any, *, dtype: torch.dtype, see
             replace_feed_forwards(module, fill=True)
             cast_weights(module, dtype)
         else:
-            module = _pretrained(str(model.path), architecture, dtype, options)
+            module = _pretrained(str(model.path), architecture, dtype, options, part)
             replace_feed_forwards(module, fill=True)
+        keep_shares(module, *part)
         if model.lora is not None:
             add_lora(module, model.lora.rank, alpha=model.lora.alpha, targets=model.lora.targets)
             for layer in own_layers(module).values() if model.upcycle or model.moe else ():
@@ -62,7 +79,18 @@ def load(path: str | os.PathLike[str], dtype: torch.dtype = torch.float32) -> An
         raise UserError(f"{path}: a config has no weights. Give the model's folder.")
     if not isinstance(dtype, torch.dtype):
         raise UserError(f"load: found dtype={dtype!r}. Give one such as torch.bfloat16.")
-    return load_model(settings, load_architecture(settings), dtype=dtype, seed=0).eval()
+    try:
+        architecture = load_architecture(settings)
+    except UserError as error:
+        # A model that was found and then refused, such as a quantised one, has a message of its own.
+        source = Path(str(settings.path))
+        if source.exists() or not (source.is_absolute() or isinstance(error.__cause__, OSError)):
+            raise
+        raise UserError(
+            f"load: there is no folder {source.absolute()}, and the hub gave no model {os.fspath(path)!r}. Check the "
+            "name, and for the hub, the connection and your login."
+        ) from error
+    return load_model(settings, architecture, dtype=dtype, seed=0).eval()
 
 
 def cast_weights(module: Any, dtype: torch.dtype) -> None:
@@ -73,12 +101,15 @@ def cast_weights(module: Any, dtype: torch.dtype) -> None:
             parameter.data = parameter.data.to(dtype)
 
 
-def _pretrained(path: str, architecture: Any, dtype: torch.dtype, options: dict[str, Any]) -> Any:
+def _pretrained(
+    path: str, architecture: Any, dtype: torch.dtype, options: dict[str, Any], part: tuple[int, int]
+) -> Any:
     fix = "Check the model's files. To start from random weights, set model.path to its config.json."
     with blamed_on(f"model.path: cannot load weights from {path}", fix):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            path, config=architecture, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **options
-        )
+        checks = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        settings = {"config": architecture, "dtype": dtype, **checks, **options}
+        loaded: Any = part[1] > 1 and _pretrained_share(path, settings, part)
+        loaded = loaded or AutoModelForCausalLM.from_pretrained(path, **settings)
     module, report = loaded
     # transformers fills both kinds with random values and only warns.
     faults = {"missing": report["missing_keys"], "of another shape": [key for key, *_ in report["mismatched_keys"]]}
@@ -91,13 +122,33 @@ def _pretrained(path: str, architecture: Any, dtype: torch.dtype, options: dict[
     return module
 
 
+def _pretrained_share(path: str, settings: dict[str, Any], part: tuple[int, int]) -> Any:
+    """None for a model that has to be loaded whole: a dense one, or one whose layers differ in their experts."""
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(settings["config"]), trust_remote_code=False)
+    totals = {block.num_experts for block in find_blocks(skeleton)}
+    if len(totals) != 1 or (tensors := read_share(path, share := Share.of(totals.pop(), *part))) is None:
+        return None
+    model_class: Any = type(skeleton)
+    with building_only(share):
+        module, report = model_class.from_pretrained(None, state_dict=tensors, **settings | {"config": skeleton.config})
+    with suppress(OSError):  # not every model has one
+        module.generation_config = GenerationConfig.from_pretrained(path)
+    return module, report
+
+
 def frozen_fingerprint(module: torch.nn.Module) -> str:
-    """Identifies the base under a set of adapters by samples of each weight, the same in fp32 and bf16."""
+    """Identifies the base under a set of adapters by samples of each weight, the same in fp32 and bf16 and however
+    the experts are split. Take it before sharding, on all ranks together."""
     digest = hashlib.sha256()
     # Upcycling rescales these, which rounds differently in bf16.
     rescaled = {w for layer in own_layers(module).values() for name, w in layer.named_parameters() if "down" in name}
+    shares = {w: share for part in module.modules() if (share := share_of(part)) for w in split_weights(part).values()}
     for parameter in module.parameters():
         if not parameter.requires_grad and parameter not in rescaled:
-            samples = parameter.flatten()[:: parameter.numel() // _FINGERPRINT_SAMPLES + 1]
-            digest.update(samples.bfloat16().float().cpu().contiguous().numpy().tobytes())
+            first, size, total = shares.get(parameter, Share(0, 1, 1))
+            stride = parameter.numel() * total // size // _FINGERPRINT_SAMPLES + 1
+            samples = parameter.flatten()[-(parameter.numel() * first // size) % stride :: stride]
+            own, ranks = samples.bfloat16().float().cpu().numpy().tobytes(), Ranks.world() if size < total else Ranks()
+            digest.update(b"".join(ranks.gather(own, "the base's fingerprint")[: total // size]))
     return digest.hexdigest()

@@ -11,6 +11,8 @@ from polymoe.models.backend import IMPLEMENTATION, register
 from polymoe.models.moe_check import require_blocks
 from polymoe.nn.block import is_experts, stacked_weights
 from polymoe.nn.lora import LoraAdapter, LoraLinear
+from polymoe.nn.share import share_of
+from polymoe.parallel.plan import parallel_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -34,6 +36,8 @@ def add_lora(model: Model, rank: int = 8, *, alpha: float | None = None, targets
         raise UserError(f"add_lora: found targets={targets!r}. Give a list with 'attention', 'experts' or both.")
     if has_lora(model):
         raise UserError("add_lora: this model already has adapters. Call merge_lora first.")
+    if parallel_of(model) is not None:
+        raise UserError("add_lora: this model is spread over ranks already. Call add_lora before parallelize.")
     blocks = require_blocks(model, "add_lora")
     linears = _attention_linears(model) if "attention" in targets else {}
     if not linears and "experts" not in targets:
@@ -50,8 +54,8 @@ def add_lora(model: Model, rank: int = 8, *, alpha: float | None = None, targets
         if is_stock:
             experts.config._experts_implementation = IMPLEMENTATION
         if "experts" in targets:
-            sides = stacked_weights(experts)
-            experts.lora = nn.ModuleDict({side.attribute: LoraAdapter(side.matrix, rank, alpha) for side in sides})
+            sides, share = stacked_weights(experts), share_of(experts)
+            experts.lora = nn.ModuleDict({s.attribute: LoraAdapter(s.matrix, rank, alpha, share) for s in sides})
             hooks += [experts.register_forward_pre_hook(_refuse_other_backends)] if is_stock else []
     setattr(model, _HOOKS, hooks)
     return model

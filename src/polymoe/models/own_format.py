@@ -11,6 +11,7 @@ from safetensors.torch import load_model, save_model
 from transformers import GenerationConfig
 from transformers.utils import cached_file
 
+from polymoe.parallel.state import holds_a_part, partial_save_error
 from polymoe.store.files import require_known_format, write_versioned
 
 MODEL_TYPE = "polymoe"
@@ -19,6 +20,8 @@ _WEIGHTS = "model.safetensors"
 
 def save_own_model(model: Any, save_directory: str | Path, **_: Any) -> None:
     """It stands in for such a model's `save_pretrained`."""
+    if holds_a_part(model):
+        raise partial_save_error()
     folder = Path(save_directory)
     folder.mkdir(parents=True, exist_ok=True)
     write_versioned(folder / "config.json", {"model_type": MODEL_TYPE, "base": model.config.to_dict()})

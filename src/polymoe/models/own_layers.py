@@ -12,6 +12,7 @@ from polymoe.config import MoeConfig
 from polymoe.errors import UserError
 from polymoe.models.feed_forward import FeedForward, activation_of, find_feed_forwards, read_feed_forward
 from polymoe.nn.block import find_blocks, stacked_weights
+from polymoe.nn.modes import evaluation_mode
 from polymoe.nn.moe import MoE
 
 SETTINGS = "polymoe_moe"
@@ -120,9 +121,9 @@ def _fill(bias: Tensor | None, value: Tensor | None) -> None:
 def _require_same_function(name: str, block: nn.Module, layer: MoE) -> None:
     """A family may do anything in its block's `forward`."""
     x = torch.randn(1, _PROBE_TOKENS, layer.options.hidden_size, generator=torch.Generator().manual_seed(0))
-    was_training, options = block.training, layer.options
-    expected = block.float().eval()(x)
-    block.train(was_training)
+    options = layer.options
+    with evaluation_mode(block):
+        expected = block.float()(x)
     expert_NK = torch.zeros(_PROBE_TOKENS, 1, dtype=torch.long)
     found = layer.experts(x[0], expert_NK, torch.full((_PROBE_TOKENS, 1), options.scale))
     if layer.shared_expert is not None:

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from polymoe.errors import UserError
 from polymoe.nn.block import find_blocks
 from polymoe.nn.lora import LoraAdapter, LoraLinear
+from polymoe.nn.share import share_of
+from polymoe.parallel.gradients import is_sharded
 
 
 def save_lora(model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -18,6 +20,8 @@ def save_lora(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     adapter = next((module for module in model.modules() if isinstance(module, LoraAdapter)), None)
     if adapter is None:
         raise UserError("save_lora: this model has no adapters from add_lora.")
+    if is_sharded(adapter.a) or any(map(share_of, model.modules())):
+        raise UserError("save_lora: this rank has only a part of the adapters. Gather them as docs/parallel.md shows.")
     linears = {name: module.lora for name, module in model.named_modules() if isinstance(module, LoraLinear)}
     factors: dict[str, tuple[Tensor, Tensor]] = {name: (lora.a, lora.b) for name, lora in linears.items()}
     parameters = []

@@ -16,6 +16,11 @@ from polymoe.nn.moe.options import Options
 
 _LLAMAS = ("llama", "mistral", "qwen2")
 _NEVER = ("experts_by_task", "eval_capacity_factor", "one_per_group", "expert_bias")
+# Settings of a dense family that a target may lack: they act only in training, or the weights and `_features` tell.
+_DISPENSABLE = {
+    *("pretraining_tp", "attention_dropout", "attention_bias", "mlp_bias", "head_dim"),
+    *("sliding_window", "use_sliding_window", "max_window_layers", "layer_types"),
+}
 
 
 class NoStockClass(Exception):
@@ -64,9 +69,12 @@ def to_stock(model: Any) -> Any:
     # Sigmoid scores are not an extra of this class but its only kind.
     candidates = {name: target for name, target in candidates.items() if "scores" not in target.features - features}
     for name, target in candidates.items():
-        if features <= target.features and (stock := _convert(model, layers, name, target)) is not None:
+        is_fit = features <= target.features and not _lost_settings(base, name)
+        if is_fit and (stock := _convert(model, layers, name, target)) is not None:
             return stock
-    if any(features <= target.features for target in candidates.values()):
+    if fitting := [name for name, target in candidates.items() if features <= target.features]:
+        if lost := _lost_settings(base, fitting[0]):
+            raise NoStockClass(f"the setting {' and '.join(lost)} of {base.model_type!r}")
         raise NoStockClass("the choice of layers" if "layers" in features else "the settings of its attention")
     never = features.difference(*(target.features for target in candidates.values()))
     raise NoStockClass(f"{' with '.join(sorted(never or features))} on {base.model_type!r}")
@@ -83,6 +91,12 @@ def _features(options: Options, base: Any, num_layers: int) -> set[str]:
         "sliding_window": _window(base),
     }
     return {name for name, value in present.items() if value}
+
+
+def _lost_settings(base: Any, name: str) -> list[str]:
+    """Those that the model has changed and the target lacks. The logits of a short text need not show their loss."""
+    known, defaults = {*vars(CONFIG_MAPPING[name]()), *_DISPENSABLE}, vars(type(base)())
+    return [key for key, usual in defaults.items() if key not in known and getattr(base, key, usual) != usual]
 
 
 def _window(base: Any) -> int | None:

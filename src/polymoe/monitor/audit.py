@@ -4,12 +4,14 @@ Whatever reaches a weight by a path that the monitor did not see is missing from
 one vector of random signs, so the check keeps a column of each weight and not a copy.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from polymoe.monitor.catalog import Slot
+from polymoe.parallel.ranks import Ranks
 
 # Several times the rounding of bf16.
 _TOLERANCE = 0.03
@@ -47,6 +49,18 @@ class Audit:
     def _add(self, slot: Slot, probed_CO: Tensor, floor: Tensor | float) -> None:
         self._residuals[slot] = self._residuals.get(slot, 0) + probed_CO
         self._scales[slot] = self._scales.get(slot, 0) + probed_CO.norm() / 2 + floor
+
+    def sum_over(self, world: Ranks, slots: Sequence[Slot]) -> None:
+        """A rank with hardly any tokens must not be judged by its own small gradient."""
+        parts: list[Tensor] = []
+        for slot in slots:
+            zero_CO = torch.zeros(slot.unit.num_cells, slot.num_out, device=slot.weight.device)
+            residual_CO, scale = self._residuals.get(slot, zero_CO), self._scales.get(slot, zero_CO[0, 0])
+            parts += [residual_CO.flatten(), scale[None], zero_CO.new_full([1], slot in self._differentiated)]
+        message = world.sum(torch.cat([part.to(parts[0]) for part in parts]), "the monitor's audit").cpu()
+        totals = message.split([len(part) for part in parts])
+        self._residuals, self._scales = (dict(zip(slots, totals[first::3], strict=True)) for first in (0, 1))
+        self._differentiated = {slot: None for slot, ranks in zip(slots, totals[2::3], strict=True) if ranks}
 
     def unexplained(self) -> list[str]:
         """A gradient that is not finite passes: the loss scaler is about to skip that step."""

@@ -1,5 +1,6 @@
 """Chooses between the exact mode and a sketch by the memory that a measured step would keep."""
 
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from polymoe.monitor.catalog import Catalog, Unit
@@ -16,12 +17,12 @@ class StepSize(NamedTuple):
     choices: int  # experts for each token
 
 
-def kept_bytes(catalog: Catalog, step: StepSize, buckets: int | None) -> int:
-    """For even routing, which needs the most."""
+def kept_bytes(catalog: Catalog, step: StepSize, buckets: int | None, units: Collection[Unit] | None = None) -> int:
+    """For even routing, which needs the most, and in one process, so that the mode does not depend on the ranks."""
     factored = {weight for module in catalog.traced for weight in known_weights(module)}
 
     def values(unit: Unit) -> float:
-        halves = 2 * step.tasks * unit.num_cells
+        halves = 2 * step.tasks * (unit.num_cells if unit.share is None else unit.share.total)
         if buckets is not None and is_folded(unit, buckets):
             return halves * buckets
         total = 0.0
@@ -31,10 +32,10 @@ def kept_bytes(catalog: Catalog, step: StepSize, buckets: int | None) -> int:
             total += min(halves * slot.num_out * slot.num_in, rows * (slot.num_out + slot.num_in))
         return total
 
-    return round(_FP32_BYTES * sum(map(values, catalog.units)))
+    return round(_FP32_BYTES * sum(values(unit) for unit in catalog.units if units is None or unit in units))
 
 
-def most_buckets(catalog: Catalog, step: StepSize, buckets: int, budget: float) -> int:
-    while buckets // 2 >= MIN_BUCKETS and kept_bytes(catalog, step, buckets) > budget:
+def most_buckets(bytes_with: Callable[[int], int], buckets: int, budget: float) -> int:
+    while buckets // 2 >= MIN_BUCKETS and bytes_with(buckets) > budget:
         buckets //= 2
     return buckets

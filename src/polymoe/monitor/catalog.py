@@ -3,23 +3,33 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cached_property
-from typing import NamedTuple
+from functools import partial
+from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from polymoe.errors import UserError, suggest
 from polymoe.monitor.history import Group, Kind
-from polymoe.monitor.refusals import is_language_model, leaks_when_packed
-from polymoe.nn.block import Block, Part, block_around, is_experts, stacked_weights
+from polymoe.monitor.layout import Layout
+from polymoe.monitor.refusals import leaks_when_packed
+from polymoe.nn.block import Block, Part, block_around, is_experts, kernel_weights, stacked_weights
+from polymoe.nn.share import Share, share_of
+
+# What a balancer weighs: all the weights that train as one group, or each routed expert.
+Scope = Literal["model", "experts"]
+_ALL_THAT_TRAIN = Group("(all weights that train)", "module")
 
 
 @dataclass(eq=False)
 class Unit:
     """Weights that are in the same groups, so that only their joint Gram matrix is ever needed."""
 
-    num_cells: int
+    num_cells: int  # on this rank
     slots: list["Slot"] = field(default_factory=list)
+    share: Share | None = None  # which of a layer's experts those are, if other ranks have the rest
+    number: int = 0  # seeds its sketch, so it is the same whichever other units a step leaves out
 
 
 @dataclass(eq=False)
@@ -30,15 +40,16 @@ class Slot:
     weight: Tensor
     unit: Unit
     transposed: bool = False
+    is_stack: bool = False  # of experts, even if there is only one
 
     def matrices(self, like_weight: Tensor) -> Tensor:
         """[cells, O, I]"""
-        stack = like_weight if self.unit.num_cells > 1 else like_weight.reshape(1, *_squeezed(like_weight.shape))
+        stack = like_weight if self.is_stack else like_weight.reshape(1, *_squeezed(like_weight.shape))
         stack = stack.reshape(len(stack), stack.shape[1] if stack.ndim > 1 else 1, -1)
         return stack.mT if self.transposed else stack
 
     def __post_init__(self) -> None:
-        _, self.num_out, self.num_in = self.matrices(self.weight.detach().to("meta")).shape
+        _, self.num_out, self.num_in = self.matrices(torch.empty(self.weight.shape, device="meta")).shape
 
 
 def _squeezed(shape: Sequence[int]) -> Sequence[int]:
@@ -52,7 +63,17 @@ class _Members(NamedTuple):
 
 
 class Catalog:
-    def __init__(self, model: nn.Module, watch: Sequence[str], watch_inputs: Sequence[str]) -> None:
+    """With a `scope` it also has a balancer's groups, in `balanced`. With `balanced_only` it traces no others."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        watch: Sequence[str],
+        watch_inputs: Sequence[str],
+        scope: Scope | None = None,
+        balanced_only: bool = False,
+    ) -> None:
+        self.layout = Layout(model)
         self.names = {module: name for name, module in model.named_modules()}
         self.blocks = [block_around(model, Part(name, m)) for m, name in self.names.items() if _has_experts(name, m)]
         members = {m.group.name: m for layer, block in enumerate(self.blocks) for m in _block_groups(block, layer)}
@@ -72,13 +93,21 @@ class Catalog:
                 "watch=[...]."
             )
         self.groups = [member.group for member in members.values()] + list(self.inputs.values())
+        balanced = _balanced(model, list(members.values()), scope)
+        self.balanced = [member.group for member in balanced]
+        members |= {member.group.name: member for member in balanced}
         self.slots = self._make_slots(model, list(members.values()))
+        if balanced_only:
+            members, self.inputs = {member.group.name: member for member in balanced}, {}
+            needed = {weight for member in balanced for cell in member.weights for weight in cell}
+            self.slots = {weight: slot for weight, slot in self.slots.items() if weight in needed}
         self.units = list(dict.fromkeys(slot.unit for slot in self.slots.values()))
         # For each group, the units that add up to each of its Gram matrices.
         self.parts = {
             member.group: [list(dict.fromkeys(self.slots[weight].unit for weight in cell)) for cell in member.weights]
             for member in members.values()
         }
+        self.balanced_units = {unit for group in self.balanced for cell in self.parts[group] for unit in cell}
         self.num_experts = {group.name: group.num_experts for group in self.groups if group.kind == "experts"}
         # The kernel delivers these gradients. All others are found by tracing the modules around them.
         self.kernel_slots = {
@@ -95,20 +124,23 @@ class Catalog:
             for module in self.names
             if not self.slots.keys().isdisjoint(module.parameters())
             or not self.inputs.keys().isdisjoint(module.modules())
-        }
+        } - {module for module in self.names if isinstance(module, DistributedDataParallel)}
+        self.leaks: dict[nn.Module, bool] = {}
 
-    @cached_property
-    def leaky_bodies(self) -> set[nn.Module]:
-        """Language models in which packed documents reach each other. Finding out runs them."""
-        return {module for module in self.names if is_language_model(module) and leaks_when_packed(module)}
+    def is_leaky(self, body: nn.Module) -> bool:
+        """Whether packed documents reach each other in this language model. To find out, all ranks run it."""
+        if body not in self.leaks:
+            self.leaks[body] = self.layout.probe(partial(leaks_when_packed, body))
+        return self.leaks[body]
 
     def _make_slots(self, model: nn.Module, members: list[_Members]) -> dict[Tensor, Slot]:
         places: dict[Tensor, list[tuple[int, int]]] = {}
-        cells: dict[Tensor, int] = {}
+        stacks: dict[Tensor, Share | None] = {}
         for number, (group, weights) in enumerate(members):
             for cell, weight in ((cell, weight) for cell, chosen in enumerate(weights) for weight in chosen):
                 places.setdefault(weight, []).append((number, cell))
-                cells[weight] = max(cells.get(weight, 1), group.num_cells // len(weights))
+            if group.kind == "experts" and not isinstance(experts := model.get_submodule(group.name), nn.ModuleList):
+                stacks |= dict.fromkeys(weights[0], share_of(experts))
         transposed = {
             getattr(module, side.attribute)
             for module in (block.experts.module for block in self.blocks)
@@ -119,22 +151,19 @@ class Catalog:
         slots: dict[Tensor, Slot] = {}
         for name, weight in model.named_parameters():
             if weight in places:
-                unit = units.setdefault(tuple(places[weight]), Unit(cells[weight]))
-                slots[weight] = Slot(name, weight, unit, weight in transposed)
+                num_cells = len(weight) if weight in stacks else 1
+                unit = units.setdefault(tuple(places[weight]), Unit(num_cells, [], stacks.get(weight), len(units)))
+                slots[weight] = Slot(name, weight, unit, weight in transposed, weight in stacks)
                 unit.slots.append(slots[weight])
         return slots
 
 
-def kernel_weights(experts: nn.Module) -> dict[str, Tensor]:
-    """An experts module's weights, by the names under which the kernel delivers their gradients."""
-    weights, adapters = {}, getattr(experts, "lora", None)
-    for name, side in zip(("gate_up", "down"), stacked_weights(experts), strict=True):
-        weights[name] = getattr(experts, side.attribute)
-        if side.bias is not None:
-            weights[f"{name}_bias"] = side.bias
-        if adapters is not None:
-            weights |= {f"{name}_lora_a": adapters[side.attribute].a, f"{name}_lora_b": adapters[side.attribute].b}
-    return weights
+def _balanced(model: nn.Module, members: list[_Members], scope: Scope | None) -> list[_Members]:
+    if scope == "model":
+        members = [_Members(_ALL_THAT_TRAIN, [_chosen(list(model.parameters()))])]
+    else:
+        members = [member for member in members if scope is not None and member.group.kind == "experts"]
+    return [member for member in members if any(weight.requires_grad for cell in member.weights for weight in cell)]
 
 
 def _has_experts(name: str, module: nn.Module) -> bool:
@@ -157,7 +186,8 @@ def _block_groups(block: Block, layer: int) -> Iterator[_Members]:
         yield _Members(Group(name, "experts", layer, len(experts)), weights)
     else:
         stacks = list(kernel_weights(experts).values() if is_experts(experts) else experts.parameters())
-        yield _Members(Group(name, "experts", layer, len(stacks[0])), [_chosen(stacks)])
+        num_experts = block.num_experts if is_experts(experts) else len(stacks[0])
+        yield _Members(Group(name, "experts", layer, num_experts), [_chosen(stacks)])
     parts: list[tuple[Kind, Part | None]] = [("layer", block.layer), ("router", block.router)]
     parts += [("shared", part) for part in block.shared]
     for kind, part in parts:

@@ -63,6 +63,8 @@ class _Sink:
         slot, start, tracer = self.slots[factors.weight], 0, self.tracer()
         assert tracer is not None
         tracer.ledger.has_backward = True
+        if tracer.ledger.fused.take(slot, factors):
+            return False
         for expert, (*ends_G, padding_end) in enumerate(factors.ends.tolist(), start=factors.first_expert):
             if ends_G[-1] > start:
                 left_RO, right_RI = (rows[start : ends_G[-1]].float() for rows in (factors.left, factors.right))
@@ -93,7 +95,8 @@ class ExpertHooks:
             stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
             backend = getattr(getattr(module, "config", None), "_experts_implementation", IMPLEMENTATION)
-            if self._tracer is not None and backend != IMPLEMENTATION and module in self._catalog.kernel_slots:
+            is_on_kernel = backend == IMPLEMENTATION or module in self._catalog.layout.split
+            if self._tracer is not None and not is_on_kernel and module in self._catalog.kernel_slots:
                 own = vars(module).get("forward")
                 stack.callback(*((delattr, module, "forward") if own is None else (setattr, module, "forward", own)))
                 module.forward = partial(experts_forward, module)
@@ -125,7 +128,7 @@ class ExpertHooks:
                 self._refuse(module, module, tensors_in((args, kwargs))[0])
             return
         if not self._autograd.is_bw:  # else this is a recomputation
-            counted_N = self.labels.without_padding(group_N).to(expert_NK.device)
+            counted_N = self.labels.without_padding(group_N).to(expert_NK.device, non_blocking=True)
             self._counts.add(name, self._catalog.num_experts[name], counted_N, expert_NK)
         if tracer is not None and is_on_kernel:
             # Padding is computed as it would be without the monitor: only the caller may ask to skip it.

@@ -8,10 +8,11 @@ import numpy as np
 
 from polymoe.monitor.diagnosis import Comparison, Diagnosis
 from polymoe.monitor.intervals import AGREEMENT, CONFLICT, MIN_BLOCKS, NOT_ENOUGH_DATA
+from polymoe.monitor.phrases import count, listing
 
 # A divergence below this many times its noise floor may well be noise.
 CLEAR_DIVERGENCE = 3
-_MAX_CONFLICTS, _MAX_AGREEMENTS, _MAX_NAMES = 5, 3, 4
+_MAX_CONFLICTS, _MAX_AGREEMENTS = 5, 3
 _LOPSIDED_NORMS, _LOW_CEILING = 3, 0.3
 
 
@@ -39,7 +40,7 @@ def describe(comparison: Comparison, expert: int | None = None) -> str:
 def _gradients(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
     steps, tasks = diagnosis.steps, diagnosis.tasks
     if steps < MIN_BLOCKS:
-        measured = _count(steps, "step")
+        measured = count(steps, "step")
         text = f"Gradients were measured on {measured}, and comparing tasks takes at least {MIN_BLOCKS}."
         yield "evidence", f"{text} Lower the monitor's `every`, or use `polymoe inspect`."
         return
@@ -47,7 +48,7 @@ def _gradients(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
         conflicts = _pairs_with(CONFLICT, diagnosis)
         yield from (("conflict", text) for text in conflicts[:_MAX_CONFLICTS])
         if len(conflicts) > _MAX_CONFLICTS:
-            yield "conflict", f"There is also conflict in {_count(len(conflicts) - _MAX_CONFLICTS, 'other pair')}."
+            yield "conflict", f"There is also conflict in {count(len(conflicts) - _MAX_CONFLICTS, 'other pair')}."
         if all((comparison.verdict_codes == NOT_ENOUGH_DATA).all() for comparison in diagnosis.comparisons):
             text = "There is not enough data to say whether any tasks conflict."
             yield "evidence", f"{text} That takes more steps in which each of two tasks has two or more examples."
@@ -65,7 +66,7 @@ def _gradients(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
             f"On {describe(whole)}, the gradient of {strong} is {ratio:.1f} times as large as that of {weak}.",
         )
     if noisy := [f"{tasks[task]} ({whole.ceiling[task]:.2f})" for task in np.nonzero(whole.ceiling < _LOW_CEILING)[0]]:
-        text = f"One step's gradient is mostly noise for {_some(noisy)}. The figure is the cosine between two steps"
+        text = f"One step's gradient is mostly noise for {listing(noisy)}. The figure is the cosine between two steps"
         yield "noise", f"{text} of the same task, on {describe(whole)}."
 
 
@@ -118,7 +119,7 @@ def _digits(value: float, significant: int) -> str:
 def _what_is_ruled_out(diagnosis: Diagnosis) -> str:
     whole, pairs = _headline(diagnosis), np.triu_indices(len(diagnosis.tasks), 1)
     if unknown := np.count_nonzero(whole.verdict_codes[pairs] == NOT_ENOUGH_DATA):
-        share = f"{unknown} of {_count(len(pairs[0]), 'pair')}"
+        share = f"{unknown} of {count(len(pairs[0]), 'pair')}"
         return f" But even on {describe(whole)}, there is not enough data for {share}."
     return f" On {describe(whole)}, no pair's interval reaches below {_signed(whole.low[pairs].min())}."
 
@@ -173,13 +174,4 @@ def _load(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
 
 
 def _period(steps: int, diagnosis: Diagnosis) -> str:
-    return f"In the last {steps:,} steps," if len(diagnosis.routing) > 1 else f"Over {_count(steps, 'step')},"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def _some(names: list[str]) -> str:
-    shown = names if len(names) <= _MAX_NAMES else [*names[: _MAX_NAMES - 1], f"{len(names) - _MAX_NAMES + 1} more"]
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+    return f"In the last {steps:,} steps," if len(diagnosis.routing) > 1 else f"Over {count(steps, 'step')},"

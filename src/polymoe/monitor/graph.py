@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 _VIEWS = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "Alias")
+_FSDP_INPUTS = "RegisterPostBackwardFunction"  # hands all of a unit's inputs on, in their order
 _GATHERS = ("IndexBackward0", "IndexSelectBackward0", "GatherBackward0")
 
 
@@ -46,9 +47,9 @@ def _weight_of(node: Any) -> Tensor | None:
 
 def is_gathered(tensor: Tensor) -> bool:
     """Whether its rows were picked by an index, from anything but a table of weights."""
-    node = tensor.grad_fn
-    while node is not None and node.name().startswith(_VIEWS):
-        node = next(_inputs(node))
+    node, place = tensor.grad_fn, tensor.output_nr
+    while node is not None and node.name().startswith((*_VIEWS, _FSDP_INPUTS)):
+        node, place = node.next_functions[place]
     if node is None or node.name() not in _GATHERS:
         return False
     return not isinstance(_weight_of(next(_inputs(node))), nn.Parameter)

@@ -15,9 +15,10 @@ from polymoe.monitor.evidence import Array
 class Halves:
     """Splits each task's examples of one step in two, and counts them."""
 
-    def __init__(self, num_tasks: int, salt: int) -> None:
+    def __init__(self, num_tasks: int, salt: int, rank: int = 0) -> None:
         self.examples_T2 = np.zeros((num_tasks, 2), np.int64)
         self._salt = np.uint64(salt)
+        self.first = rank % 2  # or ranks with one example each would fill only one half
 
     def label(self, task_ids: Any, example_ids: Any, count: bool = True) -> "Labels":
         num_tasks, task = len(self.examples_T2), _integers(task_ids, "task_ids")
@@ -40,7 +41,8 @@ class Halves:
         examples, of_start = np.unique(np.stack([key[is_start] for key in keys], axis=1), axis=0, return_inverse=True)
         owner = examples[:, 0]
         if example_ids is None:
-            half = (np.arange(len(owner)) - owner.searchsorted(owner) + self.examples_T2.sum(axis=1)[owner]) % 2
+            earlier = np.arange(len(owner)) - owner.searchsorted(owner) + self.examples_T2.sum(axis=1)[owner]
+            half = (earlier + self.first) % 2
         else:
             half = self._half_by_id(examples[:, 1])
         if count:

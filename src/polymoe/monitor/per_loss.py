@@ -19,13 +19,22 @@ def attribute_losses(
             raise UserError(f"record_losses: {name!r} is not one of the tasks. {suggest(str(name), tasks)}")
         if not isinstance(loss, Tensor) or loss.ndim > 1 or not loss.requires_grad:
             raise UserError(f"record_losses: give {name!r} as a scalar or [batch] tensor that requires a gradient.")
+    parts: dict[int, Tensor] = {}
     for name, loss in losses.items():
         task = tasks.index(name)
         for half in range(2):
             part = loss.reshape(-1)[(half + first_half) % 2 :: 2]
             examples_T2[task, half] += len(part)
-            if ledger is not None and len(part):
-                _differentiate(ledger, part.sum(), 2 * task + half)
+            if len(part):
+                parts[2 * task + half] = part.sum()
+    if ledger is None:
+        return
+    if ledger.catalog.layout.split:
+        # Experts get all ranks' gradients at once, so every rank takes every half's pass, through its whole graph.
+        nothing = 0 * torch.stack([loss.sum() for loss in losses.values()]).sum()
+        parts = {half: nothing + parts.get(half, 0) for half in range(ledger.num_halves)}
+    for half, part in parts.items():
+        _differentiate(ledger, part, half)
 
 
 def _differentiate(ledger: Ledger, loss: Tensor, half: int) -> None:

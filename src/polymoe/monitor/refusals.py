@@ -36,23 +36,34 @@ def leaks_when_packed(body: Any) -> bool:
         return False
 
 
-def packing_fault(name: str, body: Any, kwargs: dict[str, Any], labels: Labels, leaks: bool) -> str | None:
+def has_own_mask(body: Any, kwargs: dict[str, Any]) -> bool:
+    mask = kwargs.get("attention_mask")
+    is_own_mask = not (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2))
+    return is_own_mask or (_is_flash(body) and "cu_seq_lens_q" in kwargs)
+
+
+def _is_flash(body: Any) -> bool:
+    return "flash" in str(body.config._attn_implementation)
+
+
+def _packed(name: str) -> str:
+    return f"A row holds several tasks, and {name or 'the model'} lets them"
+
+
+def leak(name: str) -> str:
+    return f"{_packed(name)} reach each other whatever the positions are. Give each example a row of its own."
+
+
+def packing_fault(name: str, body: Any, kwargs: dict[str, Any], labels: Labels) -> str | None:
     """For a transformers model that is given rows with several tasks. It lets them see each other without a word."""
     mask, use_cache, positions = (kwargs.get(key) for key in ("attention_mask", "use_cache", "position_ids"))
-    is_flash = "flash" in str(body.config._attn_implementation)
-    is_own_mask = not (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2))
-    if is_own_mask or (is_flash and "cu_seq_lens_q" in kwargs):
-        return None
-    problem = f"A row holds several tasks, and {name or 'the model'} lets them"
-    if leaks:
-        return f"{problem} reach each other whatever the positions are. Give each example a row of its own."
     has_cache = getattr(body.config, "use_cache", False) if use_cache is None else use_cache
-    has_cache = has_cache and not (body.training and body.is_gradient_checkpointing) and not is_flash
+    has_cache = has_cache and not (body.training and body.is_gradient_checkpointing) and not _is_flash(body)
     if positions is not None and mask is None and not has_cache and labels.restart_at_each_task(positions):
         return None
     return (
-        f"{problem} attend to each other. Pass position_ids that restart with each example, use_cache=False and no "
-        "attention_mask, or else a 4-D mask."
+        f"{_packed(name)} attend to each other. Pass position_ids that restart with each example, use_cache=False "
+        "and no attention_mask, or else a 4-D mask."
     )
 
 
@@ -76,3 +87,17 @@ def not_the_microbatch(name: str, x: Tensor, ids: tuple[int, ...]) -> str:
 def not_repeatable(name: str, error: Exception) -> str:
     cause = str(error).partition("\n")[0].rstrip(".")
     return f"{name or 'The model'} failed when it was run a second time ({cause}). Do not watch it, or use {PER_LOSS}."
+
+
+def needs_other_ranks(name: str, weight: str) -> str:
+    return (
+        f"To split the gradient of {weight} by task, {name or 'the model'} would have to run again, which it cannot do "
+        "without the other ranks. Do not watch that weight, or keep a whole copy of the model on every rank."
+    )
+
+
+def off_the_kernel(name: str) -> str:
+    return (
+        f"{name} is split over ranks, and has weights whose gradients the kernel does not deliver, as a list of "
+        "modules or a norm after each expert has. To measure those, leave the experts whole, with experts=1."
+    )

@@ -8,7 +8,7 @@ is the two-sided projection, whose error on a low-rank gradient is that of √d 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import torch
@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from polymoe.monitor.catalog import Slot, Unit
+from polymoe.monitor.sums import Parcel, add_block, as_blocks
 
 # Values in one factor's spread-out rows, so that they stay in cache.
 _CHUNK_VALUES_CPU = 1 << 19
@@ -57,7 +58,7 @@ class _Fold:
         block_B = torch.arange(down * self._across)
         self._left = _Side(num_out, height, block_B // self._across, generator, device)
         self._right = _Side(num_in, width, block_B % self._across, generator, device)
-        self.shape, self._num_blocks = (height, width), len(block_B)
+        self.shape, self.sides, self._num_blocks = (height, width), (self._left, self._right), len(block_B)
         self._chunk = (_CHUNK_VALUES_CPU if device.type == "cpu" else _CHUNK_VALUES_GPU) // max(height, width)
 
     def add_product(self, buckets: Tensor, left_RO: Tensor, right_RI: Tensor, counts_G: Sequence[int]) -> None:
@@ -92,9 +93,14 @@ class SketchSums:
         self._folds = {slot: _Fold(slot, num_buckets, generator) for slot in unit.slots}
         self._buckets_CGD = torch.zeros(unit.num_cells, num_halves, num_buckets, device=unit.slots[0].weight.device)
 
-    def _buckets(self, slot: Slot, cell: int) -> Tensor:
+    def layout(self, slot: Slot) -> tuple[Tensor, tuple[Tensor, ...], tuple[Tensor, ...]]:
+        """For a kernel that folds by itself: the buckets [C, G, height, width], both sides' shifts, and their signs."""
+        sides = self._folds[slot].sides
+        return self._buckets(slot, slice(None)), tuple(s.shift_B for s in sides), tuple(s.sign_BW for s in sides)
+
+    def _buckets(self, slot: Slot, cell: int | slice) -> Tensor:
         shape = self._folds[slot].shape
-        return self._buckets_CGD[cell, :, : math.prod(shape)].unflatten(1, shape)
+        return self._buckets_CGD[cell, :, : math.prod(shape)].unflatten(-1, shape)
 
     def add_product(self, slot: Slot, cell: int, left_RO: Tensor, right_RI: Tensor, counts_G: Sequence[int]) -> None:
         self._folds[slot].add_product(self._buckets(slot, cell), left_RO, right_RI, counts_G)
@@ -109,3 +115,13 @@ class SketchSums:
 
     def gram(self) -> Tensor:
         return self._buckets_CGD @ self._buckets_CGD.mT
+
+    def piece_sizes(self) -> list[int]:
+        return [self._buckets_CGD.shape[2]] * len(self._buckets_CGD)
+
+    def give_away(self, piece: int, limit: int) -> Iterator[Parcel]:
+        yield from as_blocks(self._buckets_CGD[piece], 0, limit)
+        self._buckets_CGD[piece] = 0
+
+    def take(self, piece: int, parcel: Parcel) -> None:
+        add_block(self._buckets_CGD[piece], parcel)

@@ -1,11 +1,37 @@
 """What the two modes have in common: they add up each half's gradient on a unit, and give the Gram matrix."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from polymoe.monitor.catalog import Slot
+
+BLOCK, PRODUCT, ROWS = range(3)
+
+
+class Parcel(NamedTuple):
+    """Part of a gradient, on its way to another rank."""
+
+    kind: int
+    start: int  # where a block begins
+    counts_G: Sequence[int]  # each half's rows in a product; whether it is in a block
+    values_V: Tensor
+
+
+def as_blocks(sums_GV: Tensor, start: int, limit: int) -> Iterator[Parcel]:
+    """Leaves out the halves that have no gradient here, such as those of other ranks' tasks."""
+    is_present_G = sums_GV.any(dim=1).bool().tolist()
+    if halves := [half for half, is_present in enumerate(is_present_G) if is_present]:
+        width = max(limit // len(halves), 1)
+        for first in range(0, sums_GV.shape[1], width):
+            yield Parcel(BLOCK, start + first, is_present_G, sums_GV[halves, first : first + width].flatten())
+
+
+def add_block(sums_GV: Tensor, block: Parcel) -> None:
+    halves = [half for half, is_present in enumerate(block.counts_G) if is_present]
+    values = block.values_V.view(len(halves), -1).to(sums_GV.device)
+    sums_GV[halves, block.start : block.start + values.shape[1]] += values
 
 
 class Sums(Protocol):
@@ -22,3 +48,12 @@ class Sums(Protocol):
 
     def gram(self) -> Tensor:
         """[C, G, G]"""
+
+    def piece_sizes(self) -> list[int]:
+        """Values in each piece of one half's gradient. The pieces' Gram matrices add up to their cells'."""
+
+    def give_away(self, piece: int, limit: int) -> Iterator[Parcel]:
+        """In parcels of about `limit` values at most. The piece is zero afterwards."""
+
+    def take(self, piece: int, parcel: Parcel) -> None:
+        """Adds another rank's."""

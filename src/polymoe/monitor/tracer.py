@@ -16,12 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from polymoe.monitor import refusals
+from polymoe.monitor.gathered import GatheredWeights
 from polymoe.monitor.graph import WeightFinder, is_gathered
 from polymoe.monitor.labels import Labels
 from polymoe.monitor.layers import attribute_layer, known_weights
 from polymoe.monitor.ledger import Ledger
 from polymoe.monitor.replay import Replay
 from polymoe.monitor.tap import Listener, replace_at, tap, tensors_in
+from polymoe.parallel.gradients import is_sharded
 
 
 @dataclass
@@ -47,18 +49,17 @@ class _Site:
 
 
 class Tracer:
-    def __init__(self, model: nn.Module, ledger: Ledger, labels: Labels) -> None:
-        self.labels, self.is_paused = labels, False
+    def __init__(self, model: nn.Module, ledger: Ledger, labels: Labels, gathered: GatheredWeights) -> None:
+        self.labels, self.is_paused, self._gathered = labels, False, gathered
         self._model, self.ledger, self._catalog = model, ledger, ledger.catalog
         self._watched = self._catalog.traced_weights
         self._finder, self._upstream = WeightFinder(self._watched), WeightFinder(self._catalog.slots)
         self._calls: list[_Call | None] = []
-        self._leaky = self._catalog.leaky_bodies if labels.mixes_tasks else set()
         self._sites: WeakSet[_Site] = WeakSet()
         self._own_experts = {
             expert
             for block in self._catalog.blocks
-            if isinstance(block.experts.module, nn.ModuleList)
+            if isinstance(block.experts.module, nn.ModuleList) or block.experts.module in self._catalog.layout.split
             for expert in block.experts.module.children()
         }
 
@@ -70,11 +71,16 @@ class Tracer:
             if getattr(module, "belongs_to_no_task", False):
                 stack.enter_context(module.register_forward_pre_hook(self._excuse))
         for weight in self._watched:
-            if not weight.requires_grad:
-                stack.callback(weight.requires_grad_().requires_grad_, False)
-                stack.enter_context(weight.register_post_accumulate_grad_hook(_drop_gradient))
-            stack.enter_context(weight.register_hook(partial(self._audit, weight)))
+            if not is_sharded(weight):
+                self._watch(stack, weight)
+        self._gathered.attach(stack, partial(self._watch, stack))
         stack.callback(self._close)
+
+    def _watch(self, stack: ExitStack, weight: Tensor) -> None:
+        if not weight.requires_grad:
+            stack.callback(weight.requires_grad_().requires_grad_, False)
+            stack.enter_context(weight.register_post_accumulate_grad_hook(_drop_gradient))
+        stack.enter_context(weight.register_hook(partial(self._audit, weight)))
 
     def _close(self) -> None:
         self.is_paused = True
@@ -153,24 +159,27 @@ class Tracer:
             first = min(self._catalog.slots[weight].name for weight in weights)
             self.ledger.refusals.append(refusals.sample_mixing(name, first))
         is_packed = self.labels.mixes_tasks and refusals.is_language_model(module)
-        if is_packed and (fault := refusals.packing_fault(name, module, kwargs, self.labels, module in self._leaky)):
-            self.ledger.refusals.append(fault)
+        if is_packed and not refusals.has_own_mask(module, kwargs):
+            self.ledger.packed.add(name)
+            if fault := refusals.packing_fault(name, module, kwargs, self.labels):
+                self.ledger.refusals.append(fault)
 
     def _tap_input(self, module: nn.Module, arguments: Any, is_reordered: bool) -> Any:
         group, tensors = self._catalog.inputs[module], tensors_in(arguments)
         place = next((place for place, tensor in enumerate(tensors) if tensor.is_floating_point()), None)
         if place is None:
             return arguments
-        x = tensors[place]
+        # Even if this rank refuses: its backward pass must go as far as the others'.
+        x = tensors[place] if tensors[place].requires_grad else tensors[place].detach().requires_grad_()
         groups = None if is_reordered or not self.labels.leads(x) else self.labels.of_tokens(x.shape[:-1].numel())
         if groups is None:
             self.ledger.refusals.append(refusals.not_the_microbatch(group.name, x, self.labels.shape))
-            return arguments
+            return replace_at(arguments, {place: x})
 
         def listen(gradients: Sequence[Any]) -> None:
             self.ledger.add_input(group, groups.to(gradients[0].device), gradients[0].flatten(0, -2))
 
-        (tapped,) = self._tap(listen, [x if x.requires_grad else x.detach().requires_grad_()])
+        (tapped,) = self._tap(listen, [x])
         return replace_at(arguments, {place: tapped})
 
     def _leave(self, module: nn.Module, _: object, output: Any) -> Any:
@@ -219,6 +228,10 @@ class Tracer:
         self, module: nn.Module, weights: set[Tensor], replay: Replay, groups: dict[int, Tensor], gradients: Any
     ) -> None:
         if not weights:
+            return
+        if self._catalog.layout.needs_other_ranks(module):
+            first = min(self._catalog.slots[weight].name for weight in weights)
+            self.ledger.refusals.append(refusals.needs_other_ranks(self._catalog.names[module], first))
             return
         self.is_paused = True
         try:

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,17 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from polymoe.errors import UserError
-from polymoe.monitor import refusals
-from polymoe.monitor.catalog import Catalog
+from polymoe.monitor.catalog import Catalog, Scope
 from polymoe.monitor.diagnosis import Diagnosis, diagnose
-from polymoe.monitor.experts import ChoiceCounts, ExpertHooks
+from polymoe.monitor.experts import ExpertHooks
 from polymoe.monitor.findings import findings
-from polymoe.monitor.history import Group, History
-from polymoe.monitor.labels import Halves, Labels
-from polymoe.monitor.ledger import Ledger
+from polymoe.monitor.history import History
+from polymoe.monitor.labels import Labels
+from polymoe.monitor.ledger import Buckets
 from polymoe.monitor.per_loss import attribute_losses
 from polymoe.monitor.result import StepResult
+from polymoe.monitor.step import Coverage, Step, by_task
+from polymoe.monitor.tally import Tally, require_same
 from polymoe.monitor.tracer import Tracer
+from polymoe.parallel.ranks import Ranks
 
 DEFAULT_BUCKETS = 16_384
 
@@ -34,17 +35,10 @@ class NotAttributable(UserError):
         self.result = result
 
 
-@dataclass
-class _Step:
-    halves: Halves
-    counts: ChoiceCounts
-    ledger: Ledger | None
-    refusals: list[str]
-    loss_examples: int = 0  # given to `record_losses`
-
-
 class Monitor:
     """Each task's gradient on every expert, from the one backward pass that training takes anyway.
+
+    In a process group it covers all ranks' microbatches. Make it on every rank, after `parallelize`.
 
     Args:
         model: any module. Its experts, MoE layers, routers, shared experts and MoE inputs are watched.
@@ -74,19 +68,22 @@ class Monitor:
         for name, value, least in (("buckets", buckets, 1), ("every", every, 0), ("seed", seed, 0)):
             if not isinstance(value, int) or value < least:
                 raise UserError(f"Monitor: found {name}={value!r}. Give an integer from {least} up.")
-        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if every and is_distributed and (ranks := torch.distributed.get_world_size()) > 1:
-            raise UserError(f"Monitor: found {ranks} ranks, whose separate cosines would mislead. Use one process.")
         self.tasks, self.exact, self.buckets, self.every, self._seed = names, exact, buckets, every, seed
-        self._model, self.catalog = model, Catalog(model, watch, watch_inputs)
+        self.model, self._watched, self.catalog = model, (watch, watch_inputs), Catalog(model, watch, watch_inputs)
+        self.unbalanced_buckets: int | None = None  # if set, weights that no balancer needs are sketched with these
         self.history = History(names, self.catalog.groups)
-        self._step: _Step | None = None
+        self._own_coverage = Coverage(self.catalog)
+        self._coverages: dict[tuple[Scope, bool], Coverage] = {}
+        self._trains: list[bool] = []  # for each weight, when those were made
+        self._has_met_ranks = False
+        self._step: Step | None = None
         self._listeners: list[Tracer | ExpertHooks] = []
 
     @property
     def is_measuring(self) -> bool:
         """Whether this step's gradients are measured."""
-        return self._current_step().ledger is not None
+        step = self.current_step()
+        return step.ledger is not None and not step.is_closed
 
     @contextmanager
     def record(self, task_ids: Any, example_ids: Any = None) -> Iterator[None]:
@@ -96,7 +93,10 @@ class Monitor:
         unless `example_ids` of the same shape says otherwise: there, a task's equal ids mean the same example
         throughout the step. A `record` inside another gives the ids for a part that runs on other rows.
         """
-        step = self._current_step()
+        step = self.current_step()
+        if step.is_closed:
+            yield
+            return
         labels = step.halves.label(task_ids, example_ids, count=not self._listeners)
         with ExitStack() as stack:
             if self._listeners:
@@ -113,12 +113,18 @@ class Monitor:
         """
         if self._listeners:
             raise UserError("record_losses: called inside `record`. Use one or the other.")
-        step = self._current_step()
-        attribute_losses(losses, self.tasks, step.halves.examples_T2, step.loss_examples, step.ledger)
+        if self.catalog.layout.sharded_units:
+            raise UserError("record_losses: sharded weights cannot be differentiated on their own. Use shard=False.")
+        if self.catalog.layout.split and not losses:
+            raise UserError("record_losses: found no loss. With split experts, give an empty one of an empty batch.")
+        if (step := self.current_step()).is_closed:
+            return
+        first_half = step.halves.first + step.loss_examples
+        attribute_losses(losses, self.tasks, step.halves.examples_T2, first_half, step.ledger)
         step.loss_examples += max((loss.numel() for loss in losses.values()), default=0)
 
     def finish(self, loss_scale: float = 1.0, *, example_weights: Any = 1.0) -> StepResult:
-        """Ends an optimizer step. Neither argument changes `gram`.
+        """Ends an optimizer step, on all ranks together, which get the same result. Neither argument changes `gram`.
 
         Args:
             loss_scale: a loss scaler's factor, which is taken out of the norms and the evidence.
@@ -130,19 +136,28 @@ class Monitor:
             raise UserError(f"finish: found {weight_T.size} example_weights. Give one, or {len(self.tasks)}.")
         if self._listeners:
             raise UserError("finish: called inside `record`. Call it after the step's last microbatch.")
-        step, self._step = self._current_step(), None
-        examples_T2, counts_T2E, history = step.halves.examples_T2, step.counts.read(), self.history
+        step, self._step = self.current_step(), None
+        world, history = Ranks.world(), self.history
+        tally = Tally(
+            step.halves.examples_T2, step.counts.read(), weight_T, step.loss_examples > 0, bool(step.refusals)
+        )
+        if world.size > 1:
+            tally = self._meet(world, tally, loss_scale)
+        examples_T2, counts_T2E, weight_T, shares_samples, has_refusal = tally
         history.step += 1
         history.windows.add(counts_T2E)
 
-        refusal = _refusal(step) if examples_T2.any() else None
-        halves = {} if step.ledger is None or refusal else step.ledger.grams()
+        refusal, measured = step.measure(world, bool(examples_T2.any()) and (has_refusal or step.ledger is not None))
+        halves = {group: measured[group] for group in history.groups} if measured and step.is_due else {}
         if halves and examples_T2.any():
-            gram_CGG = torch.cat([halves[group] for group in history.groups]).double().numpy() / loss_scale**2
+            gram_CGG = torch.cat(list(halves.values())).double().numpy() / loss_scale**2
             if np.isfinite(gram_CGG).all():
-                history.evidence.add(history.step, gram_CGG, examples_T2, weight_T, step.loss_examples > 0)
+                history.evidence.add(history.step, gram_CGG, examples_T2, weight_T, shares_samples)
 
-        grams = {group: _by_task(group, gram_CGG) for group, gram_CGG in halves.items()}
+        grams = {
+            group: by_task(gram_CGG)[slice(None) if group.kind == "experts" else 0]
+            for group, gram_CGG in halves.items()
+        }
         layers = [gram for group, gram in grams.items() if group.kind == "layer"] or list(grams.values())[:1]
         result = StepResult(
             self.tasks,
@@ -180,26 +195,53 @@ class Monitor:
             raise UserError(f"Monitor: the saved state watched other modules; they differ in {min(different)!r}.")
         self.history, self._step = history, None
 
-    def _current_step(self) -> _Step:
-        if self._step is None:
-            number, num_halves = self.history.step + 1, 2 * len(self.tasks)
-            # New on every step, or the sketch's error would never average out.
-            salt, seed = np.random.SeedSequence([self._seed, number]).generate_state(2).tolist()
-            ledger, refused = None, list[str]()
-            if self.every and number % self.every == 0:
-                ledger = Ledger(self.catalog, num_halves, None if self.exact else self.buckets, seed, refused)
-            self._step = _Step(
-                Halves(len(self.tasks), salt), ChoiceCounts(self.history.routed, num_halves), ledger, refused
-            )
+    def _meet(self, world: Ranks, tally: Tally, loss_scale: float) -> Tally:
+        settings = {key: getattr(self, key) for key in ("tasks", "exact", "buckets", "every")}
+        settings |= {"seed": self._seed, "step": self.history.step, "loss_scale": float(loss_scale)}
+        settings["watch"] = [(group.name, group.num_experts) for group in self.history.groups]
+        if not self._has_met_ranks:  # the size of every later message depends on these
+            require_same(world, settings)
+            self._has_met_ranks = True
+        return tally.over(world, settings)
+
+    def coverage(self, scope: Scope | None, is_due: bool) -> Coverage:
+        """What a step traces for a balancer of this scope, and for the monitor if it is due."""
+        if scope is None:
+            return self._own_coverage
+        parallel = self.catalog.layout.parallel
+        weights = self.model.parameters() if parallel is None else parallel.named_parameters().values()
+        if (trains := [weight.requires_grad for weight in weights]) != self._trains:
+            self._trains, self._coverages = trains, {}
+        if (scope, is_due) not in self._coverages:
+            catalog = Catalog(self.model, *self._watched, scope, balanced_only=not is_due)
+            catalog.leaks = self.catalog.leaks
+            self._coverages[scope, is_due] = Coverage(catalog)
+        return self._coverages[scope, is_due]
+
+    def start_step(self, scope: Scope | None) -> Step:
+        """A balancer calls it before the first `record`. Otherwise that does."""
+        if self._step is not None:
+            raise UserError("Balancer: the monitor is in the middle of a step. End each step with monitor.finish().")
+        is_due = bool(self.every) and (self.history.step + 1) % self.every == 0
+        if Ranks.world().size > 1 and (is_due or not self._has_met_ranks):
+            self.catalog.layout.check()
+        size = None if self.exact else self.buckets
+        buckets = Buckets(size, self.unbalanced_buckets or size)
+        self._step = Step(self.coverage(scope, is_due), self.history, is_due, buckets, self._seed)
         return self._step
 
-    def _attach(self, stack: ExitStack, step: _Step, labels: Labels) -> None:
+    def current_step(self) -> Step:
+        return self._step or self.start_step(None)
+
+    def _attach(self, stack: ExitStack, step: Step, labels: Labels) -> None:
         if "torch._dynamo" in sys.modules:  # compiled code would skip the hooks
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        tracer = None if step.ledger is None else Tracer(self._model, step.ledger, labels)
+        tracer = None if step.ledger is None else Tracer(self.model, step.ledger, labels, step.coverage.gathered)
+        if tracer is not None and (parallel := self.catalog.layout.parallel) is not None:
+            stack.enter_context(parallel.without_overlap())
         self._listeners = [
             *filter(None, [tracer]),
-            ExpertHooks(self.catalog, step.counts, labels, tracer, step.refusals),
+            ExpertHooks(step.coverage.catalog, step.counts, labels, tracer, step.refusals),
         ]
         stack.callback(self._listeners.clear)
         for listener in self._listeners:
@@ -219,16 +261,3 @@ def finish_or_give_up(monitor: Monitor, say: Callable[[str], None], **weighting:
             say(f"The monitor counts only routing from here on. {refusal}")
         monitor.every = 0
         return refusal.result.metrics()
-
-
-def _refusal(step: _Step) -> str | None:
-    if step.refusals or (ledger := step.ledger) is None:
-        return next(iter(step.refusals), None)
-    if not ledger.has_backward:
-        return "No gradient reached a watched module. Run both the forward and the backward pass inside `record`."
-    return refusals.unexplained(weights) if (weights := ledger.audit.unexplained()) else None
-
-
-def _by_task(group: Group, gram_CGG: Tensor) -> Tensor:
-    gram_CTT = gram_CGG.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).sum(dim=(2, 4))
-    return gram_CTT if group.kind == "experts" else gram_CTT[0]

@@ -21,16 +21,22 @@ class LayerRouting(NamedTuple):
     expert_NK: Tensor
 
 
+def weigh_gradient(values: Tensor, weights: Tensor | None) -> Tensor:
+    """The values stay as they are, so that what is logged does not depend on the tasks' weights."""
+    return values if weights is None else values.detach() + (values - values.detach()) * weights.to(values)
+
+
 class BalanceLoss:
     def __init__(self, reduce: Reduction = lambda local: local) -> None:
         self._reduce = reduce
         self.shares_LE: Tensor | None = None
         self._sums_2LE: Tensor | None = None  # choices and probabilities of the current step
 
-    def add(self, layers: Sequence[LayerRouting], is_real_N: Tensor) -> Tensor:
+    def add(self, layers: Sequence[LayerRouting], is_real_N: Tensor, weight_N: Tensor | None = None) -> Tensor:
         """Counts a microbatch and returns its loss summed over tokens, to be divided by the step's token count."""
         counts, sums = [], []
         for probabilities_NE, expert_NK in layers:
+            probabilities_NE = weigh_gradient(probabilities_NE, None if weight_N is None else weight_N[:, None])
             sums.append(probabilities_NE.masked_fill(~is_real_N[:, None], 0).sum(dim=0))
             is_real_NK = is_real_N[:, None].expand_as(expert_NK).to(sums[-1].dtype)
             counts.append(torch.zeros_like(sums[-1]).index_add_(0, expert_NK.flatten(), is_real_NK.flatten()))

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from polymoe.nn.share import share_of
+
 
 class StackedWeight(NamedTuple):
     """One projection of all experts of a module."""
@@ -30,6 +32,18 @@ def stacked_weights(experts: nn.Module) -> tuple[StackedWeight, StackedWeight]:
     return read("gate_up_proj" if experts.has_gate else "up_proj"), read("down_proj")
 
 
+def kernel_weights(experts: nn.Module) -> dict[str, Tensor]:
+    """An experts module's weights, by the names under which the kernel delivers their gradients."""
+    weights, adapters = {}, getattr(experts, "lora", None)
+    for name, side in zip(("gate_up", "down"), stacked_weights(experts), strict=True):
+        weights[name] = getattr(experts, side.attribute)
+        if side.bias is not None:
+            weights[f"{name}_bias"] = side.bias
+        if adapters is not None:
+            weights |= {f"{name}_lora_a": adapters[side.attribute].a, f"{name}_lora_b": adapters[side.attribute].b}
+    return weights
+
+
 class Part(NamedTuple):
     name: str  # as in the model's `named_modules()`
     module: nn.Module
@@ -44,7 +58,9 @@ class Block:
 
     @property
     def num_experts(self) -> int:
-        return len(stacked_weights(self.experts.module)[0].matrix)
+        """On all ranks together."""
+        share = share_of(self.experts.module)
+        return len(stacked_weights(self.experts.module)[0].matrix) if share is None else share.total
 
 
 def find_blocks(model: nn.Module) -> list[Block]:

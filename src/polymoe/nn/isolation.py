@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from polymoe.nn.modes import evaluation_mode
+
 # Layer types in which a token reaches another only through the attention mask.
 _MASKED_LAYERS = {"full_attention", "sliding_attention", "attention", "moe", "mlp"}
 _PROBE_LENGTH = 6
@@ -32,12 +34,7 @@ def isolates_documents(body: Any) -> bool:
 
     documents = (probe_document(body, seed) for seed in (0, 1))
     tokens, positions = (torch.cat(pair, dim=1) for pair in zip(*documents, strict=True))
-    modes = {part: part.training for part in body.modules()}
-    try:
-        with torch.enable_grad(), body.eval().get_input_embeddings().register_forward_hook(track):
-            second = body(input_ids=tokens, position_ids=positions, use_cache=False)[0][:, _PROBE_LENGTH:]
-            (gradient,) = torch.autograd.grad(second[..., 0].sum(), embedded[0])
-    finally:
-        for part, training in modes.items():
-            part.training = training
+    with evaluation_mode(body), torch.enable_grad(), body.get_input_embeddings().register_forward_hook(track):
+        second = body(input_ids=tokens, position_ids=positions, use_cache=False)[0][:, _PROBE_LENGTH:]
+        (gradient,) = torch.autograd.grad(second[..., 0].sum(), embedded[0])
     return not gradient[:, :_PROBE_LENGTH].any()

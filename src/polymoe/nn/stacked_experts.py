@@ -1,5 +1,6 @@
 """Runs an experts module with transformers' layout and flags on the kernel."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,35 +9,49 @@ import torch
 from torch import Tensor
 
 from polymoe.kernels import ActivationLike, experts
+from polymoe.kernels.activations import WITH_GATE
 from polymoe.nn.block import stacked_weights
 from polymoe.nn.context import context_of
 
 IMPLEMENTATION = "polymoe"
 
-# By the class of `act_fn`: the kernel's name for it without and with a gate.
+# The kernel's names for the classes of transformers' activations.
 _ACTIVATIONS = {
-    "SiLU": ("silu", "swiglu"),
-    "SiLUActivation": ("silu", "swiglu"),
-    "GELUActivation": ("gelu", "geglu"),
-    "GELUTanh": ("gelu_tanh", "geglu_tanh"),
-    "ReLU": ("relu", "reglu"),
-    "ReLUSquaredActivation": ("relu2", None),
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+    "FastGELUActivation": "gelu_tanh",
+    "ReLU": "relu",
+    "ReLUSquaredActivation": "relu2",
 }
 
 
-def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    up, down = stacked_weights(module)
-    adapters, context = getattr(module, "lora", None), context_of(module)
-    run = partial(
+def activation_name(function: object, is_gated: bool) -> str | None:
+    """The kernel's, if it knows this activation module."""
+    plain = _ACTIVATIONS.get(type(function).__name__)
+    return WITH_GATE.get(plain) if plain and is_gated else plain
+
+
+def on_kernel(module: Any, activation: ActivationLike) -> Callable[..., Tensor]:
+    """`polymoe.experts` with the module's weights, adapters and backend."""
+    (up, down), adapters = stacked_weights(module), getattr(module, "lora", None)
+    return partial(
         experts,
         gate_up=up.matrix,
         down=down.matrix,
-        activation=_activation(module),
+        backend=getattr(module, "backend", "auto"),
+        activation=activation,
         gate_up_bias=up.bias,
         down_bias=down.bias,
         gate_up_lora=None if adapters is None else adapters[up.attribute].factors,
         down_lora=None if adapters is None else adapters[down.attribute].factors,
     )
+
+
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    run, context = on_kernel(module, _activation(module)), context_of(module)
     if not getattr(module, "has_post_expert_norm", False):
         return run(hidden_states, expert_index=top_k_index, expert_weight=top_k_weights, context=context)
 
@@ -46,7 +61,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
         context = replace(context, groups=context.groups.repeat_interleave(choices))
     x_RH, ones_R1 = hidden_states.repeat_interleave(choices, dim=0), torch.ones_like(top_k_weights).reshape(-1, 1)
     y_RH = run(x_RH, expert_index=expert_R[:, None], expert_weight=ones_R1, context=context)
-    known_R = expert_R.clamp(0, len(up.matrix) - 1)
+    known_R = expert_R.clamp(0, len(module.down_proj) - 1)
     y_NKH = module._apply_post_expert_norm(y_RH, known_R).unflatten(0, top_k_index.shape)
     weight_NK = top_k_weights.masked_fill((known_R != expert_R).view_as(top_k_index), 0)
     return (y_NKH * weight_NK[..., None]).sum(dim=1).to(hidden_states.dtype)
@@ -54,12 +69,10 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
 
 def _activation(module: Any) -> ActivationLike:
     """A name where the kernel knows the function, else the module's own code. No flag marks an overridden gate."""
-    plain, gated = _ACTIVATIONS.get(type(getattr(module, "act_fn", None)).__name__, (None, None))
+    name = activation_name(getattr(module, "act_fn", None), module.has_gate)
     if not module.has_gate:
-        return plain or module.act_fn
-    if gated and _is_default_gate(module):
-        return gated
-    return module._apply_gate
+        return name or module.act_fn
+    return name if name and _is_default_gate(module) else module._apply_gate
 
 
 def _is_default_gate(module: Any) -> bool:

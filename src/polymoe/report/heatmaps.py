@@ -12,10 +12,10 @@ from polymoe.monitor.evidence import Array
 from polymoe.monitor.findings import describe
 from polymoe.monitor.history import History
 from polymoe.monitor.intervals import NO_CLEAR_EFFECT, NOT_ENOUGH_DATA
+from polymoe.monitor.phrases import count
 from polymoe.monitor.routing import WINDOWS, Routing
 from polymoe.report.colours import cosine_position, shade
 from polymoe.report.routing import divergence_verdicts
-from polymoe.report.wording import count
 
 _LINE, _MARGIN, _MAX_LABEL, _MIN_WIDTH = 16, 8, 20, 440
 # Up to this many rows, over all layers, each is tall enough for its task's name.

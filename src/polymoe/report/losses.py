@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from polymoe.monitor.findings import Finding
+from polymoe.monitor.phrases import listing
 from polymoe.report.metrics import Curve
 from polymoe.report.source import Run
-from polymoe.report.wording import listing, loss, percent
+from polymoe.report.wording import loss, percent
 
 # A smaller relative change is called none. Training losses are on different examples at each end, so they need more.
 _MIN_CHANGE = {"eval": 0.005, "training": 0.02}

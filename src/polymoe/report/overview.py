@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from polymoe.monitor.findings import Finding, findings
+from polymoe.monitor.phrases import count
 from polymoe.report.losses import Losses, loss_findings
 from polymoe.report.source import Run
-from polymoe.report.wording import count
 
 
 def facts(run: Run) -> list[str]:

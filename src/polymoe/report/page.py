@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 from polymoe import __version__
 from polymoe.errors import UserError
@@ -18,6 +18,7 @@ from polymoe.report.losses import lowest_losses, summarize_losses
 from polymoe.report.metrics import MAX_POINTS
 from polymoe.report.overview import all_findings, differences, facts
 from polymoe.report.payload import build_payload, to_script_text
+from polymoe.report.scores import summarize_scores
 from polymoe.report.source import Run, read_runs, run_of_monitor
 from polymoe.store.files import atomic, make_folder
 from polymoe.store.folder import RunFolder
@@ -53,26 +54,49 @@ def write_report(runs: "Source | Sequence[Source]", output: str | Path | None = 
     for number, history in enumerate(histories, start=1):
         loaded.append(run_of_monitor(history, "Monitor" if len(histories) == 1 else f"Monitor {number}"))
     output = output or (RunFolder(folders[0]).report if len(loaded) == 1 else folders[0] / "comparison.html")
-    page = _render(loaded).encode(errors="replace")  # a folder's name need not be valid Unicode
+    _write(loaded, output)
+    return output
+
+
+def write_own_report(folder: RunFolder) -> Run:
+    """Returns what it read, since the diagnosis of a large model takes seconds."""
+    (run,) = read_runs([folder.path])
+    _write([run], folder.report)
+    return run
+
+
+def _write(runs: Sequence[Run], output: Path) -> None:
+    page = _render(runs).encode(errors="replace")  # a folder's name need not be valid Unicode
     make_folder(output.parent)
     try:
         with atomic(output) as draft:
             draft.write_bytes(page)
     except OSError as error:
         raise UserError(f"{output}: cannot be written ({error.strerror}). Choose another output.") from None
-    return output
 
 
 def _render(runs: Sequence[Run]) -> str:
     payload = build_payload(runs)
-    script, style = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS), _asset("style.css")
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"loss": wording.loss, "percent": wording.percent, "signed": wording.signed}
     texts = [_text(run, data["leftOut"]) for run, data in zip(runs, payload["runs"], strict=True)]
-    return environment.from_string(_asset("page.html")).render(
+    return render_page(
+        "page.html",
+        _SCRIPTS,
+        payload,
         runs=texts,
         lowest=lowest_losses({text["name"]: text["losses"] for text in texts}),
         differences=differences(runs),
+        clear_divergence=CLEAR_DIVERGENCE,
+        max_points=MAX_POINTS,
+    )
+
+
+def render_page(template: str, scripts: Sequence[str], payload: Any, **values: Any) -> str:
+    script, style = "\n".join(_asset(f"{name}.js") for name in scripts), _asset("style.css")
+    environment = Environment(
+        loader=FunctionLoader(_asset), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"loss": wording.loss, "percent": wording.percent, "signed": wording.signed}
+    return environment.get_template(template).render(
         payload=to_script_text(payload),
         script=script,
         style=style,
@@ -80,9 +104,8 @@ def _render(runs: Sequence[Run]) -> str:
             f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; "
             "img-src data:; base-uri 'none'; form-action 'none'"
         ),
-        clear_divergence=CLEAR_DIVERGENCE,
-        max_points=MAX_POINTS,
         version=__version__,
+        **values,
     )
 
 
@@ -93,6 +116,7 @@ def _text(run: Run, left_out: list[str]) -> dict[str, Any]:
         "facts": facts(run),
         "findings": all_findings(run, losses),
         "losses": losses,
+        "scores": summarize_scores(run),
         "clearest": clearest_experts(run.diagnosis) if run.diagnosis else [],
         "left_out": left_out,
     }

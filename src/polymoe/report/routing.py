@@ -9,9 +9,9 @@ from polymoe.monitor.diagnosis import Diagnosis, Window
 from polymoe.monitor.evidence import Array
 from polymoe.monitor.findings import CLEAR_DIVERGENCE
 from polymoe.monitor.intervals import NO_CLEAR_EFFECT, NOT_ENOUGH_DATA
+from polymoe.monitor.phrases import count
 from polymoe.report.gradients import padded, pairs
 from polymoe.report.packing import integers, significant
-from polymoe.report.wording import count
 
 CLEAR = 0
 

@@ -14,13 +14,14 @@ from polymoe.store.files import read_versioned
 from polymoe.store.folder import RunFolder
 
 LOSS_KEYS = ("train/loss", "eval/loss")
-MONITOR_KEYS = ("routing/", "monitor/grad_norm/")
-_KEYS = (*LOSS_KEYS, *MONITOR_KEYS, "train/target_share/", "inspect/loss/")
+MONITOR_KEYS = ("routing/", "monitor/grad_norm/", "balance/")
+_KEYS = (*LOSS_KEYS, *MONITOR_KEYS, "train/target_share/", "inspect/loss/", "eval/")
 
 
 class Ending(NamedTuple):
     status: str
     losses: dict[str, float]  # on the eval examples, at the last step
+    scores: dict[str, float]  # of generated text, by their keys in the metrics
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +118,12 @@ def _ending(path: Path, last_step: int | None) -> Ending | None:
     try:
         if summary["step"] != last_step:  # left by an earlier stop
             return None
-        losses = {name: task["after"] for name, task in summary["tasks"].items()}
-        return Ending(str(summary["status"]), {name: float("nan" if x is None else x) for name, x in losses.items()})
+        tasks = summary["tasks"].items()
+        scores = {f"eval/{key}/{name}": score for name, task in tasks for key, score in task.get("scores", {}).items()}
+        return Ending(str(summary["status"]), _final_values(summary["tasks"]), _final_values(scores))
     except (KeyError, TypeError, ValueError, AttributeError):
         raise UserError(f"{path}: damaged. {fix}") from None
+
+
+def _final_values(pairs: dict[str, Any]) -> dict[str, float]:
+    return {name: float("nan" if pair["after"] is None else pair["after"]) for name, pair in pairs.items()}

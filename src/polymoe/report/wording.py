@@ -1,9 +1,6 @@
-"""Numbers and lists as they appear in sentences and tables."""
+"""Numbers as they appear in sentences and tables."""
 
 import math
-from collections.abc import Sequence
-
-_MAX_NAMES = 4
 
 
 def loss(value: float) -> str:
@@ -18,14 +15,3 @@ def percent(share: float) -> str:
 
 def signed(value: float, spec: str = ".2f") -> str:
     return f"{value:+{spec}}".replace("-", "−") if math.isfinite(value) else "–"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def listing(items: Sequence[str]) -> str:
-    """The first few, and the number of the rest."""
-    if len(items) > _MAX_NAMES:
-        items = [*items[: _MAX_NAMES - 1], f"{len(items) - _MAX_NAMES + 1} more"]
-    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"

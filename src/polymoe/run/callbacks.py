@@ -20,14 +20,18 @@ class RunState:
     monitor: Monitor
     step: int = 0
     stopping: bool = False
+    rank: int = 0
 
     def stop(self) -> None:
-        """Ends the run after this step, with a checkpoint from which it can resume."""
+        """Ends the run on all ranks after this step, with a checkpoint from which it can resume."""
         self.stopping = True
 
 
 class Callback:
-    """Override the hooks that you need, and pass instances to `polymoe.train(config, callbacks=[...])`."""
+    """Override the hooks that you need, and pass instances to `polymoe.train(config, callbacks=[...])`.
+
+    Each rank calls the callbacks that it was given, at the same steps.
+    """
 
     def on_start(self, run: RunState) -> None:
         """The model is loaded, and restored if the run resumes."""
@@ -39,7 +43,7 @@ class Callback:
         """
 
     def on_checkpoint(self, run: RunState, path: Path) -> None:
-        """A checkpoint is whole and on disk."""
+        """A checkpoint is whole and on disk. With this hook, the run waits for each write."""
 
     def on_end(self, run: RunState, summary: dict[str, Any]) -> None:
         """The run has finished, or a callback has stopped it."""

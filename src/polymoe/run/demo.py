@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from filelock import FileLock
+
 from polymoe.config import dump_yaml
 from polymoe.data.demo_corpus import write_demo_corpus
 from polymoe.store.files import atomic, make_folder
@@ -22,19 +24,24 @@ _TRAIN = {"steps": 300, "tokens_per_step": 2048, "microbatch_tokens": 2560, "seq
 def write_demo(output: Path) -> Path:
     """Returns the config's path. Inputs that are already there stay, so that the demo resumes like any run."""
     inputs = output / "inputs"
-    if not inputs.exists():
-        make_folder(output)
-        with atomic(inputs) as draft:
-            draft.mkdir()
-            config = {
-                "model": {"config": MODEL, "tokenizer": "./tokenizer"},
-                "tasks": write_demo_corpus(draft),
-                "train": _TRAIN,
-                "eval": {"every": 100, "max_examples": 100},
-                "checkpoint": {"every": 100},
-                "monitor": {"every": 4},
-                "output": "..",
-                "cache": "cache",
-            }
-            (draft / "demo.yaml").write_text(dump_yaml(config), encoding="utf-8")
+    make_folder(output)
+    with FileLock(output / ".inputs.lock"):  # under torchrun, every rank comes here
+        if not inputs.exists():
+            _write_inputs(inputs)
     return inputs / "demo.yaml"
+
+
+def _write_inputs(inputs: Path) -> None:
+    with atomic(inputs) as draft:
+        draft.mkdir()
+        config = {
+            "model": {"config": MODEL, "tokenizer": "./tokenizer"},
+            "tasks": write_demo_corpus(draft),
+            "train": _TRAIN,
+            "eval": {"every": 100, "max_examples": 100},
+            "checkpoint": {"every": 100},
+            "monitor": {"every": 4},
+            "output": "..",
+            "cache": "cache",
+        }
+        (draft / "demo.yaml").write_text(dump_yaml(config), encoding="utf-8")

@@ -1,24 +1,23 @@
 """What a run shows: its messages, progress bar and tables, on the console and in the log."""
 
 import os
-import sys
 import time
-import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from rich import box
 from rich.console import Console, RenderableType
+from rich.file_proxy import FileProxy
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
-from polymoe.errors import UserError
+from polymoe.parallel.logs import RankLog, rank_log
 from polymoe.run.callbacks import Callback, RunState
-from polymoe.run.evaluation import Scores
+from polymoe.run.evaluation import Scores, generation_scores
 
 # Without a terminal there is no bar; a line is printed this often instead.
 _SECONDS_BETWEEN_LINES = 15
@@ -40,16 +39,51 @@ def plain_console(file: IO[str] | None = None, width: int | None = None) -> Cons
 
 
 class Display(Callback):
-    def __init__(self, log: IO[str], quiet: bool) -> None:
-        self._console, self._log = plain_console(sys.stdout), plain_console(log, width=120)
-        self._console.quiet = quiet
+    """Only rank 0 has the console."""
+
+    def __init__(self, log: RankLog, quiet: bool) -> None:
+        self.log, self._console, self._log = log, plain_console(log.console), plain_console(log.file, width=120)
+        self._console.quiet = quiet or log.rank > 0
         columns = (BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
-        self.bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
+        self.bar = Progress(
+            *columns,
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            disable=not self._console.is_terminal,
+        )
 
     def print(self, message: RenderableType) -> None:
         self._log.print(message, soft_wrap=isinstance(message, str))
         with suppress(OSError):  # a closed terminal
             self._console.print(message, soft_wrap=isinstance(message, str))
+
+    def print_from_signal_handler(self, message: str) -> None:
+        """Not `print`, which the signal may have interrupted. The reader may be gone, too."""
+        with suppress(OSError, AttributeError):
+            os.write(self.log.errors.fileno(), f"\n{message}\n".encode())
+
+    @contextmanager
+    def uncaptured(self) -> Iterator[None]:
+        """For prints that are meant for the user. Those of other ranks stay in their logs."""
+        with ExitStack() as stack:
+            if self.log.rank == 0:
+                stack.enter_context(self.log.uncaptured())
+                if self.bar.live.is_started and not self._console.quiet:
+                    above_bar: Any = FileProxy(self._console, self.log.console)
+                    stack.enter_context(redirect_stdout(above_bar))
+            yield
+
+    @contextmanager
+    def waiting(self, status: str | None = None) -> Iterator[None]:
+        """On a terminal, shows the status, and lets other libraries show their downloads."""
+        with ExitStack() as stack:
+            if not self._console.quiet and (errors := plain_console(self.log.errors)).is_terminal:
+                stack.enter_context(self.log.uncaptured())
+                if status is not None:
+                    stack.enter_context(errors.status(status))
+            yield
 
     def on_start(self, run: RunState) -> None:
         self._task = self.bar.add_task("", total=run.config.train.steps, completed=run.step)
@@ -75,15 +109,23 @@ class Display(Callback):
         losses = [f"{name} {metrics[key]:.4f}" for name in run.config.tasks if (key := f"eval/loss/{name}") in metrics]
         if losses:
             self.print(f"{place}  eval loss: {'  '.join(losses)}")
+        scores = [(*key.split("/", 2)[1:], value) for key, value in metrics.items() if key.startswith("eval/")]
+        for kind in dict.fromkeys(score[0] for score in scores if score[0] != "loss"):
+            values = [f"{score[1]} {score[2]:.4f}" for score in scores if score[0] == kind]
+            self.print(f"{place}  {kind}: {'  '.join(values)}")
 
     def on_end(self, run: RunState, summary: dict[str, Any]) -> None:
         self.bar.stop()
         table = _table("Eval loss before", "After", "Change")
         for name, task in summary["tasks"].items():
-            before, after = task["before"], task["after"]
-            change = "-" if before is None or after is None else f"{after - before:+.4f}"
-            table.add_row(Text(name), _loss(before), _loss(after), change)
+            table.add_row(Text(name), *_change(task))
         self.print(table)
+        table = _table("Score", "Before", "After", "Change")
+        for name, task in summary["tasks"].items():
+            for kind, score in task.get("scores", {}).items():
+                table.add_row(Text(name), Text(kind), *_change(score))
+        if table.rows:
+            self.print(table)
         self.print(f"{summary['status'].capitalize()} at step {run.step}. The run is in {summary['output']}")
 
     def track(self, steps: Sequence[Step]) -> Iterator[Step]:
@@ -101,24 +143,29 @@ class Display(Callback):
 
 
 @contextmanager
-def open_display(log_path: Path, quiet: bool) -> Iterator[Display]:
-    with log_path.open("a", encoding="utf-8") as log:
+def open_display(log_path: Path | None, quiet: bool) -> Iterator[Display]:
+    """On every rank, with rank 0's path. Without one, the log waits for `display.log.move_to`."""
+    with rank_log(log_path) as log:
         display = Display(log, quiet)
         try:
             yield display
-        except Exception as error:
-            log.write(f"{error}\n" if isinstance(error, UserError) else traceback.format_exc())
-            raise
         finally:
             with suppress(OSError):
                 display.bar.stop()
 
 
 def scores_table(scores: Scores) -> Table:
-    table = _table("Eval loss", "Examples", "Target tokens")
+    kinds = dict.fromkeys(kind for score in scores.values() for kind in generation_scores(score))
+    table = _table("Eval loss", "Examples", "Target tokens", *kinds)
     for name, score in scores.items():
-        table.add_row(Text(name), _loss(score["loss"]), f"{score['examples']:,}", f"{score['tokens']:,}")
+        others = (_loss(score.get(kind)) for kind in kinds)
+        table.add_row(Text(name), _loss(score["loss"]), f"{score['examples']:,}", f"{score['tokens']:,}", *others)
     return table
+
+
+def _change(pair: dict[str, Any]) -> tuple[str, str, str]:
+    before, after = pair["before"], pair["after"]
+    return _loss(before), _loss(after), "-" if before is None or after is None else f"{after - before:+.4f}"
 
 
 def _table(*number_columns: str) -> Table:

@@ -14,6 +14,7 @@ from polymoe.models.peft_format import save_lora
 from polymoe.models.stock import NoStockClass, to_stock
 from polymoe.run.saved_model import SavedModel
 from polymoe.store.files import atomic, make_folder
+from polymoe.store.full_disk import naming_full_disk
 
 
 def export(
@@ -44,7 +45,7 @@ def export(
             obstacle = str(error)
     if bf16:
         cast_weights(module, torch.bfloat16)
-    with atomic(folder) as draft:
+    with naming_full_disk(folder), atomic(folder) as draft:
         if adapter:
             save_lora(module, draft)
         else:

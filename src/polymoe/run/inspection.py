@@ -1,78 +1,115 @@
 """`polymoe inspect`: the monitor's diagnosis of fixed weights."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from polymoe.config import Config, dump_yaml
-from polymoe.data import Sample, Task, microbatches
+from polymoe.data import Sample, Task
 from polymoe.errors import UserError
 from polymoe.models.architecture import require_moe
+from polymoe.models.language_model import LanguageModel
 from polymoe.monitor.evidence import MAX_BLOCKS
 from polymoe.monitor.findings import findings
 from polymoe.monitor.intervals import MIN_BLOCKS
-from polymoe.report import write_report
+from polymoe.monitor.review import standing_refusals
+from polymoe.parallel.lockstep import failing_together
+from polymoe.report.page import write_own_report
 from polymoe.run.allocator import reusing_memory
-from polymoe.run.display import open_display
+from polymoe.run.batches import count_targets, own_microbatches
+from polymoe.run.display import Display, open_display
+from polymoe.run.job import joined
 from polymoe.run.learner import Learner
+from polymoe.run.model_source import ModelSource
 from polymoe.run.monitoring import build_monitor, check_watch
-from polymoe.run.saved_model import SavedModel
-from polymoe.run.setup import Blueprint, Placement
+from polymoe.run.resume import require_same_on_all_ranks
 from polymoe.store.checkpoints import MONITOR_FILE
 from polymoe.store.files import atomic, discard, write_text
 from polymoe.store.folder import RunFolder
+from polymoe.store.full_disk import naming_full_disk
 
 
 def inspect(config: Config, run: Path | None = None, best: bool = False) -> Path:
-    """Diagnoses the config's tasks on its own model, or on a checkpoint of `run`. Returns the report's path."""
-    placement = Placement.choose(config.train)
-    saved = None if run is None else SavedModel.open(run, best)
-    blueprint = Blueprint.read(config.model, config.train.seed) if saved is None else saved.blueprint
-    if not config.monitor.watch:
-        require_moe(blueprint.architecture)
-    check_watch(config.monitor, blueprint)
-    steps = _plan_steps(blueprint.tasks(config), config)
-    parent = RunFolder(config.output) if saved is None else saved.folder
-    folder = RunFolder(parent.inspection / ("start" if saved is None else saved.checkpoint.path.name))
+    """Diagnoses the config's tasks on its own model, or on a checkpoint of `run`. Returns the report's path.
 
-    with folder.claimed(), open_display(folder.log, quiet=False) as display, reusing_memory():
-        dtype = placement.base_dtype(blueprint.settings)
-        model = placement.place(blueprint.build(dtype) if saved is None else saved.load(dtype), list(config.tasks))
-        monitor, mode = build_monitor(
-            model,
-            list(config.tasks),
-            config.monitor.model_copy(update={"every": 1}),
-            tokens=max(map(_tokens, steps)),
-            seed=config.train.seed,
-        )
-        # The monitor has noted which weights would train, and gets their gradients without a `.grad` for each.
-        model.module.requires_grad_(False)
-        settings = config.train.model_copy(update={"balance_coefficient": 0.0, "correction_rate": 0.0})
-        learner = Learner(model, settings, monitor.tasks, monitor)
-        weights = "weights" if blueprint.settings.lora is None else "LoRA adapters"
-        display.print(
-            f"Inspecting the {weights} of {type(model.module).__name__} on {placement}: "
-            f"{sum(map(_tokens, steps)):,} tokens in {len(steps)} steps.\n{mode}"
-        )
-        for stale in (folder.path / MONITOR_FILE, folder.report):
-            discard(stale)
-        folder.metrics.rewind(-1)
-        write_text(folder.config, dump_yaml(config.model_dump(mode="json")))
-        torch.manual_seed(config.train.seed)
-        for step, samples in enumerate(display.track(steps), start=1):
-            sizes = {"seq_len": config.train.seq_len, "microbatch_tokens": config.train.microbatch_tokens}
-            losses = learner.backward(microbatches(samples, **sizes, pack=model.can_pack), auxiliary=False)
-            metrics = {key.replace("train/", "inspect/", 1): value for key, value in losses.items()}
-            # A step's loss is a mean over its own targets. Their number must not sway the norms or the evidence.
-            result = monitor.finish(loss_scale=_targets(steps[0]) / _targets(samples))
-            folder.metrics.append(step, metrics | result.metrics())
-            with atomic(folder.path / MONITOR_FILE) as draft:
-                monitor.history.save(draft)
-        diagnosis, report = monitor.diagnosis().without_windows(), write_report(folder.path)
-        display.show_findings([finding.text for finding in findings(diagnosis)], report)
-    return report
+    Call it on every rank. Only rank 0 writes results, so hosts need no shared folder.
+    """
+    with (
+        joined(config) as world,
+        naming_full_disk(run or config.output),
+        open_display(None, quiet=False) as display,
+        ExitStack() as claim,
+    ):
+        with failing_together(world, "checking the config and tokenising"):
+            source = ModelSource(config, run, best)
+            saved, blueprint = source.saved, source.blueprint
+            if not config.monitor.watch:
+                require_moe(blueprint.architecture)
+            check_watch(config.monitor, blueprint)
+            with display.waiting("Reading and tokenising the tasks"):
+                tasks = blueprint.tasks(config)
+            steps = _plan_steps(tasks, config)
+        require_same_on_all_ranks(config, tasks, world)
+        name = "start" if saved is None else saved.checkpoint.path.name
+        source.require_same_on_all_ranks()
+
+        folder = RunFolder((RunFolder(config.output) if saved is None else saved.folder).inspection / name)
+        with failing_together(world, "opening the inspection's folder"):
+            if world.rank == 0:
+                claim.enter_context(folder.claimed())
+            display.log.move_to(folder.log)
+        with reusing_memory():
+            with display.waiting():
+                model = source.place(list(config.tasks))
+            display.print(
+                f"Inspecting the {'weights' if blueprint.settings.lora is None else 'LoRA adapters'} of "
+                f"{type(model.module).__name__.removeprefix('FSDP')} on {source.placement}: "
+                f"{sum(map(_tokens, steps)):,} tokens in {len(steps)} steps."
+            )
+            _diagnose(model, config, steps, folder, display)
+    return folder.report
+
+
+def _diagnose(
+    model: LanguageModel, config: Config, steps: Sequence[Sequence[Sample]], folder: RunFolder, display: Display
+) -> None:
+    world, every_step = model.parallel.mesh.world, config.monitor.model_copy(update={"every": 1})
+    tokens = max(map(_tokens, steps))
+    monitor, mode = build_monitor(model, list(config.tasks), every_step, tokens=tokens, seed=config.train.seed)
+    for refusal in standing_refusals(monitor.catalog):
+        raise UserError(refusal)
+    display.print(mode)
+    # The monitor has noted which weights would train, and gets their gradients without a `.grad` for each.
+    model.module.requires_grad_(False)
+    settings = config.train.model_copy(update={"balance_coefficient": 0.0, "correction_rate": 0.0})
+    learner = Learner(model, settings, monitor.tasks, monitor)
+    with failing_together(world, "preparing the inspection's folder"):
+        if world.rank == 0:
+            for stale in (folder.path / MONITOR_FILE, folder.report):
+                discard(stale)
+            folder.metrics.rewind(-1)
+            write_text(folder.config, dump_yaml(config.model_dump(mode="json")))
+
+    torch.manual_seed(config.train.seed + world.rank)
+    for step, samples in enumerate(display.track(steps), start=1):
+        losses = learner.backward(own_microbatches(samples, model, settings), auxiliary=False)
+        metrics = {key.replace("train/", "inspect/", 1): value for key, value in losses.items()}
+        # A step's loss is a mean over its own targets. Their number must not sway the norms or the evidence.
+        result = monitor.finish(loss_scale=_targets(steps[0]) / _targets(samples))
+        with failing_together(world, "saving the evidence"):
+            if world.rank == 0:
+                folder.metrics.append(step, metrics | result.metrics())
+                with atomic(folder.path / MONITOR_FILE) as draft:
+                    monitor.history.save(draft)
+
+    with failing_together(world, "writing the report"):
+        if world.rank == 0:
+            diagnosis = write_own_report(folder).diagnosis
+            assert diagnosis is not None
+            display.show_findings([finding.text for finding in findings(diagnosis)], folder.report)
 
 
 def _tokens(samples: Sequence[Sample]) -> int:
@@ -80,7 +117,7 @@ def _tokens(samples: Sequence[Sample]) -> int:
 
 
 def _targets(samples: Sequence[Sample]) -> int:
-    return max(sum(int(sample.example.is_target[1:].sum()) for sample in samples), 1)
+    return max(count_targets(samples), 1)
 
 
 def _plan_steps(tasks: Sequence[Task], config: Config) -> list[list[Sample]]:

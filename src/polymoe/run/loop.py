@@ -1,85 +1,104 @@
-"""The training loop: steps, with evaluation and checkpoints between them."""
+"""The training loop: steps, with evaluation and checkpoints between them. Every rank runs it."""
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
 import torch
 
-from polymoe.config import Config
-from polymoe.data import Mixture, Task, microbatches
+from polymoe.data import Mixture
 from polymoe.errors import UserError
-from polymoe.models.loading import frozen_fingerprint
 from polymoe.monitor.history import History
 from polymoe.monitor.watcher import finish_or_give_up
+from polymoe.parallel.lockstep import failing_together
+from polymoe.run.balancing import Balancing
+from polymoe.run.batches import Feed
 from polymoe.run.callbacks import Callback, RunState
-from polymoe.run.evaluation import Scores, eval_metrics, evaluate_tasks
+from polymoe.run.checks import Plan
+from polymoe.run.evaluation import Scores, before_and_after, eval_metrics, evaluate_tasks
 from polymoe.run.learner import Learner
-from polymoe.run.optimizer import trainable
 from polymoe.run.resume import data_fingerprints
-from polymoe.run.saved_model import model_tensors, require_same_base
-from polymoe.run.tensor_files import load_tensors, save_tensors
+from polymoe.run.saved_model import optimizer_tensors, placed_tensors
+from polymoe.run.saver import Saver, open_saver
+from polymoe.run.tensor_files import load_tensors
 from polymoe.store.checkpoints import MONITOR_FILE, Checkpoint
 from polymoe.store.folder import RunFolder
 
 MAX_SKIPPED_IN_A_ROW = 10
 
+# Applies a function to every callback.
+Notify = Callable[[Callable[[Callback], None]], None]
+
 
 class Loop:
-    def __init__(
-        self, config: Config, learner: Learner, tasks: Sequence[Task], folder: RunFolder, say: Callable[[str], None]
-    ) -> None:
+    def __init__(self, plan: Plan, learner: Learner, folder: RunFolder, say: Callable[[str], None]) -> None:
         assert learner.monitor is not None
-        self._say = say
+        config, tasks = plan.config, plan.tasks
+        self._exam, self._say, self._world = plan.exam, say, learner.model.parallel.mesh.world
         self.config, self.learner, self.tasks, self.folder = config, learner, tasks, folder
         self.mixture = Mixture(tasks, seed=config.train.seed, tokens_per_step=config.train.tokens_per_step)
-        self.state = RunState(config, learner.model.module, learner.optimizer, learner.monitor)
+        self._feed = Feed(self.mixture, learner.model, config.train)
+        self._balancing = Balancing(config, plan.method, learner.monitor)
+        learner.balancer = None if config.balance.method == "sum" else self._balancing.balancer
+        self.state = RunState(config, learner.model.module, learner.optimizer, learner.monitor, rank=self._world.rank)
         self._before: Scores | None = None
         self._scores: Scores | None = None  # of the weights as they are now, if they have been evaluated
         self._skipped_in_a_row = 0
 
-    def run(self, callbacks: Sequence[Callback]) -> None:
+    def run(self, notify: Notify, await_saves: bool) -> None:
         config, state = self.config, self.state
         if self._before is None:
             metrics = self._evaluate()
             self._before = self._scores
-            self._record(metrics, callbacks)
-        while state.step < config.train.steps and not state.stopping:
-            metrics = self._train_step(state.step + 1)
-            state.step += 1
-            if self._is_due(config.eval.every):
-                metrics |= self._evaluate()
-            self._record(metrics, callbacks)
-            is_best = "eval/loss" in metrics and metrics["eval/loss"] < self._best_saved_loss()
-            if is_best or state.stopping or self._is_due(config.checkpoint.every):
-                self._save(metrics.get("eval/loss"), callbacks)
-            self._check_progress(skipped="train/skipped" in metrics)
+            self._record(metrics, notify)
+            if self._balancing.is_done:
+                raise UserError("tasks: each is at its target already, so there is nothing to train. Set harder ones.")
+        best_loss, stopping = self._best_saved_loss(), self._agree_on_stopping()
+        timeout = timedelta(seconds=config.parallel.timeout)
+        with open_saver(self.folder.checkpoints, config.checkpoint.keep, timeout) as saver:
+            while not self._is_finished() and not stopping:
+                metrics = self._train_step(state.step + 1)
+                state.step += 1
+                if self._is_due(config.eval.every):
+                    metrics |= self._evaluate()
+                self._record(metrics, notify)
+                if is_best := metrics.get("eval/loss", math.inf) < best_loss:
+                    best_loss = metrics["eval/loss"]
+                is_due = is_best or self._is_due(config.checkpoint.every)
+                self._announce(saver, notify, wait=is_due)
+                if (stopping := self._agree_on_stopping()) or is_due:
+                    self._save(saver, metrics.get("eval/loss"), notify)
+                    if await_saves:
+                        self._announce(saver, notify, wait=True)
+                        stopping = self._agree_on_stopping()
+                self._check_progress(skipped="train/skipped" in metrics)
+            self._announce(saver, notify, wait=True)
 
     def summary(self) -> dict[str, Any]:
         if self._scores is None:
             self._evaluate()
         assert self._before is not None
         assert self._scores is not None
-        best = self.folder.checkpoints.best()
+        best = self._best_checkpoint()
         return {
             "output": str(self.folder.path),
-            "status": "finished" if self.state.step == self.config.train.steps else "stopped",
+            "status": "finished" if self._is_finished() else "stopped",
             "step": self.state.step,
             "best_step": best and best.step,
-            "tasks": {
-                name: {"before": self._before[name]["loss"], "after": score["loss"]}
-                for name, score in self._scores.items()
-            },
+            "tasks": {name: before_and_after(self._before[name], score) for name, score in self._scores.items()},
         }
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        require_same_base(self.state.model, checkpoint)
-        load_tensors(self._tensors(), checkpoint)
+        """All but the model's weights, which `SavedModel` loads."""
+        with failing_together(self._world, "loading the checkpoint"):
+            load_tensors(optimizer_tensors(self.learner.model, self.state.optimizer), checkpoint)
         saved = checkpoint.state
         self.mixture.load_state_dict(saved["mixture"])
+        if "balance" in saved:  # else it was written before there was anything but the sum
+            self._balancing.load_state_dict(saved["balance"])
         self.learner.routers.restore_shares(saved["expert_shares"])
         self.state.step, self._before, self._scores = checkpoint.step, saved["scores_before"], saved["scores"]
         self._restore_monitor(checkpoint)
@@ -99,35 +118,51 @@ class Loop:
 
     def _train_step(self, step: int) -> dict[str, float]:
         settings, started = self.config.train, time.perf_counter()
-        # Dropout depends on the step alone, so no generator state is saved and nothing between steps can disturb it.
-        torch.manual_seed(int(np.random.SeedSequence([settings.seed, step]).generate_state(1, np.uint64)[0]))
-        batches = microbatches(
-            self.mixture.next_step(),
-            seq_len=settings.seq_len,
-            microbatch_tokens=settings.microbatch_tokens,
-            pack=self.learner.model.can_pack,
-        )
-        metrics, self._scores = self.learner.step(step, batches), None
-        num_targets = sum(batch.num_targets for batch in batches)
-        metrics |= finish_or_give_up(self.state.monitor, self._say, example_weights=1 / max(num_targets, 1))
+        # Dropout depends on step and rank alone, so no generator state is saved and nothing between steps disturbs it.
+        seeds = np.random.SeedSequence([settings.seed, step], spawn_key=[self._world.rank] if self._world.rank else [])
+        torch.manual_seed(int(seeds.generate_state(1, np.uint64)[0]))
+        self._feed.reweigh(self._balancing.shares())
+        batches, num_targets, _ = self._feed.take()
+        self._balancing.before_step(step)
+        metrics, self._scores = self.learner.step(step, batches, meanwhile=self._feed.prefetch), None
+        metrics |= self._balancing.after_step(step, metrics)
+        example_weights = self._balancing.loss_weights() / max(num_targets, 1)
+        metrics |= finish_or_give_up(self.state.monitor, self._say, example_weights=example_weights)
         metrics |= {f"train/epochs/{name}": epochs for name, epochs in self.mixture.epochs().items()}
         return metrics | {"train/tokens_per_second": metrics["train/tokens"] / (time.perf_counter() - started)}
 
     def _evaluate(self) -> dict[str, float]:
-        self._scores = evaluate_tasks(self.learner.model, self.tasks, self.config.train)
+        predictions = self.folder.predictions(self.state.step)
+        self._scores = evaluate_tasks(self.learner.model, self.tasks, self.config.train, self._exam, predictions)
         return eval_metrics(self._scores)
 
+    def _agree_on_stopping(self) -> bool:
+        """Go by the result: a signal may set `state.stopping` on one rank at any time."""
+        asked = torch.tensor(int(self.state.stopping), device="cpu")
+        if stopping := bool(self._world.max(asked, "the other ranks to finish the step").item()):
+            self.state.stop()
+        return stopping
+
+    def _best_checkpoint(self) -> Checkpoint | None:
+        best = None if self._world.rank else self.folder.checkpoints.best()
+        return self._world.broadcast(best, "rank 0 to find the best checkpoint")
+
     def _best_saved_loss(self) -> float:
-        best = self.folder.checkpoints.best()
+        best = self._best_checkpoint()
         return math.inf if best is None or best.eval_loss is None else best.eval_loss
 
-    def _is_due(self, every: int) -> bool:
-        return self.state.step == self.config.train.steps or (every > 0 and self.state.step % every == 0)
+    def _is_finished(self) -> bool:
+        return self.state.step == self.config.train.steps or self._balancing.is_done
 
-    def _record(self, metrics: dict[str, float], callbacks: Sequence[Callback]) -> None:
-        self.folder.metrics.append(self.state.step, metrics)
-        for callback in callbacks:
-            callback.on_step(self.state, dict(metrics))
+    def _is_due(self, every: int) -> bool:
+        return self._is_finished() or (every > 0 and self.state.step % every == 0)
+
+    def _record(self, metrics: dict[str, float], notify: Notify) -> None:
+        if self._world.rank == 0:
+            self.folder.metrics.append(self.state.step, metrics)
+        notify(lambda callback: callback.on_step(self.state, dict(metrics)))
+        for sentence in self._balancing.observe(metrics):
+            self._say(f"step {self.state.step}/{self.config.train.steps}  {sentence}")
 
     def _check_progress(self, skipped: bool) -> None:
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if skipped else 0
@@ -137,29 +172,24 @@ class Loop:
                 f"step {self.state.step}. None of them changed a weight. Start a new run with a lower train.lr."
             )
 
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        tensors = model_tensors(self.state.model)
-        for name, weight in trainable(self.state.model).items():
-            tensors |= {f"optimizer.{name}.{key}": value for key, value in self.state.optimizer.state[weight].items()}
-        return tensors
+    def _announce(self, saver: Saver, notify: Notify, wait: bool) -> None:
+        if (path := saver.collect(wait)) is not None:
+            notify(lambda callback: callback.on_checkpoint(self.state, path))
 
-    def _save(self, eval_loss: float | None, callbacks: Sequence[Callback]) -> None:
+    def _save(self, saver: Saver, eval_loss: float | None, notify: Notify) -> None:
+        self._announce(saver, notify, wait=True)
         state = {
             "mixture": self.mixture.state_dict(),
+            "balance": self._balancing.state_dict(),
             "data": data_fingerprints(self.tasks),
-            "frozen_weights": frozen_fingerprint(self.state.model),
+            "frozen_weights": self.learner.model.fingerprint,
             "expert_shares": self.learner.routers.saved_shares(),
             "moves_correction_bias": bool(self.config.train.correction_rate),
             "scores_before": self._before,
             "scores": self._scores,
         }
-
-        def write(draft: Path) -> None:
-            save_tensors(self._tensors(), draft)
-            self.state.monitor.history.save(draft / MONITOR_FILE)
-
-        self.folder.metrics.sync()  # a checkpoint must never be ahead of the history
-        path = self.folder.checkpoints.add(self.state.step, eval_loss, state, write)
-        self.folder.checkpoints.prune(self.config.checkpoint.keep)
-        for callback in callbacks:
-            callback.on_checkpoint(self.state, path)
+        if self._world.rank == 0:
+            self.folder.metrics.sync()  # a checkpoint must never be ahead of the history
+        model = self.learner.model
+        tensors = placed_tensors(model) | optimizer_tensors(model, self.state.optimizer)
+        saver.start(self.state.step, eval_loss, state, tensors, self.state.monitor.history)

@@ -17,8 +17,14 @@ def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
 def build_optimizer(module: nn.Module, settings: TrainConfig) -> torch.optim.AdamW:
     parameters = trainable(module)
     decays = {name: weight.ndim > 1 and not name.endswith("bias") for name, weight in parameters.items()}
+    # A fused update takes plain weights or sharded ones on one mesh, never a mixture.
+    meshes = {name: getattr(weight, "device_mesh", None) for name, weight in parameters.items()}
     groups = [
-        {"params": [parameters[name] for name in parameters if decays[name] == wanted], "weight_decay": decay}
+        {
+            "params": [w for name, w in parameters.items() if (decays[name], meshes[name]) == (wanted, mesh)],
+            "weight_decay": decay,
+        }
+        for mesh in dict.fromkeys(meshes.values())
         for wanted, decay in ((True, settings.weight_decay), (False, 0.0))
     ]
     optimizer = torch.optim.AdamW(groups, lr=settings.lr, betas=settings.betas, fused=True)

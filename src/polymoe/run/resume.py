@@ -1,4 +1,4 @@
-"""Decides whether a config continues the run that is in its output folder."""
+"""Decides whether a config continues the run that is in its output folder, and is the run of the other ranks."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -9,6 +9,7 @@ from typing import Any
 from polymoe.config import Config, load_config
 from polymoe.data import Task
 from polymoe.errors import UserError
+from polymoe.parallel.ranks import Ranks
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.folder import RunFolder
 
@@ -17,13 +18,32 @@ _MAY_CHANGE = (
     "output",
     "cache",
     "checkpoint.*",
-    "eval.every",
     "inspect.*",
     "monitor.*",
     "wandb.*",
+    "parallel.experts",
+    "parallel.shard",
+    "parallel.overlap",
+    "parallel.timeout",
     "train.microbatch_tokens",
     "train.recompute",
     "train.device",
+    "train.backend",
+    "tasks.*.train",
+    "tasks.*.eval",
+)
+# So do these, unless evaluation steers the training.
+_OF_EVALUATION = ("eval.every", "tasks.*.generate", "tasks.*.generate.*")
+# Hosts may keep their files in different places.
+_MAY_DIFFER_BY_RANK = (
+    "output",
+    "cache",
+    "wandb.*",
+    "tasks.*.generate.metric",
+    "model.path",
+    "model.tokenizer",
+    "train.device",
+    "train.backend",
     "tasks.*.train",
     "tasks.*.eval",
 )
@@ -36,11 +56,24 @@ def require_same_config(folder: RunFolder, config: Config) -> None:
         raise UserError(
             f"tasks: found {list(config.tasks)}, but the run in {folder.path} has {list(saved.tasks)}. {_FIX}"
         )
-    for key, old, new in _differences(saved.model_dump(mode="json"), config.model_dump(mode="json")):
+    started = saved.model_dump(mode="json")
+    for key, old, new in _differences(started, config.model_dump(mode="json")):
         if key in ("model.path", "model.tokenizer") and old and moved_along(old, saved.output, folder.path) == new:
             continue
-        if not any(fnmatchcase(key, pattern) for pattern in _MAY_CHANGE):
+        if not any(fnmatchcase(key, pattern) for pattern in _free_settings(started)):
             raise UserError(f"{key}: found {new!r}, but the run in {folder.path} was started with {old!r}. {_FIX}")
+
+
+def changed_setting(old: dict[str, Any], new: dict[str, Any]) -> tuple[str, Any, Any] | None:
+    """The first key that changes results, with both values. The configs may come from different hosts."""
+    free = (*_free_settings(old), *_MAY_DIFFER_BY_RANK)
+    return next((d for d in _differences(old, new) if not any(fnmatchcase(d[0], pattern) for pattern in free)), None)
+
+
+def _free_settings(config: dict[str, Any]) -> tuple[str, ...]:
+    by_score = config["balance"]["score"].startswith("eval/")
+    is_steered = by_score or any(task["target"] for task in config["tasks"].values())
+    return _MAY_CHANGE if is_steered else (*_MAY_CHANGE, *_OF_EVALUATION)
 
 
 def moved_along(source: str, old_output: Path, new_output: Path) -> str:
@@ -56,6 +89,18 @@ def _differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, 
             yield from _differences(old.get(name), new.get(name), f"{key}.{name}" if key else name)
     elif old != new:
         yield key, old, new
+
+
+def require_same_on_all_ranks(config: Config, tasks: Sequence[Task], world: Ranks) -> None:
+    """Each rank works out a step's examples by itself, so a stale copy of a file would go unnoticed."""
+    own = config.model_dump(mode="json") | {"the order of tasks": list(config.tasks)}, data_fingerprints(tasks)
+    (first_config, first_data), *others = world.gather(own, "the other ranks' configs")
+    for rank, (settings, data) in enumerate(others, start=1):
+        for key, first, other in _differences(first_config, settings):
+            if not any(fnmatchcase(key, pattern) for pattern in _MAY_DIFFER_BY_RANK):
+                raise UserError(f"{key}: found {first!r} on rank 0 and {other!r} on rank {rank}. Give all one config.")
+        for key, _, _ in _differences(first_data, data, "tasks"):
+            raise UserError(f"{key}: ranks 0 and {rank} have different data or tokenizers. Give all the same files.")
 
 
 def data_fingerprints(tasks: Sequence[Task]) -> dict[str, dict[str, str]]:

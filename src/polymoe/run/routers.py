@@ -42,9 +42,13 @@ class RouterDuties(ABC):
     def start(self, batches: Sequence[Batch]) -> None:  # noqa: B027
         """Before a step's first microbatch."""
 
+    def repeat(self) -> None:  # noqa: B027
+        """Before a second pass over the same microbatches. Shares and signs are the same if both are counted."""
+
     @abstractmethod
-    def forward(self, batch: Batch, num_tokens: int) -> tuple[Tensor, Tensor | float]:
-        """The hidden states, and the microbatch's part of the auxiliary loss of a step with this many tokens."""
+    def forward(self, batch: Batch, num_tokens: int, weight_N: Tensor | None = None) -> tuple[Tensor, Tensor | float]:
+        """The hidden states, and the microbatch's part of the auxiliary loss of a step with this many tokens, in
+        which each token counts by its weight."""
 
     @abstractmethod
     def finish(self, update: bool) -> dict[str, float]:
@@ -64,8 +68,9 @@ class StockRouters(RouterDuties):
         coefficient = settings.balance_coefficient
         self.coefficient = own_balance_coefficient(model.module.config) if coefficient is None else coefficient
         self._model, self._balanced = model, model.blocks if self.coefficient else []
-        self._biases = CorrectionBiases(model.blocks if settings.correction_rate else [], settings.correction_rate or 0)
-        self._balance = BalanceLoss()
+        rate = settings.correction_rate or 0
+        self._biases = CorrectionBiases(model.blocks if rate else [], rate, model.parallel.sum)
+        self._balance = BalanceLoss(model.parallel.sum)
 
     @torch.no_grad()
     def start(self, batches: Sequence[Batch]) -> None:
@@ -77,11 +82,13 @@ class StockRouters(RouterDuties):
             self._balance.finish_step()
             self._biases.finish(update=False)
 
-    def forward(self, batch: Batch, num_tokens: int) -> tuple[Tensor, Tensor | float]:
+    def forward(self, batch: Batch, num_tokens: int, weight_N: Tensor | None = None) -> tuple[Tensor, Tensor | float]:
         is_real_N = batch.task_ids.flatten() >= 0
         with watch_routers(self._balanced) as layers, self._biases.counting(is_real_N):
             hidden_NH = hidden_states(self._model, batch)
-        return hidden_NH, self._balance.add(layers, is_real_N) * (self.coefficient / num_tokens) if layers else 0.0
+        if not layers:
+            return hidden_NH, 0.0
+        return hidden_NH, self._balance.add(layers, is_real_N, weight_N) * (self.coefficient / num_tokens)
 
     def finish(self, update: bool) -> dict[str, float]:
         metrics = {"train/balance_loss": self._balance.finish_step().item()} if self._balanced else {}
@@ -107,8 +114,11 @@ class OwnRouters(RouterDuties):
         for layer in own_layers(model.module).values():
             layer.options = replace(layer.options, **given)
 
-    def forward(self, batch: Batch, num_tokens: int) -> tuple[Tensor, Tensor | float]:
-        return hidden_states(self._model, batch), self._routers.loss(num_tokens)
+    def repeat(self) -> None:
+        self._routers.finish(update=False)
+
+    def forward(self, batch: Batch, num_tokens: int, weight_N: Tensor | None = None) -> tuple[Tensor, Tensor | float]:
+        return hidden_states(self._model, batch), self._routers.loss(num_tokens, weight_N)
 
     def finish(self, update: bool) -> dict[str, float]:
         """Means over layers. The monitor already logs what is per task, and the imbalance."""

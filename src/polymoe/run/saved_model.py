@@ -1,21 +1,27 @@
 """The model's part of a run folder: its definition, and the weights that a checkpoint holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import GenerationConfig
 
 from polymoe.config import load_config
 from polymoe.errors import UserError
 from polymoe.models.correction import store_biases_as_buffers
+from polymoe.models.language_model import LanguageModel
 from polymoe.models.loading import frozen_fingerprint
 from polymoe.models.lora import has_lora
+from polymoe.nn.share import Share, share_of, split_weights
+from polymoe.parallel.lockstep import failing_together
+from polymoe.parallel.ranks import Ranks
 from polymoe.run.optimizer import trainable
 from polymoe.run.resume import moved_along
-from polymoe.run.setup import Blueprint
-from polymoe.run.tensor_files import load_tensors
+from polymoe.run.setup import Blueprint, Placement
+from polymoe.run.tensor_files import load_tensors, stored_names
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.files import atomic, discard
 from polymoe.store.folder import RunFolder
@@ -24,13 +30,33 @@ from polymoe.store.folder import RunFolder
 def model_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Everything but the base under LoRA, and a tied weight once. Some families keep state in frozen parameters."""
     weights = trainable(module) if has_lora(module) else dict(module.named_parameters())
-    persistent = module.state_dict()
+    persistent = module.state_dict().keys()
     buffers = {name: buffer for name, buffer in module.named_buffers() if name in persistent}
     return {f"model.{name}": tensor.detach() for name, tensor in (weights | buffers).items()}
 
 
-def require_same_base(module: nn.Module, checkpoint: Checkpoint) -> None:
-    if has_lora(module) and frozen_fingerprint(module) != checkpoint.state["frozen_weights"]:
+def placed_tensors(model: LanguageModel) -> dict[str, Tensor]:
+    """The same as parts of whole tensors, so that a checkpoint fits any number of ranks."""
+    model.parallel.named_parameters()  # puts away weights that are still gathered
+    return {key: model.parallel.whole(key.removeprefix("model."), t) for key, t in model_tensors(model.module).items()}
+
+
+def optimizer_tensors(model: LanguageModel, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    return {key: t for key, t in model.parallel.state_dict(optimizer).items() if key.startswith("optimizer.")}
+
+
+def _shares(module: nn.Module) -> dict[str, Share]:
+    """Of the stacks of experts. A list of experts needs none, since its members keep their names."""
+    return {
+        f"model.{place}.{name}": share
+        for place, experts in module.named_modules()
+        if (share := share_of(experts)) is not None and not isinstance(experts, nn.ModuleList)
+        for name in split_weights(experts)
+    }
+
+
+def require_same_base(module: nn.Module, fingerprint: str, checkpoint: Checkpoint) -> None:
+    if has_lora(module) and fingerprint != checkpoint.state["frozen_weights"]:
         raise UserError(
             f"model.path: the weights differ from those that the adapters in {checkpoint.path} were trained on. "
             "Restore that model, or choose another output."
@@ -78,9 +104,34 @@ class SavedModel:
         return self.checkpoint.state.get("moves_correction_bias", False)
 
     def load(self, dtype: torch.dtype) -> Any:
-        module = self.blueprint.build(dtype, blank=self.blueprint.settings.lora is None)
+        """The whole model, on the CPU of this process alone."""
+        self.checkpoint.verify_contents()
+        module = self._adapt(self.blueprint.build(dtype, blank=self.blueprint.settings.lora is None))
+        require_same_base(module, frozen_fingerprint(module), self.checkpoint)
+        load_tensors(model_tensors(module), self.checkpoint)
+        return module
+
+    def place(self, placement: Placement, tasks: Sequence[str] = ()) -> LanguageModel:
+        """On all ranks together. Each reads only its own share. Call `verify_contents` on the checkpoint first."""
+        is_full = self.blueprint.settings.lora is None
+        module = placement.build(self.blueprint, blank=is_full)
+        with failing_together(Ranks.world(), "loading the checkpoint"):
+            self._adapt(module)
+            if is_full:  # before placing, which tries the model out
+                load_tensors(model_tensors(module), self.checkpoint, _shares(module))
+                # A family's constructor may freeze a weight that `from_pretrained` lets train.
+                stored = stored_names(self.checkpoint)
+                for name, weight in module.named_parameters():
+                    weight.requires_grad_(f"optimizer.{name}.step" in stored)
+        model = placement.place(module, tasks)
+        if not is_full:
+            with failing_together(Ranks.world(), "loading the adapters"):
+                require_same_base(module, model.fingerprint, self.checkpoint)
+                load_tensors(placed_tensors(model), self.checkpoint)
+        return model
+
+    def _adapt(self, module: Any) -> Any:
+        module.generation_config = GenerationConfig.from_pretrained(self.folder.model)
         if self.moves_correction_bias:
             store_biases_as_buffers(module)
-        require_same_base(module, self.checkpoint)
-        load_tensors(model_tensors(module), self.checkpoint)
         return module

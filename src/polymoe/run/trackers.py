@@ -8,7 +8,7 @@ from types import ModuleType
 from torch.utils.tensorboard import SummaryWriter
 
 from polymoe.config import Config
-from polymoe.errors import UserError
+from polymoe.errors import UserError, missing_extra
 from polymoe.report.heatmaps import heatmap_images
 from polymoe.run.callbacks import Callback, RunState
 from polymoe.store.files import write_text
@@ -19,9 +19,7 @@ def require_wandb() -> ModuleType:
     try:
         return import_module("wandb")
     except ImportError:
-        raise UserError(
-            "wandb.project: W&B is not installed. In polymoe's folder, run: pip install '.[wandb]'"
-        ) from None
+        raise missing_extra("wandb", "wandb", "wandb.project") from None
 
 
 class Trackers(Callback):

@@ -1,105 +1,172 @@
 """`polymoe.train`: checks all that it can, opens the run folder, and runs the loop."""
 
-import sys
-from collections.abc import Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from polymoe.config import Config, ConfigLike, dump_yaml, load_config
-from polymoe.data import Task, summarize
-from polymoe.models.architecture import require_moe
+from polymoe.data import summarize
 from polymoe.models.correction import store_biases_as_buffers
-from polymoe.report import write_report
+from polymoe.models.language_model import LanguageModel
+from polymoe.monitor.findings import findings
+from polymoe.parallel.lockstep import failing_together
+from polymoe.parallel.ranks import Ranks
+from polymoe.parallel.signals import deferred_signals
+from polymoe.report.page import write_own_report
 from polymoe.run.allocator import reusing_memory
 from polymoe.run.callbacks import Callback
-from polymoe.run.display import Display, open_display, plain_console
+from polymoe.run.checks import Plan, check_run, checkpoint_to_resume
+from polymoe.run.display import Display, open_display
+from polymoe.run.forecast import Forecast
+from polymoe.run.job import joined, shared_folder
 from polymoe.run.learner import Learner
 from polymoe.run.loop import Loop
-from polymoe.run.monitoring import build_monitor, check_watch
-from polymoe.run.optimizer import trainable
-from polymoe.run.resume import require_same_config, require_same_data
-from polymoe.run.routers import check_correction, check_task_sets
-from polymoe.run.saved_model import save_definition
+from polymoe.run.monitoring import build_monitor, cover_balancing
+from polymoe.run.resources import free_bytes, pools
+from polymoe.run.resume import require_same_on_all_ranks
+from polymoe.run.saved_model import SavedModel, save_definition
 from polymoe.run.setup import Blueprint, Placement
-from polymoe.run.signals import deferred_signals
-from polymoe.run.trackers import Trackers, require_wandb
+from polymoe.run.trackers import Trackers
+from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.files import write_text, write_versioned
 from polymoe.store.folder import RunFolder
+from polymoe.store.full_disk import naming_full_disk
 
 
 def train(config: ConfigLike, *, callbacks: Sequence[Callback] = (), quiet: bool = False) -> dict[str, Any]:
     """Trains as `config` says, a YAML file's path or a dict, and returns the summary. Calling it again resumes.
 
-    Raises `UserError` for a mistake in the config or the data. Ctrl-C and SIGTERM first save a checkpoint, then
-    raise `KeyboardInterrupt` and `SystemExit`. With `quiet`, messages go only to the run's log.
+    Under `torchrun` or in a process group, call it on every rank. Raises `UserError` for a mistake in the config or
+    the data. Ctrl-C and SIGTERM first save a checkpoint, then raise `KeyboardInterrupt` and `SystemExit`. With
+    `quiet`, messages go only to the run's log.
     """
     config = load_config(config)
-    placement = Placement.choose(config.train)
-    blueprint = Blueprint.read(config.model, config.train.seed)
-    require_moe(blueprint.architecture)
-    check_watch(config.monitor, blueprint)
-    check_task_sets(config)
-    check_correction(config.train, blueprint)
-    if config.wandb.project is not None:
-        require_wandb()
-    with nullcontext() if quiet else plain_console(sys.stderr).status("Reading and tokenising the tasks"):
-        tasks = blueprint.tasks(config)
+    with joined(config) as world, naming_full_disk(config.output), open_display(None, quiet) as display:
+        with failing_together(world, "checking the config and tokenising"):
+            plan = check_run(config, world.size, display.waiting("Reading and tokenising the tasks"))
+        require_same_on_all_ranks(config, plan.tasks, world)
 
-    folder = RunFolder(config.output)
-    gpus = [placement.device] if placement.device.type == "cuda" else []
-    with folder.claimed(), open_display(folder.log, quiet) as display, torch.random.fork_rng(gpus), torch.enable_grad():
-        loop = _prepare(config, blueprint, placement, tasks, folder, display)
-        first_step = loop.state.step + 1 if loop.state.step else 0
-        folder.metrics.rewind(first_step - 1)
-        with closing(Trackers(config, folder, first_step)) as trackers:
-            callbacks = [display, trackers, *callbacks]
-            for callback in callbacks:
-                callback.on_start(loop.state)
-            with deferred_signals(loop.state.stop) as signals, reusing_memory():
-                loop.run(callbacks)
-                if signals:
-                    display.print(f"Interrupted after step {loop.state.step}. Run the same command to resume.")
-        summary = loop.summary()
-        write_versioned(folder.summary, summary)
-        report = write_report([folder.path])
-        for callback in callbacks:
-            callback.on_end(loop.state, summary)
-        display.show_findings(loop.state.monitor.findings(), report)
-    return summary
+        gpus = [plan.placement.device] if plan.placement.device.type == "cuda" else []
+        with shared_folder(config.output, world) as folder, torch.random.fork_rng(gpus), torch.enable_grad():
+            display.log.move_to(folder.log)
+            plan = plan._replace(config=config.model_copy(update={"output": folder.path}))
+            return _run(_prepare(plan, folder, display), display, callbacks)
 
 
-def _prepare(
-    config: Config, blueprint: Blueprint, placement: Placement, tasks: list[Task], folder: RunFolder, display: Display
-) -> Loop:
-    checkpoint = folder.checkpoints.last()
-    if checkpoint is not None:
-        require_same_config(folder, config)
-        require_same_data(checkpoint, tasks)
-        checkpoint.verify()
+def _prepare(plan: Plan, folder: RunFolder, display: Display) -> Loop:
+    config, placement, blueprint, tasks = plan.config, plan.placement, plan.blueprint, plan.tasks
+    world, names, settings = Ranks.world(), list(config.tasks), config.train
+    with failing_together(world, "finding the last checkpoint"):
+        checkpoint = None if world.rank else checkpoint_to_resume(config, tasks, folder)
+    checkpoint = world.broadcast(checkpoint, "the checkpoint to resume from")
     display.print(summarize(tasks, blueprint.tokenizer))
+    for warning in _require_room(plan, checkpoint):
+        display.print(warning)
 
-    names, settings, module = list(config.tasks), config.train, blueprint.build(placement.base_dtype(config.model))
-    if settings.correction_rate:
-        store_biases_as_buffers(module)
-    model = placement.place(module, names)
+    with display.waiting():
+        if checkpoint is None:
+            model = _first_model(config, blueprint, placement)
+        else:
+            with failing_together(world, "verifying the checkpoint"):
+                checkpoint.verify_contents(world.rank, world.size)
+            model = SavedModel(folder, checkpoint, blueprint).place(placement, names)
     monitor, mode = build_monitor(model, names, config.monitor, tokens=settings.tokens_per_step, seed=settings.seed)
-    loop = Loop(config, Learner(model, settings, names, monitor), tasks, folder, display.print)
-    total, learning = (sum(map(torch.numel, w)) for w in (model.module.parameters(), trainable(model.module).values()))
-    display.print(
-        f"{type(model.module).__name__} on {placement}: {len(model.blocks)} MoE layers of "
-        f"{model.blocks[0].num_experts} experts. Training {learning:,} of {total:,} parameters."
-    )
+    free = free_bytes(placement.device, world)
+    with failing_together(world, "finding room for balancing"):
+        mode = cover_balancing(monitor, model, config, plan.method.uses_gradients, free) or mode
+    loop = Loop(plan, Learner(model, settings, names, monitor), folder, display.print)
+    model.parallel.named_parameters()  # puts away weights that are still gathered
+    display.print(placement.describe(model.module, world.size, model.parallel.whole))
     display.print(mode)
     if not model.can_pack:
         display.print("This family cannot keep packed documents apart, so each row holds one example.")
 
-    if checkpoint is None:
-        save_definition(folder, model.module, blueprint.tokenizer)
-    else:
+    if checkpoint is not None:
         loop.restore(checkpoint)
         display.print(f"Resuming after step {checkpoint.step}.")
-    folder.checkpoints.prune(config.checkpoint.keep)
-    write_text(folder.config, dump_yaml(config.model_dump(mode="json")))
+    with failing_together(world, "preparing the run folder"):
+        if world.rank == 0:
+            if checkpoint is None:
+                save_definition(folder, model.module, blueprint.tokenizer)
+            folder.checkpoints.prune(config.checkpoint.keep)
+            write_text(folder.config, dump_yaml(config.model_dump(mode="json")))
     return loop
+
+
+def _require_room(plan: Plan, checkpoint: Checkpoint | None) -> list[str]:
+    """Returns the warnings. Rank 0 decides for all."""
+    world = Ranks.world()
+    pools_by_rank = world.gather_on_first(pools(plan.placement.device), "the other ranks' free memory")
+    with failing_together(world, "estimating memory and disk"):
+        forecast = None if world.rank else Forecast.make(plan, checkpoint, pools_by_rank)
+        verdict = (forecast.refusal(), forecast.warnings()) if forecast else (None, [])
+    refusal, warnings = world.broadcast(verdict, "rank 0 to estimate memory and disk")
+    if refusal is not None:
+        raise refusal
+    return warnings
+
+
+def _first_model(config: Config, blueprint: Blueprint, placement: Placement) -> LanguageModel:
+    module = placement.build(blueprint)
+    if config.train.correction_rate:
+        store_biases_as_buffers(module)
+    return placement.place(module, list(config.tasks))
+
+
+def _run(loop: Loop, display: Display, callbacks: Sequence[Callback]) -> dict[str, Any]:
+    world, state, folder, own = Ranks.world(), loop.state, loop.folder, list[Callback]([display])
+
+    def notify(call: Callable[[Callback], None]) -> None:
+        for callback in own:
+            call(callback)
+        for callback in callbacks:
+            with display.uncaptured():
+                call(callback)
+
+    # Such a callback may store `run.model` beside the checkpoint, so no step may come in between.
+    hears_of_saves = any(getattr(c.on_checkpoint, "__func__", None) is not Callback.on_checkpoint for c in callbacks)
+    with ExitStack() as closing:
+        with failing_together(world, "starting the trackers"):
+            if world.rank == 0:
+                first_step = state.step + 1 if state.step else 0
+                if (last_step := folder.metrics.rewind(first_step - 1)) < first_step - 1:
+                    display.print(
+                        f"Warning: {folder.metrics.path} lacks the steps from {last_step + 1} to {state.step}, which "
+                        "the checkpoint includes. They stay missing."
+                    )
+                with display.uncaptured():  # W&B may ask for a login, and says where the run is
+                    own.append(trackers := Trackers(loop.config, folder, first_step))
+                closing.callback(trackers.close)
+        notify(lambda callback: callback.on_start(state))
+        with _stopping_on_signals(loop, display, world), reusing_memory():
+            loop.run(notify, await_saves=any(world.gather(hears_of_saves, "the other ranks to start")))
+        summary = loop.summary()
+        with failing_together(world, "writing the report"):
+            if world.rank == 0:
+                write_versioned(folder.summary, summary)
+                reported = write_own_report(folder)
+        notify(lambda callback: callback.on_end(state, summary))
+    if world.rank == 0:
+        # A run that stops before its first step has saved no evidence.
+        saved = reported.diagnosis if reported.monitor_step == state.monitor.history.step else None
+        display.show_findings([text for _, text in findings(saved or state.monitor.diagnosis())], folder.report)
+    return summary
+
+
+@contextmanager
+def _stopping_on_signals(loop: Loop, display: Display, world: Ranks) -> Iterator[None]:
+    """Every rank ends as if it had had the signal itself."""
+
+    def stop() -> None:
+        loop.state.stop()
+        display.print_from_signal_handler(
+            "Stopping after this step, with a checkpoint. Press Ctrl-C again to stop without one."
+        )
+
+    with deferred_signals(stop, relayed=world.group is not None) as signals:
+        yield
+        if anywhere := [own[0] for own in world.gather(signals, "the other ranks to stop") if own]:
+            signals.insert(0, anywhere[0])
+            display.print(f"Interrupted after step {loop.state.step}. Run the same command to resume.")

@@ -1,17 +1,20 @@
 """The `checkpoints` folder: which ones exist, adding one atomically, and which to keep."""
 
 import re
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from polymoe.errors import UserError
-from polymoe.store.files import UNFINISHED, atomic, discard, read_versioned, write_versioned
+from polymoe.store.files import UNFINISHED, atomic, discard, read_versioned, to_json, write_versioned
 
 _NAME = re.compile(r"step-(\d+)")
 _RECORD = "checkpoint.json"
 MONITOR_FILE = "monitor.npz"
+_READ_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -19,21 +22,53 @@ class Checkpoint:
     path: Path
     step: int
     eval_loss: float | None
-    sizes: dict[str, int]
     state: dict[str, Any]
+    sizes: dict[str, int]
+    checksums: dict[str, int]  # empty in checkpoints from before there were any
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         record = read_versioned(path / _RECORD, delete_advice(path))
-        return cls(path, record["step"], record["eval_loss"], record["sizes"], record["state"])
+        with suppress(KeyError):
+            # Either key shows that there were checksums, so that one flipped bit cannot turn the check off.
+            is_older = record.keys().isdisjoint(("checksum", "checksums"))
+            if is_older or record["checksum"] == _record_checksum(record):
+                files = record["sizes"], {} if is_older else record["checksums"]
+                return cls(path, record["step"], record["eval_loss"], record["state"], *files)
+        raise UserError(f"{path / _RECORD}: has changed since it was saved. {delete_advice(path)}")
 
     def verify(self) -> None:
+        """The quick check, which reads no tensor."""
         for name, size in self.sizes.items():
             file = self.path / name
             if not file.is_file() or file.stat().st_size != size:
                 raise UserError(
                     f"{file}: missing or not the {size:,} bytes that were saved. {delete_advice(self.path)}"
                 )
+
+    def verify_contents(self, part: int = 0, parts: int = 1) -> None:
+        """Reads every byte. Processes that see the same files may each take a part of them."""
+        self.verify()
+        names = sorted(self.sizes)[part::parts] if self.checksums else []
+        for name, found in checksums(self.path / name for name in names).items():
+            if found != self.checksums.get(name):
+                raise UserError(f"{self.path / name}: has changed since it was saved. {delete_advice(self.path)}")
+
+
+def checksums(files: Iterable[Path]) -> dict[str, int]:
+    """CRC-32 by name. It guards against accidents, and keeps up with a disk."""
+    found = {}
+    for path in files:
+        with path.open("rb") as file:
+            found[path.name] = 0
+            while chunk := file.read(_READ_BYTES):
+                found[path.name] = zlib.crc32(chunk, found[path.name])
+    return found
+
+
+def _record_checksum(record: dict[str, Any]) -> int:
+    """The rest of a record is checked against the files."""
+    return zlib.crc32(to_json({key: record[key] for key in ("step", "eval_loss", "state")}).encode())
 
 
 def delete_advice(checkpoint: Path) -> str:
@@ -56,16 +91,25 @@ class Checkpoints:
         evaluated = [checkpoint for checkpoint in self.all() if checkpoint.eval_loss is not None]
         return min(evaluated, key=lambda checkpoint: checkpoint.eval_loss or 0.0, default=None)
 
-    def add(self, step: int, eval_loss: float | None, state: dict[str, Any], write: Callable[[Path], None]) -> Path:
-        """`write` puts the tensors into the folder that it is given."""
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def add(
+        self, step: int, eval_loss: float | None, state: dict[str, Any], write: Callable[[Path], dict[str, int]]
+    ) -> None:
+        """`write` puts the tensors into the folder that it is given, and returns the checksums that it has already."""
         self.folder.mkdir(exist_ok=True)
-        path = self.folder / f"step-{step:08d}"
-        with atomic(path) as draft:
+        with atomic(self.path(step)) as draft:
             draft.mkdir()
-            write(draft)
-            sizes = {file.name: file.stat().st_size for file in sorted(draft.iterdir())}
-            write_versioned(draft / _RECORD, {"step": step, "eval_loss": eval_loss, "sizes": sizes, "state": state})
-        return path
+            known, files = write(draft), sorted(draft.iterdir())
+            record = {
+                "step": step,
+                "eval_loss": eval_loss,
+                "sizes": {file.name: file.stat().st_size for file in files},
+                "checksums": known | checksums(file for file in files if file.name not in known),
+                "state": state,
+            }
+            write_versioned(draft / _RECORD, record | {"checksum": _record_checksum(record)})
 
     def prune(self, keep: int) -> None:
         """Keeps the last `keep` and the best, and clears what a crash left behind."""

@@ -1,5 +1,6 @@
 """A run folder: its files, and the lock that keeps it to one process."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,9 +24,16 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.report = path / "report.html"
         self.inspection = path / "inspection"
+        self.evaluation = path / "evaluation"
         self.wandb_id = path / "wandb_id.txt"
         self.metrics = MetricsFile(path / "metrics.jsonl")
         self.checkpoints = Checkpoints(path / "checkpoints")
+
+    def is_run(self) -> bool:
+        return self._manifest.exists()
+
+    def predictions(self, step: int) -> Path:
+        return self.path / "predictions" / f"step-{step:08}.jsonl"
 
     def check_manifest(self) -> None:
         if not self._manifest.exists():
@@ -48,16 +56,27 @@ class RunFolder:
         path = (self.path if checkpoint is None else checkpoint.path) / MONITOR_FILE
         return path if path.exists() else None
 
+    def check_usable(self) -> None:
+        """Whether a run may write here. It changes nothing."""
+        if self._manifest.exists():
+            self.check_manifest()
+            return
+        ours = (self.config, self.log, self.summary, self.model, self.tensorboard, self.metrics.path)
+        if taken := next((path for path in (*ours, self.checkpoints.folder, self.report) if path.exists()), None):
+            raise UserError(
+                f"output: {self.path} is not a run folder, and a run would overwrite its {taken.name}. "
+                "Choose another output."
+            )
+        nearest = next(path for path in (self.path, *self.path.parents) if os.path.exists(path))  # noqa: PTH110
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise UserError(
+                f"{self.path}: cannot create this folder, as {nearest} is no writable folder. Choose another output."
+            )
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Creates or reopens the folder for writing. The system releases the lock when a process dies."""
-        if not self._manifest.exists():
-            ours = (self.config, self.log, self.summary, self.model, self.tensorboard, self.metrics.path)
-            if taken := next((path for path in (*ours, self.checkpoints.folder, self.report) if path.exists()), None):
-                raise UserError(
-                    f"output: {self.path} is not a run folder, and a run would overwrite its {taken.name}. "
-                    "Choose another output."
-                )
+        self.check_usable()
         make_folder(self.path)
         lock = FileLock(self.path / ".lock", blocking=False)
         try:
@@ -71,7 +90,6 @@ class RunFolder:
         try:
             if not self._manifest.exists():
                 write_versioned(self._manifest, {})
-            self.check_manifest()
             yield
         finally:
             lock.release()

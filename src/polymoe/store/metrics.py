@@ -19,20 +19,24 @@ class MetricsFile:
     def sync(self) -> None:
         sync(self.path)
 
-    def rewind(self, last_step: int) -> None:
-        """Drops what follows `last_step`, and a line torn by a crash. Those steps are about to be repeated."""
+    def rewind(self, last_step: int) -> int:
+        """Drops what follows `last_step`, and a line torn by a crash. Those steps are about to be repeated.
+
+        Returns the last step that is left, or -1.
+        """
         self.path.touch()
         with self.path.open("r+b") as file:
-            end = 0
+            end, kept = 0, -1
             for number, line in enumerate(file, start=1):
                 if not line.endswith(b"\n") or last_step < 0:
                     break
                 try:
-                    step = json.loads(line)["step"]
+                    step = int(json.loads(line)["step"])
                 except (ValueError, KeyError, TypeError):
                     raise UserError(f"{self.path}, line {number}: damaged. Repair or delete the line.") from None
                 if step <= last_step:
-                    end += len(line)
+                    end, kept = end + len(line), step
                 if step >= last_step:
                     break
             file.truncate(end)
+        return kept

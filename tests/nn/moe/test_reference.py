@@ -82,7 +82,9 @@ class Batch:
 
 
 def gradients(loss, inputs):
-    return torch.autograd.grad(loss + 0 * inputs["x"].sum(), inputs, materialize_grads=True, retain_graph=True)
+    loss = loss + 0 * inputs["x"].sum()
+    found = torch.autograd.grad(loss, list(inputs.values()), materialize_grads=True, retain_graph=True)
+    return dict(zip(inputs, found, strict=True))
 
 
 def expected_statistics(naive, tokens, pools):

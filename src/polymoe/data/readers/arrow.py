@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from polymoe.config import HubSource
-from polymoe.data.records import Record, listing
+from polymoe.data.records import Record, listing, repeated
 from polymoe.errors import UserError
 
 if TYPE_CHECKING:
@@ -22,8 +22,10 @@ def read_parquet(path: Path) -> Iterator[Record]:
     try:
         # Without a buffer size, a whole row group is read at once.
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            if names := repeated(file.schema_arrow.names):
+                raise UserError(f"{path}: the column {names[0]!r} appears twice. Rename one.")
             yield from _records(file.iter_batches(_BATCH_ROWS), str(path))
-    except (pa.ArrowException, OSError, UnicodeError) as error:
+    except (pa.ArrowException, OSError, UnicodeError, OverflowError) as error:
         raise UserError(f"{path}: not a readable Parquet file ({_one_line(error)}). Export it again.") from None
 
 

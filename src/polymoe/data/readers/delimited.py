@@ -1,161 +1,93 @@
-"""CSV and TSV. Every cell stays the text that it is."""
+"""CSV and TSV rows to records. Every cell stays the text that it is."""
 
-import csv
 import re
-import reprlib
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, suppress
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from polymoe.config import TaskConfig
-from polymoe.data import records
-from polymoe.data.readers.text import open_text
-from polymoe.data.records import Record, listing, missing_column, plain_name, too_long
+from polymoe.data.readers.layout import Layout, find_layout
+from polymoe.data.readers.rows import Row, read_rows
+from polymoe.data.readers.tsv_quotes import refusing_quoted_cells
+from polymoe.data.records import Record, listing, plain_name, repeated
 from polymoe.errors import UserError
 
-MAX_TITLE_ROWS = 10
-
-_QUOTED_CELL = re.compile(r'"([^"]|"")*"')
-
-
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
+_TOTAL = re.compile(r"(grand )?totals?:?")
+_AMOUNT = re.compile(r"[\d\s.,'%$€£¥+-]+")
 
 
-class _Dialect(NamedTuple):
-    delimiter: str
-    quoted: bool
-    space_after_delimiter: bool = False
-
-
-class _Layout(NamedTuple):
-    dialect: _Dialect
-    # Line 0 where the task's `columns` stand in for a header.
-    header: _Row
-
-
-class _BrokenRowError(UserError):
-    """The row cannot be parsed in this dialect, though it may be with another."""
-
-
-def read_delimited(path: Path, task: TaskConfig, wanted: Sequence[str], *, quoted: bool) -> Iterator[Record]:
-    delimiters = [task.delimiter] if task.delimiter else [",", ";", "\t", "|"] if quoted else ["\t"]
-    dialects = [_Dialect(delimiter, quoted) for delimiter in delimiters]
-    may_be_quoted = not quoted and task.format is None
-    if may_be_quoted:
-        dialects.append(_Dialect(delimiters[0], quoted=True))
-    if task.columns is None:
-        layout = _find_header(path, task.encoding, dialects, wanted)
-    else:
-        layout = _Layout(dialects[0], _Row(0, task.columns))
-    if layout is None:
+def read_delimited(path: Path, task: TaskConfig, wanted: Sequence[str], *, is_csv: bool) -> Iterator[Record]:
+    if (layout := find_layout(path, task, wanted, is_csv=is_csv)) is None:
         return
-    names = _column_names(path, layout.header, wanted)
-    plain_names = [plain_name(name) for name in names]
-    is_first = True
-    for row in _rows(path, task.encoding, layout.dialect):
-        if row.line <= layout.header.line:
-            continue
-        place = f"{path}, line {row.line}"
-        fits = len(row.cells) >= len(names) and not _filled(row.cells[len(names) :])
-        if may_be_quoted and not layout.dialect.quoted:
-            _refuse_quoting(place, row.cells, is_first=is_first, fits=fits)
-        if not fits:
-            raise UserError(
-                f"{place}: found {len(row.cells)} cells ({listing(row.cells, 4)}) for the {len(names)} columns "
-                f"{listing(names)}, split at {layout.dialect.delimiter!r}. Repair the row, or set 'delimiter'."
-            )
-        # `columns` may repeat the header, and files that were joined end to end repeat it too.
-        may_be_header = len(names) > 1 or (is_first and task.columns is not None)
-        if not (may_be_header and all(map(_is_name, row.cells, plain_names))):
-            yield Record(place, dict(zip(names, row.cells, strict=False)))
-        is_first = False
-
-
-def _rows(path: Path, encoding: str, dialect: _Dialect) -> Generator[_Row]:
-    """The rows that are not empty, each with the line on which it starts."""
-    csv.field_size_limit(max(csv.field_size_limit(), records.MAX_RECORD_CHARS))
-    with open_text(path, encoding, newline="") as file:
-        reader = csv.reader(
-            (text for _, text in file),
-            delimiter=dialect.delimiter,
-            quotechar='"' if dialect.quoted else None,
-            skipinitialspace=dialect.space_after_delimiter,
-            strict=True,
-        )
-        line = 1
-        try:
-            for cells in reader:
-                if sum(map(len, cells)) > records.MAX_RECORD_CHARS:
-                    raise too_long(f"{path}, line {line}")
-                if _filled(cells):
-                    yield _Row(line, cells)
-                line = reader.line_num + 1
-        except csv.Error as error:
-            raise _BrokenRowError(
-                f"{path}, line {line}: not valid CSV ({error}). Close the quoted cell, and double the quotes inside it."
-            ) from None
-
-
-def _find_header(path: Path, encoding: str, dialects: list[_Dialect], wanted: Sequence[str]) -> _Layout | None:
-    """The header is the first row that names the task's columns, which also settles the dialect. None if empty."""
-    known, matches = (wanted, all) if wanted else (["text", "messages"], any)
-    for dialect in dialects:
-        with suppress(_BrokenRowError), closing(_rows(path, encoding, dialect)) as rows:
-            widest_above = 0
-            for row in islice(rows, MAX_TITLE_ROWS + 1):
-                names = {plain_name(cell) for cell in row.cells}
-                # A title is narrower than the header. Rows as wide might be data, which must not be skipped.
-                if matches(plain_name(column) in names for column in known) and widest_above < _filled(row.cells):
-                    spaced = {cell[:1] for cell in row.cells[1:]} == {" "} and dialect.delimiter != "\t"
-                    return _Layout(dialect._replace(space_after_delimiter=spaced), row)
-                widest_above = max(widest_above, _filled(row.cells))
-
-    with closing(_rows(path, encoding, dialects[0])) as rows:
-        first = next(rows, None)
-    if first is None:
-        return None
-    if not wanted:
-        return _Layout(dialects[0], first)
-    names = {plain_name(cell) for cell in first.cells}
-    absent = next(column for column in known if plain_name(column) not in names)
-    raise UserError(
-        f"{path}, line {first.line}: {missing_column(absent, first.cells)} If that line is a title, remove it; "
-        f"if the file has no header, set 'columns'; if cells do not end at {dialects[0].delimiter!r}, set 'delimiter'."
+    names = _column_names(path, layout.header, wanted, is_setting=task.columns is not None)
+    # Files that were joined end to end repeat their titles.
+    titles = [title.filled for title in layout.titles]
+    rows: Iterable[Row] = (
+        row
+        for row in read_rows(path, task.encoding, layout.dialect)
+        if row.line > layout.header.line and not (titles and row.filled in titles)
     )
+    if not layout.dialect.quoted and task.format is None:
+        rows = refusing_quoted_cells(path, rows, len(names))
+    plain_names = list(map(plain_name, names))
+    for index, row in enumerate(_without_total(rows)):
+        place = f"{path}, line {row.line}"
+        _require_fit(place, row, names, layout)
+        # Joined files repeat the header too, and `columns` may. In a table of one column, that could be data.
+        may_be_header = len(names) > 1 or (index == 0 and task.columns is not None)
+        if not (may_be_header and _is_header(place, row, plain_names)):
+            yield Record(place, dict(zip(names, row.cells, strict=False)))
 
 
-def _column_names(path: Path, header: _Row, wanted: Sequence[str]) -> list[str]:
+def _column_names(path: Path, header: Row, wanted: Sequence[str], *, is_setting: bool) -> list[str]:
     names = list(header.cells)
     while names and not names[-1].strip():
         names.pop()
-    used = {plain_name(column) for column in wanted or names}
-    for name in names:
-        if plain_name(name) in used and names.count(name) > 1:
-            place = f"{path}, line {header.line}" if header.line else f"{path}, 'columns'"
+    used = {plain_name(column) for column in wanted or header.filled}
+    for name in repeated(names):
+        if plain_name(name) in used:
+            place = f"{path}, 'columns'" if is_setting else f"{path}, line {header.line}"
             raise UserError(f"{place}: the column {name!r} appears twice. Rename one.")
     return names
 
 
-def _refuse_quoting(place: str, cells: list[str], *, is_first: bool, fits: bool) -> None:
-    """TSV has no quoting, but spreadsheets write it anyway, and reading it as text would keep their quotes."""
-    enclosed = [cell for cell in cells if cell.startswith('"') and _QUOTED_CELL.fullmatch(cell)]
-    suspects = enclosed if is_first and len(enclosed) == len(cells) else [c for c in enclosed if '""' in c[1:-1]]
-    if not fits:
-        suspects = [cell for cell in cells if cell.startswith('"') and cell.count('"') % 2]
-    if suspects:
+def _without_total(rows: Iterable[Row]) -> Iterator[Row]:
+    """Leaves out a last row such as "Total, 1200"."""
+    held = None
+    for row in rows:
+        if held is not None:
+            yield held
+        label, *amounts = row.filled
+        held = row if amounts and _TOTAL.fullmatch(plain_name(label)) and all(map(_AMOUNT.fullmatch, amounts)) else None
+        if held is None:
+            yield row
+
+
+def _require_fit(place: str, row: Row, names: list[str], layout: Layout) -> None:
+    if not row.fits(len(names)) or _hides_a_cut(row, layout):
+        if len(row.cells) < len(names):
+            fix = "Add the missing cells, remove the row if it is a note,"
+        else:
+            fix = "Put quotes around a cell that holds the delimiter," if layout.dialect.quoted else "Repair the row,"
         raise UserError(
-            f"{place}: the cell {reprlib.repr(suspects[0])} is quoted as in CSV. To remove such quotes, set "
-            "'format: csv' and 'delimiter: \"\\t\"'; to keep them as text, set 'format: tsv'."
+            f"{place}: found {len(row.cells)} cells ({listing(row.cells, 4)}) for the {len(names)} columns "
+            f"{listing(names)}, split at {layout.dialect.delimiter!r}. {fix} or set 'delimiter'."
         )
 
 
-def _is_name(cell: str, name: str) -> bool:
-    return plain_name(cell.removeprefix("\ufeff")) == name
+def _hides_a_cut(row: Row, layout: Layout) -> bool:
+    """Whether a row that seems only to end with a spare delimiter may instead have been cut at a comma in its text."""
+    if len(row.cells) <= len(layout.header.cells) or not layout.dialect.quoted:
+        return False
+    is_list = len(layout.header.cells) == 1 and layout.header.line > 0
+    return is_list or any(cell.startswith(" ") for cell in row.filled[1:])
 
 
-def _filled(cells: list[str]) -> int:
-    return sum(1 for cell in cells if cell.strip())
+def _is_header(place: str, row: Row, names: list[str]) -> bool:
+    if plain_name(row.cells[0]) not in names:
+        return False
+    found = list(map(plain_name, row.cells[: len(names)]))
+    if found != names and sorted(found) == sorted(names):
+        raise UserError(
+            f"{place}: found the header {listing(found)}, but the columns are {listing(names)}. Give them one order."
+        )
+    return found == names

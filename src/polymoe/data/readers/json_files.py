@@ -3,40 +3,29 @@
 import json
 import re
 import reprlib
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from polymoe.data import records
 from polymoe.data.readers.text import TextFile, open_text
-from polymoe.data.records import Record, too_long
+from polymoe.data.records import BYTE_ORDER_MARK, Record, too_long
+from polymoe.data.strict_json import decode, decode_at, not_json
 from polymoe.errors import UserError
 
-_SPACE = re.compile(r"\s*")
-
-
-def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values = dict(pairs)
-    if len(values) < len(pairs):
-        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} appears twice")
-    return values
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_refuse_repeated_keys)
+_SPACE = re.compile(rf"[\s{BYTE_ORDER_MARK}]*")
 
 
 def read_jsonl(path: Path, encoding: str) -> Iterator[Record]:
     fix = "Each line holds one JSON object; for an array or indented objects, set 'format: json'."
     with open_text(path, encoding) as file:
         for number, line in file:
-            # Files that were joined end to end have a byte-order mark at each seam.
-            if text := line.removeprefix("\ufeff").strip():
+            if line.strip():
                 place = f"{path}, line {number}"
                 try:
-                    value = _DECODER.decode(text)
-                except (ValueError, RecursionError) as error:
-                    raise UserError(f"{place}: {_not_json(error)} {fix}") from None
+                    value = decode(line)
+                except ValueError as error:
+                    raise UserError(f"{place}: {not_json(error)} {fix}") from None
                 yield _record(place, value, fix)
 
 
@@ -84,14 +73,14 @@ class _Cursor:
         self.at_end()
         place, limit = f"{self._path}, line {self._line}", self._position + records.MAX_RECORD_CHARS
         try:
-            value, end = _DECODER.raw_decode(self._text, self._position)
+            value, end = decode_at(self._text, self._position)
         except json.JSONDecodeError as error:
             if error.pos >= limit or (error.msg.startswith("Unterminated") and len(self._text) > limit):
                 raise too_long(place) from None
             self._advance(error.pos)
-            raise UserError(f"{self._path}, line {self._line}: {_not_json(error)} Repair the file there.") from None
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"{place}: {_not_json(error)} Repair that record.") from None
+            raise UserError(f"{self._path}, line {self._line}: {not_json(error)} Repair the file there.") from None
+        except ValueError as error:
+            raise UserError(f"{place}: {not_json(error)} Repair that record.") from None
         if end > limit:
             raise too_long(place)
         self._advance(end)
@@ -111,10 +100,3 @@ def _record(place: str, value: Any, fix: str) -> Record:
     if not isinstance(value, dict):
         raise UserError(f"{place}: found {reprlib.repr(value)}, not an object. {fix}")
     return Record(place, value)
-
-
-def _not_json(error: Exception) -> str:
-    if isinstance(error, json.JSONDecodeError):
-        near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
-        return f"not valid JSON ({error.msg.removesuffix(' at')}, near {near!r})."
-    return f"not valid JSON ({'nested too deeply' if isinstance(error, RecursionError) else error})."

@@ -51,8 +51,8 @@ def open_source(location: Path | HubSource, task: TaskConfig, key: str, wanted: 
     readers: dict[str, Callable[[], Iterator[Record]]] = {
         "jsonl": lambda: read_jsonl(location, task.encoding),
         "json": lambda: read_json(location, task.encoding),
-        "csv": lambda: read_delimited(location, task, wanted, quoted=True),
-        "tsv": lambda: read_delimited(location, task, wanted, quoted=False),
+        "csv": lambda: read_delimited(location, task, wanted, is_csv=True),
+        "tsv": lambda: read_delimited(location, task, wanted, is_csv=False),
         "parquet": lambda: read_parquet(location),
         "text": lambda: read_documents(location, task.encoding),
     }

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TextIO
 
 from polymoe.data import records
-from polymoe.data.records import Record, too_long
+from polymoe.data.records import BYTE_ORDER_MARK, Record, too_long
 from polymoe.errors import UserError
 
-_ENCODING_FIX = "Save the file as UTF-8, or set the task's 'encoding', such as cp1252 or utf-16."
+_ENCODING_FIX = "Save the file as UTF-8, or set the task's 'encoding', such as cp1252, utf-16 or utf-16-le."
 
 
 class TextFile:
@@ -28,7 +28,8 @@ class TextFile:
         while text := self._checked(self._file.readline(records.MAX_RECORD_CHARS + 1)):
             if len(text) > records.MAX_RECORD_CHARS:
                 raise too_long(f"{self._path}, line {self.line}")
-            yield self.line, text
+            # Files that were joined end to end have a byte-order mark at each seam.
+            yield self.line, text.lstrip(BYTE_ORDER_MARK)
             self.line += 1
 
     def _checked(self, text: str) -> str:
@@ -40,9 +41,10 @@ class TextFile:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str, newline: str | None = None) -> Iterator[TextFile]:
+def open_text(path: Path, encoding: str) -> Iterator[TextFile]:
+    """All kinds of line end are read as a line feed."""
     try:
-        with path.open(encoding=encoding, newline=newline) as file:
+        with path.open(encoding=encoding) as file:
             text = TextFile(file, path)
             yield text
     except UnicodeError as error:

@@ -10,6 +10,7 @@ from polymoe.kernels.routing import sort_rows
 from polymoe.nn.block import stacked_weights
 from polymoe.nn.context import context_of
 from polymoe.nn.moe.options import Options
+from polymoe.nn.stacked_experts import on_kernel
 
 
 def _is_gated(activation: kernels.ActivationLike, size: int) -> bool:
@@ -45,21 +46,8 @@ class Experts(nn.Module):
                 nn.init.uniform_(weight, -bound, bound)
 
     def forward(self, x_NH: Tensor, expert_NK: Tensor, weight_NK: Tensor) -> Tensor:
-        (up, down), adapters = stacked_weights(self), getattr(self, "lora", None)
-        return kernels.experts(
-            x_NH,
-            up.matrix,
-            down.matrix,
-            expert_NK,
-            weight_NK,
-            self.backend,
-            activation=self.activation,
-            gate_up_bias=up.bias,
-            down_bias=down.bias,
-            gate_up_lora=None if adapters is None else adapters[up.attribute].factors,
-            down_lora=None if adapters is None else adapters[down.attribute].factors,
-            context=context_of(self),
-        )
+        run = on_kernel(self, self.activation)
+        return run(x_NH, expert_index=expert_NK, expert_weight=weight_NK, context=context_of(self))
 
 
 class ExpertList(nn.ModuleList):

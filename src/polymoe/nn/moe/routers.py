@@ -62,12 +62,13 @@ class Routers:
             del self._runs[earlier:]  # such as after running out of memory: their graph must not outlive the attempt
             raise
 
-    def loss(self, tokens: int | Tensor | None = None) -> Tensor:
+    def loss(self, tokens: int | Tensor | None = None, weights: Tensor | None = None) -> Tensor:
         """The weighted auxiliary losses of what was recorded since the last call, averaged over tokens and layers.
 
         Args:
             tokens: what to divide by instead of the recorded tokens. With the whole step's count, the microbatches'
                 losses add up to the step's.
+            weights: [batch] or [batch, sequence], such as a balancer's. They scale each token's gradient.
         """
         if not self._has_recorded:
             raise UserError("Routers.loss: found nothing recorded. Run the model inside `with routers.record():`.")
@@ -80,7 +81,7 @@ class Routers:
                     f"Routers.loss: {name or 'the layer'} ran without gradients, so its losses would train nothing. "
                     "Checkpoint with use_reentrant=False, and run passes under no_grad outside `record`."
                 )
-        for layer, all_sums in self._settle().items():
+        for layer, all_sums in self._settle(weights).items():
             count = sum(sums.tokens_P1.sum() for sums in all_sums) if tokens is None else tokens
             loss = sum(weighted_loss(layer, sums) for sums in all_sums) / torch.as_tensor(count).clamp(min=1)
             total = total + loss.to(total.device)
@@ -113,12 +114,12 @@ class Routers:
         """A `context_fn` for `torch.utils.checkpoint`, for loops that call backward outside `record`."""
         return checkpoint_contexts(self._experts())
 
-    def _settle(self) -> dict[MoE, list[Sums]]:
+    def _settle(self, weights: Tensor | None = None) -> dict[MoE, list[Sums]]:
         """Adds the waiting runs to the step's sums, and lets go of them."""
         settled: dict[MoE, list[Sums]] = {}
         for layer, run in self._runs:
             assert isinstance(layer, MoE)
-            sums = tally(layer, run)
+            sums = tally(layer, run, None if weights is None else _for_tokens(weights, len(run.is_real_N)))
             settled.setdefault(layer, []).append(sums)
             self._sums[layer] = self._sums.get(layer, 0) + sums.pack()
         self._runs.clear()
@@ -130,6 +131,15 @@ class Routers:
     def _device(self) -> torch.device:
         tensors = chain(self._model.parameters(), self._model.buffers())
         return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+
+def _for_tokens(weights: Tensor, num_tokens: int) -> Tensor:
+    repeats, rest = divmod(num_tokens, max(weights.numel(), 1))
+    if rest or (num_tokens and not weights.numel()):
+        raise UserError(
+            f"Routers.loss: found {weights.numel()} weights for {num_tokens} tokens. Give one for each row."
+        )
+    return weights.flatten().repeat_interleave(repeats)
 
 
 def _update(layer: MoE, counts_PE: Tensor) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from polymoe.nn.balance_loss import weigh_gradient
 from polymoe.nn.moe.layer import MoE
 from polymoe.nn.moe.pools import wide_float
 from polymoe.nn.moe.recording import Run
@@ -42,7 +43,7 @@ def no_sums(layer: MoE, device: torch.device) -> Tensor:
     return torch.zeros(len(layer.pools), sum(_widths(layer)), dtype=wide_float(device), device=device)
 
 
-def tally(layer: MoE, run: Run) -> Sums:
+def tally(layer: MoE, run: Run, weight_N: Tensor | None = None) -> Sums:
     """The sums of the losses are differentiable."""
     logits_NE, _, expert_NK, scores_NE = run.choices
     with full_precision(scores_NE.device):
@@ -65,8 +66,8 @@ def tally(layer: MoE, run: Run) -> Sums:
             tokens_P1=tokens_P1,
             dropped_P1=total(~is_kept_NK.any(dim=1)),
             entropy_P1=total(-(fixed_NE * fixed_NE.clamp(min=TINY).log()).sum(dim=1)),
-            balance_P1=total(layer.balance(run, probabilities_NE, chosen_NE, counts_PE)),
-            z_P1=total(logits_NE.logsumexp(dim=1).square()),
+            balance_P1=total(weigh_gradient(layer.balance(run, probabilities_NE, chosen_NE, counts_PE), weight_N)),
+            z_P1=total(weigh_gradient(logits_NE.logsumexp(dim=1).square(), weight_N)),
             # Counted once for each token, so that it too adds up to one whole over a step.
             orthogonality_P1=tokens_P1 * (0 if run.orthogonality is None else run.orthogonality),
         )

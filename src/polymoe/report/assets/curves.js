@@ -71,6 +71,8 @@ function taskCurves(key, options) {
   };
 }
 
+FIGURES["weights-over-time"] = taskCurves("balance/weight", { include: [0, 1] });
+FIGURES["mixture-over-time"] = taskCurves("balance/mixture", { include: [0] });
 FIGURES["norms-over-time"] = taskCurves("monitor/grad_norm", { log: true });
 FIGURES["entropy-over-time"] = taskCurves("routing/entropy", {});
 

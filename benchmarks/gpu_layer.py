@@ -1,0 +1,90 @@
+"""Forward + backward of the routed experts on a GPU in bf16, beside transformers and the dense bound, and monitored."""
+
+import argparse
+
+import torch
+from gpu_timing import DEVICE, FUSED, PEER, SIDES, measure, print_row, side
+from layer import Layer
+
+import polymoe
+
+SHAPES = {  # tokens, hidden size, expert width, experts, choices
+    "G1": (24576, 1536, 256, 128, 8),
+    "G2": (32768, 4096, 512, 128, 8),
+    "G3": (32768, 2048, 768, 128, 8),
+}
+TINY = (32, 32, 16, 2, 2)
+TASKS, EXAMPLES = 8, 32
+TOLERANCE = 0.02  # of a tensor's norm
+
+
+def dense_bound(tokens, hidden, width, experts, choices):
+    """The six products alone, as batched matmuls on evenly sized, gathered inputs with preallocated outputs."""
+
+    def pair(*shape):
+        return torch.randn(2, experts, *shape, dtype=torch.bfloat16, device=DEVICE)
+
+    rows = tokens * choices // experts
+    (x, out_hidden), (pre, out_pre), (act, out_act) = (pair(rows, size) for size in (hidden, 2 * width, width))
+    (gate_up, grad_gate_up), (down, grad_down) = pair(2 * width, hidden), pair(hidden, width)
+    products = [(x, gate_up.mT, out_pre), (act, down.mT, out_hidden), (x, down, out_act), (x.mT, act, grad_down)]
+    products += [(pre, gate_up, out_hidden), (pre.mT, x, grad_gate_up)]
+    return lambda: [torch.bmm(left, right, out=out) for left, right, out in products]
+
+
+def bf16_layer(shape):
+    with torch.device(DEVICE):
+        layer = Layer(*shape, skewed=False)
+    layer.module.bfloat16()
+    layer.x, layer.grad_y = layer.x.detach().bfloat16().requires_grad_(), layer.grad_y.bfloat16()
+    return layer
+
+
+def check_agreement(layer):
+    results = []
+    for name in (FUSED, PEER):
+        with side(name) as implementation:
+            results.append([layer.forward(implementation).detach(), *layer.step(implementation)])
+    for ours, theirs in zip(*results, strict=True):
+        error = (ours.float() - theirs.float()).norm() / theirs.float().norm()
+        assert error < TOLERANCE, f"a result of shape {list(ours.shape)} is off by {error:.3f}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("--tiny", action="store_true")
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    tokens, hidden, width, _, choices = shape = TINY if options.tiny else SHAPES[options.shape]
+    layer, times = bf16_layer(shape), {}
+    check_agreement(layer)
+
+    def row(name, run, kept=None, plain=None):
+        times[name], peak = measure(run, options.tiny)
+        speed = f"{18 * tokens * choices * hidden * width / times[name] / 1e9:.0f}", f"{times[PEER] / times[name]:.2f}×"
+        cells = ("", "", f"{times[name] / times[plain]:.2f}×") if plain else (*speed, "")
+        print_row(name, f"{times[name]:.2f}", *cells, "" if kept is None else f"{kept:.0f}", f"{peak:.0f}")
+
+    print(f"Tokens, hidden size, expert width, experts and choices: {shape}.\n")
+    print_row("", "ms", "TFLOP/s", "Speed", "Monitor's cost", "Kept for backward, MiB", "Peak, MiB", header=True)
+    for name in SIDES:
+        with side(name) as implementation:
+            row(name, lambda: layer.step(implementation), kept=layer.kept_mib(implementation))
+    row("dense batched matmuls", dense_bound(*shape))
+
+    task_ids = torch.arange(EXAMPLES) % TASKS
+    for mode in ("exact", "sketch"):
+        buckets = {"buckets": 256} if options.tiny else {}
+        monitor = polymoe.Monitor(layer.module, [str(task) for task in range(TASKS)], mode == "exact", **buckets)
+
+        def monitored(monitor=monitor):
+            with side(FUSED) as implementation, monitor.record(task_ids):
+                layer.step(implementation)
+            assert monitor.finish().gram[""].isfinite().all()
+
+        row(f"{FUSED}, {TASKS} tasks, {mode}", monitored, plain=FUSED)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,196 @@
+"""`polymoe.Balancer`."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from polymoe.balance import surgery
+from polymoe.balance.gradients import TaskGradients
+from polymoe.balance.method import BalanceMethod, Situation, Sum
+from polymoe.balance.options import OPTIONS, checked_options
+from polymoe.balance.scores import ByScore
+from polymoe.errors import UserError, suggest
+from polymoe.monitor.catalog import Scope
+from polymoe.monitor.step import by_task
+from polymoe.monitor.watcher import Monitor
+from polymoe.parallel.ranks import Ranks
+
+_STATE_VERSION = 1
+
+
+def build_method(name: str, place: str, options: Mapping[str, Any]) -> BalanceMethod:
+    if name not in OPTIONS:
+        raise UserError(f"{place}: found the method {name!r}. {suggest(str(name), list(OPTIONS))}")
+    checked = checked_options(name, place, options)
+    if name in surgery.NAMES:
+        return surgery.Surgery(name, place, **checked)
+    return ByScore(**checked) if name == "score" else Sum()
+
+
+class Balancer:
+    """Leaves Σ weight · gradient over the tasks in `.grad`, in place of their plain sum.
+
+        for weights in balancer.passes():
+            for batch in microbatches:
+                with monitor.record(batch.task_ids):
+                    (weights[batch.task_ids] * example_losses(batch)).sum().backward()
+        optimizer.step()
+        monitor.finish()
+
+    With an exact monitor there is one pass, and with a sketch two. In a process group, use it on every rank.
+
+    Args:
+        monitor: of the whole model. It gives the tasks and their gradients, whatever its `every`.
+        method: "sum", "pcgrad", "mgda", "cagrad", "upgrad", "imtl", "score", or a `BalanceMethod`.
+        per_expert: balance each routed expert on its own, and leave all other weights to the plain sum.
+        seed: for the method's generator.
+        options: for a method given by name. See docs/balancing.md.
+    """
+
+    def __init__(
+        self,
+        monitor: Monitor,
+        method: str | BalanceMethod = "sum",
+        *,
+        per_expert: bool = False,
+        seed: int = 0,
+        **options: Any,
+    ) -> None:
+        if not isinstance(monitor, Monitor):
+            raise UserError(f"Balancer: found a {type(monitor).__name__}. Give polymoe.Monitor(model, tasks).")
+        if not isinstance(seed, int) or seed < 0:
+            raise UserError(f"Balancer: found seed={seed!r}. Give an integer from 0 up.")
+        if not isinstance(method, str) and (options or not isinstance(method, BalanceMethod)):
+            raise UserError("Balancer: give a method's name and its options, or an instance of a BalanceMethod alone.")
+        self.method = build_method(method, "Balancer", options) if isinstance(method, str) else method
+        if per_expert and not self.method.uses_gradients:
+            raise UserError("Balancer: per_expert needs a method that uses gradients, such as 'pcgrad'.")
+        self._monitor, self._per_expert, self._seed = monitor, per_expert, seed
+        self._scope: Scope = "experts" if per_expert else "model"
+        if self.method.uses_gradients:
+            self._check()
+        self._step, self._scores_T = 0, _full(len(monitor.tasks), math.nan)
+        self._generator = torch.Generator()
+        self.weights: dict[str, float] = {}  # of the tasks in the last step; per expert, their means
+
+    def observe(self, scores: Mapping[str, float]) -> None:
+        """Higher is better, so give minus a loss. A task keeps its score until it gets another that is finite."""
+        for name, score in scores.items():
+            number = self._number_of(name, "observe")
+            if math.isfinite(score := torch.as_tensor(score, dtype=torch.float64).item()):
+                self._scores_T[number] = score
+
+    def passes(self, present: Collection[str] | None = None) -> Iterator[Tensor]:
+        """Yields the weights [T] to multiply the tasks' losses by. Run all the step's microbatches for each.
+
+        Args:
+            present: the tasks in this step, on any rank, if not all. Methods that use gradients see that themselves.
+        """
+        monitor, device = self._monitor, next(self._monitor.model.parameters()).device
+        self._generator.manual_seed(int(np.random.SeedSequence([self._seed, self._step]).generate_state(1)[0]))
+        if not self.method.uses_gradients:
+            names = monitor.tasks if present is None else present
+            numbers = sorted({self._number_of(name, "passes") for name in names})
+            weights_T = self._weigh(numbers, None)
+            self.weights = {monitor.tasks[number]: weights_T[number].item() for number in numbers}
+            yield weights_T.to(device, torch.float32)
+        else:
+            self._check()
+            step, ones_T = monitor.start_step(self._scope), torch.ones(len(monitor.tasks), device=device)
+            if monitor.exact:
+                yield ones_T
+                gradients = TaskGradients(step, keep=True)
+                gradients.reweigh(self._decide(gradients))
+            else:
+                with self._without_trace(device):
+                    yield ones_T
+                    decided = self._decide(TaskGradients(step, keep=False))
+                yield next((weights_1T[0] for weights_1T in decided.values()), ones_T).to(device, torch.float32)
+        self._step += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        pairs = zip(self._monitor.tasks, self._scores_T.tolist(), strict=True)
+        scores = {name: score for name, score in pairs if math.isfinite(score)}
+        return {"version": _STATE_VERSION, "step": self._step, "scores": scores, "method": self.method.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("version") != _STATE_VERSION:
+            raise UserError(f"Balancer: the state has version {state.get('version')}. Give what `state_dict` returned.")
+        self._step, self._scores_T = state["step"], _full(len(self._scores_T), math.nan)
+        self.observe(state["scores"])
+        self.method.load_state_dict(state["method"])
+
+    def _check(self) -> None:
+        catalog = self._monitor.coverage(self._scope, is_due=False).catalog
+        if not catalog.balanced:
+            raise UserError(f"Balancer: no weight of the {self._scope} trains, so there is nothing to balance.")
+        if self._per_expert and not self._monitor.exact:
+            raise UserError("Balancer: per_expert needs each task's gradient itself. Make the monitor with exact=True.")
+        is_wrapped = isinstance(self._monitor.model, DistributedDataParallel)
+        if self._monitor.exact and Ranks.world().size > 1 and catalog.layout.parallel is None and not is_wrapped:
+            raise UserError(
+                "Balancer: it is unknown how the ranks sum their gradients. Call polymoe.parallelize first, or give "
+                "the monitor the DistributedDataParallel wrapper itself."
+            )
+
+    def _decide(self, gradients: TaskGradients) -> dict[Any, Tensor]:
+        """[C, T] for each group. A task without gradient on a cell is left out there, and keeps the weight 1."""
+        decided, names = {}, self._monitor.tasks
+        total_T, count_T = _full(len(names), 0.0), _full(len(names), 0.0)
+        # Such a step is about to be skipped, by the trainer or by a loss scaler.
+        is_finite = all(gram_CGG.isfinite().all() for gram_CGG in gradients.grams.values())
+        for group, gram_CGG in gradients.grams.items() if is_finite else ():
+            rows = []
+            for cell, gram_TT in enumerate(by_task(gram_CGG)):
+                (number_P,) = (gram_TT.diagonal() > 0).nonzero(as_tuple=True)
+                expert = (group.name, cell) if self._per_expert else None
+                rows.append(self._weigh(number_P.tolist(), gram_TT[number_P][:, number_P], expert))
+                total_T[number_P] += rows[-1][number_P]
+                count_T[number_P] += 1
+            decided[group] = torch.stack(rows)
+        means = zip(names, (total_T / count_T).tolist(), count_T.tolist(), strict=True)
+        self.weights = {name: mean for name, mean, count in means if count}
+        return decided
+
+    def _weigh(self, numbers: list[int], gram_PP: Tensor | None, expert: tuple[str, int] | None = None) -> Tensor:
+        weights_T, names = _full(len(self._scores_T), 1.0), [self._monitor.tasks[number] for number in numbers]
+        if numbers:
+            situation = Situation(names, gram_PP, self._scores_T[numbers], self._step + 1, self._generator, expert)
+            found = self.method.weights(situation)
+            weights_P = None if found is None else torch.as_tensor(found).detach().to(weights_T)
+            if weights_P is None or weights_P.shape != (len(names),) or not weights_P.isfinite().all():
+                kind = type(self.method).__name__
+                raise UserError(f"{kind}.weights: returned {found!r}. Return a finite number for each of {names}.")
+            weights_T[numbers] = weights_P
+        return weights_T
+
+    @contextmanager
+    def _without_trace(self, device: torch.device) -> Iterator[None]:
+        """Afterwards the gradients and the random state are as they were before."""
+        model, parallel = self._monitor.model, self._monitor.catalog.layout.parallel
+        weights = list(model.parameters() if parallel is None else parallel.named_parameters().values())
+        # Copies, since a gradient may be a view of DDP's bucket, which the pass overwrites.
+        gradients = [None if weight.grad is None else weight.grad.clone() for weight in weights]
+        for weight in weights:
+            weight.grad = None
+        try:
+            with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+                yield
+        finally:
+            for weight, gradient in zip(weights, gradients, strict=True):
+                weight.grad = gradient
+
+    def _number_of(self, name: str, place: str) -> int:
+        if name not in self._monitor.tasks:
+            raise UserError(f"{place}: {name!r} is not one of the tasks. {suggest(str(name), self._monitor.tasks)}")
+        return self._monitor.tasks.index(name)
+
+
+def _full(size: int, value: float) -> Tensor:
+    return torch.full([size], value, dtype=torch.float64, device="cpu")

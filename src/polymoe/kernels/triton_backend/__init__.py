@@ -1,0 +1,50 @@
+"""The backend on fused Triton kernels. Importing this package, or its `factors`, does not load Triton.
+
+Inside a kernel, the suffixes M, N and K are a tile's rows, its columns and the depth that is summed over.
+"""
+
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from polymoe.errors import UserError
+from polymoe.kernels.context import GradientFactors
+from polymoe.kernels.rows import Call, Kept, Wanted
+from polymoe.kernels.triton_backend.factors import LazyFactors
+
+
+def forward(call: Call, kept: Kept | None) -> Tensor:
+    check(call.x_NH)
+    from polymoe.kernels.triton_backend import passes
+
+    return passes.forward(call, kept)
+
+
+def backward(call: Call, kept: Kept, wanted: Wanted, grad_NH: Tensor) -> tuple[Tensor, Tensor]:
+    from polymoe.kernels.triton_backend import passes
+
+    return passes.backward(call, kept, wanted, grad_NH)
+
+
+def multiply_out(factors: GradientFactors, out: Tensor) -> None:
+    """Fills the `out` that a sink received with the usual gradient, on the current stream. The host does not wait."""
+    check(out)
+    from polymoe.kernels.triton_backend.outer import fill_gradient
+
+    fill_gradient(LazyFactors.of(factors), out)
+
+
+def check(tensor: Tensor) -> None:
+    """Refuses a tensor that the kernels cannot take."""
+    if find_spec("triton") is None:
+        raise UserError("The 'triton' backend needs Triton. Run `pip install triton`, or use backend='auto'.")
+    from polymoe.kernels.triton_backend.blocks import INTERPRETED
+
+    if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise UserError(f"The 'triton' backend was given {tensor.dtype}. Use bf16, fp16 or fp32, or backend='auto'.")
+    if not INTERPRETED and not (tensor.is_cuda and torch.cuda.get_device_capability(tensor.device) >= (8, 0)):
+        raise UserError(
+            f"The 'triton' backend needs an Ampere or newer GPU, and was given tensors on {tensor.device}. Use "
+            "backend='auto', or start Python with TRITON_INTERPRET=1 to run the kernels slowly on a CPU."
+        )

@@ -1,0 +1,179 @@
+"""Rows times their own expert's matrix: one kernel, with the gather in its loads and three epilogues."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from polymoe.kernels.activations import Activation
+from polymoe.kernels.memory import is_transposed
+from polymoe.kernels.triton_backend.blocks import add_inner_products, place_in_bands, row_starts, wrapped
+from polymoe.kernels.triton_backend.epilogues import FUSED, STRIP, activate, pull_back
+from polymoe.kernels.triton_backend.factors import Rows
+from polymoe.kernels.triton_backend.plan import Plan
+from polymoe.kernels.triton_backend.tiles import Tile, fitted, launch, side_for
+
+_RANK_STEP = 32
+
+
+class Product(NamedTuple):
+    """`rows @ weight[expert].T + low @ expand[expert].T + bias[expert]`. Rows of skipped choices stay unwritten."""
+
+    plan: Plan
+    rows: Rows
+    weight: Tensor  # [E, out, in]
+    low_RL: Tensor | None = None
+    expand: Tensor | None = None  # [E, out, rank]
+    bias: Tensor | None = None
+
+    def plain(self, out: Tensor | None = None, factor: float = 1.0, weighted_bias: bool = False) -> Tensor:
+        """Times `factor`. A weighted bias is multiplied by the row's routing weight."""
+        out = self._new_rows(self.weight.shape[1]) if out is None else out
+        scale_R = self.plan.scale_R if weighted_bias else None
+        self._launch("plain", self._fitted(self.plan.choices.project), out, scale_R, factor=factor)
+        return out
+
+    def activated(self, activation: Activation, pre_RP: Tensor | None) -> Tensor:
+        """Taken as P, returns s·act(P). P is stored only if there is a place for it."""
+        fused = FUSED[activation]
+        out = self._new_rows(self.weight.shape[1] // (2 if fused["GATED"] else 1))
+        self._launch("activate", self._fitted(self.plan.choices.project), out, self.plan.scale_R, pre_RP, **fused)
+        return out
+
+    def pulled_back(
+        self, activation: Activation, pre_RP: Tensor, with_value: bool
+    ) -> tuple[Tensor | None, Tensor, Tensor]:
+        """Taken as dA′, returns s·A if it is asked for, dP, and ds in fp32."""
+        tiles, width = self._fitted(self.plan.choices.pull_back), self.weight.shape[1]
+        out, grad_pre_RP = self._new_rows(width) if with_value else None, self._new_rows(pre_RP.shape[1])
+        shares = self._new_rows(triton.cdiv(width, STRIP.value), torch.float32)
+        tensors = out, self.plan.scale_R, pre_RP.contiguous(), grad_pre_RP, shares
+        self._launch("pull back", tiles, *tensors, **FUSED[activation])
+        return out, grad_pre_RP, shares.sum(dim=1)
+
+    def _new_rows(self, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.rows.values.new_empty(self.rows.num_rows, width, dtype=dtype)
+
+    def _fitted(self, tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
+        return fitted(tiles, None, *self.weight.shape[1:])
+
+    def _launch(
+        self,
+        epilogue: str,
+        tiles: tuple[Tile, ...],
+        out: Tensor | None,
+        scale_R: Tensor | None,
+        pre_RP: Tensor | None = None,
+        grad_pre_RP: Tensor | None = None,
+        shares: Tensor | None = None,
+        factor: float = 1.0,
+        **constants: Any,
+    ) -> None:
+        (_, size_out, size_in), table = self.weight.shape, self.plan.table
+        weight, expand, bias = (
+            tensor if tensor is None or is_transposed(tensor) else tensor.contiguous()
+            for tensor in (self.weight, self.expand, self.bias)
+        )
+        rank = 0 if expand is None else expand.shape[2]
+        launch(
+            _project_kernel,
+            lambda tile: (len(table) * triton.cdiv(size_out, tile["BLOCK_N"]),),
+            tiles,
+            *(*self.rows, weight, self.low_RL, expand, bias, table, len(table)),
+            *(out, scale_R, pre_RP, grad_pre_RP, shares, factor),
+            OUT=size_out,
+            IN=size_in,
+            RANK=rank,
+            BLOCK_RANK=side_for(rank, _RANK_STEP),
+            TRANSPOSED=is_transposed(self.weight),
+            EXPAND_TRANSPOSED=expand is not None and is_transposed(expand),
+            EPILOGUE=epilogue,
+            **{"FUNCTION": None, "GATED": False} | constants,
+        )
+
+
+@triton.jit
+def _add_product(
+    total_MN: tl.tensor,
+    rows_M: tl.tensor,
+    weight: tl.tensor,
+    expert: tl.tensor,
+    column_N: tl.tensor,
+    OUT: tl.constexpr,
+    IN: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    weight_N = weight + expert * (OUT * IN) + column_N * (1 if TRANSPOSED else IN)
+    return add_inner_products(total_MN, rows_M, weight_N, IN, OUT if TRANSPOSED else 1, BLOCK_K)
+
+
+@triton.jit(do_not_specialize=["num_tiles"])
+def _project_kernel(
+    values: tl.tensor,
+    index: tl.tensor,
+    weight: tl.tensor,
+    low: tl.tensor,
+    expand: tl.tensor,
+    bias: tl.tensor,
+    table: tl.tensor,
+    num_tiles: int,
+    out: tl.tensor,
+    scales: tl.tensor,
+    kept: tl.tensor,
+    grad_pre: tl.tensor,
+    shares: tl.tensor,
+    factor: float,
+    OUT: tl.constexpr,
+    IN: tl.constexpr,
+    RANK: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    EXPAND_TRANSPOSED: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    tile, across = place_in_bands(tl.program_id(0), num_tiles, (OUT + BLOCK_N - 1) // BLOCK_N)
+    expert, start, end = tl.load(table + 3 * tile), tl.load(table + 3 * tile + 1), tl.load(table + 3 * tile + 2)
+    if start == end:
+        return
+    expert, row_M = expert.to(tl.int64), start + tl.arange(0, BLOCK_M)
+    exists_M = row_M < end
+
+    # A gate's columns and those that it multiplies go side by side through one product.
+    PARTS: tl.constexpr = 2 if GATED and EPILOGUE == "activate" else 1
+    WIDTH: tl.constexpr = OUT // PARTS
+    PART: tl.constexpr = BLOCK_N // PARTS
+    first, place_N = across * PART, tl.arange(0, BLOCK_N)
+    column_N = wrapped(first + place_N, WIDTH, PART)
+    if PARTS == 2:  # with a remainder of a remainder, the compiler would no longer see that columns are adjacent
+        up_N = WIDTH + (first + place_N + (WIDTH - PART % WIDTH)) % WIDTH
+        column_N = tl.where(place_N < PART, column_N, up_N)
+
+    total_MN = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
+    if bias is not None:  # the sum starts from it, since an epilogue has no registers to spare
+        total_MN += tl.load(bias + expert * OUT + column_N).to(tl.float32)[None, :]
+        if EPILOGUE == "plain" and scales is not None:
+            total_MN *= tl.load(scales + row_M, exists_M, 0.0)[:, None]
+    rows_M = row_starts(values, index, row_M, exists_M, IN)
+    total_MN = _add_product(total_MN, rows_M, weight, expert, column_N, OUT, IN, TRANSPOSED, BLOCK_K)
+    if RANK > 0:
+        low_M = row_starts(low, None, row_M, exists_M, RANK)
+        total_MN = _add_product(total_MN, low_M, expand, expert, column_N, OUT, RANK, EXPAND_TRANSPOSED, BLOCK_RANK)
+
+    row_M1, exists_M1 = row_M.to(tl.int64)[:, None], exists_M[:, None]
+    if EPILOGUE == "plain":
+        column_1N = first + place_N[None, :]
+        tl.store(out + row_M1 * OUT + column_1N, total_MN * factor, exists_M1 & (column_1N < OUT))
+    else:
+        scale_M1 = tl.load(scales + row_M, exists_M, 0.0)[:, None]
+        if EPILOGUE == "activate":
+            activate(total_MN, out, kept, scale_M1, row_M1, exists_M1, first, WIDTH, FUNCTION, GATED)
+        else:
+            pull_back(total_MN, out, kept, grad_pre, shares, scale_M1, row_M1, exists_M1, first, OUT, FUNCTION, GATED)

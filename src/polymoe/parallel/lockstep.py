@@ -1,0 +1,105 @@
+"""Keeps ranks together that do different work: in their forward passes through a model whose layers need them all,
+and when one of them fails."""
+
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+
+import torch
+from torch import nn
+
+from polymoe.errors import UserError
+from polymoe.nn.share import share_of
+from polymoe.parallel.ranks import LostRank, Ranks
+
+
+class _Over(BaseException):
+    """No `Exception`, which the user's function around the model might catch."""
+
+
+@contextmanager
+def failing_together(world: Ranks, what: str) -> Iterator[None]:
+    """If the block raises on one rank, it does on all, so that none goes on to wait for that one."""
+    try:
+        yield
+    except LostRank:
+        raise
+    except Exception as error:
+        _share_failure(world, what, error)
+        raise
+    _share_failure(world, what, None)
+
+
+def _share_failure(world: Ranks, what: str, error: Exception | None) -> None:
+    """Raises on the ranks that have no error of their own, if another has."""
+    own: Exception | None = None
+    if isinstance(error, UserError):
+        own = UserError(str(error))
+    elif error is not None:
+        own = LostRank(f"Rank {world.rank} failed in {what}:\n{''.join(traceback.format_exception(error)).rstrip()}")
+    failures = [failure for failure in world.gather(own, f"the other ranks to finish {what}") if failure is not None]
+    if failures and error is None:
+        raise failures[0]
+
+
+@contextmanager
+def in_lockstep(world: Ranks, modules: Sequence[nn.Module], idle: Callable[[], object]) -> Iterator[None]:
+    """`modules` are those that communicate. Before each of them the ranks ask whether any still has work. A rank that
+    has left the `with` block calls `idle`, which runs the model on anything, until none has. They fail together."""
+    meetings, what = _Meetings(world), "its forward passes"
+    if not modules:
+        with failing_together(world, what):
+            yield
+        return
+    try:
+        with ExitStack() as hooks, suppress(_Over):
+            for number, module in enumerate(modules):
+                hooks.enter_context(module.register_forward_pre_hook(partial(meetings.enter, number), prepend=True))
+                hooks.enter_context(module.register_forward_hook(meetings.leave))
+            yield
+            meetings.wait_for_the_rest(idle)
+    except Exception as error:
+        # In the middle of an exchange the others hear nothing but this process ending.
+        if not isinstance(error, LostRank) and not meetings.is_exchanging:
+            meetings.give_up()
+            _share_failure(world, what, error)
+        raise
+    _share_failure(world, what, None)
+
+
+class _Meetings:
+    def __init__(self, world: Ranks) -> None:
+        self._world, self._count = world, 0
+        self._is_busy, self._is_over, self.is_exchanging = True, False, False
+
+    def enter(self, number: int, module: nn.Module, _: object) -> None:
+        self._meet(number)
+        self.is_exchanging = share_of(module) is not None
+
+    def leave(self, *_: object) -> None:
+        self.is_exchanging = False
+
+    def wait_for_the_rest(self, idle: Callable[[], object]) -> None:
+        self._is_busy = False
+        while True:
+            before = self._count
+            idle()
+            if self._count == before:
+                self._meet(-1)
+
+    def give_up(self) -> None:
+        with suppress(_Over):
+            self._meet(-1, has_failed=True)
+
+    def _meet(self, number: int, has_failed: bool = False) -> None:
+        if self._is_over:
+            raise _Over
+        self._count += 1
+        said = torch.tensor([has_failed, self._is_busy, number, -number], device="cpu")
+        any_failed, any_is_busy, highest, minus_lowest = self._world.max(said, "the other ranks' next pass").tolist()
+        self._is_over = any_failed or not any_is_busy or highest != -minus_lowest
+        if any_failed or not any_is_busy:
+            raise _Over
+        if self._is_over:
+            raise UserError("The ranks run different parts of a split or sharded model. Every pass must be the same.")

@@ -1,0 +1,128 @@
+"""FSDP2 around a model: experts over the ranks that hold the same ones, and everything else over all ranks."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
+
+from polymoe.nn.moe import MoE
+from polymoe.nn.share import share_of, split_weights
+from polymoe.parallel.mesh import Mesh
+from polymoe.parallel.splitting import all_blocks
+
+
+class Sharding:
+    """A unit is a module whose weights are gathered together: split experts, a layer of the model, and the rest."""
+
+    def __init__(self, model: nn.Module, mesh: Mesh, device: torch.device) -> None:
+        self._model = model
+        experts = [block.experts.module for block in all_blocks(model)]
+        lists = [module for module in experts if share_of(module) and isinstance(module, nn.ModuleList)]
+        split = [module for module in experts if share_of(module) and module not in lists]
+        uses = _count_uses(model)
+        layers = [layer for layer in _layers(model, set(experts)) if layer not in split and _owns(layer, uses)]
+        self.units: list[Any] = [*split, *layers, model]
+        self.used: set[str] = set()  # the weights that got a gradient on this rank
+        self._watched: set[Tensor] = set()
+
+        # FSDP takes no scalars, in torch 2.11 no list as a unit, and a unit has only one mesh.
+        self._replicated = {weight for weight in model.parameters() if not weight.ndim}
+        self._replicated.update(weight for module in lists for weight in module.parameters())
+        for unit in split:
+            self._replicated |= set(unit.parameters()) - set(split_weights(unit).values())
+        for weight in self._replicated:
+            weight.data = weight.data.to(device)
+        self._unclaimed = {w: name for name, w in model.named_parameters() if w not in self._replicated}
+        replicas, world = mesh.device_mesh(mesh.replicas), mesh.device_mesh(mesh.world)
+        for unit in split:
+            self._shard(unit, mesh=replicas, shard_placement_fn=partial(_even_dimension, mesh.replicas.size))
+        for unit in (*layers, model):
+            self._shard(unit, mesh=world)
+
+    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """As if it were the model's `forward`, whose hooks gather the outermost weights."""
+        own = vars(self._model)
+        before = {"forward": own["forward"]} if "forward" in own else {}
+        own["forward"] = function
+        try:
+            return self._model(*args, **kwargs)
+        finally:
+            del own["forward"]
+            own.update(before)
+
+    def reshard(self) -> None:
+        """A pass without backward leaves the outermost unit's weights gathered."""
+        for unit in self.units:
+            unit.reshard()
+
+    def _shard(self, unit: Any, **options: Any) -> None:
+        places = {
+            self._unclaimed.pop(weight): (owner, key)
+            for owner in unit.modules()
+            for key, weight in owner.named_parameters(recurse=False)
+            if weight in self._unclaimed
+        }
+        fully_shard(unit, ignored_params=self._replicated, **options)
+        # The loss is already divided by the whole step's count, and an average would scale experts differently.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+        if _reduces_unused(unit):
+            unit.set_reduce_scatter_unused_params(True, recurse=False)
+        unit.register_forward_hook(partial(self._after_forward, places), prepend=True)
+
+    def _after_forward(self, places: dict[str, tuple[nn.Module, str]], unit: Any, _: object, output: Any) -> Any:
+        gathered = {name: getattr(owner, key) for name, (owner, key) in places.items()}
+        learning = {name: weight for name, weight in gathered.items() if weight.requires_grad}
+        for name, weight in learning.items():
+            if weight not in self._watched:
+                self._watched.add(weight)
+                weight.register_hook(lambda _, name=name: self.used.add(name))
+        if isinstance(unit, MoE):
+            output = output.clone()  # it is a view, on which an in-place change would drop FSDP's hook
+        if not _reduces_unused(unit):
+            parts = output.values() if isinstance(output, Mapping) else output
+            for part in parts if isinstance(output, Mapping | tuple | list) else [output]:
+                if isinstance(part, Tensor) and part.requires_grad:
+                    part.register_hook(partial(_give_gradients, list(learning.values())))
+        return output
+
+
+def _reduces_unused(unit: nn.Module) -> bool:
+    """Ranks that use different weights of a unit would get those gradients silently mixed. torch 2.11 has no switch."""
+    return hasattr(unit, "set_reduce_scatter_unused_params")
+
+
+def _give_gradients(weights: list[Tensor], _: Tensor) -> None:
+    for weight in weights:
+        if weight.grad is None:
+            weight.grad = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
+
+
+def _count_uses(module: nn.Module) -> Counter[nn.Parameter]:
+    return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
+
+
+def _owns(layer: nn.Module, uses: Counter[nn.Parameter]) -> bool:
+    """A weight that is tied to one elsewhere must be in the outermost unit."""
+    return all(count == uses[weight] for weight, count in _count_uses(layer).items())
+
+
+def _even_dimension(parts: int, weight: Tensor) -> Shard:
+    """A rank may hold fewer experts than there are replicas."""
+    return Shard(next((dim for dim, size in enumerate(weight.shape) if size % parts == 0), 0))
+
+
+def _layers(module: nn.Module, experts: set[nn.Module]) -> Iterator[nn.Module]:
+    """The members of the outermost lists that have experts in them."""
+    if module in experts or experts.isdisjoint(module.modules()):
+        return
+    for child in module.children():
+        if not isinstance(module, nn.ModuleList | nn.Sequential) or isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _layers(child, experts)
+        elif list(child.parameters()):
+            yield child

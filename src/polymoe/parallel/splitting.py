@@ -1,0 +1,71 @@
+"""Splits a model's experts over ranks, and gives each layer its exchange."""
+
+from functools import partial
+
+from torch import nn
+
+from polymoe.errors import UserError
+from polymoe.nn.block import Block, Part, block_around, is_experts
+from polymoe.nn.moe import MoE
+from polymoe.nn.moe.dispatch import dispatch_locally
+from polymoe.nn.moe.experts import ExpertList
+from polymoe.nn.share import Share, keep_share, share_of, split_weights
+from polymoe.parallel.exchange import Exchange
+from polymoe.parallel.overlap import Overlap
+from polymoe.parallel.ranks import Ranks
+from polymoe.parallel.shared import MovedSharedExpert, can_move, dispatch_with_overlap
+
+
+def all_blocks(model: nn.Module) -> list[Block]:
+    """Also those of `polymoe.MoE` whose experts are the user's own."""
+    own = {layer.experts for layer in model.modules() if isinstance(layer, MoE)}
+    return [block_around(model, Part(name, m)) for name, m in model.named_modules() if is_experts(m) or m in own]
+
+
+def check_splittable(model: nn.Module, parts: int, place: str) -> None:
+    if parts > 1 and not all_blocks(model):
+        raise UserError(f"{place}: found {parts}, but {type(model).__name__} has no experts to split. Use 1.")
+    for block in all_blocks(model) if parts > 1 else ():
+        name, experts = block.experts
+        if not isinstance(experts, ExpertList) and not _is_stack(block):
+            raise UserError(f"{place}: the weights of {name} are not stacked by expert, so it cannot be split. Use 1.")
+        if (total := _count(block)) % parts:
+            raise UserError(f"{place}: found {parts}, which does not divide the {total} experts of {name}. Change it.")
+
+
+def keep_shares(model: nn.Module, part: int, parts: int) -> None:
+    """A model may come with only its share already."""
+    for block in all_blocks(model) if parts > 1 else ():
+        experts, share = block.experts.module, Share.of(_count(block), part, parts)
+        if share_of(experts) is None:
+            keep_share(experts, share)
+        assert share_of(experts) == share
+
+
+def split_experts(model: nn.Module, ranks: Ranks, overlap: Overlap) -> dict[nn.Module, Exchange]:
+    keep_shares(model, ranks.rank, ranks.size)
+    exchanges = {}
+    for number, block in enumerate(all_blocks(model)):
+        (name, experts), share = block.experts, Share.of(_count(block), ranks.rank, ranks.size)
+        exchanges[experts] = experts.forward = exchange = Exchange(experts, share, name, number, ranks, overlap)
+        layer = block.layer and block.layer.module
+        shared = next((part.module for part in block.shared if can_move(part.module)), None)
+        if isinstance(layer, MoE):
+            if layer.dispatcher is dispatch_locally:
+                layer.dispatcher = partial(dispatch_with_overlap, exchange, overlap)
+        elif layer is not None and shared is not None:
+            MovedSharedExpert(layer, shared, exchange, overlap)
+    return exchanges
+
+
+def _count(block: Block) -> int:
+    return len(block.experts.module) if isinstance(block.experts.module, ExpertList) else block.num_experts
+
+
+def _is_stack(block: Block) -> bool:
+    """Not so under PEFT's wrapper, or with a module of its own for each expert's norm."""
+    name, experts = block.experts
+    if not is_experts(experts) or name.endswith(".base_layer"):
+        return False
+    has_list = any(isinstance(part, nn.ModuleList) for part in experts.modules())
+    return not has_list and len({len(weight) for weight in split_weights(experts).values()}) == 1

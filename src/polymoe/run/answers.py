@@ -1,0 +1,122 @@
+"""Has the model answer prompts on all ranks, and writes the predictions file."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+from polymoe.config import Config, GenerateConfig
+from polymoe.data import Task
+from polymoe.data.prompts import Prompt, Prompts, eval_prompts
+from polymoe.data.records import as_json
+from polymoe.errors import UserError
+from polymoe.evaluation.evaluator import evaluate
+from polymoe.models.generation import end_tokens, generate, position_limit
+from polymoe.models.language_model import LanguageModel
+from polymoe.parallel.lockstep import failing_together
+from polymoe.parallel.ranks import Ranks
+from polymoe.run.scoring import Scorer
+from polymoe.run.setup import Blueprint
+from polymoe.store.files import atomic, make_folder
+
+# Prompts are sorted by length this many batches at a time, which saves padding.
+_SORTED_BATCHES = 64
+
+
+class Questions:
+    """One task's prompts, checked against the model before its weights load."""
+
+    def __init__(self, prompts: Prompts, settings: GenerateConfig, blueprint: Blueprint) -> None:
+        self.task, self.prompts = prompts.task, prompts.items
+        self._settings, self._tokenizer = settings, blueprint.tokenizer
+        stops = [stop for stop in (*settings.stop, prompts.end_of_turn) if stop]
+        special = {token.content: id_ for id_, token in self._tokenizer.added_tokens_decoder.items() if token.special}
+        self._stop_tokens = {self._tokenizer.eos_token_id, *(special[stop] for stop in stops if stop in special)}
+        self._stop_texts = [stop for stop in stops if stop not in special]
+
+        limit, vocab_size = position_limit(blueprint.architecture), blueprint.architecture.get_text_config().vocab_size
+        for record, tokens, _ in self.prompts:
+            if limit and len(tokens) >= limit:
+                raise UserError(f"{record.place}: {len(tokens)} tokens fill the model's {limit} positions. Shorten it.")
+            if max(tokens) >= vocab_size:
+                raise UserError(
+                    f"{record.place}: has the token {max(tokens)}, but the model's vocab_size is {vocab_size}. Use the "
+                    "model's own tokenizer."
+                )
+
+    def ask(self, model: LanguageModel, task_id: int) -> list[str]:
+        """On all ranks together. Each gets all the answers."""
+        ends, settings = self._stop_tokens | end_tokens(model), self._settings
+        # A character may take four tokens, and a text's first token may decode without its space.
+        tail = 4 * max(map(len, self._stop_texts), default=0) + 2
+
+        def is_finished(tokens: list[int]) -> bool:
+            return tokens[-1] in ends or any(stop in self._decode(tokens[-tail:]) for stop in self._stop_texts)
+
+        def predict(prompts: list[list[int]]) -> list[str]:
+            sizes = {"max_new_tokens": settings.max_new_tokens, "batch_size": settings.batch_size}
+            written = generate(model, prompts, task=task_id, is_finished=is_finished, **sizes)
+            return [self._cut(self._decode(tokens[:-1] if tokens[-1] in ends else tokens)) for tokens in written]
+
+        dataset, window = [prompt.tokens for prompt in self.prompts], _SORTED_BATCHES * settings.batch_size
+        result = evaluate(predict, dataset, lambda texts, _: {"texts": texts}, batch_size=window, model=model.module)
+        return result["texts"]
+
+    def line(self, prompt: Prompt, text: str) -> dict[str, Any]:
+        return {"task": self.task, "example": prompt.record.values, "prediction": text}
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def _cut(self, text: str) -> str:
+        return text[: min((text.index(stop) for stop in self._stop_texts if stop in text), default=None)]
+
+
+class Exam:
+    """The eval examples of the tasks that have a `generate` section. Creating it runs their metrics' files."""
+
+    def __init__(self, config: Config, blueprint: Blueprint, tasks: Sequence[Task]) -> None:
+        self.parts: dict[int, tuple[Questions, Scorer]] = {}
+        for task_id, task in enumerate(tasks):
+            source = config.tasks[task.name]
+            if (settings := source.generate) is not None and len(task.eval):
+                prompts = eval_prompts(task.name, source, task.eval, blueprint.tokenizer)
+                scorer = Scorer(settings, f"tasks.{task.name}.generate")
+                self.parts[task_id] = Questions(prompts, settings, blueprint), scorer
+
+    def take(self, model: LanguageModel, predictions: Path) -> dict[str, dict[str, float]]:
+        """On all ranks together. Returns the scores by task. Rank 0 writes the predictions file."""
+        if not self.parts:
+            return {}
+        world, scores = Ranks.world(), {}
+        answered = [(part, scorer, part.ask(model, task_id)) for task_id, (part, scorer) in self.parts.items()]
+        with failing_together(world, "scoring the predictions"):
+            if world.rank == 0:
+                lines = (
+                    part.line(prompt, text) | {"reference": prompt.reference} | scorer.judge(prompt, text)
+                    for part, scorer, texts in answered
+                    for prompt, text in zip(part.prompts, texts, strict=True)
+                )
+                write_predictions(predictions, lines)  # first, so that they outlast a faulty metric
+                scores = {part.task: scorer.scores(part.prompts, texts) for part, scorer, texts in answered}
+        return world.broadcast(scores, "the scores")
+
+
+def require_writable(path: Path) -> None:
+    """So that hours of generation are not lost to a typing mistake."""
+    make_folder(path.parent)
+    if path.exists() and not path.is_file():
+        raise UserError(f"{path}: is a folder or a device. Give the name of a file for the predictions.")
+    try:
+        TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise UserError(f"{path}: cannot be written ({error.strerror}). Choose another place.") from None
+
+
+def write_predictions(path: Path, lines: Iterable[dict[str, Any]]) -> None:
+    make_folder(path.parent)
+    with atomic(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+        for line in lines:
+            strict = json.loads(as_json(line), parse_constant=lambda _: None)  # a table may hold NaN, which JSON cannot
+            file.write(as_json(strict) + "\n")

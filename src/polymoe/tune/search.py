@@ -1,0 +1,168 @@
+"""`polymoe tune`: checks all that it can, then runs the trials here or on Ray."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from polymoe.config import load_config
+from polymoe.errors import UserError
+from polymoe.parallel.launch import RankFailed
+from polymoe.report.trials import ranked
+from polymoe.store.files import discard
+from polymoe.tune import local
+from polymoe.tune.plan import Plan
+from polymoe.tune.study import Study, open_study
+
+# Runs a function on the ranks of one trial.
+RunJob = Callable[[Callable[[], None]], None]
+
+
+def search(plan: Plan, ray_address: str | None) -> None:
+    with open_study(plan) as study, ExitStack() as stack:
+        if ray_address is None and study.has_work():
+            local.start_importing()  # while this process does the same
+        from polymoe.tune.board import following
+
+        is_new = _require_same_search(study)
+        run_trials = _prepare(plan, ray_address, stack) if study.has_work() else lambda: None
+        if is_new:
+            study.begin(_definition(plan))
+            _require_same_search(study)  # another process may have begun it meanwhile
+        with following(plan):
+            run_trials()
+        _conclude(study)
+
+
+def _prepare(plan: Plan, ray_address: str | None, stack: ExitStack) -> Callable[[], None]:
+    import torch
+
+    _check_space(plan)
+    if ray_address is None:
+        slots = local.share_devices(plan, torch.cuda.device_count())
+        _rehearse(plan, partial(local.run_job, plan, devices=slots[0]))
+        return partial(local.run_trials, plan, slots)
+    from polymoe.tune.cluster import connected
+
+    cluster = stack.enter_context(connected(ray_address, plan.config, plan.ranks, plan.settings.concurrent))
+    from polymoe.tune.ray_search import run_trials  # not before `connected` has set the environment for Ray
+
+    _rehearse(plan, cluster.run)
+    return partial(run_trials, plan, cluster)
+
+
+def _check_space(plan: Plan) -> None:
+    """What the schema cannot know."""
+    from polymoe.models.architecture import load_architecture
+    from polymoe.run.trackers import require_wandb
+
+    if plan.config.wandb.project is not None:
+        require_wandb()
+    for key, dimension in plan.settings.space.items():
+        if key.startswith("model.config."):
+            try:
+                architecture = load_architecture(plan.corner(key, dimension.corners[0]).model)
+            except UserError as error:
+                raise UserError(f"tune.space: {error}") from None
+            default = getattr(type(architecture)(), key.removeprefix("model.config."), None)
+            if isinstance(dimension.low, int) and isinstance(default, float):
+                raise UserError(f"tune.space: {key}: would take only whole numbers. Write low as {dimension.low}.0.")
+
+
+def _rehearse(plan: Plan, run_job: RunJob) -> None:
+    from polymoe.tune.trial import rehearse
+
+    print("Checking the config with one step.", flush=True)
+    # A crash is no mistake in the config, and other values may well avoid it. If not, the trials will show it.
+    with tempfile.TemporaryDirectory(prefix="check-", dir=plan.folder.path) as folder, suppress(RankFailed):
+        run_job(partial(rehearse, plan.config, list(plan.settings.objective), Path(folder)))
+
+
+def _definition(plan: Plan) -> dict[str, Any]:
+    """What all trials of a study must share."""
+    settings = plan.settings.model_dump(mode="json")
+    return {
+        "config": plan.config.model_dump(mode="json"),
+        "space": settings["space"],
+        "prune_after": settings["prune_after"],
+        "objective": [list(pair) for pair in settings["objective"].items()],
+    }
+
+
+def _comparable(definition: dict[str, Any]) -> dict[str, Any]:
+    """Machines may keep the same files in different places, so those go by their names."""
+    config = load_config(definition["config"])  # this adds the keys that are newer than the study
+    files: dict[str, Any] = {"model.path": config.model.path, "model.tokenizer": config.model.tokenizer}
+    scoring: dict[str, Any] = {}
+    for name, task in config.tasks.items():
+        files |= {f"tasks.{name}.train": task.train, f"tasks.{name}.eval": task.eval}
+        files[f"tasks.{name}.generate.metric"] = task.generate and task.generate.metric
+        scoring[name] = task.generate and task.generate.model_dump(mode="json", exclude={"metric", "batch_size"})
+    names = {key: Path(str(file)).name if Path(str(file)).is_absolute() else str(file) for key, file in files.items()}
+    return {
+        **config.model_dump(mode="json"),
+        "tune": {key: definition[key] for key in ("space", "objective", "prune_after")},
+        "the choices in tune.space": {key: json.dumps(one["choices"]) for key, one in definition["space"].items()},
+        # One run may change these, but then its scores would not compare with those of other trials.
+        "the value of eval.every": config.eval.every,
+        **{f"the section tasks.{name}.generate": section for name, section in scoring.items()},
+        "the order of tasks": list(config.tasks),
+        **{f"the name of {key}": name for key, name in names.items()},
+    }
+
+
+def _require_same_search(study: Study) -> bool:
+    """Returns whether there is none yet."""
+    from polymoe.run.resume import changed_setting
+
+    if (stored := study.definition()) is None:
+        return True
+    plan = study.plan
+    change = changed_setting(_comparable(stored), _comparable(_definition(plan)))
+    if change is not None:
+        key, old, new = change
+        other = "output" if plan.settings.storage is None else "output and tune.name"
+        raise UserError(
+            f"{key}: found {new!r}, but the search was started with {old!r}. Restore it to resume, or choose another "
+            f"{other} to start a new search."
+        )
+    return False
+
+
+def _conclude(study: Study) -> None:
+    plan, trials = study.plan, study.trials()
+    if running := sum(trial.state == "running" for trial in trials):
+        print(f"Other processes have {running} more to finish. Then the same command updates the results.")
+    if order := ranked(trials, plan.settings.objective):
+        print(f"The best is trial {order[0].number}, with {order[0].describe()}")
+        print(f"Its config is {plan.folder.best}\nThe report is {plan.folder.report}")
+    elif not running:
+        raise ChildProcessError(
+            f"No trial of {len(trials)} finished. Their errors are in {plan.folder.report}. Add --debug to repeat the "
+            "last that failed in this process."
+        )
+
+
+def debug(plan: Plan) -> None:
+    """Repeats the last failed trial, or else runs one with the config's own values. The study stays as it is."""
+    from polymoe.parallel.logs import debugging
+    from polymoe.tune.trial import run_trial
+
+    with open_study(plan) as study:
+        failed = [] if _require_same_search(study) else [trial for trial in study.trials() if trial.state == "failed"]
+    lowest = {key: dimension.corners[0] for key, dimension in plan.settings.space.items()}
+    values = failed[-1].values if failed else lowest | plan.own_values()
+    print(f"Running {f'trial {failed[-1].number} again' if failed else 'one trial'} in this process, with {values}")
+    discard(plan.folder.debug)
+    config = plan.configure(values | {"output": str(plan.folder.debug), "parallel": None, "wandb": None})
+
+    def show(step: int, metrics: dict[str, float], _is_last: bool) -> bool:
+        print(f"step {step}:", *(f"{key} {metrics[key]:.5g}" for key in plan.settings.objective if key in metrics))
+        return False
+
+    with debugging():
+        run_trial(config, show)
+    print(f"The run is in {plan.folder.debug}")

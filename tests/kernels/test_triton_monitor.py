@@ -1,0 +1,194 @@
+"""The monitor's per-task products on the Triton backend."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import polymoe
+from polymoe.kernels.triton_backend.factors import LazyFactors, Rows
+from polymoe.monitor import exact, sketch
+from polymoe.monitor.catalog import Slot, Unit
+from tests.kernels.cases import TRITON_DEVICE, needs_cuda, needs_triton
+from tests.kernels.interpreter import interpret_without_a_gpu
+from tests.monitor.oracle import TASKS, assert_grams, task_gradients
+from tests.ranks import run_ranks
+
+pytestmark = needs_triton
+GROUPS = 3  # and one more for padding
+DEPTHS = [2, pytest.param(30, marks=pytest.mark.slow)]
+
+
+def microbatch(counts_EG, size_out, size_in, dtype=torch.float32):
+    """Factors with one gathered side, and each counted group's gradient in fp64. What must not count is NaN."""
+    counts = torch.tensor(counts_EG)
+    num_rows = int(counts.sum())
+    left, tokens = torch.randn(num_rows + 3, size_out).to(dtype), torch.randn(9, size_in).to(dtype)
+    index = torch.randint(9, (num_rows + 3,), dtype=torch.int32)
+    parts = (rows[:num_rows].split(counts.flatten().tolist()) for rows in (left, tokens[index]))
+    gradients = []
+    for number, (lefts, rights) in enumerate(zip(*parts, strict=True)):
+        gradients.append(lefts.double().T @ rights.double())
+        if number % counts.shape[1] == counts.shape[1] - 1:
+            lefts.fill_(torch.nan)
+    left[num_rows:] = torch.nan
+    left, tokens, index, ends = (t.to(TRITON_DEVICE) for t in (left, tokens, index, counts.flatten().cumsum(0)))
+    factors = LazyFactors("gate_up", 0, left, Rows(tokens, index), ends.view_as(counts))
+    return factors, torch.stack(gradients).unflatten(0, counts.shape)[:, :-1]
+
+
+def random_counts(random, num_experts):
+    """Groups that are empty, that share a tile and that span several."""
+    return [random.choices([0, 0, 1, 5, 19], k=GROUPS + 1) for _ in range(num_experts)]
+
+
+def assert_close(actual, expected):
+    atol = 1e-5 * max(expected.abs().max().item(), 1)
+    torch.testing.assert_close(actual.cpu().double(), expected.cpu().double(), rtol=0, atol=atol)
+
+
+def exact_gram(batches, num_groups=GROUPS):
+    from polymoe.kernels.triton_backend.grams import GroupGradients
+
+    gradients = GroupGradients(batches[0][0], num_groups)
+    for factors, _ in batches:
+        gradients.add(factors)
+    flat_EGD = sum(expected for _, expected in batches).flatten(2)
+    assert_close(gradients.gram(), flat_EGD @ flat_EGD.mT)
+    return gradients
+
+
+@pytest.mark.parametrize("examples", DEPTHS)
+@pytest.mark.parametrize("way", ["pairs", "pairs in one lane", "strips", "sums"])
+def test_exact_grams_over_microbatches(use_tiles, monkeypatch, way, examples):
+    from polymoe.kernels.triton_backend import grams, pairs
+
+    use_tiles()
+    monkeypatch.setattr(grams, "_COST_OF_A_VALUE", 1e9 if "pairs" in way else -1e9)
+    monkeypatch.setattr(grams, "add_group_gradients" if "pairs" in way else "cross_gram", None)
+    monkeypatch.setattr(grams, "_SCRATCH_VALUES", 16 * GROUPS * 40)
+    monkeypatch.setattr(grams, "_DEEP_PRODUCT", 500)
+    monkeypatch.setattr(pairs, "_MAX_LANES", 1 if "one lane" in way else 4)
+
+    @settings(max_examples=examples)
+    @given(st.randoms(use_true_random=True))
+    def check(random):
+        sizes = [random.randint(*((1, 3) if way == "sums" else (25, 32))) for _ in range(2)]
+        dtype = random.choice([torch.float32, torch.float16, torch.bfloat16])
+        counts = [[*random_counts(random, 1), [0] * (GROUPS + 1), [2, 17, 0, 19]] for _ in range(2)]
+        gradients = exact_gram([microbatch(each, *sizes, dtype) for each in counts])
+        assert (gradients.sums_EGOI is not None) == (way == "sums")
+
+    check()
+
+
+def test_multiplying_out_never_holds_more_than_the_scratch_buffer(monkeypatch):
+    from polymoe.kernels.triton_backend import grams
+
+    sizes, add = [], grams.add_group_gradients
+    monkeypatch.setattr(grams, "add_group_gradients", lambda *given: (sizes.append(given[3].numel()), add(*given)))
+    monkeypatch.setattr(grams, "_COST_OF_A_VALUE", -1e9)
+    monkeypatch.setattr(grams, "_SCRATCH_VALUES", 2 * GROUPS * 16 * 16 + 1)
+    exact_gram([microbatch([[1, 2, 0, 1]] * 5, 16, 16)])
+    assert sizes == [count * GROUPS * 16 * 16 for count in (2, 2, 1)]
+
+
+def sketches(factors, gradients_EGOI, buckets):
+    """From the kernel, added twice, and from the monitor's own code given whole gradients."""
+    from polymoe.kernels.triton_backend.fold import add_folded
+
+    num_experts, num_groups, *sizes = gradients_EGOI.shape
+    unit = Unit(num_experts)
+    slot = Slot("weight", torch.empty(num_experts, *sizes, device=TRITON_DEVICE), unit, is_stack=True)
+    unit.slots.append(slot)
+    fused, plain = (sketch.SketchSums(unit, num_groups, buckets, seed=1) for _ in range(2))
+    for _ in range(2):
+        add_folded(factors, *fused.layout(slot))
+    for half, gradient_COI in enumerate(gradients_EGOI.to(TRITON_DEVICE).unbind(1)):
+        plain.add_whole(slot, half, 2 * gradient_COI.float())
+    return fused._buckets_CGD, plain._buckets_CGD
+
+
+@pytest.mark.parametrize("examples", DEPTHS)
+def test_the_kernel_folds_onto_the_same_buckets_as_the_monitor(use_tiles, monkeypatch, examples):
+    from polymoe.kernels.triton_backend import fold
+
+    use_tiles()
+    monkeypatch.setattr(fold, "_ENOUGH_PROGRAMS", 2 * 2 * GROUPS)
+
+    @settings(max_examples=examples)
+    @given(st.randoms(use_true_random=True))
+    def check(random):
+        sizes = random.randint(20, 40), random.choice([1, 19, 25, 37])
+        factors, gradients = microbatch([*random_counts(random, 1), [0, 19, 0, 2]], *sizes)
+        assert_close(*sketches(factors, gradients, random.randint(260, 600)))
+
+    check()
+
+
+@needs_cuda
+@pytest.mark.parametrize("cost", [1e9, -1e9])
+def test_on_a_gpu_at_full_tile_size(monkeypatch, cost):
+    from polymoe.kernels.triton_backend import grams
+
+    monkeypatch.setattr(grams, "_COST_OF_A_VALUE", cost)
+    batches = [microbatch(torch.randint(100, (8, 17)).tolist(), 512, 384, torch.bfloat16) for _ in range(2)]
+    exact_gram(batches, num_groups=16)
+    assert_close(*sketches(*batches[0], 16384))
+
+
+class Layer:
+    """Two microbatches with padding, through an MoE layer with biases."""
+
+    TASK_IDS = torch.tensor([[0, 0, 0, -1], [1, 1, 1, 1], [2, 2, -1, -1], [0, 0, 0, 0], [1, 1, 2, 2]])
+    MICROBATCHES = slice(0, 3), slice(3, 5)
+
+    def __init__(self):
+        self.model = nn.Sequential(polymoe.MoE(12, 7, 2, top_k=1, normalize=False, expert_bias=True)).to(TRITON_DEVICE)
+        self.x, self.task_ids = torch.randn(5, 4, 12, device=TRITON_DEVICE), self.TASK_IDS.to(TRITON_DEVICE)
+
+    def measure(self, backends, microbatches=MICROBATCHES, **options):
+        monitor, buffer = polymoe.Monitor(self.model, TASKS, **options), torch.empty_like(self.x[:3])
+        for backend, rows in zip(backends, microbatches, strict=True):
+            self.model[0].experts.backend = backend
+            with monitor.record(self.task_ids[rows]):
+                self.model(buffer[: len(self.x[rows])].copy_(self.x[rows])).sin().sum().backward()
+        self.model[0].experts.backend = "reference"
+        return monitor.finish()
+
+    def task_gradients(self):
+        def losses():
+            return [self.model(self.x).sin()[task == self.task_ids].sum() for task in range(len(TASKS))]
+
+        return {weight: gradient.cpu() for weight, gradient in task_gradients(self.model, losses).items()}
+
+
+@pytest.mark.parametrize("backends", [("triton", "triton"), ("triton", "reference")])
+def test_the_exact_monitor_equals_a_backward_pass_per_task(backends, monkeypatch):
+    """The microbatches share an input buffer, and the second may reach the same weights in another way."""
+    layer, add, slots = Layer(), exact.ExactSums.add_product, set()
+    monkeypatch.setattr(exact.ExactSums, "add_product", lambda *given: (slots.add(given[1].name), add(*given)))
+    result = layer.measure(backends, exact=True)
+    assert any("experts" in name for name in slots) == ("reference" in backends)
+    assert_grams(layer.model, result, layer.task_gradients())
+
+
+def test_the_sketch_equals_that_of_another_backend():
+    layer = Layer()
+    fused, plain = (layer.measure([backend] * 2, buckets=128).gram for backend in ("triton", "reference"))
+    assert not torch.allclose(plain["0.experts"], layer.measure(["reference"] * 2, exact=True).gram["0.experts"])
+    torch.testing.assert_close(fused, plain, rtol=1e-4, atol=1e-4)
+
+
+def on_a_rank():
+    interpret_without_a_gpu()
+    layer = Layer()
+    return layer.measure(["triton"], [layer.MICROBATCHES[torch.distributed.get_rank()]], exact=True)
+
+
+@pytest.mark.skipif(TRITON_DEVICE == "cuda", reason="the ranks are processes on a CPU")
+def test_ranks_are_summed_before_the_inner_products():
+    layer = Layer()
+    for result in run_ranks(2, on_a_rank):
+        assert_grams(layer.model, result, layer.task_gradients())

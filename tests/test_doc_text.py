@@ -1,0 +1,174 @@
+"""What the docs say without running it: their configs load, their commands parse, and their keys and links exist."""
+
+import re
+import shlex
+import tomllib
+from dataclasses import fields
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import typer
+from torch.distributed.run import parse_args as parse_torchrun
+
+from docs.write_config import PAGE, all_keys, keys_of, reference
+from polymoe import UserError, cli
+from polymoe.config import Config, MoeConfig, load_config
+from polymoe.config.section import Section
+from polymoe.config.yaml_text import parse_yaml
+from polymoe.nn.moe.options import Options
+from polymoe.tune.plan import Plan
+from tests.manual import PAGES, ROOT, blocks, commands, inline_code, page, prose
+
+COMMANDS = typer.main.get_command(cli.app).commands
+# For the examples that show only a part of a config.
+REST = {
+    "model": {"path": "a/b", "lora": {}},
+    "tasks": {name: {"train": "a.txt"} for name in ("math", "chinese", "support", "plays")},
+}
+each_page = pytest.mark.parametrize("name", PAGES)
+
+
+def test_the_config_reference_is_up_to_date():
+    assert PAGE.read_text(encoding="utf-8") == reference(), "Run `make docs`."
+
+
+def test_a_key_without_a_meaning_is_refused():
+    with pytest.raises(ValueError, match=r"Unexplained\.second has no meaning"):
+        list(keys_of(Unexplained))
+
+
+class Unexplained(Section):
+    first: int = 1
+    """Has one."""
+    second: int = 2
+
+
+def test_the_reference_gives_the_layers_own_defaults():
+    given = {key.name: parse_yaml(key.default.strip("`"), "") for key in keys_of(MoeConfig) if key.default[:1] == "`"}
+    own = {field.name: field.default for field in fields(Options)} | {"experts": 8, "top_k": 2}
+    assert given == {name: own[name] for name in MoeConfig.model_fields if name in given or own.get(name) is False}
+
+
+@each_page
+def test_configs_load(name):
+    for text in blocks(name, "yaml"):
+        config = load_config(REST | parse_yaml(text, name))
+        assert config.tune is None or Plan.of(config, Path(name), 1).settings.space
+
+
+def check_polymoe(words):
+    """A synopsis is parsed with all its optional parts."""
+    if words[0].startswith("--"):
+        assert words in (["--help"], ["--version"])
+        return
+    assert words[0] in COMMANDS
+    filled = {"N": "2", "KEY=VALUE": "train.lr=1e-4"}
+    bare = [word.strip("[]") if "=" not in word or word.startswith("[") else word for word in words[1:]]
+    arguments = [filled.get(word, word) for word in bare if word != "..."]
+    given = COMMANDS[words[0]].make_context(words[0], arguments).params
+    load_config(REST, given.get("overrides") or ())
+
+
+def check_command(words):
+    match words:
+        case [variable, *rest] if re.match(r"[A-Z_]+=", variable):
+            check_command(rest)
+        case ["polymoe", *rest]:
+            check_polymoe(rest)
+        case ["torchrun", *rest]:
+            launch = parse_torchrun(rest)
+            assert (launch.module, launch.training_script) == (True, "polymoe")
+            check_polymoe(launch.training_script_args)
+        case ["make", target, *_]:
+            assert f"\n{target}:" in page("Makefile")
+        case ["python", "-m", module, *_]:
+            assert find_spec(module)
+        case ["python", script, *arguments]:
+            assert (ROOT / script).is_file()
+            flags = {word.partition("=")[0] for word in arguments if word.startswith("--")}
+            assert flags <= set(re.findall(r'"(--[\w-]+)"', page(script))), script
+        case ["pip", "install", *_, source]:
+            offered = tomllib.loads(page("pyproject.toml"))["project"]["optional-dependencies"]
+            assert set(re.findall(r"\w+", source.partition("[")[2].partition("]")[0])) <= offered.keys()
+        case _:
+            raise AssertionError(f"No test checks {shlex.join(words)!r}.")
+
+
+@each_page
+def test_commands_parse(name):
+    for block in blocks(name, "sh"):
+        for words in commands(block):
+            check_command(words)
+    for code in inline_code(name):
+        if mention := re.fullmatch(r"polymoe (\w+)((?: --[\w-]+)*)", code):
+            assert set(mention[2].split()) <= flags_of(COMMANDS[mention[1]]), code
+        elif re.match(r"(polymoe|torchrun|make|python|pip) ", code):
+            check_command(shlex.split(code))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "polymoe fit config.yaml",
+        "polymoe train config.yaml --dryrun",
+        "polymoe train config.yaml train.rate=1",
+        "polymoe export runs/first",
+        "torchrun -m polymoe train config.yaml --checkpoint runs/first",
+        "make tests",
+        "python benchmarks/none.py",
+        "python benchmarks/layer.py --none",
+        "pip install '.[none]'",
+        "curl example",
+    ],
+)
+def test_a_wrong_command_would_be_noticed(line):
+    with pytest.raises((AssertionError, UserError, typer.BadParameter.__base__)):
+        check_command(shlex.split(line))
+
+
+def flags_of(command):
+    return {flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")}
+
+
+def test_the_table_of_commands_has_every_flag():
+    rows = re.findall(r"^\| `polymoe (\w+)(.*?)`", page("docs/training.md"), re.MULTILINE)
+    documented = {name: set(re.findall(r"--[\w-]+", rest)) for name, rest in rows}
+    assert documented == {name: flags_of(command) for name, command in COMMANDS.items()}
+
+
+def unknown_keys(codes):
+    """Of those that start like a key. Variables, files and Ray's modules do too."""
+    known = "|".join(re.escape(key.name).replace("NAME", r"[^.]+") for key in all_keys())
+    names = [found[1] for code in codes if (found := re.fullmatch(r"'?(\w+(?:\.[\w*]+)+)(?:[=:].*)?", code))]
+    files = r".*\.(py|jsonl?|csv|tsv|npz|safetensors)"
+    others = rf"{files}|.*\.(\*|NAME)|model\.config\..*|parallel\.(step|sum)|ray\.(tune|train)\.report"
+    starts = tuple(f"{section}." for section in Config.model_fields)
+    return [name for name in names if name.startswith(starts) and not re.fullmatch(f"{known}|{others}", name)]
+
+
+@each_page
+def test_keys_exist(name):
+    assert unknown_keys([*inline_code(name), "train.rate=1"]) == ["train.rate"]
+
+
+def anchors(name):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", prose(name), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each_page
+def test_links_resolve(name):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", re.sub(r"`[^`]*`", "", prose(name))):
+        file, _, anchor = link.partition("#")
+        target = (ROOT / name).parent / file if file else ROOT / name
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []
+
+
+def test_the_source_points_to_pages_that_exist():
+    sources = [path.read_text(encoding="utf-8") for path in ROOT.glob("src/**/*.py")]
+    assert {name for text in sources for name in re.findall(r"docs/\w+\.md", text)} <= set(PAGES)

@@ -1,0 +1,122 @@
+"""What is released must keep working: the names, signatures, commands, flags and config keys in public.txt.
+
+A line there may be added, or gain an optional argument, but not go. `python -m tests.test_public` writes the file anew.
+"""
+
+import ast
+import inspect
+import re
+from dataclasses import MISSING, fields
+from pathlib import Path
+
+import typer
+
+import polymoe
+from docs.write_config import all_keys
+from polymoe import cli
+from polymoe.balance.method import Situation
+from polymoe.monitor.diagnosis import Comparison, Diagnosis, Window
+from polymoe.monitor.result import Conflict, StepResult
+from polymoe.monitor.routing import Routing
+from polymoe.nn.moe.options import Options
+from polymoe.run.callbacks import RunState
+
+PINNED = Path(__file__).with_name("public.txt")
+
+# A user gets these from polymoe, and never makes one.
+HANDED_OUT = [polymoe.Parallel, RunState, Situation, StepResult, Conflict, Diagnosis, Comparison, Window, Routing]
+# polymoe's packages share these among themselves. They have no underscore, but are not documented.
+INTERNAL = {
+    "Balancer": "method",
+    "Monitor": "coverage current_step model start_step unbalanced_buckets",
+    "Parallel": "device in_lockstep mesh named_parameters needs_all_ranks overlap sharding whole without_overlap",
+}
+
+
+def signature(function):
+    """Without annotations, which each version of Python prints in its own way."""
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name != "self"
+    ]
+    return re.sub(r"<function .*? at 0x\w+>", "<function>", str(inspect.Signature(parameters)))
+
+
+def members(kind):
+    """Those that polymoe's own source gives the class or its instances."""
+    names = set()
+    for base in (base for base in kind.__mro__ if base.__module__.startswith("polymoe.")):
+        (definition,) = ast.parse(inspect.getsource(base)).body
+        names |= {node.name for node in definition.body if isinstance(node, ast.FunctionDef)}
+        statements = [node for node in definition.body if isinstance(node, ast.Assign | ast.AnnAssign)]
+        for node in (node for statement in statements for node in ast.walk(statement)):
+            names |= {node.id} if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) else set()
+        for node in ast.walk(definition):
+            if (
+                isinstance(node, ast.Attribute)
+                and isinstance(node.ctx, ast.Store)
+                and ast.unparse(node.value) == "self"
+            ):
+                names.add(node.attr)
+    return {name for name in names if not name.startswith("_") or name == "__getitem__"}
+
+
+def describe_class(kind):
+    for name in sorted(members(kind) - set(INTERNAL.get(kind.__name__, "").split())):
+        member = getattr(kind, name, None)
+        yield f"{kind.__name__}.{name}{signature(member) if inspect.isfunction(member) else ''}"
+
+
+def describe_library():
+    for name in polymoe.__all__:
+        value = getattr(polymoe, name)
+        is_made_here = inspect.isfunction(value) or (inspect.isfunction(value.__init__) and value not in HANDED_OUT)
+        yield f"polymoe.{name}{signature(value) if is_made_here else ''}"
+        if inspect.isclass(value) and value not in HANDED_OUT:
+            yield from describe_class(value)
+    for kind in HANDED_OUT:
+        yield from describe_class(kind)
+    yield from (f"MoE({field.name}={field.default!r})" for field in fields(Options) if field.default is not MISSING)
+
+
+def describe_commands():
+    main = typer.main.get_command(cli.app)
+    for name, command in {"": main, **main.commands}.items():
+        start = f"polymoe {name}".split()
+        options = [parameter for parameter in command.params if parameter.param_type_name == "option"]
+        yield " ".join([*start, *(argument.metavar for argument in command.params if argument not in options)])
+        for option in options:
+            value = [] if option.is_flag else ["VALUE" if option.default is None else f"VALUE={option.default}"]
+            yield " ".join([*start, *option.opts, *value])
+
+
+def describe_config():
+    for key in all_keys():
+        is_value = re.fullmatch(r"`[^`]+`|required", key.default)
+        yield f"{key.name}: {key.type}{f' = {key.default}' if is_value else ''}".replace("`", "")
+
+
+def surface():
+    return [*describe_library(), *describe_commands(), *describe_config()]
+
+
+def test_the_public_surface_is_the_pinned_one():
+    found, pinned = set(surface()), set(PINNED.read_text(encoding="utf-8").splitlines())
+    assert sorted(pinned - found) == [], "These are released, and must keep working."
+    assert sorted(found - pinned) == [], "These would be supported for good. Make them private, or pin them."
+
+
+def test_the_package_offers_nothing_besides():
+    modules = {name for name in dir(polymoe) if inspect.ismodule(getattr(polymoe, name))}
+    offered = {name for name in dir(polymoe) if not name.startswith("_")} - modules
+    assert offered - {"TYPE_CHECKING", "Any", "import_module"} == set(polymoe.__all__)
+
+
+def test_every_export_is_in_the_library_page():
+    page = (PINNED.parents[1] / "docs/library.md").read_text(encoding="utf-8")
+    assert [name for name in polymoe.__all__ if f"`{name}`" not in page] == []
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in surface()), encoding="utf-8")

@@ -31,7 +31,7 @@ MODELS = {
     "granite-4-lora": ({"path": GRANITE, "config": {"num_hidden_layers": 4}, "lora": {"rank": 8}}, 1024, 64),
     "granite-lora": ({"path": GRANITE, "lora": {"rank": 8}}, 1024, 64),
 }
-DEFAULT_SUBJECTS = ["A", "demo", "granite-4", "granite-4-lora"]
+DEFAULT_MODELS = ["demo", "granite-4", "granite-4-lora"]
 PEERS = ("a backward pass per task", "a microbatch per task")
 AS_IN_A_RUN = "at the default interval"
 
@@ -167,18 +167,21 @@ def compare_runs(label, candidates, _arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("subjects", nargs="*", default=DEFAULT_SUBJECTS, help=f"of {[*SHAPES, *MODELS]}")
+    parser.add_argument("subjects", nargs="*", help=f"of {[*SHAPES, *MODELS]}")
     parser.add_argument("--tasks", type=int, nargs="+", default=[8])
     parser.add_argument("--rounds", type=int, default=3, help="at least this many")
     parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--run", action="store_true", help="instead, what the defaults add to a model's run")
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
+    if arguments.run and not set(arguments.subjects) <= set(MODELS):
+        parser.error(f"--run takes models: {', '.join(MODELS)}")
+    subjects = arguments.subjects or (DEFAULT_MODELS if arguments.run else ["A", *DEFAULT_MODELS])
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)
     polymoe.register()
     with reusing_memory():  # as in `polymoe train`; it helps the candidates that allocate most
-        for subject in arguments.subjects:
+        for subject in subjects:
             for num_tasks in arguments.tasks:
                 candidates = (layer_candidates if subject in SHAPES else model_candidates)(subject, num_tasks)
                 (compare_runs if arguments.run else compare)(f"{subject}, {num_tasks} tasks", candidates, arguments)

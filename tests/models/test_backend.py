@@ -36,6 +36,7 @@ def test_generation_equals_the_eager_backend():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_a_whole_model_with_adapters_compiles_to_one_graph():
     model = polymoe.add_lora(tiny_model("mixtral", num_hidden_layers=1), rank=2)
     results = []

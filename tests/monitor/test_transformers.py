@@ -290,7 +290,7 @@ def test_training_is_the_same_with_the_monitor(exact):
     torch.testing.assert_close(train(monitored=True), train(monitored=False), rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("exact", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_live_tensors_stay_flat_over_fifty_steps(exact):
     def live_bytes():
         tensors = [item for item in gc.get_objects() if type(item) is torch.Tensor]

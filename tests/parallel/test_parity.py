@@ -75,9 +75,9 @@ def test_transformers_families_match_their_eager_experts():
     ("ranks", "settings"),
     [
         (2, {"lora": True, "overlap": list(KINDS)}),
-        (2, {"lora": True, "shard": True}),
+        pytest.param(2, {"lora": True, "shard": True}, marks=pytest.mark.slow),
         (2, {"recompute": True, "overlap": ["auto", "chunks", "resend"]}),
-        (2, {"recompute": True, "shard": True}),
+        pytest.param(2, {"recompute": True, "shard": True}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -154,5 +154,6 @@ def on_triton():
     assert_parity(build, lambda *place: net_batches(*place)[:1], reference=reference, experts=2, overlap=list(KINDS))
 
 
+@pytest.mark.slow
 def test_other_backends_recomputation_and_lists_of_modules():
     run_ranks(2, other_layers)

@@ -117,6 +117,7 @@ def large_report(tmp_path_factory):
         shutil.rmtree(root / "run")  # nearly a gigabyte
 
 
+@pytest.mark.slow
 def test_a_large_run_stays_under_10_mb(large_report, show):
     assert 5_000_000 < large_report.stat().st_size < 10_000_000
     page = show(large_report)

@@ -78,13 +78,13 @@ def test_two_passes_equal_one_with_dropout_and_router_losses(tmp_path, family, s
     "settings",
     [
         "{method: pcgrad}",
-        "{method: mgda, mode: sketch, buckets: 256}",
-        "{method: cagrad, options: {c: 0.3}}",
-        "{method: upgrad, per_expert: true, sampling: {every: 1}}",
-        "{method: imtl}",
+        pytest.param("{method: mgda, mode: sketch, buckets: 256}", marks=pytest.mark.slow),
+        pytest.param("{method: cagrad, options: {c: 0.3}}", marks=pytest.mark.slow),
+        pytest.param("{method: upgrad, per_expert: true, sampling: {every: 1}}", marks=pytest.mark.slow),
+        pytest.param("{method: imtl}", marks=pytest.mark.slow),
         "{method: score, sampling: {every: 1, rate: 0.5}, mode: sketch}",
-        "{method: score, score: eval/loss, options: {temperature: [1, 0.1]}}",
-        "{method: 'mine.py:Mine', options: {start: 1}}",
+        pytest.param("{method: score, score: eval/loss, options: {temperature: [1, 0.1]}}", marks=pytest.mark.slow),
+        pytest.param("{method: 'mine.py:Mine', options: {start: 1}}", marks=pytest.mark.slow),
     ],
 )
 def test_every_method_resumes_exactly_with_a_task_that_comes_and_goes(project, settings):
@@ -232,7 +232,8 @@ def train_cases(project, *settings):
         )
 
 
-@pytest.mark.parametrize("shard", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", [False, True])
 def test_two_expert_ranks_equal_one_process(tmp_path, shard):
     project = steady_project(tmp_path)
     train_cases(project, "one")

@@ -65,6 +65,7 @@ def train_until_killed(project, overrides, in_start_up, operations, delay):
     project.train(*overrides)
 
 
+@pytest.mark.slow
 def test_twenty_kills_at_random_moments_change_nothing(project):
     overrides = "train.steps=30", "checkpoint.every=1", "checkpoint.keep=1", "monitor.every=3", "cache=cache"
     project.train(*overrides, "output=straight")

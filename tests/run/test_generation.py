@@ -243,6 +243,7 @@ def _train_twice(config):
         polymoe.train(load_config(config, [*LAYOUTS[2], "train.steps=3", *changes]), quiet=True)
 
 
+@pytest.mark.slow
 def test_evaluating_on_every_step_does_not_alter_sharded_training(project):
     run_ranks(2, _train_twice, project.config)
     assert len(list((project.folder / "every-1/predictions").iterdir())) == 4

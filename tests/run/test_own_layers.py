@@ -75,6 +75,7 @@ def test_under_lora_in_bf16_the_copies_are_bf16_the_new_parts_train_and_the_run_
     assert command("export", dense.folder / "run", dense.folder / "out")[0] == 0
 
 
+@pytest.mark.slow
 def test_from_scratch_with_every_loss_resumes_exactly_and_ignores_the_layout(dense):
     settings = (
         "model.path=model/config.json",

@@ -76,6 +76,7 @@ def test_two_ranks_train_like_one(alone):
     assert tensors[f"optimizer.{name}.step"] == 3
 
 
+@pytest.mark.slow
 def test_four_sharded_ranks_train_like_one(alone):
     assert_like_one_process(alone, 4, [("upcycled", 2, True), ("uneven", 2, True)])
 

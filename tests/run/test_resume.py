@@ -23,7 +23,7 @@ class Died(BaseException):
     pass
 
 
-@pytest.mark.parametrize("lora", ["model.lora=null", "model.lora.rank=2"])
+@pytest.mark.parametrize("lora", ["model.lora=null", pytest.param("model.lora.rank=2", marks=pytest.mark.slow)])
 def test_stopping_after_every_step_gives_the_same_run(project, lora):
     project.train(lora, "output=straight")
     for step in range(1, 9):
@@ -84,7 +84,7 @@ def test_a_signal_in_mid_step_saves_that_step_and_exits(project, number, raised)
     ("module", "function", "last_whole"),
     [(saver, "save_tensors", 2), (checkpoints, "write_versioned", 2), (files, "sync", 2), (checkpoints, "discard", 4)],
 )
-@pytest.mark.parametrize("after", [False, True])
+@pytest.mark.parametrize("after", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_dying_at_any_stage_of_a_save_leaves_the_last_whole_checkpoint(
     project, monkeypatch, module, function, last_whole, after
 ):
@@ -111,6 +111,7 @@ def test_dying_at_any_stage_of_a_save_leaves_the_last_whole_checkpoint(
     assert project.checkpoints("crashed") == ["step-00000008"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_although_it_has_also_ended_the_reader_of_the_output(project):
     script = (
         "import os, signal, sys, polymoe\n"

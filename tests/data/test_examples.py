@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from polymoe.config import TaskConfig
 from polymoe.data.drafts import Draft
 from polymoe.data.encode import Encoder
 from polymoe.errors import UserError
@@ -95,7 +96,7 @@ def test_long_documents_are_split(write, prepare):
 
 @given(st.text("abc", min_size=1, max_size=60), st.integers(2, 20))
 def test_every_token_of_a_document_is_predicted_once(text, seq_len):
-    encoder = Encoder(TOKENIZER, seq_len=seq_len, chat=True, key="t")
+    encoder = Encoder(TOKENIZER, TaskConfig(train="a.txt"), "t", piece_len=seq_len)
     pieces = [item.example for item in encoder.encode([Draft("", text, 0, len(text))])]
     assert max(map(len, pieces)) <= seq_len
     assert TOKENIZER.decode([int(t) for piece in pieces for t in piece.tokens[piece.is_target]]) == text[1:] + "<eos>"

@@ -123,6 +123,9 @@ class TaskConfig(Section):
     """The key of a message's text."""
     roles: dict[str, str] = Field(default_factory=dict)
     """Maps the data's role names to `system`, `developer`, `user`, `assistant`, `tool` or `ipython`."""
+    special_tokens: Literal["keep", "text"] | None = None
+    """What the [name of a special token](chats.md#special-tokens) in a cell becomes: that token, or plain text.
+    Default: text in a chat; elsewhere such a cell is refused."""
 
     generate: GenerateConfig | None = None
     """Also scores [generated answers](evaluation.md#generating-answers). `generate: {}` takes the defaults."""

@@ -56,7 +56,7 @@ def collate(rows: Sequence[Sequence[Sample]]) -> Batch:
             start, end = end, end + len(example)
             input_ids[index, start:end] = example.tokens
             position_ids[index, start:end] = np.arange(len(example))
-            labels[index, start : end - 1] = np.where(example.is_target[1:], input_ids[index, start + 1 : end], IGNORE)
+            labels[index, start : end - 1] = np.where(example.is_target[1:], example.labels[1:], IGNORE)
             task_ids[index, start:end] = sample.task
             example_ids[index, start:end] = sample.example_id
         position_ids[index, end:] = np.arange(shape[1] - end)

@@ -1,11 +1,13 @@
 """Drafts to tokens and targets, a batch at a time."""
 
-from collections.abc import Iterable, Iterator
+import hashlib
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from polymoe.config import TaskConfig
 from polymoe.data.chat import Chat, ChatTemplate
 from polymoe.data.drafts import Draft, Pair
 from polymoe.data.messages import is_answer
@@ -26,8 +28,20 @@ _TEMPLATE_FIX = (
 
 
 class Encoder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", *, seq_len: int, chat: bool, key: str) -> None:
-        self._tokenizer, self._seq_len, self._chat, self._key = tokenizer, seq_len, chat, key
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        task: TaskConfig,
+        key: str,
+        *,
+        stop_tokens: Collection[int] = (),
+        seq_len: int | None = None,
+        piece_len: int = 512,
+    ) -> None:
+        """`stop_tokens` end the model's generation. Prompts and chats are cut at `seq_len`, if that is given, and
+        documents are split into pieces of `piece_len`."""
+        self._tokenizer, self._seq_len, self._piece_len, self._chat = tokenizer, seq_len, piece_len, task.chat
+        self._key, self._stop_tokens = key, stop_tokens
         self._has_template = bool(tokenizer.chat_template)
 
     def check(self, draft: Draft) -> None:
@@ -53,7 +67,7 @@ class Encoder:
             chats = self._chats([c for c in contents if isinstance(c, Chat)])
             for draft, content in zip(batch, contents, strict=True):
                 if not content:
-                    yield Encoded(None, draft.group)
+                    yield Encoded(None, draft.group, draft.group)
                 elif isinstance(content, str):
                     yield from self._pieces(next(documents), draft.group)
                 else:
@@ -96,7 +110,7 @@ class Encoder:
         eos = self._tokenizer.eos_token_id
         for prompt, response in zip(prompts, responses, strict=True):
             tokens = np.array([*prompt, *response, eos])
-            yield Example(tokens, np.arange(len(tokens)) >= len(prompt))
+            yield Example(tokens, np.arange(len(tokens)) >= len(prompt), {len(tokens) - 1: eos})
 
     def _chats(self, chats: list[Chat]) -> Iterator[Example]:
         texts = [self._template.render(chat) for chat in chats]
@@ -109,22 +123,28 @@ class Encoder:
                 # Each turn costs a rendering, and the later ones are cut off anyway.
                 if end >= ends.max(initial=0):
                     break
-            yield Example(np.array(ids), is_target)
+            yield Example(np.array(ids), is_target, {int(at): ids[at] for at in np.flatnonzero(is_target)[-1:]})
 
     def _pieces(self, tokens: np.ndarray, group: int) -> Iterator[Encoded]:
         """Each piece starts with the last token of the one before, so every token is predicted exactly once."""
+        whole = _digest(tokens)
         if len(tokens) < 2:
-            yield Encoded(None, group)
-        for start in range(0, len(tokens) - 1, self._seq_len - 1):
-            piece = tokens[start : start + self._seq_len]
-            yield Encoded(Example(piece, np.arange(len(piece)) > 0), group)
+            yield Encoded(None, group, whole)
+        for start in range(0, len(tokens) - 1, self._piece_len - 1):
+            piece = tokens[start : start + self._piece_len]
+            ends = {len(piece) - 1: int(piece[-1])} if start + len(piece) == len(tokens) else {}
+            yield Encoded(Example(piece, np.arange(len(piece)) > 0, ends), group, whole)
 
     def _truncated(self, example: Example, group: int) -> Encoded:
+        prompt = _digest(example.tokens[: example.is_target.argmax()])
         is_target = example.is_target[: self._seq_len]
         is_target[:1] = False
         if not is_target.any():
-            return Encoded(None, group)
-        return Encoded(Example(example.tokens[: self._seq_len], is_target), group, len(example) > self._seq_len)
+            return Encoded(None, group, prompt)
+        ends = {at: token for at, token in example.ends.items() if at < len(is_target)}
+        return Encoded(
+            Example(example.tokens[: self._seq_len], is_target, ends), group, prompt, len(example) > len(is_target)
+        )
 
     def _tokenize(self, texts: list[str], *, special: bool, **options: bool) -> Any:
         # verbose=False: texts past the model's length are expected, and are cut afterwards.
@@ -134,6 +154,10 @@ class Encoder:
     @cached_property
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self._tokenizer, self._key)
+
+
+def _digest(tokens: np.ndarray) -> int:
+    return int.from_bytes(hashlib.blake2b(tokens.tobytes(), digest_size=8).digest())
 
 
 def _batches(drafts: Iterable[Draft]) -> Iterator[list[Draft]]:

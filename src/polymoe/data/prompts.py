@@ -123,7 +123,7 @@ class _Unlabelled:
 
 
 def _encoder(task: TaskConfig, key: str, tokenizer: "PreTrainedTokenizerBase") -> Encoder:
-    return Encoder(tokenizer, seq_len=0, chat=task.chat, key=key)  # prompts are never cut
+    return Encoder(tokenizer, task, key)
 
 
 def _prompt(record: Record, encoder: Encoder, content: str | Pair | Chat, reference: str | None = None) -> Prompt:

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -11,33 +13,61 @@ from typing import NamedTuple, Self
 import numpy as np
 
 # Raise this whenever the files below, or the way a record becomes tokens, change.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # One row per example. A dropped record keeps a row of length 0, so that every view can count its own.
 _ROW = np.dtype(
-    [("start", "<i8"), ("group", "<u8"), ("length", "<i4"), ("targets", "<i4"), ("max_id", "<i4"), ("truncated", "?")]
+    [
+        ("start", "<i8"),
+        ("group", "<u8"),
+        ("prompt", "<u8"),
+        ("length", "<i4"),
+        ("targets", "<i4"),
+        ("max_id", "<i4"),
+        ("truncated", "?"),
+        ("unseen_reasoning", "<i4"),
+    ]
 )
-_FILES: dict[str, np.dtype] = {"tokens.bin": np.dtype("<i4"), "is_target.bin": np.dtype("?"), "rows.bin": _ROW}
+_END = np.dtype([("position", "<i8"), ("token", "<i4")])
+_FILES: dict[str, np.dtype] = {
+    "tokens.bin": np.dtype("<i4"),
+    "is_target.bin": np.dtype("?"),
+    "ends.bin": _END,
+    "rows.bin": _ROW,
+}
 _MANIFEST = "manifest.json"
 
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """`is_target[j]` says that `tokens[j]` is predicted from the tokens before it, so `is_target[0]` is False."""
+    """`is_target[j]` says that `labels[j]` is predicted from the tokens before j, so `is_target[0]` is False.
+
+    `ends` has the position and the token at which each answer or document stops. A chat's history may hold another
+    token there: a gpt-oss model stops with <|return|>, and later turns see <|end|> in its place.
+    """
 
     tokens: np.ndarray
     is_target: np.ndarray
+    ends: Mapping[int, int] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @property
+    def labels(self) -> np.ndarray:
+        labels = self.tokens.copy()
+        labels[list(self.ends)] = list(self.ends.values())
+        return labels
+
 
 class Encoded(NamedTuple):
-    """An example to be stored, or None for a dropped record. Identical records, and their pieces, share a group."""
+    """An example to be stored, or None for a dropped record."""
 
     example: Example | None
-    group: int
+    group: int  # a hash of the cells that were used, so identical records and their pieces share it
+    prompt: int  # a hash of the tokens that the last answer follows, or of a whole document's
     truncated: bool = False
+    unseen_reasoning: int = 0  # earlier turns whose reasoning the chat template leaves out
 
 
 class TokenStore:
@@ -47,11 +77,13 @@ class TokenStore:
         self,
         tokens: np.ndarray,
         is_target: np.ndarray,
+        ends: np.ndarray,
         rows: np.ndarray,
         digest: str,
         members: np.ndarray | None = None,
     ) -> None:
         self._tokens, self._is_target, self._rows, self._digest = tokens, is_target, rows, digest
+        self._ends = ends
         self._members = members = np.ones(len(rows), bool) if members is None else members
         self._kept = np.flatnonzero(members & (rows["length"] > 0))
         self.lengths: np.ndarray = rows["length"][self._kept]
@@ -59,6 +91,7 @@ class TokenStore:
         self.num_targets = int(rows["targets"].sum(dtype=np.int64, where=members))
         self.num_truncated = int(rows["truncated"].sum(where=members))
         self.num_dropped = int(members.sum()) - len(self._kept)
+        self.num_unseen_reasoning = int(rows["unseen_reasoning"].sum(where=members))
         self.max_token_id = int(rows["max_id"].max(initial=-1, where=members))
 
     def __len__(self) -> int:
@@ -67,7 +100,9 @@ class TokenStore:
     def __getitem__(self, index: int) -> Example:
         start = int(self._rows["start"][self._kept[index]])
         span = slice(start, start + int(self.lengths[index]))
-        return Example(self._tokens[span].astype(np.int64), self._is_target[span].copy())
+        first, last = (bisect_left(self._ends["position"], edge) for edge in (span.start, span.stop))
+        ends = {position - start: token for position, token in self._ends[first:last].tolist()}
+        return Example(self._tokens[span].astype(np.int64), self._is_target[span].copy(), ends)
 
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))
@@ -79,6 +114,11 @@ class TokenStore:
         digest.update(self._rows["start"][self._kept].tobytes())
         digest.update(self.lengths.tobytes())
         return digest.hexdigest()
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """Those at which the source's answers and documents stop."""
+        return frozenset(np.unique(self._ends["token"]).tolist())
 
     def groups(self) -> set[int]:
         """Those of the records that the examples came from."""
@@ -99,7 +139,7 @@ class TokenStore:
         return self, self._view(self._members[:0])
 
     def _view(self, members: np.ndarray) -> Self:
-        return type(self)(self._tokens, self._is_target, self._rows[: len(members)], self._digest, members)
+        return type(self)(self._tokens, self._is_target, self._ends, self._rows[: len(members)], self._digest, members)
 
 
 def _first_not_held(groups: np.ndarray, share: float, limit: int) -> int:
@@ -111,18 +151,26 @@ def _first_not_held(groups: np.ndarray, share: float, limit: int) -> int:
 
 
 def empty_store() -> TokenStore:
-    tokens, is_target, rows = (np.empty(0, dtype) for dtype in _FILES.values())
-    return TokenStore(tokens, is_target, rows, "")
+    tokens, is_target, ends, rows = (np.empty(0, dtype) for dtype in _FILES.values())
+    return TokenStore(tokens, is_target, ends, rows, "")
 
 
 def write_store(folder: Path, items: Iterable[Encoded]) -> None:
-    tokens_path, is_target_path, rows_path = (folder / name for name in _FILES)
-    with tokens_path.open("wb") as tokens, is_target_path.open("wb") as is_target, rows_path.open("wb") as rows:
+    with ExitStack() as files:
+        tokens, is_target, ends, rows = (files.enter_context((folder / name).open("wb")) for name in _FILES)
         start = 0
-        for example, group, truncated in items:
-            row = (start, group, 0, 0, -1, False)
+        for example, group, prompt, truncated, unseen_reasoning in items:
+            row = (start, group, prompt, 0, 0, -1, False, 0)
             if example is not None:
-                row = (start, group, len(example), int(example.is_target.sum()), example.tokens.max(), truncated)
+                sizes = (
+                    len(example),
+                    np.count_nonzero(example.is_target),
+                    max([example.tokens.max(), *example.ends.values()]),
+                )
+                row = (start, group, prompt, *sizes, truncated, unseen_reasoning)
+                ends.write(
+                    np.array([(start + at, token) for at, token in sorted(example.ends.items())], _END).tobytes()
+                )
                 tokens.write(example.tokens.astype(_FILES["tokens.bin"]).tobytes())
                 is_target.write(example.is_target.tobytes())
                 start += len(example)
@@ -138,8 +186,8 @@ def open_store(folder: Path) -> TokenStore | None:
             return None
     except (OSError, ValueError):
         return None
-    tokens, is_target, rows = (_map(folder / name, dtype) for name, dtype in _FILES.items())
-    return TokenStore(tokens, is_target, rows, manifest["tokens.bin"] + manifest["is_target.bin"])
+    tokens, is_target, ends, rows = (_map(folder / name, dtype) for name, dtype in _FILES.items())
+    return TokenStore(tokens, is_target, ends, rows, manifest["tokens.bin"] + manifest["is_target.bin"])
 
 
 def file_digest(path: Path) -> str:

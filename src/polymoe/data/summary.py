@@ -54,7 +54,7 @@ def _table(tasks: Sequence[Task]) -> Table:
 
 def _marked(example: Example, tokenizer: "PreTrainedTokenizerBase") -> Text:
     runs = []
-    for is_target, run in groupby(zip(example.tokens.tolist(), example.is_target, strict=True), lambda pair: pair[1]):
+    for is_target, run in groupby(zip(example.labels.tolist(), example.is_target, strict=True), lambda pair: pair[1]):
         text = str(tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False))
         if len(text) > _MAX_RUN_CHARS:
             text = f"{text[: _MAX_RUN_CHARS // 2]} … {text[-_MAX_RUN_CHARS // 2 :]}"

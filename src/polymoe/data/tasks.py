@@ -1,7 +1,7 @@
 """The `tasks:` section of a config to token stores."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 MAX_HELD_OUT_RECORDS = 1000
 
 _CHECKED_RECORDS = 16
-_CHAT_RULES = 2  # raised when the same conversations get other targets, so that their cached tokens are made again
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +41,7 @@ def prepare_tasks(
     cache: Path,
     max_eval_examples: int | None = None,
     eval_only: bool = False,
+    stop_tokens: Collection[int] = (),
 ) -> list[Task]:
     """The tasks in the order given, so that a task's id is its index.
 
@@ -49,11 +49,11 @@ def prepare_tasks(
     """
     # Every source is opened and sampled first, so that a mistake in the last task does not wait for the others.
     jobs = {
-        (name, side): _Job(name, task, side, tokenizer, seq_len)
+        (name, side): _Job(name, task, side, tokenizer, seq_len, stop_tokens)
         for name, task in tasks.items()
         for side in (["train"] if task.eval is None else ["eval"] if eval_only else ["train", "eval"])
     }
-    tokenizer_id = tokenizer_digest(tokenizer)
+    tokenizer_id = f"{tokenizer_digest(tokenizer)} {sorted(stop_tokens)}"
     stores = {key: job.run(cache, tokenizer_id) for key, job in jobs.items()}
 
     prepared = []
@@ -71,11 +71,19 @@ class _Job:
     """One source on its way to the cache. Creating it makes the cheap checks."""
 
     def __init__(
-        self, name: str, task: TaskConfig, side: str, tokenizer: "PreTrainedTokenizerBase", seq_len: int
+        self,
+        name: str,
+        task: TaskConfig,
+        side: str,
+        tokenizer: "PreTrainedTokenizerBase",
+        seq_len: int,
+        stop_tokens: Collection[int],
     ) -> None:
         self._task, self._key, self._seq_len = task, f"tasks.{name}.{side}", seq_len
         self._drafter = Drafter(task, f"tasks.{name}")
-        self._encoder = Encoder(tokenizer, seq_len=seq_len, chat=task.chat, key=f"tasks.{name}")
+        self._encoder = Encoder(
+            tokenizer, task, f"tasks.{name}", stop_tokens=stop_tokens, seq_len=seq_len, piece_len=seq_len
+        )
         self._source = open_source(getattr(task, side), task, self._key, self._drafter.columns)
         first_records = list(islice(self._source.records(), _CHECKED_RECORDS))
         if not first_records:
@@ -87,7 +95,7 @@ class _Job:
     def run(self, cache: Path, tokenizer_id: str) -> TokenStore:
         content = self._source.digest()
         settings = self._task.model_dump(mode="json", exclude={"train", "eval", "holdout", "weight", "generate"})
-        identity = [content, settings, tokenizer_id, self._seq_len, *[_CHAT_RULES] * self._drafter.has_messages]
+        identity = [content, settings, tokenizer_id, self._seq_len]
         store = cached_store(cache, identity, lambda: self._encode(content))
         if not len(store):
             raise UserError(

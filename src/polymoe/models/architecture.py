@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoModelForCausalLM,
     AutoTokenizer,
+    GenerationConfig,
     PreTrainedConfig,
 )
 
@@ -93,6 +94,16 @@ def load_architecture(model: ModelConfig) -> Any:
             known = [name for name in vars(defaults) if not name.startswith("_")]
             raise UserError(f"model.config.{key}: not a setting of {model_type!r}. {suggest(key, known)}")
     return architecture
+
+
+def load_stop_tokens(model: ModelConfig, architecture: Any) -> frozenset[int]:
+    """Those at which stock `generate` stops: the generation config's, or without that file the model config's."""
+    settings = GenerationConfig.from_model_config(architecture)
+    if not model.from_scratch:
+        with suppress(OSError):
+            settings = GenerationConfig.from_pretrained(str(model.path))
+    ids = settings.eos_token_id
+    return frozenset([] if ids is None else [ids] if isinstance(ids, int) else ids)
 
 
 def _refuse_quantised(values: dict[str, Any], place: str) -> None:

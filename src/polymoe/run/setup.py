@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, cast
 
 import torch
@@ -13,7 +13,7 @@ from polymoe.config import Config, ModelConfig, ParallelConfig, TrainConfig
 from polymoe.data import Task, prepare_tasks
 from polymoe.errors import UserError, suggest
 from polymoe.kernels import triton_backend
-from polymoe.models.architecture import load_architecture, load_tokenizer
+from polymoe.models.architecture import load_architecture, load_stop_tokens, load_tokenizer
 from polymoe.models.generation import position_limit
 from polymoe.models.language_model import LanguageModel
 from polymoe.models.loading import load_model
@@ -121,6 +121,10 @@ class Blueprint:
     def read(cls, settings: ModelConfig, seed: int) -> "Blueprint":
         return cls(settings, load_architecture(settings), load_tokenizer(settings), seed)
 
+    @cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        return load_stop_tokens(self.settings, self.architecture)
+
     def build(self, dtype: torch.dtype, blank: bool = False, part: tuple[int, int] = (0, 1)) -> Any:
         return load_model(self.settings, self.architecture, dtype=dtype, seed=self.seed, blank=blank, part=part)
 
@@ -142,6 +146,7 @@ class Blueprint:
             cache=config.cache,
             max_eval_examples=config.eval.max_examples,
             eval_only=eval_only,
+            stop_tokens=self.stop_tokens,
         )
         vocab_size, positions = self.architecture.get_text_config().vocab_size, position_limit(self.architecture)
         for task in tasks:

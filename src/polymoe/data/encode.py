@@ -36,12 +36,13 @@ class Encoder:
         *,
         stop_tokens: Collection[int] = (),
         seq_len: int | None = None,
+        context: int | None = None,
         piece_len: int = 512,
     ) -> None:
         """`stop_tokens` end the model's generation. Prompts and chats are cut at `seq_len`, if that is given, and
         documents are split into pieces of `piece_len`."""
         self._tokenizer, self._seq_len, self._piece_len, self._chat = tokenizer, seq_len, piece_len, task.chat
-        self._key, self._stop_tokens = key, stop_tokens
+        self._key, self._stop_tokens, self._context = key, stop_tokens, context
         self._has_template = bool(tokenizer.chat_template)
 
     def check(self, draft: Draft) -> None:
@@ -71,7 +72,13 @@ class Encoder:
                 elif isinstance(content, str):
                     yield from self._pieces(next(documents), draft.group)
                 else:
-                    yield self._truncated(next(pairs if isinstance(content, Pair) else chats), draft.group)
+                    example = next(pairs if isinstance(content, Pair) else chats)
+                    if self._seq_len is None and self._context and len(example) > self._context:
+                        raise UserError(
+                            f"{draft.place}: has {len(example):,} tokens, but the model's context is {self._context:,}. "
+                            "Shorten the record, or set train.seq_len to cut such examples."
+                        )
+                    yield self._truncated(example, draft.group)
 
     def prompt(self, place: str, content: str | Pair | Chat) -> list[int]:
         """The tokens that an answer follows: those of a text, of a pair's prompt, or of a whole conversation."""

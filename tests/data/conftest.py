@@ -69,9 +69,10 @@ def write(tmp_path):
 def prepare(tmp_path):
     """Prepares one task, named t. Nothing is held out unless asked."""
 
-    def prepare(train, *, tokenizer=TOKENIZER, seq_len=512, max_eval_examples=None, eval_only=False, **settings):
+    def prepare(train, *, tokenizer=TOKENIZER, **settings):
+        names = ("seq_len", "context", "max_eval_examples", "eval_only", "stop_tokens")
+        options = {name: settings.pop(name) for name in names if name in settings}
         tasks = {"t": TaskConfig(train=train, **{"holdout": 0} | settings)}
-        options = {"seq_len": seq_len, "max_eval_examples": max_eval_examples, "eval_only": eval_only}
         return prepare_tasks(tasks, tokenizer, cache=tmp_path / "cache", **options)[0]
 
     return prepare

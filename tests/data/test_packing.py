@@ -45,10 +45,10 @@ def test_eos_is_a_target_although_padding_is_the_same_token(write, prepare):
     assert batch.labels[1].tolist() == [TOKENIZER.convert_tokens_to_ids("x"), 0, -100, -100, -100, -100]
 
 
-@given(st.lists(st.integers(2, 24), max_size=40), st.integers(1, 100), st.booleans())
-def test_every_example_arrives_whole_and_once(lengths, microbatch_tokens, pack):
+@given(st.lists(st.integers(2, 24), max_size=40), st.integers(2, 24), st.integers(1, 100), st.booleans())
+def test_every_example_arrives_whole_and_once(lengths, width, microbatch_tokens, pack):
     samples = samples_of(lengths)
-    batches = microbatches(samples, seq_len=24, microbatch_tokens=microbatch_tokens, pack=pack)
+    batches = microbatches(samples, seq_len=width, microbatch_tokens=microbatch_tokens, pack=pack)
     seen = []
     for batch in batches:
         present = set(batch.example_ids.flatten().tolist()) - {-1}
@@ -88,6 +88,9 @@ def test_a_large_step_has_little_padding():
     assert positions < 1.005 * sum(lengths)
 
 
-def test_an_example_longer_than_seq_len_is_refused():
-    with pytest.raises(ValueError, match="5 tokens exceeds seq_len=4"):
-        shapes([5], seq_len=4, microbatch_tokens=8, pack=True)
+@pytest.mark.parametrize("pack", [True, False])
+def test_long_examples_do_not_widen_the_rows_of_short_ones(pack):
+    lengths = [256] * 8 + [3000, 600, 2900, 20_000]
+    short = (4, 512) if pack else (8, 256)
+    found = shapes(lengths, seq_len=None, microbatch_tokens=16_384, pack=pack)
+    assert found == [(1, 20_000), (2, 3000), (1, 600), short]

@@ -72,6 +72,27 @@ def test_dropped_records_do_not_empty_a_side(write, prepare):
     assert (len(task.train), len(task.eval), task.train.num_dropped + task.eval.num_dropped) == (1, 1, 50)
 
 
+def test_by_default_nothing_is_cut_and_documents_are_split(write, prepare):
+    pairs = prepare(write("a.csv", f"q,a\n{'q' * 600},a\nq,{'a' * 900}\n"), **PAIR, context=902).train
+    assert (pairs.lengths.tolist(), pairs.num_truncated, pairs.num_dropped) == ([602, 902], 0, 0)
+    path = write("a.txt", "x" * 600)
+    assert prepare(path, context=902).train.lengths.tolist() == [512, 90]
+    assert prepare(path, context=400).train.lengths.tolist() == [400, 202]
+
+
+def test_an_example_past_the_context_is_refused_unless_seq_len_is_set(write, prepare):
+    path = write("a.csv", f"q,a\nq,x\nq,{'a' * 900}\n")
+    prepare(path, **PAIR, context=902)
+    with pytest.raises(UserError, match=r"a.csv, line 3: has 902 tokens, .* 901\. .*train.seq_len"):
+        prepare(path, **PAIR, context=901)
+    assert prepare(path, **PAIR, context=901, seq_len=2000).train.lengths.tolist() == [3, 902]
+
+
+def test_examples_know_their_records(write, prepare):
+    task = prepare(write("a.csv", "q,a\n0,\n" + numbered(40).removeprefix("q,a\n0,x\n")), **PAIR, holdout=0.2)
+    assert [store.record_numbers() for store in (task.train, task.eval)] == [numbers(task.train), numbers(task.eval)]
+
+
 def test_eval_only_does_not_open_the_train_file(write, prepare, tmp_path):
     task = prepare(
         tmp_path / "absent.csv", eval=write("e.csv", numbered(5)), **PAIR, eval_only=True, max_eval_examples=3

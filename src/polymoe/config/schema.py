@@ -87,8 +87,9 @@ class TrainConfig(Section):
     """At most this many non-padding tokens over all ranks, but at least one example."""
     microbatch_tokens: PositiveInt = 1024
     """Positions in one forward pass. Lower it to save memory."""
-    seq_len: int = Field(default=512, ge=2)
-    """The tokens of the [longest example](data.md#from-record-to-example)."""
+    seq_len: int | None = Field(default=None, ge=2)
+    """Cuts prompts and chats at [this many tokens](data.md#long-examples), and splits documents there. Default: nothing
+    is cut, and documents are split at 512."""
     lr: NonNegativeFloat = 1e-4
     """The peak learning rate of AdamW."""
     warmup_steps: NonNegativeInt | None = None

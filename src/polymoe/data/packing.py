@@ -6,8 +6,12 @@ from collections.abc import Iterable, Sequence
 
 from polymoe.data.batch import Batch, collate
 from polymoe.data.mixture import Sample
+from polymoe.data.tasks import DEFAULT_WIDTH
 
 _Row = list[Sample]
+
+# Long examples share a microbatch only with those that have this share of the longest one's length.
+_LEAST_FILL = 0.75
 
 
 def deal(samples: Sequence[Sample], rank: int, ranks: int) -> list[Sample]:
@@ -22,20 +26,36 @@ def deal(samples: Sequence[Sample], rank: int, ranks: int) -> list[Sample]:
     return own
 
 
-def microbatches(samples: Sequence[Sample], *, seq_len: int, microbatch_tokens: int, pack: bool) -> list[Batch]:
-    """Each holds at most `microbatch_tokens` positions, unless one example alone is longer."""
-    ordered = _longest_first(samples)
-    if ordered and len(ordered[0].example) > seq_len:
-        raise ValueError(f"an example of {len(ordered[0].example)} tokens exceeds seq_len={seq_len}")
-    rows = _fewest_rows(ordered, min(seq_len, microbatch_tokens)) if pack else [[sample] for sample in ordered]
+def microbatches(samples: Sequence[Sample], *, seq_len: int | None, microbatch_tokens: int, pack: bool) -> list[Batch]:
+    """Each holds at most `microbatch_tokens` positions, unless one example alone is longer.
+
+    Attention's cost grows with the square of a row's width, so examples that exceed the usual width are kept apart.
+    """
+    width, ordered = seq_len or DEFAULT_WIDTH, _longest_first(samples)
+    num_long = sum(len(sample.example) > width for sample in ordered)
+    long, short = ordered[:num_long], ordered[num_long:]
+    rows = _fewest_rows(short, min(width, microbatch_tokens)) if pack else [[sample] for sample in short]
     rows.sort(key=_length, reverse=True)
 
-    batches, start = [], 0
+    batches, start = [collate(group) for group in _of_similar_length(long, microbatch_tokens)], 0
     while start < len(rows):
         group = rows[start : start + max(microbatch_tokens // _length(rows[start]), 1)]
         batches.append(collate(_levelled(group) if pack else group))
         start += len(group)
     return batches
+
+
+def _of_similar_length(longest_first: Sequence[Sample], microbatch_tokens: int) -> list[list[_Row]]:
+    """Microbatches with one example in each row."""
+    groups: list[list[_Row]] = []
+    width = 0
+    for sample in longest_first:
+        length = len(sample.example)
+        if not groups or (len(groups[-1]) + 1) * width > microbatch_tokens or length < _LEAST_FILL * width:
+            groups.append([])
+            width = length
+        groups[-1].append([sample])
+    return groups
 
 
 def _fewest_rows(longest_first: Sequence[Sample], width: int) -> list[_Row]:

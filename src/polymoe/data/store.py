@@ -120,6 +120,10 @@ class TokenStore:
         """Those at which the source's answers and documents stop."""
         return frozenset(np.unique(self._ends["token"]).tolist())
 
+    def record_numbers(self) -> list[int]:
+        """The index in the source of each example's record, where no record is a document that was split."""
+        return self._kept.tolist()
+
     def groups(self) -> set[int]:
         """Those of the records that the examples came from."""
         return set(self._rows["group"][self._kept].tolist())

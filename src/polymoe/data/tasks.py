@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 MAX_HELD_OUT_RECORDS = 1000
+# Unless `seq_len` is set: the tokens of a document's pieces, and of the rows into which short examples are packed.
+DEFAULT_WIDTH = 512
 
 _CHECKED_RECORDS = 16
 
@@ -37,19 +39,21 @@ def prepare_tasks(
     tasks: Mapping[str, TaskConfig],
     tokenizer: "PreTrainedTokenizerBase",
     *,
-    seq_len: int,
     cache: Path,
+    seq_len: int | None = None,
+    context: int | None = None,
     max_eval_examples: int | None = None,
     eval_only: bool = False,
     stop_tokens: Collection[int] = (),
 ) -> list[Task]:
     """The tasks in the order given, so that a task's id is its index.
 
+    Without `seq_len` nothing is cut, and a prompt or chat that is longer than `context` is refused.
     With `eval_only`, a task that has an eval source gets an empty `train`, and its train source is not opened.
     """
     # Every source is opened and sampled first, so that a mistake in the last task does not wait for the others.
     jobs = {
-        (name, side): _Job(name, task, side, tokenizer, seq_len, stop_tokens)
+        (name, side): _Job(name, task, side, tokenizer, seq_len, context, stop_tokens)
         for name, task in tasks.items()
         for side in (["train"] if task.eval is None else ["eval"] if eval_only else ["train", "eval"])
     }
@@ -76,13 +80,21 @@ class _Job:
         task: TaskConfig,
         side: str,
         tokenizer: "PreTrainedTokenizerBase",
-        seq_len: int,
+        seq_len: int | None,
+        context: int | None,
         stop_tokens: Collection[int],
     ) -> None:
         self._task, self._key, self._seq_len = task, f"tasks.{name}.{side}", seq_len
         self._drafter = Drafter(task, f"tasks.{name}")
+        self._context = None if seq_len else context
         self._encoder = Encoder(
-            tokenizer, task, f"tasks.{name}", stop_tokens=stop_tokens, seq_len=seq_len, piece_len=seq_len
+            tokenizer,
+            task,
+            f"tasks.{name}",
+            stop_tokens=stop_tokens,
+            seq_len=seq_len,
+            context=self._context,
+            piece_len=seq_len or min(DEFAULT_WIDTH, context or DEFAULT_WIDTH),
         )
         self._source = open_source(getattr(task, side), task, self._key, self._drafter.columns)
         first_records = list(islice(self._source.records(), _CHECKED_RECORDS))
@@ -95,13 +107,13 @@ class _Job:
     def run(self, cache: Path, tokenizer_id: str) -> TokenStore:
         content = self._source.digest()
         settings = self._task.model_dump(mode="json", exclude={"train", "eval", "holdout", "weight", "generate"})
-        identity = [content, settings, tokenizer_id, self._seq_len]
+        identity = [content, settings, tokenizer_id, self._seq_len, self._context]
         store = cached_store(cache, identity, lambda: self._encode(content))
         if not len(store):
+            cut = f" in its first {self._seq_len} tokens. Raise train.seq_len if the prompts are longer than that"
             raise UserError(
-                f"{self._key}: none of the {store.num_dropped:,} records of {self._source.name} has a target in its "
-                f"first {self._seq_len} tokens. Raise train.seq_len if the prompts are longer than that; otherwise "
-                "check that the responses, texts or assistant turns are not empty."
+                f"{self._key}: none of the {store.num_dropped:,} records of {self._source.name} has a target"
+                f"{cut if self._seq_len else ''}. Check that the responses, texts or assistant turns are not empty."
             )
         return store
 

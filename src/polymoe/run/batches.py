@@ -13,8 +13,12 @@ from polymoe.models.language_model import LanguageModel
 
 def own_microbatches(samples: Sequence[Sample], model: LanguageModel, settings: TrainConfig) -> list[Batch]:
     world = model.parallel.mesh.world
-    sizes = {"seq_len": settings.seq_len, "microbatch_tokens": settings.microbatch_tokens}
-    return microbatches(deal(samples, world.rank, world.size), **sizes, pack=model.can_pack)
+    return packed(deal(samples, world.rank, world.size), model, settings)
+
+
+def packed(samples: Sequence[Sample], model: LanguageModel, settings: TrainConfig) -> list[Batch]:
+    tokens = settings.microbatch_tokens
+    return microbatches(samples, seq_len=settings.seq_len, microbatch_tokens=tokens, pack=model.can_pack)
 
 
 def count_targets(samples: Sequence[Sample]) -> int:

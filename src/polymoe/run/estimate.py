@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from polymoe.data.tasks import DEFAULT_WIDTH
 from polymoe.models.own_layers import layer_settings, own_layers
 from polymoe.monitor.budget import StepSize
 from polymoe.monitor.catalog import Catalog
@@ -89,7 +90,7 @@ class Estimate:
         recompute = [] if settings.recompute else ["set train.recompute=true"]
         shorter = ["lower train.seq_len" if longest >= settings.microbatch_tokens else "lower train.microbatch_tokens"]
 
-        by_layer = self._kept_for_a_token(min(settings.seq_len, tokens)) / layers
+        by_layer = self._kept_for_a_token(max(min(settings.seq_len or DEFAULT_WIDTH, tokens), longest)) / layers
         # A layer's backward pass needs about as much again as the layer has kept.
         kept = by_layer + (
             by_layer + layers * _FP32 * self._text.hidden_size if settings.recompute else layers * by_layer

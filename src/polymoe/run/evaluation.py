@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from polymoe.config import TrainConfig
-from polymoe.data import Sample, Task, microbatches
+from polymoe.data import Sample, Task
 from polymoe.evaluation.evaluator import evaluate
 from polymoe.models.language_model import LanguageModel
 from polymoe.run.answers import Exam
+from polymoe.run.batches import packed
 from polymoe.run.loss import TaskLosses, hidden_states, score_targets
 from polymoe.run.scoring import LOSS_KEYS
 
@@ -49,8 +50,8 @@ def _task_losses(model: LanguageModel, tasks: Sequence[Task], settings: TrainCon
 
 def _example_losses(model: LanguageModel, samples: list[Sample], settings: TrainConfig) -> list[tuple[float, int]]:
     """Each one's summed loss, and its number of targets."""
-    sizes, sums = {"seq_len": settings.seq_len, "microbatch_tokens": settings.microbatch_tokens}, []
-    for batch in microbatches(samples, **sizes, pack=model.can_pack):
+    sums = []
+    for batch in packed(samples, model, settings):
         ids, example_RW = batch.example_ids.unique(return_inverse=True)
         losses, by_example = TaskLosses(len(ids), model.device), replace(batch, task_ids=example_RW).to(model.device)
         score_targets(model, hidden_states(model, batch.to(model.device)), by_example, losses)

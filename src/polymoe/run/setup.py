@@ -125,6 +125,17 @@ class Blueprint:
     def stop_tokens(self) -> frozenset[int]:
         return load_stop_tokens(self.settings, self.architecture)
 
+    @property
+    def context(self) -> int | None:
+        """The most tokens that the model was made to read. A config may leave that to its rotary scaling."""
+        text = self.architecture.get_text_config()
+        if not (positions := position_limit(self.architecture) or getattr(text, "max_position_embeddings", None)):
+            return None
+        rope = getattr(text, "rope_parameters", None) or {}
+        if rope.get("rope_type") not in ("yarn", "linear", "dynamic"):
+            return positions
+        return max(positions, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", positions)))
+
     def build(self, dtype: torch.dtype, blank: bool = False, part: tuple[int, int] = (0, 1)) -> Any:
         return load_model(self.settings, self.architecture, dtype=dtype, seed=self.seed, blank=blank, part=part)
 
@@ -143,6 +154,7 @@ class Blueprint:
             config.tasks,
             self.tokenizer,
             seq_len=config.train.seq_len,
+            context=self.context,
             cache=config.cache,
             max_eval_examples=config.eval.max_examples,
             eval_only=eval_only,

@@ -93,6 +93,68 @@ def test_an_empty_section_has_its_defaults(load):
     assert load(BASE, "model.lora={}").model.lora.rank == 8
 
 
+def test_a_bare_section_takes_its_defaults_and_null_turns_it_off(load):
+    text = "model:\n  path: a/b\n  lora:{0}\n  upcycle:{0}\ntasks:\n  a:\n    train: a.txt\n    generate:{0}\n"
+    bare, off = load(text.format("\n#    rank: 4")), load(text.format(" null"))
+    assert bare == load(text.format(" {}"))
+    assert (bare.model.lora.rank, bare.tasks["a"].generate.max_new_tokens) == (8, 256)
+    assert (off.model.lora, off.model.upcycle, off.tasks["a"].generate) == (None, None, None)
+    assert load(text.format(""), "model.lora=null").model.lora is None
+    assert load(text.format(""), "model.lora.rank=2").model.lora.rank == 2
+
+
+def test_a_bare_value_is_null(load):
+    config = load(BASE + "  b: {train: b.txt, eval: }\ntune: {a: [{b: }]}", "model.config={head_dim: }")
+    assert (config.tasks["b"].eval, config.model.config) == (None, {"head_dim": None})
+    assert config.tune == {"a": [{"b": None}]}
+
+
+def test_a_config_knows_what_was_left_out(load, tmp_path):
+    config = load("model: {path: a/b, lora: }\ntasks: {a: {train: a.txt, generate: null}}\ntrain: {seed: 0}")
+    given = {"model": {"path": "a/b"}, "tasks": {"a": {"train": tmp_path / "a.txt", "generate": None}}}
+    assert config.model_dump(exclude_unset=True) == given | {"train": {"seed": 0}}
+    again = load_config(pickle.loads(pickle.dumps(config)), ["train.seq_len=9", "eval.every=3"])
+    assert again.model_dump(exclude_unset=True) == given | {"train": {"seed": 0, "seq_len": 9}, "eval": {"every": 3}}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "text: Order #{id}: {q}",
+        "text: Order # {id}",
+        "text: é {q} #ai",
+        "text: Order {q} #",
+        "text: Say {q}\n      and so #### {a}",
+        "text: # {title}",
+        "generate:\n      answer_pattern: #### (.*)",
+    ],
+)
+def test_text_that_a_hash_would_cut_short_is_refused(load, line):
+    for padding in ("", PADDING):
+        with pytest.raises(UserError, match=r"c.yaml, line \d: YAML takes '#.*' for a comment.* in quotes"):
+            load(f"{padding}{BASE}  b:\n    train: b.csv\n    {line}\n")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("Say {q} # the question", "Say {q}"),
+        ("Say {q} # {q} is the question", "Say {q}"),
+        ("Say {q}  # was {question}", "Say {q}"),
+        ("'Order #{id}' #{q}", "Order #{id}"),
+        ("C#{q}", "C#{q}"),
+        ("| #{q}\n      # {title}", "# {title}"),
+        ("# {q} is the question\n      Say {q}", "Say {q}"),
+    ],
+)
+def test_a_comment_may_follow_a_template(load, typed, meant):
+    assert load(f"{BASE}  b:\n    train: b.csv #c\n    text: {typed}").tasks["b"].text == meant
+
+
+def test_a_pattern_in_an_override_may_start_with_a_hash(load):
+    assert load(BASE, "tasks.a.generate.answer_pattern=#### (.*)").tasks["a"].generate.answer_pattern == "#### (.*)"
+
+
 @given(
     st.dictionaries(
         st.text(),
@@ -175,8 +237,11 @@ PADDING = "# " + "x" * 70_000 + "\n"
         ("- 1\n" * 100, "line 51: past the limit"),
         ("[" * 40 + "]" * 40, "line 2: past the limit"),
         ("k: 1", "k: unknown key"),
+        ("k: [1", "line 2: not valid YAML"),
+        ("j: 1\n\tk: 1", "line 3: .*Replace the tab"),
+        ("k: *a", "line 2: .*Define the anchor"),
     ],
-    ids=["values", "levels", "key"],
+    ids=["values", "levels", "key", "bracket", "tab", "alias"],
 )
 def test_a_long_config_is_refused_without_the_slow_parser(load, monkeypatch, text, message):
     monkeypatch.setattr(yaml_text, "MAX_VALUES", 50)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from polymoe.config.left_out import BARE, filled, keeping_left_out, leave_out_bare
 from polymoe.config.schema import Config
 from polymoe.config.section import Section, UnknownKeyError
 from polymoe.config.yaml_text import MAX_CHARS, MAX_DEPTH, MAX_VALUES, PAST_THE_LIMIT, parse_yaml
@@ -19,13 +20,18 @@ ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
 S = TypeVar("S", bound=Section)
 
 # YAML would read the braces and colons of a template as a mapping, and the shell has taken its quotes.
-_BARE_TEMPLATE = re.compile(r"tasks\.[^=]+\.(prompt|response|text)=(?!\s*([\"'|>]|(~|null|Null|NULL|)\s*\Z))")
+_BARE_TEMPLATE = re.compile(
+    r"tasks\.[^=]+\.(prompt|response|text|generate\.answer_pattern)=(?!\s*([\"'|>]|(~|null|Null|NULL|)\s*\Z))"
+)
 
 
 def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
-    """Paths are relative to the config file, also in overrides; in a dict, to the working directory."""
+    """Paths are relative to the config file, also in overrides; in a dict, to the working directory.
+
+    Each section's `model_fields_set` has the keys that the user gave a value.
+    """
     if isinstance(source, Config):
-        source = source.model_dump(mode="json")
+        return keeping_left_out(source, load_config(source.model_dump(mode="json"), overrides))
     if isinstance(source, Mapping):
         _check_size(source, "config")
         values, folder, name = copy.deepcopy(dict(source)), Path.cwd(), "config"
@@ -34,7 +40,9 @@ def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     for override in overrides:
         _apply_override(values, override)
     _check_size(values, name)
-    return checked(Config, values, folder, f"{name}: ")
+    config = checked(Config, filled(values, Config), folder, f"{name}: ")
+    leave_out_bare(values, config)
+    return config
 
 
 def checked(schema: type[S], values: Any, folder: Path, prefix: str) -> S:
@@ -56,7 +64,7 @@ def _read_file(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: not UTF-8 text. Save the config as UTF-8.") from None
-    values = parse_yaml(text, str(path))
+    values = parse_yaml(text, str(path), BARE)
     if not isinstance(values, dict):
         found = "nothing" if values is None else reprlib.repr(values)
         raise UserError(f"{path}: found {found}. A config is a mapping with 'model' and 'tasks'.")
@@ -79,7 +87,7 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
         raise UserError(f"{override!r} is not an override. Write key=value, such as train.lr=1e-4.")
     section, last = locate(values, key, override)
     try:
-        section[last] = text if _BARE_TEMPLATE.match(override) else parse_yaml(text, override)
+        section[last] = text if _BARE_TEMPLATE.match(override) else parse_yaml(text, override, BARE)
     except UserError as error:
         raise UserError(re.sub(r"(://[^:/\s]*:)\S*@", r"\1***@", str(error))) from None  # a database's password
 
@@ -89,7 +97,7 @@ def locate(values: dict[str, Any], key: str, place: str) -> tuple[dict[str, Any]
     while key not in values and "." in key:
         names = [name for name in values if isinstance(name, str) and key.startswith(f"{name}.")]
         parent = max(names, key=len, default=key.partition(".")[0])
-        section = values.get(parent) or {}
+        section = {} if values.get(parent) is BARE else values.get(parent) or {}
         if not isinstance(section, dict):
             raise UserError(f"{place}: {parent!r} is a value, not a section. Override it whole.")
         # A copy, since a YAML anchor may share this section with another.

@@ -59,7 +59,7 @@ class ModelConfig(Section):
     tokenizer: ModelSource | None = None
     """A hub name or a folder. Required without `path`. Default: the model's."""
     lora: LoraConfig | None = None
-    """With this section, only adapters train. Without it, all weights do. `lora: {}` takes the defaults."""
+    """With this section, only adapters train. Without it, all weights do. A bare `lora:` takes the defaults."""
     moe: MoeConfig | None = None
     """Gives a model from scratch [polymoe's own layers](upcycling.md), with random weights."""
     upcycle: MoeConfig | None = None

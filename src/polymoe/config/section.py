@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -32,7 +33,7 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _as_meant(cls, value: Any, info: ValidationInfo) -> Any:
-        types = set(re.findall(r"\w+", str(cls.model_fields[str(info.field_name)].annotation)))
+        types = _type_names(cls, str(info.field_name))
         is_text = bool(types & {"str", "Path"}) and "dict" not in types
         # pydantic would read `steps: true` as 1.
         if isinstance(value, bool) and "bool" not in types:
@@ -41,6 +42,11 @@ class Section(BaseModel):
         if is_text:
             return list(map(_as_typed, value)) if isinstance(value, list) else _as_typed(value)
         return value
+
+
+@cache
+def _type_names(section: type[Section], key: str) -> set[str]:
+    return set(re.findall(r"\w+", str(section.model_fields[key].annotation)))
 
 
 def _as_typed(value: Any) -> Any:

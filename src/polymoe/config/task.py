@@ -128,7 +128,7 @@ class TaskConfig(Section):
     Default: text in a chat; elsewhere such a cell is refused."""
 
     generate: GenerateConfig | None = None
-    """Also scores [generated answers](evaluation.md#generating-answers). `generate: {}` takes the defaults."""
+    """Also scores [generated answers](evaluation.md#generating-answers). A bare `generate:` takes the defaults."""
 
     @model_validator(mode="after")
     def _one_kind_of_example(self) -> Self:

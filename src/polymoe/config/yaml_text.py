@@ -1,12 +1,14 @@
 """YAML as people expect it: `1e-4` is a number, `no` is a word, and a repeated key is a mistake."""
 
 import re
-from contextlib import suppress
+import reprlib
+from functools import cached_property
 from typing import Any, ClassVar
 
 import yaml
 from yaml.reader import ReaderError
 
+from polymoe.config.comments import TEXT_KEYS, lost_text
 from polymoe.errors import UserError
 
 MAX_DEPTH = 32
@@ -28,10 +30,12 @@ _SCALARS = {
 # By a word of the parser's complaint.
 _FIXES = {
     "escape": "Between double quotes, a backslash starts an escape: use single quotes, or double it.",
-    "'\\t'": "Replace the tab with spaces.",
+    "a tab": "Replace the tab with spaces.",
     "alias": "Define the anchor first, or quote text that starts with '*'.",
     "tag": "Tags are not supported: quote text that starts with '!'.",
 }
+_LINE_END = re.compile("\r\n|[\r\n\x85\u2028\u2029]")
+_ESCAPED_HALF = re.compile(r"\\u[dD][89a-fA-F]")
 _USUAL_FIX = "Indent with spaces, and quote text with braces or colons."
 
 
@@ -47,15 +51,38 @@ class _Loader(yaml.SafeLoader):
     }
     _depth = _values = 0
 
+    def __init__(self, text: str, name: str, bare: Any) -> None:
+        super().__init__(text)
+        self.name, self._text, self._bare = name, text, bare
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return _LINE_END.split(self._text)
+
     def compose_node(self, parent: Any, index: Any) -> Any:
         """Stops at the limits, without parsing the rest."""
         self._depth += 1
         self._values += not (isinstance(parent, yaml.MappingNode) and index is None)  # keys do not count
         if self._depth > MAX_DEPTH or self._values > MAX_VALUES:
             raise UserError(f"{self.name}, line {self.peek_event().start_mark.line + 1}: {PAST_THE_LIMIT}")
-        node = super().compose_node(parent, index)
+        node: Any = super().compose_node(parent, index)
         self._depth -= 1
+        if isinstance(index, yaml.ScalarNode) and index.value in TEXT_KEYS:
+            self._refuse_cut_text(index.value, node)
         return node
+
+    def _refuse_cut_text(self, key: str, node: Any) -> None:
+        if not isinstance(node, yaml.ScalarNode) or node.style:
+            return
+        end: Any = node.end_mark
+        if lost := lost_text(node.value, self.lines[end.line][end.column :]):
+            raise UserError(
+                f"{self.name}, line {end.line + 1}: YAML takes {reprlib.repr(lost)} for a comment, which leaves "
+                f"{reprlib.repr(node.value)} as the {key}. Put all of the text in quotes, and any comment after them."
+            )
+
+    def construct_null(self, node: yaml.ScalarNode) -> Any:
+        return None if node.value else self._bare
 
     def construct_scalar(self, node: Any) -> str:
         """JSON, which is YAML too, escapes a character such as an emoji in two halves."""
@@ -68,13 +95,14 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor(_TAG + "float", _Loader.construct_typed_float)
+_Loader.add_constructor(_TAG + "null", _Loader.construct_null)
 
 
 class _QuickLoader(_Loader):
     """Takes its events from libyaml, where PyYAML has it. Nodes are still composed here, to keep the limits."""
 
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
+    def __init__(self, text: str, name: str, bare: Any) -> None:
+        super().__init__(text, name, bare)
         if yaml.__with_libyaml__:
             parser = yaml.CBaseLoader(text)
             for method in ("check_event", "peek_event", "get_event"):
@@ -93,17 +121,14 @@ def dump_yaml(values: Any) -> str:
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def parse_yaml(text: str, name: str) -> Any:
+def parse_yaml(text: str, name: str, bare: Any = None) -> Any:
+    """`bare` stands for the value of a key that has nothing after it, not even `null`."""
+    # PyYAML's own parser explains mistakes better, and only it reads the escaped halves of a character.
+    is_quick = len(text) > _LONG and not _ESCAPED_HALF.search(text)
     try:
-        if len(text) > _LONG:
-            # PyYAML's own parser has the last word: it explains mistakes better, and reads JSON's escapes.
-            with suppress(yaml.YAMLError):
-                return _load(_QuickLoader(text), name)
-        return _load(_Loader(text), name)
+        return _load((_QuickLoader if is_quick else _Loader)(text, name, bare))
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        fix = next((fix for word, fix in _FIXES.items() if word in str(error.problem)), _USUAL_FIX)
-        raise UserError(f"{name}{line}: not valid YAML ({error.problem}). {fix}") from None
+        raise UserError(name + _explained(error, _LINE_END.split(text))) from None
     except ReaderError as error:
         line_number = text.count("\n", 0, error.position) + 1
         raise UserError(
@@ -116,12 +141,22 @@ def parse_yaml(text: str, name: str) -> Any:
         raise UserError(f"{name}: not valid YAML ({error}). Remove the tag or escape that does not fit.") from None
 
 
-def _load(loader: _Loader, name: str) -> Any:
-    loader.name = name
+def _explained(error: yaml.MarkedYAMLError, lines: list[str]) -> str:
+    place, problem = "", str(error.problem)
+    if mark := error.problem_mark:
+        number = min(mark.line + 1, len(lines))  # libyaml ends the last line itself
+        place = f", line {number}"
+        if lines[number - 1].startswith("\t", mark.column):
+            problem = "found a tab"
+    fix = next((fix for word, fix in _FIXES.items() if word in problem), _USUAL_FIX)
+    return f"{place}: not valid YAML ({problem}). {fix}"
+
+
+def _load(loader: _Loader) -> Any:
     root = _only_document(loader)
     if root is None:
         return None
-    _check_tree(root, name)
+    _check_tree(root, loader.name)
     return loader.construct_document(root)
 
 

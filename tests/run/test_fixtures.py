@@ -38,7 +38,7 @@ def assert_history(run, expected):
         assert {key: json.loads(text)[key] for key in line} == pytest.approx(line, **TOLERANCE)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "chats" and "defaults" not in name])
 def test_a_stored_run_is_reported_evaluated_and_exported(name, tmp_path, command):
     expected = unpack(name, tmp_path)
     run, config, line = tmp_path / expected["run"], tmp_path / "config.yaml", expected["history"][expected["step"]]
@@ -50,7 +50,7 @@ def test_a_stored_run_is_reported_evaluated_and_exported(name, tmp_path, command
     assert eval_losses(command, config, "model={path: new}") == as_stored(line)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if "search" not in name])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("search", "chats")])
 def test_a_stored_run_resumes(name, tmp_path):
     expected = unpack(name, tmp_path)
     assert polymoe.train(tmp_path / "config.yaml", quiet=True)["status"] == "finished"

@@ -19,6 +19,7 @@ from polymoe.report import write_report
 from polymoe.store.checkpoints import MONITOR_FILE
 from polymoe.store.files import atomic
 from polymoe.store.folder import RunFolder
+from polymoe.store.outputs import is_evidence
 
 _EVAL_LOSS = re.compile(r"eval(?:_(.+))?_loss")
 
@@ -142,7 +143,7 @@ class MonitorCallback(TrainerCallback):
         self._line = {}
 
     def _save(self, folder: Path) -> None:
-        with atomic(folder / MONITOR_FILE) as draft:
+        with atomic(folder / MONITOR_FILE, is_evidence) as draft:
             self.monitor.history.save(draft)
 
 

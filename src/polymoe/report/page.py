@@ -22,6 +22,7 @@ from polymoe.report.scores import summarize_scores
 from polymoe.report.source import Run, read_runs, run_of_monitor
 from polymoe.store.files import atomic, make_folder
 from polymoe.store.folder import RunFolder
+from polymoe.store.outputs import is_report
 
 if TYPE_CHECKING:
     from polymoe.monitor.watcher import Monitor
@@ -69,7 +70,7 @@ def _write(runs: Sequence[Run], output: Path) -> None:
     page = _render(runs).encode(errors="replace")  # a folder's name need not be valid Unicode
     make_folder(output.parent)
     try:
-        with atomic(output) as draft:
+        with atomic(output, is_report) as draft:
             draft.write_bytes(page)
     except OSError as error:
         raise UserError(f"{output}: cannot be written ({error.strerror}). Choose another output.") from None

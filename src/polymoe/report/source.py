@@ -48,7 +48,7 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     """A folder that is given twice counts once."""
     folders = {path.resolve(): RunFolder(path) for path in paths}
     for folder in folders.values():
-        folder.check_manifest()
+        folder.manifest()
     return [_read(folder, name) for folder, name in zip(folders.values(), _names(list(folders)), strict=True)]
 
 

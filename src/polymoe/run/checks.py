@@ -52,4 +52,5 @@ def checkpoint_to_resume(config: Config, tasks: Sequence[Task], folder: RunFolde
         checkpoint.verify()
         require_same_config(folder, config)
         require_same_data(checkpoint, tasks)
+    folder.require_own_files(checkpoint)
     return checkpoint

@@ -30,6 +30,7 @@ from polymoe.store.checkpoints import MONITOR_FILE
 from polymoe.store.files import atomic, discard, write_text
 from polymoe.store.folder import RunFolder
 from polymoe.store.full_disk import naming_full_disk
+from polymoe.store.outputs import is_evidence, is_report, is_run_config, require_free
 
 
 def inspect(config: Config, run: Path | None = None, best: bool = False) -> Path:
@@ -60,6 +61,8 @@ def inspect(config: Config, run: Path | None = None, best: bool = False) -> Path
         with failing_together(world, "opening the inspection's folder"):
             if world.rank == 0:
                 claim.enter_context(folder.claimed())
+                folder.require_own_files()
+                require_free(folder.path / MONITOR_FILE, is_evidence)
             display.log.move_to(folder.log)
         with reusing_memory():
             with display.waiting():
@@ -88,10 +91,11 @@ def _diagnose(
     learner = Learner(model, settings, monitor.tasks, monitor)
     with failing_together(world, "preparing the inspection's folder"):
         if world.rank == 0:
-            for stale in (folder.path / MONITOR_FILE, folder.report):
+            for stale, is_own in ((folder.path / MONITOR_FILE, is_evidence), (folder.report, is_report)):
+                require_free(stale, is_own)
                 discard(stale)
             folder.metrics.rewind(-1)
-            write_text(folder.config, dump_yaml(config.model_dump(mode="json")))
+            write_text(folder.config, dump_yaml(config.model_dump(mode="json")), is_run_config)
 
     torch.manual_seed(config.train.seed + world.rank)
     for step, samples in enumerate(display.track(steps), start=1):
@@ -102,7 +106,7 @@ def _diagnose(
         with failing_together(world, "saving the evidence"):
             if world.rank == 0:
                 folder.metrics.append(step, metrics | result.metrics())
-                with atomic(folder.path / MONITOR_FILE) as draft:
+                with atomic(folder.path / MONITOR_FILE, is_evidence) as draft:
                     monitor.history.save(draft)
 
     with failing_together(world, "writing the report"):

@@ -38,7 +38,7 @@ def shared_folder(output: Path, world: Ranks) -> Iterator[RunFolder]:
             with failing_together(world, "opening the run folder"):
                 if world.rank == 0:
                     claim.enter_context(folder.claimed())
-                    for leftover in output.glob(".visible-*"):  # of a process that was killed here
+                    for leftover in output.glob(".visible-" + "[0-9a-f]" * 16):  # of a process that was killed here
                         leftover.unlink()
                     mark.touch()
                     marked.callback(mark.unlink)

@@ -23,6 +23,7 @@ from polymoe.run.resume import require_same_on_all_ranks
 from polymoe.run.scoring import find_answer
 from polymoe.store.folder import RunFolder
 from polymoe.store.full_disk import naming_full_disk
+from polymoe.store.outputs import is_predictions, require_free
 
 
 def evaluate_config(
@@ -89,3 +90,4 @@ def _require_own_file(out: Path, config: Config, *inputs: Path) -> None:
     if out.resolve() in {path.resolve() for path in (*inputs, *data)}:
         raise UserError(f"{out}: is an input, which the predictions would overwrite. Choose another file.")
     require_writable(out)
+    require_free(out, is_predictions)

@@ -33,6 +33,7 @@ from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.files import write_text, write_versioned
 from polymoe.store.folder import RunFolder
 from polymoe.store.full_disk import naming_full_disk
+from polymoe.store.outputs import is_run_config
 
 
 def train(config: ConfigLike, *, callbacks: Sequence[Callback] = (), quiet: bool = False) -> dict[str, Any]:
@@ -91,7 +92,7 @@ def _prepare(plan: Plan, folder: RunFolder, display: Display) -> Loop:
             if checkpoint is None:
                 save_definition(folder, model.module, blueprint.tokenizer)
             folder.checkpoints.prune(config.checkpoint.keep)
-            write_text(folder.config, dump_yaml(config.model_dump(mode="json")))
+            write_text(folder.config, dump_yaml(config.model_dump(mode="json")), is_run_config)
     return loop
 
 

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from polymoe.errors import UserError
-from polymoe.store.files import UNFINISHED, atomic, discard, read_versioned, to_json, write_versioned
+from polymoe.store.files import atomic, clear_drafts, discard, read_versioned, to_json, write_versioned
+from polymoe.store.outputs import is_checkpoint_file, require_free
 
-_NAME = re.compile(r"step-(\d+)")
+_NAME = re.compile(r"step-(\d{8,})")
 _RECORD = "checkpoint.json"
 MONITOR_FILE = "monitor.npz"
 _READ_BYTES = 1 << 22
@@ -81,7 +82,7 @@ class Checkpoints:
 
     def all(self) -> list[Checkpoint]:
         """Oldest first."""
-        found = [Checkpoint.read(path) for path in self.folder.glob("step-*") if _NAME.fullmatch(path.name)]
+        found = [Checkpoint.read(path) for path in self._named() if any(map(is_checkpoint_file, path.glob("*")))]
         return sorted(found, key=lambda checkpoint: checkpoint.step)
 
     def last(self) -> Checkpoint | None:
@@ -93,6 +94,11 @@ class Checkpoints:
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}"
+
+    def require_free_after(self, step: int) -> None:
+        for path in self._named():
+            if int(path.name.removeprefix("step-")) > step:
+                require_free(path)
 
     def add(
         self, step: int, eval_loss: float | None, state: dict[str, Any], write: Callable[[Path], dict[str, int]]
@@ -113,9 +119,36 @@ class Checkpoints:
 
     def prune(self, keep: int) -> None:
         """Keeps the last `keep` and the best, and clears what a crash left behind."""
-        for leftover in list(self.folder.glob(f"step-*{UNFINISHED}")):
-            discard(leftover)
+        self._clear_leftovers()
         best = self.best()
         for checkpoint in self.all()[:-keep]:
             if checkpoint != best:
-                discard(checkpoint.path)
+                _remove(checkpoint.path)
+
+    def remove_all(self) -> None:
+        self._clear_leftovers()
+        for path in self._named():
+            _remove(path)
+        with suppress(OSError):  # it stays if a user has files there
+            self.folder.rmdir()
+
+    def _named(self, suffix: str = "") -> list[Path]:
+        paths = self.folder.glob(f"step-*{suffix}")
+        return [path for path in paths if _NAME.fullmatch(path.name.removesuffix(suffix))]
+
+    def _clear_leftovers(self) -> None:
+        clear_drafts(self.folder)
+        for draft in self._named(".unfinished"):  # as format 1 named them
+            _remove(draft)
+
+
+def _remove(checkpoint: Path) -> None:
+    """What a user or a callback has put into its folder stays there."""
+    files = list(checkpoint.glob("*"))
+    own = list(filter(is_checkpoint_file, files))
+    if own and own == files:
+        discard(checkpoint)
+    else:
+        # The record goes last, so that after a crash this is still an old checkpoint, which is pruned again.
+        for file in sorted(own, key=lambda file: file.name == _RECORD):
+            file.unlink()

@@ -1,16 +1,24 @@
 """A run folder: its files, and the lock that keeps it to one process."""
 
+import hashlib
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from polymoe.errors import UserError
+from polymoe.store import outputs
 from polymoe.store.checkpoints import MONITOR_FILE, Checkpoint, Checkpoints
-from polymoe.store.files import make_folder, read_versioned, write_versioned
+from polymoe.store.files import atomic, clear_drafts, discard, make_folder, read_versioned, write_versioned
 from polymoe.store.metrics import MetricsFile
+
+_FORMAT = 2
+_PREDICTIONS = re.compile(r"step-(\d{8,})\.jsonl")
+_WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 
 
 class RunFolder:
@@ -35,16 +43,20 @@ class RunFolder:
     def predictions(self, step: int) -> Path:
         return self.path / "predictions" / f"step-{step:08}.jsonl"
 
-    def check_manifest(self) -> None:
+    def manifest(self) -> dict[str, Any]:
         if not self._manifest.exists():
             hint = f" Its inspection is in {self.inspection / 'start'}." if self.inspection.is_dir() else ""
             raise UserError(
                 f"{self.path}: not a run folder (it has no run.json). Give the 'output' of a training run.{hint}"
             )
-        read_versioned(self._manifest, "Restore it from a copy.")
+        fix = "If it is polymoe's, restore it from a copy. Otherwise choose another output."
+        return read_versioned(self._manifest, fix, _FORMAT)
+
+    def note(self, **values: Any) -> None:
+        write_versioned(self._manifest, self.manifest() | values | {"format": _FORMAT})
 
     def checkpoint(self, best: bool = False) -> Checkpoint:
-        self.check_manifest()
+        self.manifest()
         checkpoint = self.checkpoints.best() if best else self.checkpoints.last()
         if checkpoint is None:
             raise UserError(f"{self.path}: has no {'evaluated ' if best else ''}checkpoint yet. Train it further.")
@@ -59,7 +71,8 @@ class RunFolder:
     def check_usable(self) -> None:
         """Whether a run may write here. It changes nothing."""
         if self._manifest.exists():
-            self.check_manifest()
+            self.manifest()
+            outputs.require_free(self._manifest, outputs.is_manifest)
             return
         ours = (self.config, self.log, self.summary, self.model, self.tensorboard, self.metrics.path)
         if taken := next((path for path in (*ours, self.checkpoints.folder, self.report) if path.exists()), None):
@@ -72,6 +85,39 @@ class RunFolder:
             raise UserError(
                 f"{self.path}: cannot create this folder, as {nearest} is no writable folder. Choose another output."
             )
+
+    def require_own_files(self, after: Checkpoint | None = None) -> None:
+        """Refuses now what would be refused once a run, going on from this checkpoint, came to write it."""
+        step, kinds = after.step if after else -1, dict[Path, outputs.IsOwn]()
+        if after is None:
+            kinds = {self.model: self._is_own_model, self.metrics.path: outputs.is_metrics}
+        kinds |= {
+            self.config: outputs.is_run_config,
+            self.summary: outputs.is_versioned,
+            self.report: outputs.is_report,
+        }
+        for path in self.predictions(0).parent.glob("step-*"):
+            if (match := _PREDICTIONS.fullmatch(path.name)) and int(match[1]) >= step:
+                kinds[path] = outputs.is_predictions
+        for path, is_own in kinds.items():
+            outputs.require_free(path, is_own)
+        self.checkpoints.require_free_after(step)
+
+    @contextmanager
+    def writing_model(self) -> Iterator[Path]:
+        """Yields the folder that becomes `model`. A user's model may look just like it, so its files are noted."""
+        outputs.require_free(self.model, self._is_own_model)
+        discard(self.model)
+        with atomic(self.model) as draft:
+            draft.mkdir()
+            yield draft
+            self.note(model=file_digests(draft))
+
+    def _is_own_model(self, path: Path) -> bool:
+        if (noted := self.manifest().get("model")) is not None:
+            return set(_files(path)) == set(noted) and file_digests(path) == noted
+        # Format 1 noted nothing. It wrote the config straight after this folder, which held no weights.
+        return outputs.is_run_config(self.config) and not any(name.endswith(_WEIGHT_FILES) for name in _files(path))
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -89,7 +135,17 @@ class RunFolder:
             raise UserError(f"output: cannot write to {self.path} ({error.strerror}). Choose another output.") from None
         try:
             if not self._manifest.exists():
-                write_versioned(self._manifest, {})
+                write_versioned(self._manifest, {}, _FORMAT)
+            for folder in (self.path, self.checkpoints.folder):
+                clear_drafts(folder)
             yield
         finally:
             lock.release()
+
+
+def file_digests(folder: Path) -> dict[str, str]:
+    return {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in _files(folder)}
+
+
+def _files(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())

@@ -6,6 +6,7 @@ from typing import Any
 
 from polymoe.errors import UserError
 from polymoe.store.files import sync, to_json
+from polymoe.store.outputs import is_metrics, require_free
 
 
 class MetricsFile:
@@ -24,6 +25,8 @@ class MetricsFile:
 
         Returns the last step that is left, or -1.
         """
+        if last_step < 0:
+            require_free(self.path, is_metrics)
         self.path.touch()
         with self.path.open("r+b") as file:
             end, kept = 0, -1

@@ -8,6 +8,7 @@ from filelock import BaseFileLock, FileLock
 from polymoe.errors import UserError
 from polymoe.store.files import make_folder, read_versioned, write_versioned
 from polymoe.store.folder import RunFolder
+from polymoe.store.outputs import is_best_config, is_report, require_free
 
 
 class SearchFolder:
@@ -24,6 +25,8 @@ class SearchFolder:
         taken = next((path for path in (self.best, self.report, self.journal, self.debug) if path.exists()), None)
         if taken and not self._manifest.exists():
             raise UserError(f"output: a new search would overwrite {taken}. Move it, or choose another output.")
+        require_free(self.best, is_best_config)
+        require_free(self.report, is_report)
         make_folder(self.path / "locks")
         with self.lock("search"):
             if not self._manifest.exists():

@@ -8,7 +8,8 @@ import optuna
 from polymoe.config import dump_yaml, load_config
 from polymoe.report.search import render_search
 from polymoe.report.trials import Objective, Trial, ranked
-from polymoe.store.files import atomic, discard, write_text
+from polymoe.store.files import atomic, write_text
+from polymoe.store.outputs import is_best_config, is_report
 from polymoe.tune.study import Study
 
 _BEST_SHARE, _FEWEST_TRIALS = 0.25, 4
@@ -28,11 +29,11 @@ def write_results(study: Study) -> None:
                 update=own
             )
             heading = f"# Trial {order[0].number} of `polymoe tune`, which rewrites this file.\n"
-            write_text(folder.best, heading + dump_yaml(config.model_dump(mode="json")))
+            write_text(folder.best, heading + dump_yaml(config.model_dump(mode="json")), is_best_config)
         kept = {trial.number for trial in order[: plan.settings.keep]}
         for trial in trials:
             if trial.state != "running" and trial.number not in kept:
-                discard(folder.trial(trial.number).checkpoints.folder)
+                folder.trial(trial.number).checkpoints.remove_all()
         shares = {key: importance(study, trials, {key: way}) for key, way in objective.items()}
         page = render_search(
             plan.config.output.name,
@@ -42,7 +43,7 @@ def write_results(study: Study) -> None:
             tasks=list(plan.config.tasks),
             importance={key: found for key, found in shares.items() if found},
         )
-        with atomic(folder.report) as draft:
+        with atomic(folder.report, is_report) as draft:
             draft.write_bytes(page.encode(errors="replace"))
 
 

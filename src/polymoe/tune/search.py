@@ -12,7 +12,7 @@ from polymoe.config import load_config
 from polymoe.errors import UserError
 from polymoe.parallel.launch import RankFailed
 from polymoe.report.trials import ranked
-from polymoe.store.files import discard
+from polymoe.store.folder import RunFolder
 from polymoe.tune import local
 from polymoe.tune.plan import Plan
 from polymoe.tune.study import Study, open_study
@@ -156,7 +156,7 @@ def debug(plan: Plan) -> None:
     lowest = {key: dimension.corners[0] for key, dimension in plan.settings.space.items()}
     values = failed[-1].values if failed else lowest | plan.own_values()
     print(f"Running {f'trial {failed[-1].number} again' if failed else 'one trial'} in this process, with {values}")
-    discard(plan.folder.debug)
+    RunFolder(plan.folder.debug).checkpoints.remove_all()  # so that it starts again
     config = plan.configure(values | {"output": str(plan.folder.debug), "parallel": None, "wandb": None})
 
     def show(step: int, metrics: dict[str, float], _is_last: bool) -> bool:

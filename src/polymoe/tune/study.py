@@ -18,6 +18,7 @@ from polymoe.config.search import Dimension
 from polymoe.errors import UserError
 from polymoe.report.trials import State, Trial
 from polymoe.store.files import FORMAT, make_folder, require_known_format, write_text
+from polymoe.store.outputs import is_trial_error
 from polymoe.tune.plan import REDUCTION, Plan, Values
 from polymoe.tune.storage import open_storage, without_password
 
@@ -151,7 +152,8 @@ class Study:
             raise UserError(f"Trial {number} is kept, but cannot resume. {error}")
         self._live(number).set_user_attr("error", error)
         make_folder(self.plan.folder.trial(number).path)
-        write_text(self.plan.folder.error(number), f"{self._read(self._get(number)).describe()}\n{error}\n")
+        heading = f"Trial {number} failed with {self._read(self._get(number)).describe()}"
+        write_text(self.plan.folder.error(number), f"{heading}\n{error}\n", is_trial_error)
         self._end(number, TrialState.FAIL)
 
     def _last_start(self, number: int) -> int | None:

@@ -32,7 +32,6 @@ SAVED = {
     "joined_and_quoted.csv": ('\ufeff"q","a"\n"é, 1","x"\n\ufeff"q","a"\n"b","y"\n', {}),
     "joined_with_titles.csv": ("Export;\nq;a\né, 1;x\nExport;\nQ; A\nb;y\n", {}),
     "joined_without_header.tsv": ("\ufeffé, 1\tx\n\ufeffb\ty\n", HEADLESS),
-    "total.csv": (SEMICOLONS + ";\nTotal;1.200,50\n;\n", {}),
     "short_total.csv": ("q,a,n\n" + '"é, 1",x,1\nb,y,2\nGrand total:,3\n', {}),
 }
 REFUSED = {
@@ -97,6 +96,12 @@ def test_a_table_with_one_column_to_use(write, content, wanted):
 def test_a_table_of_one_column_loses_nothing_in_silence(write, content, message):
     with pytest.raises(UserError, match=message):
         read(write("a.csv", content), ["text"])
+
+
+@pytest.mark.parametrize("last", ["Total,42", "total,1", "Export,"])
+def test_a_last_row_that_could_be_a_record_is_one(write, last):
+    rows = read(write("a.csv", f"Export,\nq,a\ngreat,1\n{last}\n"), ["q", "a"])
+    assert [",".join(row.values()) for row in rows] == ["great,1", last]
 
 
 def test_rows_that_only_resemble_a_total_or_quoting_are_data(write):

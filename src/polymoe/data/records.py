@@ -4,12 +4,34 @@ import json
 import reprlib
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from decimal import Decimal
+from typing import Any, NamedTuple, Self
 
 from polymoe.errors import UserError, suggest
 
 MAX_RECORD_CHARS = 8_000_000
 BYTE_ORDER_MARK = "\ufeff"
+
+# Dates and times, which Parquet can hold, become their usual text.
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
+
+
+class WrittenFloat(float):
+    """A number that prints as its file has it, where Python would write it otherwise: `4.50` or `0.00001`."""
+
+    __slots__ = ("_text",)
+    _text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number._text = text
+        return number
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return type(self), (self._text,)
 
 
 class Record(NamedTuple):
@@ -65,5 +87,11 @@ def utf8(text: str, place: str) -> bytes:
 
 
 def as_json(value: Any) -> str:
-    """Dates and decimals, which Parquet can hold, become their usual text."""
-    return json.dumps(value, ensure_ascii=False, default=str)
+    """Like `json.dumps`, which cannot be told to leave numbers as they were written."""
+    if isinstance(value, dict):
+        return "{" + ", ".join([f"{_ENCODER.encode(str(key))}: {as_json(item)}" for key, item in value.items()]) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(as_json, value)) + "]"
+    if isinstance(value, Decimal):
+        return format(value, "f")
+    return repr(value) if isinstance(value, WrittenFloat) else _ENCODER.encode(value)

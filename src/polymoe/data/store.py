@@ -120,6 +120,20 @@ class TokenStore:
         """Those at which the source's answers and documents stop."""
         return frozenset(np.unique(self._ends["token"]).tolist())
 
+    @cached_property
+    def target_tokens(self) -> frozenset[int]:
+        """Every token that the source's examples teach."""
+        found, step = set(self.end_tokens), 1 << 22
+        for start in range(0, len(self._tokens), step):
+            part = slice(start, start + step)
+            found.update(np.flatnonzero(np.bincount(self._tokens[part][self._is_target[part]])).tolist())
+        return frozenset(found)
+
+    @property
+    def row_groups(self) -> np.ndarray:
+        """Of all the source's rows, with those of dropped records."""
+        return self._rows["group"]
+
     def record_numbers(self) -> list[int]:
         """The index in the source of each example's record, where no record is a document that was split."""
         return self._kept.tolist()
@@ -130,7 +144,7 @@ class TokenStore:
 
     def head(self, count: int | None) -> Self:
         """The first `count` examples; None means all."""
-        return self if count is None or count >= len(self) else self._view(self._members[: self._kept[count]])
+        return self if count is None or count >= len(self) else self.view(self._members[: self._kept[count]])
 
     def split(self, share: float, limit: int) -> tuple[Self, Self]:
         """The rest, and `share` of the distinct records: at least one, at most `limit`, and never all."""
@@ -139,10 +153,10 @@ class TokenStore:
         for candidates in (self._members, self._kept) if share else ():
             held = groups < _first_not_held(groups[candidates], share, limit)
             if 0 < held[self._kept].sum() < len(self):
-                return self._view(self._members & ~held), self._view(self._members & held)
-        return self, self._view(self._members[:0])
+                return self.view(self._members & ~held), self.view(self._members & held)
+        return self, self.view(self._members[:0])
 
-    def _view(self, members: np.ndarray) -> Self:
+    def view(self, members: np.ndarray) -> Self:
         return type(self)(self._tokens, self._is_target, self._ends, self._rows[: len(members)], self._digest, members)
 
 

@@ -1,9 +1,9 @@
-"""JSON in which a repeated key is a mistake, and whose depth no later step can choke on."""
+"""JSON in which numbers stay as written, a repeated key is a mistake, and no depth can choke a later step."""
 
 import json
 from typing import Any
 
-from polymoe.data.records import repeated
+from polymoe.data.records import WrittenFloat, repeated
 
 MAX_JSON_DEPTH = 100
 
@@ -17,7 +17,17 @@ def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeated_keys)
+def _float(text: str) -> float:
+    return number if repr(number := float(text)) == text else WrittenFloat(text)
+
+
+def _int(text: str) -> float:
+    return WrittenFloat(text) if text == "-0" else int(text)
+
+
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_without_repeated_keys, parse_float=_float, parse_int=_int, parse_constant=WrittenFloat
+)
 
 
 def decode_at(text: str, start: int) -> tuple[Any, int]:

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -33,6 +34,8 @@ class Task:
     weight: float
     train: TokenStore
     eval: TokenStore
+    whole: TokenStore | None = None  # the train source, before any of it is held out
+    sources: Mapping[str, str] = field(default_factory=dict)  # a digest of each side's content, if it was opened
 
 
 def prepare_tasks(
@@ -67,7 +70,9 @@ def prepare_tasks(
             train, held_out = train.split(task.holdout, MAX_HELD_OUT_RECORDS)
         else:
             held_out = stores[name, "eval"]
-        prepared.append(Task(name, task.weight, train, held_out.head(max_eval_examples)))
+        sources = {side: jobs[name, side].content for side in ("train", "eval") if (name, side) in jobs}
+        whole = stores.get((name, "train"))
+        prepared.append(Task(name, task.weight, train, held_out.head(max_eval_examples), whole, sources))
     return prepared
 
 
@@ -104,11 +109,14 @@ class _Job:
             self._drafter.check(record)
             self._encoder.check(self._drafter.draft(record))
 
+    @cached_property
+    def content(self) -> str:
+        return self._source.digest()
+
     def run(self, cache: Path, tokenizer_id: str) -> TokenStore:
-        content = self._source.digest()
         settings = self._task.model_dump(mode="json", exclude={"train", "eval", "holdout", "weight", "generate"})
-        identity = [content, settings, tokenizer_id, self._seq_len, self._context]
-        store = cached_store(cache, identity, lambda: self._encode(content))
+        identity = [self.content, settings, tokenizer_id, self._seq_len, self._context]
+        store = cached_store(cache, identity, self._encode)
         if not len(store):
             cut = f" in its first {self._seq_len} tokens. Raise train.seq_len if the prompts are longer than that"
             raise UserError(
@@ -117,9 +125,9 @@ class _Job:
             )
         return store
 
-    def _encode(self, content: str) -> Iterator[Encoded]:
+    def _encode(self) -> Iterator[Encoded]:
         logger.info("Tokenising %s", self._source.name)
         yield from self._encoder.encode(map(self._drafter.draft, self._source.records()))
         # Otherwise the new tokens would be cached under the old content's name.
-        if self._source.digest() != content:
+        if self._source.digest() != self.content:
             raise UserError(f"{self._key}: {self._source.name} changed while it was read. Run again once it is whole.")

@@ -2,6 +2,7 @@
 
 import math
 import re
+from decimal import Decimal
 
 from polymoe.data.records import Record, as_json, utf8
 from polymoe.errors import UserError
@@ -37,4 +38,4 @@ def cell_text(record: Record, column: str) -> str:
         raise UserError(f"{record.place}: found {found} in column {column!r}. Put text there, or remove the record.")
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return "\n".join(value)
-    return as_json(value) if isinstance(value, bool | list | dict) else str(value)
+    return as_json(value) if isinstance(value, bool | list | dict | Decimal) else str(value)

@@ -1,12 +1,15 @@
 """Parquet files and hub data sets, which both arrive as Arrow batches."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from polymoe.config import HubSource
-from polymoe.data.records import Record, listing, repeated
+from polymoe.data.records import Record, as_json, listing, repeated
+from polymoe.data.strict_json import decode, not_json
 from polymoe.errors import UserError
 
 if TYPE_CHECKING:
@@ -72,16 +75,45 @@ def hub_digest(dataset: "Dataset") -> str:
 
 
 def _records(batches: Iterable[Any], name: str) -> Iterator[Record]:
-    rows = (row for batch in batches for row in batch.to_pylist())
-    for number, row in enumerate(rows, 1):
-        yield Record(f"{name}, row {number}", {column: _without_nulls(value) for column, value in row.items()})
+    number = 0
+    for batch in batches:
+        converters = {field.name: _converter(field.type, is_nested=False) for field in batch.schema}
+        for row in batch.to_pylist():
+            number += 1
+            place = f"{name}, row {number}"
+            for column, value in row.items():
+                try:
+                    row[column] = None if value is None else converters[column](value)
+                except ValueError as error:
+                    raise UserError(f"{place}: the column {column!r} is {not_json(error)} Repair that cell.") from None
+            yield Record(place, row)
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives each nested object the keys of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _converter(kind: Any, is_nested: bool = True) -> Callable[[Any], Any]:
+    """From what Arrow gives for a value of this type, if not null, to what a JSON file would have given."""
+    import pyarrow as pa
+
+    if isinstance(kind, pa.JsonType):
+        return decode
+    if pa.types.is_dictionary(kind):
+        return _converter(kind.value_type, is_nested)
+    if pa.types.is_struct(kind):
+        fields = {field.name: _converter(field.type) for field in kind}
+        # Arrow gives each nested object the keys of all the others, as nulls.
+        return lambda value: {key: fields[key](item) for key, item in value.items() if item is not None}
+    if pa.types.is_map(kind):
+        of_item = _converter(kind.item_type)
+        return lambda value: [(key, None if item is None else of_item(item)) for key, item in value]
+    if pa.types.is_nested(kind) and not pa.types.is_union(kind):
+        of_item = _converter(kind.value_type)
+        return lambda value: [None if item is None else of_item(item) for item in value]
+    if pa.types.is_float32(kind) or pa.types.is_float16(kind):
+        # NumPy prints the shortest number that reads back as the same value of that width.
+        narrow = np.float32 if pa.types.is_float32(kind) else np.float16
+        return lambda value: float(str(narrow(value)))
+    if pa.types.is_decimal(kind) and is_nested:  # a chat template could not write a Decimal as JSON
+        return lambda value: decode(as_json(value))
+    return lambda value: value
 
 
 def _one_line(error: Exception) -> str:

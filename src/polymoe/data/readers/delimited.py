@@ -19,17 +19,15 @@ def read_delimited(path: Path, task: TaskConfig, wanted: Sequence[str], *, is_cs
     if (layout := find_layout(path, task, wanted, is_csv=is_csv)) is None:
         return
     names = _column_names(path, layout.header, wanted, is_setting=task.columns is not None)
-    # Files that were joined end to end repeat their titles.
-    titles = [title.filled for title in layout.titles]
     rows: Iterable[Row] = (
-        row
-        for row in read_rows(path, task.encoding, layout.dialect)
-        if row.line > layout.header.line and not (titles and row.filled in titles)
+        row for row in read_rows(path, task.encoding, layout.dialect) if row.line > layout.header.line
     )
+    if layout.titles:
+        rows = _without_titles(rows, layout, len(names))
     if not layout.dialect.quoted and task.format is None:
         rows = refusing_quoted_cells(path, rows, len(names))
     plain_names = list(map(plain_name, names))
-    for index, row in enumerate(_without_total(rows)):
+    for index, row in enumerate(_without_total(rows, len(names))):
         place = f"{path}, line {row.line}"
         _require_fit(place, row, names, layout)
         # Joined files repeat the header too, and `columns` may. In a table of one column, that could be data.
@@ -50,14 +48,30 @@ def _column_names(path: Path, header: Row, wanted: Sequence[str], *, is_setting:
     return names
 
 
-def _without_total(rows: Iterable[Row]) -> Iterator[Row]:
-    """Leaves out a last row such as "Total, 1200"."""
+def _without_titles(rows: Iterable[Row], layout: Layout, columns: int) -> Iterator[Row]:
+    """Files that were joined end to end repeat their titles. One that could be a record must have the header below."""
+    titles, header = [title.filled for title in layout.titles], list(map(plain_name, layout.header.filled))
+    held: list[Row] = []
+    for row in rows:
+        if row.filled in titles:
+            held += [row] if row.fits(columns) else []
+            continue
+        if held and list(map(plain_name, row.filled)) != header:
+            yield from held
+        held = []
+        yield row
+    yield from held
+
+
+def _without_total(rows: Iterable[Row], columns: int) -> Iterator[Row]:
+    """Leaves out a last row such as "Total, 1200", if it has too few cells to be a record."""
     held = None
     for row in rows:
         if held is not None:
             yield held
         label, *amounts = row.filled
-        held = row if amounts and _TOTAL.fullmatch(plain_name(label)) and all(map(_AMOUNT.fullmatch, amounts)) else None
+        is_total = len(row.cells) < columns and amounts and _TOTAL.fullmatch(plain_name(label))
+        held = row if is_total and all(map(_AMOUNT.fullmatch, amounts)) else None
         if held is None:
             yield row
 

@@ -23,6 +23,16 @@ def test_counts_and_shares(write, prepare):
     assert "short: ?⟦x<eos>⟧" in text
 
 
+def test_overlap_withheld_examples_and_unseen_reasoning_are_told(write, prepare):
+    task = prepare(write("a.csv", "q,a\n?,x\n!,y\n"), eval=write("e.csv", "q,a\n?,z\n.,x\n"), **PAIR)
+    assert "t: 1 of the 2 eval examples have a prompt or a record that is also trained on" in printed(task)
+    assert "leaves out" not in printed(task)
+    task.train.num_unseen_reasoning = 3
+    text = printed(replace(task, num_withheld=4))
+    assert "t: training leaves out 4 of its examples" in text
+    assert "t: the chat template leaves out the reasoning of 3 earlier turns" in text
+
+
 def test_names_and_data_stay_text(write, prepare):
     task = prepare(write("a.jsonl", jsonl({"q": "[/b]:smile:", "a": "\x1b[2J\n\u202e"})), **PAIR)
     text = printed(replace(task, name="[red]\x07"))

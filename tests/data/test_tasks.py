@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from polymoe.config import TaskConfig
-from polymoe.data import cache, prepare_tasks, tasks
+from polymoe.data import cache, prepare_tasks
 from polymoe.errors import UserError
 from tests.data.conftest import CHATML, PAIR, TOKENIZER, byte_tokenizer, jsonl, marked
 
@@ -39,7 +39,13 @@ def test_the_held_out_split_is_spread_and_in_file_order(write, prepare):
     assert held == sorted(held)
     assert {number // 100 for number in held} == {0, 1, 2, 3}
     assert sorted(held + numbers(task.train)) == list(range(400))
-    assert numbers(prepare(write("a.csv", numbered(400)), **PAIR, holdout=0.1, max_eval_examples=7).eval) == held[:7]
+
+
+def test_max_examples_samples_every_class_of_a_sorted_file(write, prepare):
+    path = write("a.csv", numbered(500))
+    held, sample = (numbers(prepare(path, **PAIR, holdout=0.2, max_eval_examples=most).eval) for most in (None, 10))
+    assert (len(sample), set(sample) <= set(held)) == (10, True)
+    assert {number // 100 for number in sample} == {0, 1, 2, 3, 4}
 
 
 def test_the_split_does_not_move_with_the_wording_or_the_length(write, prepare):
@@ -61,7 +67,7 @@ def test_pieces_and_identical_records_stay_on_one_side(write, prepare):
     [(1, 0.5, (1, 0)), (2, 0.01, (1, 1)), (2, 0.99, (1, 1)), (9, 0, (9, 0)), (100, 0.5, (80, 20))],
 )
 def test_held_out_size(write, prepare, monkeypatch, count, holdout, sizes):
-    monkeypatch.setattr(tasks, "MAX_HELD_OUT_RECORDS", 20)
+    monkeypatch.setattr("polymoe.data.holdout.MAX_HELD_OUT_RECORDS", 20)
     task = prepare(write("a.csv", numbered(count)), **PAIR, holdout=holdout)
     assert (len(task.train), len(task.eval)) == sizes
 
@@ -137,7 +143,7 @@ def test_whatever_changes_the_examples_changes_the_fingerprint(write, prepare):
     assert len(set(fingerprints)) == len(changes) + 1
 
 
-@pytest.mark.parametrize("name", ["tokens.bin", "is_target.bin", "rows.bin", "manifest.json"])
+@pytest.mark.parametrize("name", ["tokens.bin", "is_target.bin", "rows.bin", "origins.bin", "manifest.json"])
 @pytest.mark.parametrize(
     "damage", [lambda data: data[:-3], lambda data: data[::-1], None], ids=["cut", "mixed", "gone"]
 )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
-from polymoe.data.store import FORMAT_VERSION, Encoded, TokenStore, open_store, write_store
+from polymoe.data.store import FORMAT_VERSION, Encoded, Origin, TokenStore, open_store, write_store
 from polymoe.errors import UserError
 from polymoe.store.files import atomic, discard
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-def cached_store(cache: Path, identity: Any, encode: Callable[[], Iterable[Encoded]]) -> TokenStore:
+def cached_store(cache: Path, identity: Any, encode: Callable[[], Iterable[Encoded | Origin]]) -> TokenStore:
     """`identity` holds, as JSON values, everything that the result of `encode` depends on."""
     entry = cache / f"tokens-v{FORMAT_VERSION}" / _digest(identity)[:32]
     if (store := open_store(entry)) is not None:

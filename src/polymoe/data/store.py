@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import struct
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -29,11 +30,14 @@ _ROW = np.dtype(
     ]
 )
 _END = np.dtype([("position", "<i8"), ("token", "<i4")])
+# One for each record: its group, and a hash of all its cells, by which tasks that use other columns recognise it.
+_ORIGIN = np.dtype([("group", "<u8"), ("cells", "<u8")])
 _FILES: dict[str, np.dtype] = {
     "tokens.bin": np.dtype("<i4"),
     "is_target.bin": np.dtype("?"),
     "ends.bin": _END,
     "rows.bin": _ROW,
+    "origins.bin": _ORIGIN,
 }
 _MANIFEST = "manifest.json"
 
@@ -70,6 +74,11 @@ class Encoded(NamedTuple):
     unseen_reasoning: int = 0  # earlier turns whose reasoning the chat template leaves out
 
 
+class Origin(NamedTuple):
+    group: int
+    cells: int
+
+
 class TokenStore:
     """A sequence of examples whose tokens stay on disk. Views share the rows, and `members` marks their own."""
 
@@ -79,26 +88,27 @@ class TokenStore:
         is_target: np.ndarray,
         ends: np.ndarray,
         rows: np.ndarray,
+        origins: np.ndarray,
         digest: str,
         members: np.ndarray | None = None,
     ) -> None:
         self._tokens, self._is_target, self._rows, self._digest = tokens, is_target, rows, digest
-        self._ends = ends
+        self._ends, self.origins = ends, origins
         self._members = members = np.ones(len(rows), bool) if members is None else members
-        self._kept = np.flatnonzero(members & (rows["length"] > 0))
-        self.lengths: np.ndarray = rows["length"][self._kept]
+        self.kept_rows = np.flatnonzero(members & (rows["length"] > 0))
+        self.lengths: np.ndarray = rows["length"][self.kept_rows]
         self.num_tokens = int(self.lengths.sum(dtype=np.int64))
         self.num_targets = int(rows["targets"].sum(dtype=np.int64, where=members))
         self.num_truncated = int(rows["truncated"].sum(where=members))
-        self.num_dropped = int(members.sum()) - len(self._kept)
+        self.num_dropped = int(members.sum()) - len(self.kept_rows)
         self.num_unseen_reasoning = int(rows["unseen_reasoning"].sum(where=members))
         self.max_token_id = int(rows["max_id"].max(initial=-1, where=members))
 
     def __len__(self) -> int:
-        return len(self._kept)
+        return len(self.kept_rows)
 
     def __getitem__(self, index: int) -> Example:
-        start = int(self._rows["start"][self._kept[index]])
+        start = int(self._rows["start"][self.kept_rows[index]])
         span = slice(start, start + int(self.lengths[index]))
         first, last = (bisect_left(self._ends["position"], edge) for edge in (span.start, span.stop))
         ends = {position - start: token for position, token in self._ends[first:last].tolist()}
@@ -111,7 +121,7 @@ class TokenStore:
     def fingerprint(self) -> str:
         """A digest of the tokens and of which examples this view holds. Paths and times play no part."""
         digest = hashlib.sha256(self._digest.encode() if len(self) else b"")
-        digest.update(self._rows["start"][self._kept].tobytes())
+        digest.update(self._rows["start"][self.kept_rows].tobytes())
         digest.update(self.lengths.tobytes())
         return digest.hexdigest()
 
@@ -134,50 +144,50 @@ class TokenStore:
         """Of all the source's rows, with those of dropped records."""
         return self._rows["group"]
 
+    @property
+    def row_prompts(self) -> np.ndarray:
+        return self._rows["prompt"]
+
     def record_numbers(self) -> list[int]:
         """The index in the source of each example's record, where no record is a document that was split."""
-        return self._kept.tolist()
+        return self.kept_rows.tolist()
 
     def groups(self) -> set[int]:
         """Those of the records that the examples came from."""
-        return set(self._rows["group"][self._kept].tolist())
+        return set(self._rows["group"][self.kept_rows].tolist())
 
     def head(self, count: int | None) -> Self:
         """The first `count` examples; None means all."""
-        return self if count is None or count >= len(self) else self.view(self._members[: self._kept[count]])
+        return self if count is None or count >= len(self) else self.view(self._members[: self.kept_rows[count]])
 
-    def split(self, share: float, limit: int) -> tuple[Self, Self]:
-        """The rest, and `share` of the distinct records: at least one, at most `limit`, and never all."""
-        groups = self._rows["group"]
-        # Dropped records take part, so that the split does not move with seq_len, unless that empties a side.
-        for candidates in (self._members, self._kept) if share else ():
-            held = groups < _first_not_held(groups[candidates], share, limit)
-            if 0 < held[self._kept].sum() < len(self):
-                return self.view(self._members & ~held), self.view(self._members & held)
-        return self, self.view(self._members[:0])
+    def spread(self, count: int | None) -> Self:
+        """`count` examples at even distances; None means all."""
+        if count is None or count >= len(self):
+            return self
+        members = self._members.copy()
+        members[np.delete(self.kept_rows, (2 * np.arange(count) + 1) * len(self) // (2 * count))] = False
+        return self.view(members)
 
     def view(self, members: np.ndarray) -> Self:
-        return type(self)(self._tokens, self._is_target, self._ends, self._rows[: len(members)], self._digest, members)
-
-
-def _first_not_held(groups: np.ndarray, share: float, limit: int) -> int:
-    """Groups are content hashes, so the lowest ones are a sample from all over the file. Sorts `groups`."""
-    groups.sort()  # np.unique takes several times the memory and time
-    changes = np.flatnonzero(groups[1:] != groups[:-1])
-    count = min(max(round(share * (len(changes) + 1)), 1), limit, len(changes))
-    return int(groups[changes[count - 1] + 1]) if count else 0
+        """`members` marks rows of the source, from its first on."""
+        files = self._tokens, self._is_target, self._ends, self._rows[: len(members)], self.origins
+        return type(self)(*files, self._digest, members)
 
 
 def empty_store() -> TokenStore:
-    tokens, is_target, ends, rows = (np.empty(0, dtype) for dtype in _FILES.values())
-    return TokenStore(tokens, is_target, ends, rows, "")
+    tokens, is_target, ends, rows, origins = (np.empty(0, dtype) for dtype in _FILES.values())
+    return TokenStore(tokens, is_target, ends, rows, origins, "")
 
 
-def write_store(folder: Path, items: Iterable[Encoded]) -> None:
+def write_store(folder: Path, items: Iterable[Encoded | Origin]) -> None:
     with ExitStack() as files:
-        tokens, is_target, ends, rows = (files.enter_context((folder / name).open("wb")) for name in _FILES)
+        tokens, is_target, ends, rows, origins = (files.enter_context((folder / name).open("wb")) for name in _FILES)
         start = 0
-        for example, group, prompt, truncated, unseen_reasoning in items:
+        for item in items:
+            if isinstance(item, Origin):
+                origins.write(struct.pack("<QQ", *item))
+                continue
+            example, group, prompt, truncated, unseen_reasoning = item
             row = (start, group, prompt, 0, 0, -1, False, 0)
             if example is not None:
                 sizes = (
@@ -204,8 +214,8 @@ def open_store(folder: Path) -> TokenStore | None:
             return None
     except (OSError, ValueError):
         return None
-    tokens, is_target, ends, rows = (_map(folder / name, dtype) for name, dtype in _FILES.items())
-    return TokenStore(tokens, is_target, ends, rows, manifest["tokens.bin"] + manifest["is_target.bin"])
+    tokens, is_target, ends, rows, origins = (_map(folder / name, dtype) for name, dtype in _FILES.items())
+    return TokenStore(tokens, is_target, ends, rows, origins, manifest["tokens.bin"] + manifest["is_target.bin"])
 
 
 def file_digest(path: Path) -> str:

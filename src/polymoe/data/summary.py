@@ -1,6 +1,6 @@
 """What the model will see of each task, shown before training."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
@@ -23,6 +23,7 @@ _MAX_RUNS = 6
 def summarize(tasks: Sequence[Task], tokenizer: "PreTrainedTokenizerBase") -> RenderableType:
     parts: list[RenderableType] = [
         _table(tasks),
+        *(Text(f"{_printable(task.name)}: {remark}") for task in tasks for remark in _remarks(task)),
         Text(f"One example of each task, with {_OPEN}targets{_CLOSE} marked:"),
     ]
     for task in tasks:
@@ -50,6 +51,19 @@ def _table(tasks: Sequence[Task]) -> Table:
             f"{task.train.num_dropped + task.eval.num_dropped:,}",
         )
     return table
+
+
+def _remarks(task: Task) -> Iterator[str]:
+    if task.num_overlapping:
+        yield (
+            f"{task.num_overlapping:,} of the {len(task.eval):,} eval examples have a prompt or a record that is also "
+            "trained on, so their scores may flatter the model."
+        )
+    if task.num_withheld:
+        yield f"training leaves out {task.num_withheld:,} of its examples, whose records other tasks hold out."
+    if unseen := task.train.num_unseen_reasoning + task.eval.num_unseen_reasoning:
+        turns = f"{unseen:,} earlier turn{'s' * (unseen > 1)}"
+        yield f"the chat template leaves out the reasoning of {turns}, as it does at inference."
 
 
 def _marked(example: Example, tokenizer: "PreTrainedTokenizerBase") -> Text:

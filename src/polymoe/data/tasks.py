@@ -1,8 +1,9 @@
 """The `tasks:` section of a config to token stores."""
 
+import hashlib
 import logging
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -10,16 +11,16 @@ from typing import TYPE_CHECKING
 
 from polymoe.config import TaskConfig
 from polymoe.data.cache import cached_store, tokenizer_digest
-from polymoe.data.drafts import Drafter
+from polymoe.data.drafts import Draft, Drafter
 from polymoe.data.encode import Encoder
+from polymoe.data.holdout import count_overlap, held_rows
 from polymoe.data.readers import open_source
-from polymoe.data.store import Encoded, TokenStore, empty_store
+from polymoe.data.store import Encoded, Origin, TokenStore, empty_store
 from polymoe.errors import UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-MAX_HELD_OUT_RECORDS = 1000
 # Unless `seq_len` is set: the tokens of a document's pieces, and of the rows into which short examples are packed.
 DEFAULT_WIDTH = 512
 
@@ -36,6 +37,8 @@ class Task:
     eval: TokenStore
     whole: TokenStore | None = None  # the train source, before any of it is held out
     sources: Mapping[str, str] = field(default_factory=dict)  # a digest of each side's content, if it was opened
+    num_withheld: int = 0  # examples that it leaves out only because other tasks hold out their records
+    num_overlapping: int = 0  # eval examples whose prompt or record some task trains on
 
 
 def prepare_tasks(
@@ -63,17 +66,27 @@ def prepare_tasks(
     tokenizer_id = f"{tokenizer_digest(tokenizer)} {sorted(stop_tokens)}"
     stores = {key: job.run(cache, tokenizer_id) for key, job in jobs.items()}
 
+    wholes = {name: store for (name, side), store in stores.items() if side == "train"}
+    held = held_rows(wholes, {name: task.holdout for name, task in tasks.items() if task.eval is None})
+
     prepared = []
     for name, task in tasks.items():
-        train = stores.get((name, "train"), empty_store())
-        if task.eval is None:
-            train, held_out = train.split(task.holdout, MAX_HELD_OUT_RECORDS)
+        train = held_out = empty_store()
+        if (whole := wholes.get(name)) is not None:
+            train, held_out = whole.view(~held[name]), whole.view(held[name])
+            if not len(train):
+                raise UserError(
+                    f"tasks.{name}.train: other tasks hold out all of its records for evaluation. Give those tasks "
+                    "an 'eval' file, or this one more records."
+                )
+        if task.eval is None and task.holdout:
+            evaluated, withheld = held_out.spread(max_eval_examples), 0
         else:
-            held_out = stores[name, "eval"]
+            evaluated, withheld = stores.get((name, "eval"), empty_store()).head(max_eval_examples), len(held_out)
         sources = {side: jobs[name, side].content for side in ("train", "eval") if (name, side) in jobs}
-        whole = stores.get((name, "train"))
-        prepared.append(Task(name, task.weight, train, held_out.head(max_eval_examples), whole, sources))
-    return prepared
+        prepared.append(Task(name, task.weight, train, evaluated, whole, sources, withheld))
+    overlaps = count_overlap([task.eval for task in prepared], [task.train for task in prepared])
+    return [replace(task, num_overlapping=count) for task, count in zip(prepared, overlaps, strict=True)]
 
 
 class _Job:
@@ -125,9 +138,20 @@ class _Job:
             )
         return store
 
-    def _encode(self) -> Iterator[Encoded]:
+    def _encode(self) -> Iterator[Encoded | Origin]:
         logger.info("Tokenising %s", self._source.name)
-        yield from self._encoder.encode(map(self._drafter.draft, self._source.records()))
+        origins: list[Origin] = []
+
+        def drafts() -> Iterator[Draft]:
+            for record in self._source.records():
+                draft = self._drafter.draft(record)
+                cells = hashlib.blake2b(repr(list(record.values.values())).encode(), digest_size=8)
+                origins.append(Origin(draft.group, int.from_bytes(cells.digest())))
+                yield draft
+
+        for encoded in self._encoder.encode(drafts()):
+            yield from (encoded, *origins)
+            origins.clear()
         # Otherwise the new tokens would be cached under the old content's name.
         if self._source.digest() != self.content:
             raise UserError(f"{self._key}: {self._source.name} changed while it was read. Run again once it is whole.")

@@ -1,0 +1,184 @@
+"""Which records are held out for evaluation, decided for all tasks together so that none is trained on.
+
+Records are related if they have the same prompt or the same used cells, or are one record that tasks read differently.
+A cluster is a set of records that such relations connect. It is held out whole or not at all.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from polymoe.data.store import TokenStore
+
+MAX_HELD_OUT_RECORDS = 1000
+
+_NO_HASHES = np.empty(0, np.uint64)
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+def held_rows(stores: Mapping[str, TokenStore], shares: Mapping[str, float]) -> dict[str, np.ndarray]:
+    """For each task's whole train source, marks the rows that it must not train on.
+
+    Tasks without a share have no say in the choice, so `polymoe eval` makes the same one without their sources.
+    """
+    splitting = {name: store for name, store in stores.items() if shares.get(name)}
+    by_prompt = {name for name, store in stores.items() if _has_separable_prompts(store)}
+    while True:
+        clusters = _Clusters(splitting, by_prompt)
+        chosen, stuck = _choose(splitting, shares, clusters)
+        # Together, tasks' prompts can connect all records, as the rows and the columns of a grid do.
+        if not (stuck := [name for name in stuck if name in by_prompt]):
+            break
+        by_prompt.remove(min(stuck, key=lambda name: len(_prompt_counts(stores[name]))))
+
+    held = {name: _among(clusters.of(store.row_groups), chosen) for name, store in splitting.items()}
+    hashes = _sorted(
+        part for name, store in splitting.items() for part in _hashes(store.view(held[name]), name in by_prompt)
+    )
+    return {name: held[name] if name in held else _related(stores[name], hashes, name in by_prompt) for name in stores}
+
+
+def count_overlap(evaluated: Sequence[TokenStore], trained: Sequence[TokenStore]) -> list[int]:
+    """For each of `evaluated`, how many of its examples are related to one that is trained on."""
+    asked = _sorted(part for store in evaluated for part in _hashes(store, by_prompt=True))
+    # A prompt that all of a task's examples have tells nothing of any one of them.
+    parts = (part for store in trained for part in _hashes(store, len(store) == 1 or len(_prompt_counts(store)) > 1))
+    seen = _sorted(part[_among(part, asked)] for part in parts)
+    return [int(_related(store, seen, by_prompt=True)[store.kept_rows].sum()) for store in evaluated]
+
+
+class _Clusters:
+    """Names each cluster by a hash, so that the lowest names are a sample from all over the files."""
+
+    def __init__(self, stores: Mapping[str, TokenStore], by_prompt: Collection[str]) -> None:
+        prompts = [(store.row_prompts, store.row_groups) for name, store in stores.items() if name in by_prompt]
+        origins = [(store.origins["cells"], store.origins["group"]) for store in stores.values()]
+        links = np.concatenate([_links(prompts), _links(origins)], axis=1)
+        self._groups, numbers = np.unique(links, return_inverse=True)
+        lowest = self._groups[_roots(len(self._groups), *numbers.reshape(links.shape))]
+        self._names = lowest * _ODD  # hashed again, or large clusters would have the lowest names
+
+    def of(self, groups: np.ndarray) -> np.ndarray:
+        """A group that is related to no other is its own name."""
+        names, is_linked = groups.copy(), _among(groups, self._groups)
+        names[is_linked] = self._names[np.searchsorted(self._groups, groups[is_linked])]
+        return names
+
+
+def _links(columns: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """[2, links]: enough pairs of groups to connect all that have the same key. `columns` are keys and groups."""
+    repeated = _sorted(keys for keys, _ in columns)
+    repeated = repeated[1:][repeated[1:] == repeated[:-1]]
+    pairs = [np.stack([keys[wanted := _among(keys, repeated)], groups[wanted]]) for keys, groups in columns]
+    keys, groups = np.concatenate([_NO_HASHES.reshape(2, 0), *pairs], axis=1)
+    order = keys.argsort()
+    keys, groups = keys[order], groups[order]
+    is_link = (keys[1:] == keys[:-1]) & (groups[1:] != groups[:-1])
+    return np.stack([groups[1:][is_link], groups[:-1][is_link]])
+
+
+def _roots(count: int, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """The lowest node that each is connected to, by hooking and pointer jumping (Shiloach and Vishkin, 1982)."""
+    roots = np.arange(count)
+    while (apart := roots[left] != roots[right]).any():
+        left, right = roots[left[apart]], roots[right[apart]]
+        np.minimum.at(roots, np.maximum(left, right), np.minimum(left, right))
+        while ((jumped := roots[roots]) != roots).any():
+            roots = jumped
+    return roots
+
+
+class _Candidates(NamedTuple):
+    """A task's clusters, in the order of their names."""
+
+    names: np.ndarray
+    sizes: np.ndarray  # in the task's distinct records
+    quota: int
+
+    @classmethod
+    def of(cls, groups: np.ndarray, share: float, clusters: _Clusters) -> "_Candidates":
+        distinct, _ = _runs(_sorted([groups]))
+        quota = min(max(round(share * len(distinct)), 1), MAX_HELD_OUT_RECORDS, len(distinct) - 1)
+        return cls(*_runs(_sorted([clusters.of(distinct)])), quota)
+
+    def indispensable(self) -> np.ndarray:
+        """The clusters that the task cannot spare, whichever task would like to hold them out."""
+        return self.names[self.sizes > min(max(self.quota, self.sizes.sum() // 2), MAX_HELD_OUT_RECORDS)]
+
+    def pick(self, barred: np.ndarray) -> np.ndarray:
+        """The lowest that fit in the quota together, or else the smallest."""
+        allowed = ~_among(self.names, barred)
+        picked, room = [], self.quota
+        for index in np.flatnonzero(allowed & (self.sizes <= room))[: 2 * room]:
+            if self.sizes[index] <= room:
+                picked.append(index)
+                room -= self.sizes[index]
+        if picked or not (self.quota and allowed.any()):
+            return self.names[picked]
+        return self.names[allowed][[self.sizes[allowed].argmin()]]
+
+
+def _choose(
+    stores: Mapping[str, TokenStore], shares: Mapping[str, float], clusters: _Clusters
+) -> tuple[np.ndarray, list[str]]:
+    """The names of the clusters to hold out, and the tasks that found none."""
+    candidates = {name: _Candidates.of(store.row_groups, shares[name], clusters) for name, store in stores.items()}
+    barred, picks = _sorted(each.indispensable() for each in candidates.values()), {}
+    for name, store in stores.items():
+        picks[name], kept = candidates.pop(name).pick(barred), store.row_groups[store.kept_rows]
+        # Dropped records take part, so that the split does not move with seq_len, unless that empties a side.
+        if not 0 < _among(clusters.of(kept), picks[name]).sum() < len(kept):
+            picks[name] = _Candidates.of(kept, shares[name], clusters).pick(barred)
+    chosen = _sorted(picks.values())
+    for store in stores.values():
+        names = clusters.of(store.row_groups[store.kept_rows])
+        if _among(names, chosen).all():  # by the picks of several tasks
+            chosen = chosen[chosen != names.max()]
+    return chosen, [name for name, picked in picks.items() if not len(picked)]
+
+
+def _has_separable_prompts(store: TokenStore) -> bool:
+    """Otherwise the task has one prompt or a few, which are instructions that both sides need."""
+    counts = _prompt_counts(store)
+    return len(counts) > 1 and counts.min() <= MAX_HELD_OUT_RECORDS
+
+
+def _prompt_counts(store: TokenStore) -> np.ndarray:
+    return _runs(_sorted([store.row_prompts[store.kept_rows]]))[1]
+
+
+def _hashes(store: TokenStore, by_prompt: bool) -> Iterable[np.ndarray]:
+    """All by which another record could be related to one of the store's examples."""
+    groups = _sorted([store.row_groups[store.kept_rows]])
+    yield groups
+    yield store.origins["cells"][_among(store.origins["group"], groups)]
+    if by_prompt:
+        yield store.row_prompts[store.kept_rows]
+
+
+def _related(store: TokenStore, hashes: np.ndarray, by_prompt: bool) -> np.ndarray:
+    """Marks the source's rows that have one of `hashes`."""
+    groups = _sorted([hashes, store.origins["group"][_among(store.origins["cells"], hashes)]])
+    return _among(store.row_groups, groups) | (by_prompt and _among(store.row_prompts, hashes))
+
+
+# np.unique and np.isin take several times the memory and the time of these.
+
+
+def _sorted(parts: Iterable[np.ndarray]) -> np.ndarray:
+    values = np.concatenate([_NO_HASHES, *parts])
+    values.sort()
+    return values
+
+
+def _runs(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values, and how often each appears."""
+    starts = np.flatnonzero(np.r_[len(ordered) > 0, ordered[1:] != ordered[:-1]])
+    return ordered[starts], np.diff(starts, append=len(ordered))
+
+
+def _among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    if not len(ordered):
+        return np.zeros(len(values), bool)
+    return ordered.take(np.searchsorted(ordered, values), mode="clip") == values

@@ -25,14 +25,14 @@ def held_rows(stores: Mapping[str, TokenStore], shares: Mapping[str, float]) -> 
     splitting = {name: store for name, store in stores.items() if shares.get(name)}
     by_prompt = {name for name, store in stores.items() if _has_separable_prompts(store)}
     while True:
-        clusters = _Clusters(splitting, by_prompt)
+        clusters = _clusters(splitting, by_prompt)
         chosen, stuck = _choose(splitting, shares, clusters)
         # Together, tasks' prompts can connect all records, as the rows and the columns of a grid do.
         if not (stuck := [name for name in stuck if name in by_prompt]):
             break
         by_prompt.remove(min(stuck, key=lambda name: len(_prompt_counts(stores[name]))))
 
-    held = {name: _among(clusters.of(store.row_groups), chosen) for name, store in splitting.items()}
+    held = {name: _among(names, chosen) for name, names in clusters.items()}
     hashes = _sorted(
         part for name, store in splitting.items() for part in _hashes(store.view(held[name]), name in by_prompt)
     )
@@ -48,32 +48,29 @@ def count_overlap(evaluated: Sequence[TokenStore], trained: Sequence[TokenStore]
     return [int(_related(store, seen, by_prompt=True)[store.kept_rows].sum()) for store in evaluated]
 
 
-class _Clusters:
-    """Names each cluster by a hash, so that the lowest names are a sample from all over the files."""
+def _clusters(stores: Mapping[str, TokenStore], by_prompt: Collection[str]) -> dict[str, np.ndarray]:
+    """Names each row's cluster by a hash, so that the lowest names are a sample from all over the files.
 
-    def __init__(self, stores: Mapping[str, TokenStore], by_prompt: Collection[str]) -> None:
-        prompts = [(store.row_prompts, store.row_groups) for name, store in stores.items() if name in by_prompt]
-        origins = [(store.origins["cells"], store.origins["group"]) for store in stores.values()]
-        links = np.concatenate([_links(prompts), _links(origins)], axis=1)
-        self._groups, numbers = np.unique(links, return_inverse=True)
-        lowest = self._groups[_roots(len(self._groups), *numbers.reshape(links.shape))]
-        self._names = lowest * _ODD  # hashed again, or large clusters would have the lowest names
-
-    def of(self, groups: np.ndarray) -> np.ndarray:
-        """A group that is related to no other is its own name."""
-        names, is_linked = groups.copy(), _among(groups, self._groups)
-        names[is_linked] = self._names[np.searchsorted(self._groups, groups[is_linked])]
-        return names
+    A group that is related to no other is its own name.
+    """
+    prompts = [(store.row_prompts, store.row_groups) for name, store in stores.items() if name in by_prompt]
+    origins = [(store.origins["cells"], store.origins["group"]) for store in stores.values()]
+    links = np.concatenate([_links(prompts), _links(origins)], axis=1)
+    linked, _ = _runs(_sorted(links))
+    # Hashed again, or large clusters would have the lowest names.
+    names = linked[_roots(len(linked), _places(links[0], linked), _places(links[1], linked))] * _ODD
+    clusters = {name: store.row_groups.copy() for name, store in stores.items()}
+    for groups in clusters.values():
+        is_linked = _among(groups, linked)
+        groups[is_linked] = names[_places(groups[is_linked], linked)]
+    return clusters
 
 
 def _links(columns: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
     """[2, links]: enough pairs of groups to connect all that have the same key. `columns` are keys and groups."""
-    repeated = _sorted(keys for keys, _ in columns)
-    repeated = repeated[1:][repeated[1:] == repeated[:-1]]
-    pairs = [np.stack([keys[wanted := _among(keys, repeated)], groups[wanted]]) for keys, groups in columns]
-    keys, groups = np.concatenate([_NO_HASHES.reshape(2, 0), *pairs], axis=1)
-    order = keys.argsort()
-    keys, groups = keys[order], groups[order]
+    keys = np.concatenate([_NO_HASHES, *(keys for keys, _ in columns)])
+    groups = np.concatenate([_NO_HASHES, *(groups for _, groups in columns)])[keys.argsort()]
+    keys.sort()
     is_link = (keys[1:] == keys[:-1]) & (groups[1:] != groups[:-1])
     return np.stack([groups[1:][is_link], groups[:-1][is_link]])
 
@@ -97,10 +94,12 @@ class _Candidates(NamedTuple):
     quota: int
 
     @classmethod
-    def of(cls, groups: np.ndarray, share: float, clusters: _Clusters) -> "_Candidates":
-        distinct, _ = _runs(_sorted([groups]))
+    def of(cls, groups: np.ndarray, clusters: np.ndarray, share: float) -> "_Candidates":
+        """From each row's group and cluster."""
+        distinct = groups.argsort()
+        distinct = distinct[_is_first(groups[distinct])]
         quota = min(max(round(share * len(distinct)), 1), MAX_HELD_OUT_RECORDS, len(distinct) - 1)
-        return cls(*_runs(_sorted([clusters.of(distinct)])), quota)
+        return cls(*_runs(_sorted([clusters[distinct]])), quota)
 
     def indispensable(self) -> np.ndarray:
         """The clusters that the task cannot spare, whichever task would like to hold them out."""
@@ -120,19 +119,19 @@ class _Candidates(NamedTuple):
 
 
 def _choose(
-    stores: Mapping[str, TokenStore], shares: Mapping[str, float], clusters: _Clusters
+    stores: Mapping[str, TokenStore], shares: Mapping[str, float], clusters: Mapping[str, np.ndarray]
 ) -> tuple[np.ndarray, list[str]]:
     """The names of the clusters to hold out, and the tasks that found none."""
-    candidates = {name: _Candidates.of(store.row_groups, shares[name], clusters) for name, store in stores.items()}
+    candidates = {name: _Candidates.of(stores[name].row_groups, clusters[name], shares[name]) for name in stores}
     barred, picks = _sorted(each.indispensable() for each in candidates.values()), {}
     for name, store in stores.items():
-        picks[name], kept = candidates.pop(name).pick(barred), store.row_groups[store.kept_rows]
+        picks[name], kept = candidates.pop(name).pick(barred), store.kept_rows
         # Dropped records take part, so that the split does not move with seq_len, unless that empties a side.
-        if not 0 < _among(clusters.of(kept), picks[name]).sum() < len(kept):
-            picks[name] = _Candidates.of(kept, shares[name], clusters).pick(barred)
+        if not 0 < _among(clusters[name][kept], picks[name]).sum() < len(kept):
+            picks[name] = _Candidates.of(store.row_groups[kept], clusters[name][kept], shares[name]).pick(barred)
     chosen = _sorted(picks.values())
-    for store in stores.values():
-        names = clusters.of(store.row_groups[store.kept_rows])
+    for name, store in stores.items():
+        names = clusters[name][store.kept_rows]
         if _among(names, chosen).all():  # by the picks of several tasks
             chosen = chosen[chosen != names.max()]
     return chosen, [name for name, picked in picks.items() if not len(picked)]
@@ -174,11 +173,22 @@ def _sorted(parts: Iterable[np.ndarray]) -> np.ndarray:
 
 def _runs(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct values, and how often each appears."""
-    starts = np.flatnonzero(np.r_[len(ordered) > 0, ordered[1:] != ordered[:-1]])
+    starts = np.flatnonzero(_is_first(ordered))
     return ordered[starts], np.diff(starts, append=len(ordered))
+
+
+def _is_first(ordered: np.ndarray) -> np.ndarray:
+    return np.r_[True, ordered[1:] != ordered[:-1]][: len(ordered)]
+
+
+def _places(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """Like np.searchsorted, which in a large array is many times as fast for values that are in order themselves."""
+    order, places = values.argsort(), np.empty(len(values), np.intp)
+    places[order] = np.searchsorted(ordered, values[order])
+    return places
 
 
 def _among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
     if not len(ordered):
         return np.zeros(len(values), bool)
-    return ordered.take(np.searchsorted(ordered, values), mode="clip") == values
+    return ordered.take(_places(values, ordered), mode="clip") == values

@@ -115,11 +115,13 @@ def export(
     best: Best = False,
     bf16: Annotated[bool, typer.Option("--bf16", help="Half the size; rounding changes the losses a little.")] = False,
 ) -> None:
-    """Write a run's model for stock transformers, with LoRA merged."""
+    """Write a run's model as its base with the trained weights, and check it."""
     from polymoe.run.export import export as export_run
 
-    step, obstacle = export_run(run, folder, adapter=adapter, best=best, bf16=bf16)
-    print(f"Exported step {step} of {run} to {folder}")
+    step, obstacle, notes = export_run(run, folder, adapter=adapter, best=best, bf16=bf16)
+    print(f"Exported step {step} of {run} to {folder}, and checked it against the trained model.")
+    for note in notes:
+        print(note)
     if obstacle is not None:
         print(
             f"No transformers class computes this model, because of {obstacle}. Load it with polymoe.load, or as a "

@@ -47,7 +47,8 @@ def load_tokenizer(model: ModelConfig) -> Any:
     source = str(Path(source).parent) if source.endswith(".json") else source
     fix = "Check the name, or set model.tokenizer to a tokenizer's folder or hub name."
     with blamed_on(f"{key}: no tokenizer could be loaded from {source}", fix):
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        # mistral-common's tokenizer has no chat template and reports no offsets.
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False, mistral_format=False)
     # From a folder without tokenizer files, transformers builds one that has only special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UserError(f"{key}: {source} has no tokenizer files. {fix}")

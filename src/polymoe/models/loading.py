@@ -119,7 +119,20 @@ def _pretrained(
                 f"model.path: in {path}, {min(keys)} is {fault} ({len(keys)} such weights in all). Use a complete "
                 "checkpoint, and a model.config that matches it."
             )
+    # transformers leaves a head untied if the checkpoint's differs from the embedding, whatever the config says.
+    if module.get_output_embeddings().weight is not module.get_input_embeddings().weight:
+        untie_head(module)
     return module
+
+
+def untie_head(module: Any) -> None:
+    """Gives the head a weight of its own, and makes the config say so."""
+    head = module.get_output_embeddings()
+    if head.weight is module.get_input_embeddings().weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
+    for config in (module.config, module.config.get_text_config()):
+        if getattr(config, "tie_word_embeddings", False):
+            config.tie_word_embeddings = False
 
 
 def _pretrained_share(path: str, settings: dict[str, Any], part: tuple[int, int]) -> Any:

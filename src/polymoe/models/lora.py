@@ -9,6 +9,7 @@ from torch import nn
 from polymoe.errors import UserError
 from polymoe.models.backend import IMPLEMENTATION, register
 from polymoe.models.moe_check import require_blocks
+from polymoe.models.token_rows import merge_token_rows
 from polymoe.nn.block import is_experts, stacked_weights
 from polymoe.nn.lora import LoraAdapter, LoraLinear
 from polymoe.nn.share import share_of
@@ -65,6 +66,7 @@ def merge_lora(model: Model) -> Model:
     """Adds the adapters into the weights and removes them, in place, which leaves a stock transformers model."""
     if not has_lora(model):
         raise UserError("merge_lora: this model has no adapters from add_lora.")
+    merge_token_rows(model)
     modules: list[tuple[str, Any]] = list(model.named_modules())
     for name, module in modules:
         if isinstance(module, LoraLinear):

@@ -24,8 +24,12 @@ def save_own_model(model: Any, save_directory: str | Path, **_: Any) -> None:
         raise partial_save_error()
     folder = Path(save_directory)
     folder.mkdir(parents=True, exist_ok=True)
-    write_versioned(folder / "config.json", {"model_type": MODEL_TYPE, "base": model.config.to_dict()})
     model.generation_config.to_json_file(folder / "generation_config.json")
+    save_own_files(model, folder, model.config.to_dict())
+
+
+def save_own_files(model: Any, folder: Path, config: dict[str, Any]) -> None:
+    write_versioned(folder / "config.json", {"model_type": MODEL_TYPE, "base": config})
     save_model(model, str(folder / _WEIGHTS))
 
 

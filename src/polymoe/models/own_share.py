@@ -1,16 +1,14 @@
 """Loads a pretrained model with only this rank's share of the experts. The others are never read."""
 
-import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
+from polymoe.models.checkpoint_files import weight_files
 from polymoe.nn.block import is_experts
 from polymoe.nn.share import Share, keep_share, share_of
 
@@ -31,7 +29,7 @@ def building_only(share: Share) -> Iterator[None]:
 
 def read_share(source: str, share: Share) -> dict[str, Tensor] | None:
     """The checkpoint as if it had only these experts, mapped and not read. None if it is not in safetensors files."""
-    if not (files := _weight_files(source)):
+    if not (files := weight_files(source)) or files[0].suffix != ".safetensors":
         return None
     tensors = {}
     for path in files:
@@ -45,18 +43,3 @@ def read_share(source: str, share: Share) -> dict[str, Tensor] | None:
                 is_stack = tensor.ndim > 1 and len(tensor) == share.total and (".experts." in key or tensor.ndim == 3)
                 tensors[key] = tensor[share.held] if is_stack else tensor
     return tensors
-
-
-def _weight_files(source: str) -> list[str]:
-    if whole := _find(source, SAFE_WEIGHTS_NAME):
-        return [whole]
-    index = _find(source, SAFE_WEIGHTS_INDEX_NAME)
-    names = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values())) if index else []
-    return [str(cached_file(source, name)) for name in names]
-
-
-def _find(source: str, name: str) -> str | None:
-    try:
-        return cached_file(source, name)
-    except OSError:
-        return None

@@ -1,57 +1,234 @@
-"""A run's checkpoint to a folder that stock transformers or PEFT loads."""
+"""A run's checkpoint to a folder that stock transformers, PEFT or vLLM loads. See docs/export.md."""
 
-import shutil
+import copy
+import gc
+import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from transformers import GenerationConfig
+import transformers
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
+from polymoe.config import load_config
 from polymoe.errors import UserError
-from polymoe.models.loading import cast_weights
+from polymoe.models import export_configs as configs
+from polymoe.models.architecture import build_options, load_architecture
+from polymoe.models.loading import load
 from polymoe.models.lora import merge_lora
+from polymoe.models.own_format import save_own_files
 from polymoe.models.own_layers import layer_settings, own_layers
-from polymoe.models.peft_format import save_lora
+from polymoe.models.peft_format import apply_adapter, save_adapter
 from polymoe.models.stock import NoStockClass, to_stock
-from polymoe.run.saved_model import SavedModel
-from polymoe.store.files import atomic, make_folder
+from polymoe.models.stored_names import StoredNames
+from polymoe.models.token_rows import row_owners
+from polymoe.nn.lora import LoraAdapter
+from polymoe.run.export_check import Probe, checksums, failed_check, require_same_weights
+from polymoe.run.export_files import Layout, needs_fp32, write_generation_config, write_side_files
+from polymoe.run.origin import Base, read_origin
+from polymoe.run.saved_model import SavedModel, find_base
+from polymoe.store.destination import filling
 from polymoe.store.full_disk import naming_full_disk
 
+# Settings that leave a trained model's outputs as they are.
+_OF_TRAINING = re.compile(r".*(dropout|jitter|_loss_).*|initializer_range|output_router_logits|use_cache")
+# Those that loading or a run fills in or corrects.
+_OF_LOADING = ("_name_or_path", "architectures", "dtype", "tie_word_embeddings", "transformers_version")
 
-def export(
-    run: Path, folder: Path, *, adapter: bool = False, best: bool = False, bf16: bool = False
-) -> tuple[int, str | None]:
-    """Returns the step that was exported, and what kept it from a stock class if anything did."""
-    saved = SavedModel.open(run, best)
-    settings = saved.blueprint.settings
-    if adapter and settings.lora is None:
-        raise UserError(f"--adapter: {run} trained all weights and has no adapter. Export it without this flag.")
-    if adapter and settings.from_scratch:
-        raise UserError(f"--adapter: the base of {run} is random and saved nowhere. Export it without this flag.")
-    if adapter and (layer_settings(saved.blueprint.architecture) is not None or saved.moves_correction_bias):
-        raise UserError(f"--adapter: an adapter cannot hold the routers of {run}. Export it without this flag.")
-    folder = folder.resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder}: exists and is not an empty folder. Choose another, or remove it.")
-    make_folder(folder.parent)
 
-    module = saved.load(torch.float32)
-    if settings.lora is not None and not adapter:
-        merge_lora(module)
-    obstacle = None
-    if own_layers(module):
-        try:
-            module = to_stock(module)
-        except NoStockClass as error:
-            obstacle = str(error)
-    if bf16:
-        cast_weights(module, torch.bfloat16)
-    with naming_full_disk(folder), atomic(folder) as draft:
-        if adapter:
-            save_lora(module, draft)
+class Exported(NamedTuple):
+    step: int
+    obstacle: str | None  # what kept the model from a stock class
+    notes: list[str]
+
+
+def export(run: Path, folder: Path, *, adapter: bool = False, best: bool = False, bf16: bool = False) -> Exported:
+    saved, folder = SavedModel.open(run, best), folder.resolve()
+    if adapter:
+        _require_adapter(saved, run)
+    with naming_full_disk(folder), filling(folder) as draft:
+        job = _Export(saved, folder, draft, torch.bfloat16 if bf16 else torch.float32)
+        check = job.write_adapter() if adapter else job.write_model()
+        gc.collect()  # the trained model refers to itself
+        check()
+    return Exported(saved.checkpoint.step, job.obstacle, job.notes)
+
+
+def _require_adapter(saved: SavedModel, run: Path) -> None:
+    settings, architecture = saved.blueprint.settings, saved.blueprint.architecture
+    if settings.lora is None:
+        raise _no_adapter(f"{run} trained all weights and has no adapter")
+    if settings.from_scratch:
+        raise _no_adapter(f"the base of {run} is random and saved nowhere")
+    if layer_settings(architecture) is not None or saved.moves_correction_bias:
+        raise _no_adapter(f"an adapter cannot hold the routers of {run}")
+    if settings.config:
+        plain = load_architecture(settings.model_copy(update={"config": {}}))
+        for key in settings.config:
+            if not _OF_TRAINING.fullmatch(key) and getattr(plain, key, None) != getattr(architecture, key, None):
+                raise _no_adapter(f"{run} was trained with model.config.{key}, which an adapter cannot give its base")
+
+
+def _no_adapter(reason: str) -> UserError:
+    return UserError(f"--adapter: {reason}. Export it without this flag, as a merged model.")
+
+
+class _Export:
+    """Each `write_` method returns the check of what it wrote, which holds no reference to the trained model."""
+
+    def __init__(self, saved: SavedModel, folder: Path, draft: Path, dtype: torch.dtype) -> None:
+        self.saved, self.folder, self.draft, self.dtype = saved, folder, draft, dtype
+        self.obstacle: str | None = None
+        self.notes: list[str] = []
+        config = load_config(saved.folder.config)
+        self.settings, self.tokenizer = config.model, saved.blueprint.tokenizer
+        self.end_tokens, self.base = read_origin(saved.folder.model, self.tokenizer)
+        self.source = None
+        if not self.settings.from_scratch:
+            self.source = find_base(str(self.settings.path), config.output, saved.folder)
+        if self.base is None and self.source is not None:
+            self.base = Base.find(self.source)
+
+    def write_adapter(self) -> Callable[[], None]:
+        module, architecture, source = self.saved.load(torch.float32), self.saved.blueprint.architecture, self.source
+        if len(row_owners(module)) > 1 and getattr(architecture, "tie_word_embeddings", False):
+            raise _no_adapter(f"PEFT would tie the trained rows of the head, since the config of {source} says tied")
+        for adapter in (part for part in module.modules() if isinstance(part, LoraAdapter)):
+            for factor in (adapter.a, adapter.b):
+                factor.data = factor.data.to(self.dtype).float()
+        # AutoModelForCausalLM may give only the text model of the class that the base names.
+        own_class: Any = type(module)
+        if type(architecture) is not type(module.config) and architecture.architectures:
+            own_class = getattr(transformers, architecture.architectures[0], own_class)
+        config = copy.deepcopy(module.config if own_class is type(module) else architecture)
+        with torch.device("meta"):
+            skeleton = own_class._from_config(config, attn_implementation="eager", experts_implementation="eager")
+        probe = Probe.of(module)
+        save_adapter(module, self.draft, skeleton, source, self.dtype, to_serve=True)
+        self._write_side_files(with_processor=True)
+        if new := sorted(set(self.end_tokens) - self.saved.blueprint.stop_tokens):
+            self.notes.append(
+                f"The base does not stop at {', '.join(self.tokenizer.convert_ids_to_tokens(new))}. Generate with the "
+                "adapter's own generation_config.json, as docs/export.md shows."
+            )
+        if row_owners(module):
+            self.notes.append("vLLM refuses an adapter with trained token rows. To serve it there, export it merged.")
+
+        def check() -> None:
+            base = self._load_stock(own_class, str(source))
+            apply_adapter(base, self.draft)
+            probe.require_same(base, self.folder)
+
+        return check
+
+    def write_model(self) -> Callable[[], None]:
+        module = self.saved.load(torch.float32)
+        probe, is_upcycled = Probe.of(module), bool(own_layers(module))
+        if self.settings.lora is not None:
+            merge_lora(module)
+        if is_upcycled:
+            try:
+                module = to_stock(module)
+            except NoStockClass as error:
+                self.obstacle = str(error)
+        layout, config = (None, None) if is_upcycled else self._like_base(module)
+        self._write_side_files(with_processor=config is not None)
+        if config is None:
+            module.config.architectures = [type(module).__name__]
+            config = module.config.to_dict() if self.obstacle else module.config.to_diff_dict()
+            configs.disclaim_prediction_layers(config)
+        self._make_true(config, module)
+
+        dtypes = self._dtypes(module, layout.wide_weights() if layout else set())
+        if self.dtype != torch.float32:  # what rounding changes is no fault, so the probe is taken again after it
+            probe.require_same(module, self.folder)
+            for name, tensor in module.state_dict().items():
+                tensor.copy_(tensor.to(dtypes[name]))
+            probe = Probe.of(module)
+        expected = checksums(module)
+        if self.obstacle is None:
+            (layout or Layout.usual(module)).write(self.draft, module, dtypes, self.dtype)
+            configs.write_json(self.draft / "config.json", config)
         else:
-            # Copied instead of saved: transformers refuses to save some generation settings that it loads.
-            module.generation_config = GenerationConfig()
-            module.save_pretrained(draft)
-            shutil.copy(saved.folder.model / "generation_config.json", draft)
-        saved.blueprint.tokenizer.save_pretrained(draft)
-    return saved.checkpoint.step, obstacle
+            for name, weight in module.named_parameters():
+                weight.data = weight.data.to(dtypes[name])
+            save_own_files(module, self.draft, config)
+
+        def check() -> None:
+            written = load(self.draft) if self.obstacle else self._load_stock(AutoModelForCausalLM, str(self.draft))
+            require_same_weights(written, expected, self.folder)
+            probe.require_same(written, self.folder)
+
+        return check
+
+    def _like_base(self, module: Any) -> tuple[Layout | None, dict[str, Any] | None]:
+        """The base's layout and config, unless they cannot be true of the export."""
+        if self.base is None or not _is_base_of(module, config := self.base.config() | self.settings.config):
+            if not self.settings.from_scratch:
+                self.notes.append(f"The base, {self.settings.path}, is gone or changed, so this has only what trained.")
+            return None, None
+        stored = [name for shard in self.base.shards.values() for name in shard]
+        names = StoredNames(module, stored)
+        if not (others := [name for name in stored if name not in names.sources]):
+            return Layout.like(self.base, names, {}, module), config
+        if self.settings.config and StoredNames(_skeleton(self.base.config()), others).sources:
+            reason = "model.config gives the model other parts than its base has"
+        elif self.source is None or (tensors := self.base.tensors(self.source)) is None:
+            reason = f"the base, {self.settings.path}, is gone or changed"
+        else:
+            return Layout.like(self.base, names, {name: tensors[name] for name in others}, module), config
+        self.notes.append(f"Left out {len(others)} tensors that did not train, such as {others[0]}, because {reason}.")
+        if CONFIG_MAPPING[config["model_type"]] is not type(module.config):
+            return None, None  # what remains is the text model
+        configs.disclaim_prediction_layers(config)
+        return Layout.like(self.base, names, {}, module), config
+
+    def _make_true(self, config: dict[str, Any], module: Any) -> None:
+        configs.set_dtype(config, str(self.dtype).removeprefix("torch."))
+        configs.add_stop_tokens_to_config(config, self.end_tokens, module.config)
+        if module.get_output_embeddings().weight is not module.get_input_embeddings().weight and _says_tied(config):
+            configs.set_untied(config)
+
+    def _dtypes(self, module: Any, wide: set[str]) -> dict[str, torch.dtype]:
+        """Buffers, such as correction biases, are never rounded."""
+        weights = {
+            name for name, weight in module.named_parameters(remove_duplicate=False) if weight.is_floating_point()
+        }
+        rounded = {name for name in weights - wide if not needs_fp32(module, name)}
+        return {name: self.dtype if name in rounded else t.dtype for name, t in module.state_dict().items()}
+
+    def _write_side_files(self, with_processor: bool) -> None:
+        files = [] if self.base is None else self.base.side_files
+        write_side_files(self.draft, files, self.tokenizer, with_processor)
+        write_generation_config(self.draft, files, self.saved.folder.model, self.end_tokens)
+
+    def _load_stock(self, model_class: Any, source: str) -> Any:
+        try:
+            options = build_options(transformers.AutoConfig.from_pretrained(source, trust_remote_code=False))
+            return model_class.from_pretrained(source, dtype=torch.float32, experts_implementation="eager", **options)
+        except (ValueError, RuntimeError, KeyError, TypeError) as error:
+            raise failed_check(self.folder, f"transformers cannot load it ({str(error)[:300]})") from error
+
+
+def _parsed(config: dict[str, Any]) -> Any:
+    return CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+
+
+def _says_tied(config: dict[str, Any]) -> bool:
+    parsed = _parsed(config)
+    return any(getattr(part, "tie_word_embeddings", False) for part in (parsed, parsed.get_text_config()))
+
+
+def _is_base_of(module: Any, config: dict[str, Any]) -> bool:
+    """A run that has kept no description of its base may find another model in its place."""
+    if config.get("model_type") not in CONFIG_MAPPING:
+        return False
+    found, own = (part.get_text_config().to_dict() for part in (_parsed(config), module.config))
+    return all(key in _OF_LOADING or _OF_TRAINING.fullmatch(key) or own.get(key) == found[key] for key in found)
+
+
+def _skeleton(config: dict[str, Any]) -> Any:
+    parsed = _parsed(config)
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(parsed, **build_options(parsed))

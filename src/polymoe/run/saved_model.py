@@ -10,20 +10,22 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from polymoe.config import load_config
+from polymoe.data import Task
 from polymoe.errors import UserError
 from polymoe.models.correction import store_biases_as_buffers
 from polymoe.models.language_model import LanguageModel
-from polymoe.models.loading import frozen_fingerprint
+from polymoe.models.loading import frozen_fingerprint, untie_head
 from polymoe.models.lora import has_lora
+from polymoe.models.token_rows import ROWS, add_token_rows, trained_tokens, untrained_tokens
 from polymoe.nn.share import Share, share_of, split_weights
 from polymoe.parallel.lockstep import failing_together
 from polymoe.parallel.ranks import Ranks
 from polymoe.run.optimizer import trainable
+from polymoe.run.origin import save_origin
 from polymoe.run.resume import moved_along
 from polymoe.run.setup import Blueprint, Placement
-from polymoe.run.tensor_files import load_tensors, stored_names
+from polymoe.run.tensor_files import load_tensors, stored_shapes
 from polymoe.store.checkpoints import Checkpoint
-from polymoe.store.files import atomic, discard
 from polymoe.store.folder import RunFolder
 
 
@@ -64,19 +66,41 @@ def require_same_base(module: nn.Module, fingerprint: str, checkpoint: Checkpoin
 
 
 def save_definition(folder: RunFolder, module: Any, tokenizer: Any) -> None:
-    discard(folder.model)
-    with atomic(folder.model) as draft:
+    with folder.writing_model() as draft:
         module.config.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
         # Unlike save_pretrained, this does not refuse the contradictory settings that some published models have.
         module.generation_config.to_json_file(draft / "generation_config.json")
 
 
-def _find_base(path: str, old_output: Path, folder: RunFolder) -> str:
+def save_model_folder(folder: RunFolder, module: Any, blueprint: Blueprint, tasks: Sequence[Task]) -> None:
+    with folder.writing_model() as draft:
+        module.config.save_pretrained(draft)
+        blueprint.tokenizer.save_pretrained(draft)
+        # Unlike save_pretrained, this does not refuse the contradictory settings that some published models have.
+        module.generation_config.to_json_file(draft / "generation_config.json")
+        save_origin(draft, blueprint, tasks)
+
+
+def learn_untrained_tokens(module: Any, tokenizer: Any, tasks: Sequence[Task]) -> None:
+    """For a new run. Under LoRA, frees the rows of the added tokens that the tasks teach and the base never learnt."""
+    if has_lora(module):
+        ends = {token for task in tasks for token in task.train.end_tokens}
+        taught = {token for task in tasks for token in task.train.target_tokens}
+        if tokens := untrained_tokens(module, ends | (taught & set(tokenizer.added_tokens_decoder))):
+            add_token_rows(module, tokens)
+
+
+def describe_token_rows(module: Any, tokenizer: Any) -> str | None:
+    names = ", ".join(tokenizer.convert_ids_to_tokens(trained_tokens(module)))
+    return f"The base never learnt {names}, so these rows of the embedding and the head train too." if names else None
+
+
+def find_base(path: str, old_output: Path, folder: RunFolder) -> str | None:
     for candidate in (path, moved_along(path, old_output, folder.path)):
         if not Path(candidate).is_absolute() or Path(candidate).exists():
             return candidate
-    raise UserError(f"{folder.config}: the adapters' base, {path}, is gone. Set model.path there to its new place.")
+    return None
 
 
 @dataclass(frozen=True)
@@ -95,8 +119,13 @@ class SavedModel:
         own_files: dict[str, Any] = {"tokenizer": str(folder.model)}
         if config.model.lora is None or config.model.from_scratch:
             own_files |= {"path": str(folder.model / "config.json"), "config": {}}
+        elif (base := find_base(str(config.model.path), config.output, folder)) is not None:
+            own_files["path"] = base
         else:
-            own_files["path"] = _find_base(str(config.model.path), config.output, folder)
+            raise UserError(
+                f"{folder.config}: the adapters' base, {config.model.path}, is gone. Set model.path there to its new "
+                "place."
+            )
         return cls(folder, checkpoint, Blueprint.read(config.model.model_copy(update=own_files), config.train.seed))
 
     @property
@@ -120,7 +149,7 @@ class SavedModel:
             if is_full:  # before placing, which tries the model out
                 load_tensors(model_tensors(module), self.checkpoint, _shares(module))
                 # A family's constructor may freeze a weight that `from_pretrained` lets train.
-                stored = stored_names(self.checkpoint)
+                stored = stored_shapes(self.checkpoint)
                 for name, weight in module.named_parameters():
                     weight.requires_grad_(f"optimizer.{name}.step" in stored)
         model = placement.place(module, tasks)
@@ -131,7 +160,15 @@ class SavedModel:
         return model
 
     def _adapt(self, module: Any) -> Any:
+        """Gives a newly built model the parts that the checkpoint has."""
         module.generation_config = GenerationConfig.from_pretrained(self.folder.model)
         if self.moves_correction_bias:
             store_biases_as_buffers(module)
+        stored = stored_shapes(self.checkpoint)
+        head = next(name for name, part in module.named_modules() if part is module.get_output_embeddings())
+        if f"model.{head}.weight" in stored:  # a tied weight is stored once, as the embedding
+            untie_head(module)
+        if (key := f"model.{head}.{ROWS}.tokens") in stored:
+            load_tensors(tokens := {key: torch.empty(stored[key], dtype=torch.long)}, self.checkpoint)
+            add_token_rows(module, tokens[key].tolist())
         return module

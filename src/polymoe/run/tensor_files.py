@@ -133,20 +133,27 @@ def save_tensors(tensors: dict[str, Tensor], folder: Path, ranks: Ranks) -> None
         dcp.save(tensors, storage_writer=writer, process_group=ranks.group, no_dist=ranks.size == 1)
 
 
-def stored_names(checkpoint: Checkpoint) -> set[str]:
-    """Call it after `load_tensors`, which names a damaged index."""
-    return set(_Reader(checkpoint.path).read_metadata().state_dict_metadata)
+def stored_shapes(checkpoint: Checkpoint) -> dict[str, torch.Size]:
+    with _naming_damage(checkpoint):
+        entries = _Reader(checkpoint.path).read_metadata().state_dict_metadata
+    return {name: entry.size for name, entry in entries.items() if isinstance(entry, dcp.TensorStorageMetadata)}
 
 
 def load_tensors(tensors: dict[str, Tensor], checkpoint: Checkpoint, shares: Mapping[str, Share] | None = None) -> None:
     """Fills the given tensors in place, without the other ranks. `shares` names plain ones that are part of a stack."""
-    checkpoint.verify()
     reader = _Reader(checkpoint.path)
-    try:
+    with _naming_damage(checkpoint):
         reader.read_metadata()  # on its own, since `load` logs and retries when this fails
         expect_no_group()
         with _own_errors():
             dcp.load(tensors, storage_reader=reader, planner=_SharePlanner(shares) if shares else None, no_dist=True)
+
+
+@contextmanager
+def _naming_damage(checkpoint: Checkpoint) -> Iterator[None]:
+    checkpoint.verify()
+    try:
+        yield
     except (pickle.UnpicklingError, EOFError, OSError, RuntimeError, ValueError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise UserError(f"{checkpoint.path}: cannot be loaded ({cause}). {delete_advice(checkpoint.path)}") from error

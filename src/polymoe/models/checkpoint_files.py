@@ -1,0 +1,101 @@
+"""The files of a transformers checkpoint: finding and reading its weights and side files, and writing weights."""
+
+import json
+import zipfile
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
+
+# Side files are known by name, since a model's folder may also hold code, weights in other formats and a user's data.
+TOKENIZER_FILES = (
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json", "vocab.json", "vocab.txt"),
+    *("merges.txt", "*.model", "tokenizer.model.v*", "*.tiktoken", "chat_template.jinja", "chat_template.json"),
+)
+PROCESSOR_FILES = ("*processor_config.json", "audio_tokenizer_config.json")
+_TERMS = ("LICENSE", "LICENCE", "NOTICE", "USE_POLICY", "USAGE_POLICY", "README")
+PAPERS = tuple(name + suffix for name in _TERMS for suffix in ("", "-MODEL", ".md", ".txt"))
+_SIDE_FILES = (CONFIG_NAME, "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES, *PAPERS)
+
+_DTYPE_NAMES = {
+    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"},
+    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
+}
+
+
+def is_one_of(path: Path, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(path.name, pattern) for pattern in patterns)
+
+
+def side_files(source: str) -> list[Path]:
+    """Of a folder or a hub name: the configs, the tokenizer's and processor's files, the licence and the model card."""
+    folder = Path(source)
+    if not folder.is_dir():
+        folder = Path(str(cached_file(source, CONFIG_NAME))).parent
+        with suppress(OSError):  # without a connection, the cache has what there is
+            snapshot_download(source, revision=folder.name, allow_patterns=list(_SIDE_FILES))
+    return sorted(path for path in folder.iterdir() if path.is_file() and is_one_of(path, _SIDE_FILES))
+
+
+def weight_files(source: str) -> list[Path]:
+    """Those that transformers would load from a folder or a hub name."""
+    for name in (SAFE_WEIGHTS_NAME, WEIGHTS_NAME):
+        if whole := _find(source, name):
+            return [Path(whole)]
+        if index := _find(source, f"{name}.index.json"):
+            shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+            return [Path(str(cached_file(source, shard))) for shard in shards]
+    return []
+
+
+def _find(source: str, name: str) -> str | None:
+    try:
+        return cached_file(source, name)
+    except OSError:
+        return None
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Mapped, so that only what is used is read."""
+    if path.suffix == ".safetensors":
+        return load_file(path)
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+
+
+def write_weights(folder: Path, shards: Mapping[str, Mapping[str, Tensor]], values: Callable[[str], Tensor]) -> None:
+    """`shards` has each file's tensors on the meta device. `values` is asked for one at a time, in that order."""
+    for name, shard in shards.items():
+        _write_shard(folder / name, shard, values)
+    if list(shards) != [SAFE_WEIGHTS_NAME]:
+        index = {
+            "metadata": {"total_size": sum(like.nbytes for shard in shards.values() for like in shard.values())},
+            "weight_map": {key: name for name, shard in shards.items() for key in shard},
+        }
+        (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True), encoding="utf-8")
+
+
+def _write_shard(path: Path, shard: Mapping[str, Tensor], values: Callable[[str], Tensor]) -> None:
+    """safetensors' own writer needs a file's tensors all at once, and one file may be the whole model."""
+    keys = sorted(shard, key=lambda key: -shard[key].itemsize)  # so that each is aligned
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for key in keys:
+        like = shard[key]
+        span = [start, start := start + like.nbytes]
+        header[key] = {"dtype": _DTYPE_NAMES[like.dtype], "shape": list(like.shape), "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("xb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for key in keys:
+            file.write(bytes_of(values(key).to(shard[key].dtype)))
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data

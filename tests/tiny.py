@@ -49,10 +49,12 @@ SETTINGS = {
         "head_dim": 8,
         "moe_shared_expert_intermediate_size": 8,
     },
+    "glm4_moe": _GROUPED | {"head_dim": 8},
     "llama": {},
     "jetmoe": {"num_local_experts": 2, "kv_channels": 4},
 }
-MOE_FAMILIES = [family for family in SETTINGS if family not in ("llama", "jetmoe")]
+_WITH_STACKS = [family for family in SETTINGS if family not in ("llama", "jetmoe")]
+MOE_FAMILIES = [family for family in _WITH_STACKS if family != "glm4_moe"]  # whose experts are DeepSeek's
 
 
 def tiny_config(family, **changes):
@@ -63,7 +65,7 @@ def tiny_model(family, implementation="polymoe", **changes):
     """The same weights for the same arguments, whatever the implementation."""
     polymoe.register()
     torch.manual_seed(0)
-    options = {"experts_implementation": implementation} if family in MOE_FAMILIES else {}
+    options = {"experts_implementation": implementation} if family in _WITH_STACKS else {}
     model = AutoModelForCausalLM.from_config(tiny_config(family, **changes), **options)
     randomize(model, ("proj_bias", "correction_bias"))
     return model.eval()

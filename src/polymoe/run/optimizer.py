@@ -39,12 +39,14 @@ def build_optimizer(module: nn.Module, settings: TrainConfig) -> torch.optim.Ada
     return optimizer
 
 
+def warmup_steps(settings: TrainConfig) -> int:
+    given = settings.warmup_steps
+    return math.ceil(_DEFAULT_WARMUP_SHARE * settings.steps) if given is None else given
+
+
 def learning_rate(settings: TrainConfig, step: int) -> float:
     """Steps count from 1. The rate peaks on the last warm-up step and reaches its floor on the last step."""
-    warmup = settings.warmup_steps
-    if warmup is None:
-        warmup = math.ceil(_DEFAULT_WARMUP_SHARE * settings.steps)
-    warmup = max(warmup, 1)
+    warmup = max(warmup_steps(settings), 1)
     if step <= warmup:
         return settings.lr * step / warmup
     progress = (step - warmup) / (settings.steps - warmup)

@@ -3,8 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from polymoe.config import TaskConfig
-from polymoe.data.drafts import Draft
+from polymoe.data.drafts import Drafter
 from polymoe.data.encode import Encoder
+from polymoe.data.records import Record
 from polymoe.errors import UserError
 from tests.data.conftest import CHATML, PAIR, TOKENIZER, byte_tokenizer, jsonl, marked
 
@@ -96,8 +97,9 @@ def test_long_documents_are_split(write, prepare):
 
 @given(st.text("abc", min_size=1, max_size=60), st.integers(2, 20))
 def test_every_token_of_a_document_is_predicted_once(text, seq_len):
-    encoder = Encoder(TOKENIZER, TaskConfig(train="a.txt"), "t", piece_len=seq_len)
-    pieces = [item.example for item in encoder.encode([Draft("", text, 0, len(text))])]
+    task = TaskConfig(train="a.txt")
+    encoder = Encoder(TOKENIZER, task, "t", piece_len=seq_len)
+    pieces = [item.example for item in encoder.encode([Drafter(task, "t").draft(Record("", {"text": text}))])]
     assert max(map(len, pieces)) <= seq_len
     assert TOKENIZER.decode([int(t) for piece in pieces for t in piece.tokens[piece.is_target]]) == text[1:] + "<eos>"
 

@@ -25,7 +25,7 @@ def test_eval_prompts_are_the_eval_examples_up_to_their_targets(write, prepare, 
     settings = PAIR | {"chat": chat} | ({"holdout": 0.5} if holds_out else {"eval": path})
     examples = prepare(path, tokenizer=tokenizer, seq_len=40, max_eval_examples=9, **settings).eval
     prompts = eval_prompts("t", TaskConfig(train=path, **settings), examples, tokenizer)
-    assert prompts.end_of_turn == ("</t>" if chat and tokenizer is CHAT else "")
+    assert prompts.end_tokens == ({0, 3} if chat and tokenizer is CHAT else {0})
     assert len(examples) == 9
     for prompt, example in zip(prompts.items, examples, strict=True):
         assert prompt.tokens == example.tokens[: example.is_target.argmax()].tolist()

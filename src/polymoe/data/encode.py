@@ -3,15 +3,14 @@
 import hashlib
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from polymoe.config import TaskConfig
-from polymoe.data.chat import Chat, ChatTemplate
-from polymoe.data.drafts import Draft, Pair
-from polymoe.data.messages import is_answer
-from polymoe.data.records import utf8
+from polymoe.data.chat import Chat, ChatTemplate, chat_examples, is_answer
+from polymoe.data.codec import AddedTokens, TextCodec
+from polymoe.data.drafts import Content, Draft, Pair
 from polymoe.data.store import Encoded, Example
 from polymoe.errors import UserError
 
@@ -27,6 +26,14 @@ _TEMPLATE_FIX = (
 )
 
 
+class _Whole(NamedTuple):
+    """An example before any cut."""
+
+    example: Example
+    prompt_length: int
+    unseen_reasoning: int = 0
+
+
 class Encoder:
     def __init__(
         self,
@@ -39,19 +46,19 @@ class Encoder:
         context: int | None = None,
         piece_len: int = 512,
     ) -> None:
-        """`stop_tokens` end the model's generation. Prompts and chats are cut at `seq_len`, if that is given, and
-        documents are split into pieces of `piece_len`."""
-        self._tokenizer, self._seq_len, self._piece_len, self._chat = tokenizer, seq_len, piece_len, task.chat
-        self._key, self._stop_tokens, self._context = key, stop_tokens, context
-        self._has_template = bool(tokenizer.chat_template)
+        """`stop_tokens` end the model's generation. Prompts and chats are cut at `seq_len`, or without it refused past
+        the model's `context`. Documents are split into pieces of `piece_len`."""
+        self._tokenizer, self._task, self._key, self._stop_tokens = tokenizer, task, key, stop_tokens
+        self._seq_len, self._context, self._piece_len = seq_len, context, piece_len
+        self._uses_template = task.chat and bool(tokenizer.chat_template)
 
     def check(self, draft: Draft) -> None:
         """Refuses a tokenizer that cannot encode examples of this kind."""
-        if isinstance(draft.content, Chat) and not (self._chat and self._has_template):
-            cause = "the tokenizer has none" if self._chat else "the task has 'chat: false'"
-            fix = _TEMPLATE_FIX if self._chat else "Remove that setting"
+        if isinstance(draft.content, Chat) and not self._uses_template:
+            cause = "the tokenizer has none" if self._task.chat else "the task has 'chat: false'"
+            fix = _TEMPLATE_FIX if self._task.chat else "Remove that setting"
             raise UserError(f"{self._key}: messages need a chat template, but {cause}. {fix}, or use 'prompt'.")
-        if not isinstance(self._as_chat(draft), Chat):
+        if not self._is_chat(draft):
             if self._tokenizer.eos_token_id is None:
                 raise UserError(f"{self._key}: the tokenizer has no EOS token. Set model.tokenizer to one that has.")
         elif not self._tokenizer.is_fast:
@@ -62,7 +69,8 @@ class Encoder:
 
     def encode(self, drafts: Iterable[Draft]) -> Iterator[Encoded]:
         for batch in _batches(drafts):
-            contents = [self._as_chat(draft) for draft in batch]
+            contents = [self.content(draft) for draft in batch]
+            contents = ["" if isinstance(c, Chat) and not any(map(is_answer, c.messages)) else c for c in contents]
             documents = self._documents([c for c in contents if isinstance(c, str) and c])
             pairs = self._pairs([c for c in contents if isinstance(c, Pair)])
             chats = self._chats([c for c in contents if isinstance(c, Chat)])
@@ -72,65 +80,67 @@ class Encoder:
                 elif isinstance(content, str):
                     yield from self._pieces(next(documents), draft.group)
                 else:
-                    example = next(pairs if isinstance(content, Pair) else chats)
-                    if self._seq_len is None and self._context and len(example) > self._context:
-                        raise UserError(
-                            f"{draft.place}: has {len(example):,} tokens, but the model's context is {self._context:,}. "
-                            "Shorten the record, or set train.seq_len to cut such examples."
-                        )
-                    yield self._truncated(example, draft.group)
+                    yield self._limited(next(pairs if isinstance(content, Pair) else chats), draft)
 
-    def prompt(self, place: str, content: str | Pair | Chat) -> list[int]:
-        """The tokens that an answer follows: those of a text, of a pair's prompt, or of a whole conversation."""
-        draft = Draft(place, content, group=0, size=0)
-        if isinstance(content, Pair) and isinstance(chat := self._as_chat(draft), Chat):
-            content = chat._replace(messages=chat.messages[:1])
-        if isinstance(content, Chat):
+    def content(self, draft: Draft) -> Content:
+        """With the special tokens in its cells settled, and as a chat where the template applies."""
+        if isinstance(draft.content, Chat) and not self._uses_template:
             self.check(draft)
-            text = self._template.render(content, add_generation_prompt=True)
-        else:
-            text = content if isinstance(content, str) else content.prompt
-        utf8(text, place)
-        return self._tokenize([text], special=not isinstance(content, Chat))["input_ids"][0]
-
-    def end_of_turn(self) -> str:
-        return self._template.end_of_turn if self._chat and self._has_template else ""
-
-    def _as_chat(self, draft: Draft) -> str | Pair | Chat:
-        """The content, with a pair turned into a chat where the template applies. Nothing to learn becomes ""."""
-        content = draft.content
-        if isinstance(content, Pair) and self._chat and self._has_template:
-            turns = zip(("user", "assistant"), content, strict=True)
-            return Chat(draft.place, [{"role": role, "content": text} for role, text in turns])
-        if isinstance(content, Chat) and not any(map(is_answer, content.messages)):
-            return ""
+        content = draft.content if self._task.special_tokens == "keep" else self._escaped(draft)
+        if isinstance(content, Pair) and self._uses_template:
+            turns = [{"role": "user", "content": content.prompt}, {"role": "assistant", "content": content.response}]
+            return Chat(draft.place, turns)
         return content
 
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self._tokenizer, self._key, self._stop_tokens)
+
+    @cached_property
+    def text_codec(self) -> TextCodec:
+        added = AddedTokens(self._tokenizer)
+        return TextCodec(self._tokenizer, added, added.without_reasoning_tags(added.special))
+
+    @cached_property
+    def chat_codec(self) -> TextCodec:
+        return TextCodec(self._tokenizer, self.template.added, self.template.control_tokens)
+
+    def _is_chat(self, draft: Draft) -> bool:
+        return self._uses_template and not isinstance(draft.content, str)
+
+    def _escaped(self, draft: Draft) -> Content:
+        codec = self.chat_codec if self._is_chat(draft) else self.text_codec
+        names = codec.names_in_json(draft.cells)
+        if names and not self._is_chat(draft) and self._task.special_tokens is None:
+            raise UserError(
+                f"{draft.place}: found {names[0]!r}, the name of a special token. Set {self._key}.special_tokens to "
+                "'keep' if the data is preformatted and means that token, or to 'text' if it means these characters."
+            )
+        if name := next((name for name in names if not codec.can_spell(name)), None):
+            raise UserError(
+                f"{draft.place}: found {name!r}, which this tokenizer cannot write as text. Remove it, or set "
+                f"{self._key}.special_tokens to 'keep' if it means that token."
+            )
+        return draft.rewritten(codec.escape) if names else draft.content
+
     def _documents(self, texts: list[str]) -> Iterator[np.ndarray]:
-        eos = self._tokenizer.eos_token_id
-        for ids in self._tokenize(texts, special=True)["input_ids"]:
-            yield np.array(ids if ids[-1:] == [eos] else [*ids, eos])
+        for ids in self.text_codec.tokenize_whole(texts):
+            yield np.array(self.text_codec.with_eos(ids))
 
-    def _pairs(self, pairs: list[Pair]) -> Iterator[Example]:
-        prompts = self._tokenize([pair.prompt for pair in pairs], special=True)["input_ids"]
-        responses = self._tokenize([pair.response for pair in pairs], special=False)["input_ids"]
-        eos = self._tokenizer.eos_token_id
-        for prompt, response in zip(prompts, responses, strict=True):
-            tokens = np.array([*prompt, *response, eos])
-            yield Example(tokens, np.arange(len(tokens)) >= len(prompt), {len(tokens) - 1: eos})
+    def _pairs(self, pairs: list[Pair]) -> Iterator[_Whole]:
+        codec = self.text_codec
+        prompts = codec.tokenize_whole([pair.prompt for pair in pairs])
+        for prompt, response in zip(prompts, codec.tokenize([pair.response for pair in pairs]), strict=True):
+            tokens = np.array([*prompt, *codec.with_eos(response.ids)])
+            ends = {len(tokens) - 1: int(tokens[-1])}
+            yield _Whole(Example(tokens, np.arange(len(tokens)) >= len(prompt), ends), len(prompt))
 
-    def _chats(self, chats: list[Chat]) -> Iterator[Example]:
-        texts = [self._template.render(chat) for chat in chats]
-        encoded = self._tokenize(texts, special=False, return_offsets_mapping=True)
-        for chat, text, ids, offsets in zip(chats, texts, encoded["input_ids"], encoded["offset_mapping"], strict=True):
-            starts, ends = np.array(offsets[: self._seq_len]).reshape(-1, 2).T
-            is_target = np.zeros(len(ids), bool)
-            for start, end in self._template.assistant_spans(chat, text):
-                is_target[: len(starts)] |= (ends > start) & (starts < end)
-                # Each turn costs a rendering, and the later ones are cut off anyway.
-                if end >= ends.max(initial=0):
-                    break
-            yield Example(np.array(ids), is_target, {int(at): ids[at] for at in np.flatnonzero(is_target)[-1:]})
+    def _chats(self, chats: list[Chat]) -> Iterator[_Whole]:
+        transcripts = [self.template.transcribe(chat) for chat in chats]
+        for transcript, (example, prompt_length) in zip(
+            transcripts, chat_examples(transcripts, self.chat_codec), strict=True
+        ):
+            yield _Whole(example, prompt_length, transcript.unseen_reasoning)
 
     def _pieces(self, tokens: np.ndarray, group: int) -> Iterator[Encoded]:
         """Each piece starts with the last token of the one before, so every token is predicted exactly once."""
@@ -142,25 +152,20 @@ class Encoder:
             ends = {len(piece) - 1: int(piece[-1])} if start + len(piece) == len(tokens) else {}
             yield Encoded(Example(piece, np.arange(len(piece)) > 0, ends), group, whole)
 
-    def _truncated(self, example: Example, group: int) -> Encoded:
-        prompt = _digest(example.tokens[: example.is_target.argmax()])
+    def _limited(self, whole: _Whole, draft: Draft) -> Encoded:
+        example, prompt = whole.example, _digest(whole.example.tokens[: whole.prompt_length])
+        if self._seq_len is None and self._context and len(example) > self._context:
+            raise UserError(
+                f"{draft.place}: has {len(example):,} tokens, but the model's context is {self._context:,}. "
+                "Shorten the record, or set train.seq_len to cut such examples."
+            )
         is_target = example.is_target[: self._seq_len]
         is_target[:1] = False
         if not is_target.any():
-            return Encoded(None, group, prompt)
+            return Encoded(None, draft.group, prompt)
         ends = {at: token for at, token in example.ends.items() if at < len(is_target)}
-        return Encoded(
-            Example(example.tokens[: self._seq_len], is_target, ends), group, prompt, len(example) > len(is_target)
-        )
-
-    def _tokenize(self, texts: list[str], *, special: bool, **options: bool) -> Any:
-        # verbose=False: texts past the model's length are expected, and are cut afterwards.
-        tokenize: Any = self._tokenizer
-        return tokenize(texts, add_special_tokens=special, return_attention_mask=False, verbose=False, **options)
-
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self._tokenizer, self._key)
+        cut = Example(example.tokens[: self._seq_len], is_target, ends)
+        return Encoded(cut, draft.group, prompt, len(cut) < len(example), whole.unseen_reasoning)
 
 
 def _digest(tokens: np.ndarray) -> int:
@@ -171,7 +176,7 @@ def _batches(drafts: Iterable[Draft]) -> Iterator[list[Draft]]:
     batch, size = [], 0
     for draft in drafts:
         batch.append(draft)
-        size += draft.size
+        size += len(draft.cells)
         if len(batch) == _BATCH_RECORDS or size >= _BATCH_CHARS:
             yield batch
             batch, size = [], 0

@@ -1,20 +1,20 @@
 """Records to prompts for generation: a task's eval examples without their responses, or a file of unlabelled ones."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from polymoe.config import TaskConfig
-from polymoe.data.chat import Chat
-from polymoe.data.drafts import Drafter, Pair
+from polymoe.data.chat import Chat, Reply, ReplyFormat, is_answer
+from polymoe.data.chat.messages import split_reasoning
+from polymoe.data.drafts import Draft, Drafter
 from polymoe.data.encode import Encoder
-from polymoe.data.messages import is_answer
 from polymoe.data.readers import open_source, read_prompts_file
 from polymoe.data.records import Record
 from polymoe.data.store import TokenStore
-from polymoe.data.template import Template, cell_text
+from polymoe.data.template import cell_text
 from polymoe.errors import UserError, suggest
 
 if TYPE_CHECKING:
@@ -26,38 +26,97 @@ logger = logging.getLogger(__name__)
 class Prompt(NamedTuple):
     record: Record
     tokens: list[int]
-    reference: str | None = None
+    reference: str | None
+    reply_format: ReplyFormat | None  # of a chat
 
 
-class Prompts(NamedTuple):
-    task: str
-    items: list[Prompt]
-    end_of_turn: str  # as the chat template writes it; empty without one
+class Prompts:
+    """One task's, and the way back from what a model writes after them."""
+
+    def __init__(
+        self, name: str, task: TaskConfig, tokenizer: "PreTrainedTokenizerBase", stop_tokens: Collection[int]
+    ) -> None:
+        self.task, self.items = name, list[Prompt]()
+        self._encoder = Encoder(tokenizer, task, f"tasks.{name}", stop_tokens=stop_tokens)
+        self._stop_tokens = {*stop_tokens, tokenizer.eos_token_id} - {None}
+
+    @property
+    def end_tokens(self) -> set[int]:
+        if all(prompt.reply_format is None for prompt in self.items):
+            return self._stop_tokens
+        return self._stop_tokens | {self._encoder.template.added.ids[name] for name in self._encoder.template.stops}
+
+    def reply(self, prompt: Prompt, tokens: Sequence[int]) -> Reply:
+        """Without special tokens."""
+        if prompt.reply_format is None:
+            return Reply(self._encoder.text_codec.plain(self._encoder.text_codec.decode(tokens)))
+        codec = self._encoder.chat_codec
+        return Reply(*map(codec.plain, prompt.reply_format.read(codec.decode(tokens))))
+
+    def prompt(self, record: Record, draft: Draft, *, is_answered: bool) -> Prompt:
+        """What asks for the draft's last answer, or if it is not answered, for what comes next."""
+        self._encoder.check(draft)
+        content, reply_format = self._encoder.content(draft), None
+        if isinstance(content, Chat):
+            codec = self._encoder.chat_codec
+            text, reference, reply_format = self._last_turn(content) if is_answered else self._next_turn(content)
+            tokens = codec.tokenize([text])[0].ids
+        else:
+            codec = self._encoder.text_codec
+            text, reference = (content, "") if isinstance(content, str) else content
+            tokens = next(codec.tokenize_whole([text]))
+        if not tokens:
+            raise UserError(f"{record.place}: the prompt is empty, so there is nothing to continue. Fill or remove it.")
+        return Prompt(record, tokens, codec.plain(reference) if is_answered else None, reply_format)
+
+    def _last_turn(self, chat: Chat) -> tuple[str, str, ReplyFormat]:
+        transcript, answer = self._encoder.template.transcribe(chat), [*filter(is_answer, chat.messages)][-1]
+        # A call has no text but what the template makes of it.
+        if "tool_calls" in answer:
+            reference = transcript.reply_format.read(transcript.written.removesuffix(transcript.stop)).answer
+        else:
+            _, reference = split_reasoning(answer["content"])
+        return transcript.prompt, reference, transcript.reply_format
+
+    def _next_turn(self, chat: Chat) -> tuple[str, str, ReplyFormat]:
+        """An answer at the end is written anew."""
+        ends_with_answer = bool(chat.messages) and chat.messages[-1]["role"] == "assistant"
+        text, reply_format = self._encoder.template.prompt(chat.until(-1) if ends_with_answer else chat)
+        return text, "", reply_format
 
 
-def eval_prompts(name: str, task: TaskConfig, examples: TokenStore, tokenizer: "PreTrainedTokenizerBase") -> Prompts:
+def eval_prompts(
+    name: str,
+    task: TaskConfig,
+    examples: TokenStore,
+    tokenizer: "PreTrainedTokenizerBase",
+    stop_tokens: Collection[int] = (),
+) -> Prompts:
     """One for each of the task's eval `examples`. In a conversation, the last assistant turn is the reference."""
     key, side = f"tasks.{name}", "train" if task.eval is None else "eval"
-    drafter, encoder, groups = Drafter(task, key), _encoder(task, key, tokenizer), examples.groups()
-    source = open_source(getattr(task, side), task, f"{key}.{side}", drafter.columns)
-    drafts = ((record, drafter.draft(record)) for record in source.records())
-    items = []
-    # Identical records are kept or left out together, so these are the examples' own records, in their order.
-    for record, draft in islice(((r, draft) for r, draft in drafts if draft.group in groups), len(examples)):
-        content = draft.content
-        if isinstance(content, str):
-            raise UserError(f"{key}.generate: the task has documents, which have no answer to score. Remove it.")
-        if isinstance(content, Pair):
-            items.append(_prompt(record, encoder, content, content.response))
-        else:
-            last = max(index for index, message in enumerate(content.messages) if is_answer(message))
-            asked = content._replace(messages=content.messages[:last])
-            items.append(_prompt(record, encoder, asked, content.messages[last]["content"]))
-    return Prompts(name, items, encoder.end_of_turn())
+    drafter, prompts = Drafter(task, key), Prompts(name, task, tokenizer, stop_tokens)
+    source, numbers = (
+        open_source(getattr(task, side), task, f"{key}.{side}", drafter.columns),
+        examples.record_numbers(),
+    )
+    wanted = set(numbers)
+    for number, record in enumerate(islice(source.records(), numbers[-1] + 1)):
+        # The first record settles the layout.
+        if number in wanted or not number:
+            draft = drafter.draft(record)
+            if isinstance(draft.content, str) and draft.content:
+                raise UserError(f"{key}.generate: the task has documents, which have no answer to score. Remove it.")
+            prompts.items += [prompts.prompt(record, draft, is_answered=True)] if number in wanted else []
+    return prompts
 
 
 def read_prompts(
-    path: Path, tasks: Mapping[str, TaskConfig], name: str | None, tokenizer: "PreTrainedTokenizerBase", by_task: bool
+    path: Path,
+    tasks: Mapping[str, TaskConfig],
+    name: str | None,
+    tokenizer: "PreTrainedTokenizerBase",
+    by_task: bool,
+    stop_tokens: Collection[int] = (),
 ) -> Prompts:
     """Every record of the file, written as the named task writes its prompts, or else the task that fits the file.
 
@@ -68,14 +127,15 @@ def read_prompts(
     fitting, errors = [], []
     for candidate in tasks if name is None else [name]:
         try:
-            fitting.append(_Unlabelled(path, candidate, tasks[candidate], tokenizer))
+            prompts = Prompts(candidate, tasks[candidate], tokenizer, stop_tokens)
+            fitting.append(_Unlabelled(path, tasks[candidate], prompts))
         except UserError as error:
             errors.append(str(error))
     if not fitting:
         hint = " The file fits none of the tasks; --task NAME shows what another lacks." if len(set(errors)) > 1 else ""
         raise UserError(errors[0] + hint)
     if any(by_task or other.style != fitting[0].style for other in fitting[1:]):
-        names = ", ".join(other.name for other in fitting)
+        names = ", ".join(other.prompts.task for other in fitting)
         raise UserError(f"{path}: fits the prompts of several tasks ({names}). Choose one with --task NAME.")
     return fitting[0].read()
 
@@ -83,50 +143,31 @@ def read_prompts(
 class _Unlabelled:
     """A file as one task would read it. Creating it checks the first record."""
 
-    def __init__(self, path: Path, name: str, task: TaskConfig, tokenizer: "PreTrainedTokenizerBase") -> None:
-        self.name, self._path, self._task, self._key = name, path, task, f"tasks.{name}"
+    def __init__(self, path: Path, task: TaskConfig, prompts: Prompts) -> None:
+        self.prompts, self._path, self._task = prompts, path, task
         self.style = task.model_dump(exclude={"train", "eval", "holdout", "weight", "response"})
-        self._encoder, self._drafter = _encoder(task, self._key, tokenizer), Drafter(task, self._key)
-        self._template = None if task.prompt is None else Template(task.prompt, f"{self._key}.prompt")
-        self._columns = self._drafter.columns if self._template is None else sorted(set(self._template.columns))
+        self._drafter = Drafter(task, f"tasks.{prompts.task}", is_answered=False)
+        self._columns = self._drafter.columns
         first = next(self._records(), None)
         if first is None:
             raise UserError(f"{path}: holds no records. Add some prompts.")
         self._prompt(first)
-        self._is_chat = not isinstance(self._content(first), str)
 
     def read(self) -> Prompts:
-        items = [self._prompt(record) for record in self._records()]
+        items = self.prompts.items = [self._prompt(record) for record in self._records()]
         if len(items) == 1 and self._is_document(only := items[0].record) and "\n" in cell_text(only, "text"):
             logger.warning("%s holds one prompt of several lines. Blank lines separate prompts.", self._path)
-        return Prompts(self.name, items, self._encoder.end_of_turn() if self._is_chat else "")
+        return self.prompts
 
     def _records(self) -> Iterator[Record]:
         return read_prompts_file(self._path, self._task, self._columns)
 
     def _is_document(self, record: Record) -> bool:
         """Those of a text file fill a prompt that has one column, whatever its name."""
-        return self._template is not None and list(record.values) == ["text"] and len(self._columns) == 1
+        return self._task.prompt is not None and list(record.values) == ["text"] and len(self._columns) == 1
 
     def _prompt(self, record: Record) -> Prompt:
-        return _prompt(record, self._encoder, self._content(record))
-
-    def _content(self, record: Record) -> str | Pair | Chat:
-        if self._template is None:
-            content = self._drafter.draft(record).content
-            if isinstance(content, Chat) and content.messages and content.messages[-1]["role"] == "assistant":
-                return content._replace(messages=content.messages[:-1])
-            return content
-        if self._is_document(record):
-            record = record._replace(values={self._columns[0]: record.values["text"]})
-        return Pair(self._template.fill({column: cell_text(record, column) for column in self._columns}), "")
-
-
-def _encoder(task: TaskConfig, key: str, tokenizer: "PreTrainedTokenizerBase") -> Encoder:
-    return Encoder(tokenizer, task, key)
-
-
-def _prompt(record: Record, encoder: Encoder, content: str | Pair | Chat, reference: str | None = None) -> Prompt:
-    if not (tokens := encoder.prompt(record.place, content)):
-        raise UserError(f"{record.place}: the prompt is empty, so there is nothing to continue. Fill or remove it.")
-    return Prompt(record, tokens, reference)
+        named = (
+            record._replace(values={self._columns[0]: record.values["text"]}) if self._is_document(record) else record
+        )
+        return self.prompts.prompt(record, self._drafter.draft(named), is_answered=False)

@@ -8,8 +8,9 @@ from typing import Any
 
 from polymoe.config import Config, GenerateConfig
 from polymoe.data import Task
+from polymoe.data.chat import Reply
 from polymoe.data.prompts import Prompt, Prompts, eval_prompts
-from polymoe.data.records import as_json
+from polymoe.data.records import WrittenFloat, as_json
 from polymoe.errors import UserError
 from polymoe.evaluation.evaluator import evaluate
 from polymoe.models.generation import end_tokens, generate, position_limit
@@ -19,6 +20,7 @@ from polymoe.parallel.ranks import Ranks
 from polymoe.run.scoring import Scorer
 from polymoe.run.setup import Blueprint
 from polymoe.store.files import atomic, make_folder
+from polymoe.store.outputs import is_predictions
 
 # Prompts are sorted by length this many batches at a time, which saves padding.
 _SORTED_BATCHES = 64
@@ -28,15 +30,14 @@ class Questions:
     """One task's prompts, checked against the model before its weights load."""
 
     def __init__(self, prompts: Prompts, settings: GenerateConfig, blueprint: Blueprint) -> None:
-        self.task, self.prompts = prompts.task, prompts.items
+        self.task, self.prompts, self._reply = prompts.task, prompts.items, prompts.reply
         self._settings, self._tokenizer = settings, blueprint.tokenizer
-        stops = [stop for stop in (*settings.stop, prompts.end_of_turn) if stop]
         special = {token.content: id_ for id_, token in self._tokenizer.added_tokens_decoder.items() if token.special}
-        self._stop_tokens = {self._tokenizer.eos_token_id, *(special[stop] for stop in stops if stop in special)}
-        self._stop_texts = [stop for stop in stops if stop not in special]
+        self._stop_tokens = prompts.end_tokens | {special[stop] for stop in settings.stop if stop in special}
+        self._stop_texts = [stop for stop in settings.stop if stop not in special]
 
         limit, vocab_size = position_limit(blueprint.architecture), blueprint.architecture.get_text_config().vocab_size
-        for record, tokens, _ in self.prompts:
+        for record, tokens, *_ in self.prompts:
             if limit and len(tokens) >= limit:
                 raise UserError(f"{record.place}: {len(tokens)} tokens fill the model's {limit} positions. Shorten it.")
             if max(tokens) >= vocab_size:
@@ -45,26 +46,34 @@ class Questions:
                     "model's own tokenizer."
                 )
 
-    def ask(self, model: LanguageModel, task_id: int) -> list[str]:
+    def ask(self, model: LanguageModel, task_id: int) -> list[Reply]:
         """On all ranks together. Each gets all the answers."""
         ends, settings = self._stop_tokens | end_tokens(model), self._settings
         # A character may take four tokens, and a text's first token may decode without its space.
         tail = 4 * max(map(len, self._stop_texts), default=0) + 2
 
-        def is_finished(tokens: list[int]) -> bool:
-            return tokens[-1] in ends or any(stop in self._decode(tokens[-tail:]) for stop in self._stop_texts)
+        kinds = list({prompt.reply_format: prompt for prompt in self.prompts}.values())
 
-        def predict(prompts: list[list[int]]) -> list[str]:
+        def is_finished(tokens: list[int]) -> bool:
+            """A stop text counts only in the answer, not in the reasoning or the template's own words."""
+            if tokens[-1] in ends:
+                return True
+            found = [stop for stop in self._stop_texts if stop in self._decode(tokens[-tail:])]
+            return any(all(stop in self._reply(kind, tokens).answer for kind in kinds) for stop in found)
+
+        def predict(prompts: list[list[int]]) -> list[list[int]]:
             sizes = {"max_new_tokens": settings.max_new_tokens, "batch_size": settings.batch_size}
             written = generate(model, prompts, task=task_id, is_finished=is_finished, **sizes)
-            return [self._cut(self._decode(tokens[:-1] if tokens[-1] in ends else tokens)) for tokens in written]
+            return [tokens[:-1] if tokens[-1] in ends else tokens for tokens in written]
 
         dataset, window = [prompt.tokens for prompt in self.prompts], _SORTED_BATCHES * settings.batch_size
-        result = evaluate(predict, dataset, lambda texts, _: {"texts": texts}, batch_size=window, model=model.module)
-        return result["texts"]
+        result = evaluate(predict, dataset, lambda written, _: {"all": written}, batch_size=window, model=model.module)
+        replies = map(self._reply, self.prompts, result["all"])
+        return [reply._replace(answer=self._cut(reply.answer)) for reply in replies]
 
-    def line(self, prompt: Prompt, text: str) -> dict[str, Any]:
-        return {"task": self.task, "example": prompt.record.values, "prediction": text}
+    def line(self, prompt: Prompt, reply: Reply) -> dict[str, Any]:
+        reasoning = {"reasoning": reply.reasoning} if reply.reasoning else {}
+        return {"task": self.task, "example": prompt.record.values, "prediction": reply.answer} | reasoning
 
     def _decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -81,7 +90,7 @@ class Exam:
         for task_id, task in enumerate(tasks):
             source = config.tasks[task.name]
             if (settings := source.generate) is not None and len(task.eval):
-                prompts = eval_prompts(task.name, source, task.eval, blueprint.tokenizer)
+                prompts = eval_prompts(task.name, source, task.eval, blueprint.tokenizer, blueprint.stop_tokens)
                 scorer = Scorer(settings, f"tasks.{task.name}.generate")
                 self.parts[task_id] = Questions(prompts, settings, blueprint), scorer
 
@@ -94,12 +103,13 @@ class Exam:
         with failing_together(world, "scoring the predictions"):
             if world.rank == 0:
                 lines = (
-                    part.line(prompt, text) | {"reference": prompt.reference} | scorer.judge(prompt, text)
-                    for part, scorer, texts in answered
-                    for prompt, text in zip(part.prompts, texts, strict=True)
+                    part.line(prompt, reply) | {"reference": prompt.reference} | scorer.judge(prompt, reply.answer)
+                    for part, scorer, replies in answered
+                    for prompt, reply in zip(part.prompts, replies, strict=True)
                 )
                 write_predictions(predictions, lines)  # first, so that they outlast a faulty metric
-                scores = {part.task: scorer.scores(part.prompts, texts) for part, scorer, texts in answered}
+                for part, scorer, replies in answered:
+                    scores[part.task] = scorer.scores(part.prompts, [reply.answer for reply in replies])
         return world.broadcast(scores, "the scores")
 
 
@@ -116,7 +126,11 @@ def require_writable(path: Path) -> None:
 
 def write_predictions(path: Path, lines: Iterable[dict[str, Any]]) -> None:
     make_folder(path.parent)
-    with atomic(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+    with (
+        atomic(path, is_predictions) as draft,
+        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file,
+    ):
         for line in lines:
-            strict = json.loads(as_json(line), parse_constant=lambda _: None)  # a table may hold NaN, which JSON cannot
+            # A table may hold NaN, which JSON cannot.
+            strict = json.loads(as_json(line), parse_constant=lambda _: None, parse_float=WrittenFloat)
             file.write(as_json(strict) + "\n")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from polymoe.config import Config, GenerateConfig
+from polymoe.data.chat import Reply
 from polymoe.data.prompts import Prompt, read_prompts
 from polymoe.errors import UserError
 from polymoe.models.language_model import LanguageModel
@@ -58,7 +59,8 @@ def predict_file(
         with failing_together(world, "checking the config and the prompts"):
             source = ModelSource(config, run, best)
             sets = (layer_settings(source.blueprint.architecture) or {}).get("experts_by_task")
-            found = read_prompts(prompts, config.tasks, task, source.blueprint.tokenizer, by_task=bool(sets))
+            tokenizer, stop_tokens = source.blueprint.tokenizer, source.blueprint.stop_tokens
+            found = read_prompts(prompts, config.tasks, task, tokenizer, bool(sets), stop_tokens)
             source.blueprint.check_task_names([found.task])
             settings = config.tasks[found.task].generate or GenerateConfig()
             questions = Questions(found, settings, source.blueprint)
@@ -66,15 +68,15 @@ def predict_file(
                 _require_own_file(out, config, prompts)
         require_same_on_all_ranks(config, [], world)
 
-        def line(prompt: Prompt, text: str) -> dict[str, Any]:
+        def line(prompt: Prompt, reply: Reply) -> dict[str, Any]:
             pattern = settings.answer_pattern
-            return questions.line(prompt, text) | ({"answer": find_answer(text, pattern)} if pattern else {})
+            return questions.line(prompt, reply) | ({"answer": find_answer(reply.answer, pattern)} if pattern else {})
 
-        texts = questions.ask(_place(source, config, [found.task], display), task_id=0)
+        replies = questions.ask(_place(source, config, [found.task], display), task_id=0)
         with failing_together(world, "writing the predictions"):
             if world.rank == 0:
-                write_predictions(out, map(line, questions.prompts, texts))
-        return len(texts)
+                write_predictions(out, map(line, questions.prompts, replies))
+        return len(replies)
 
 
 def _place(source: ModelSource, config: Config, tasks: Sequence[str], display: Display) -> LanguageModel:

@@ -12,7 +12,7 @@ from polymoe.errors import UserError
 from polymoe.run.user_code import load_callable
 
 # What every task has. A metric's scores go beside them.
-LOSS_KEYS = ("loss", "examples", "tokens")
+LOSS_KEYS = ("loss", "examples", "tokens", "examples_truncated", "examples_dropped")
 
 
 def find_answer(text: str, pattern: str | None) -> str | None:

@@ -1,0 +1,235 @@
+"""The common layouts of a conversation, brought to one form: OpenAI's, with a call's arguments as an object."""
+
+import re
+import reprlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from polymoe.config import TaskConfig
+from polymoe.data.records import Record, as_json, listing, plain_name
+from polymoe.data.strict_json import decode, not_json
+from polymoe.errors import UserError
+
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+TOOL_ROLES = ("tool", "ipython")
+REASONING = "reasoning_content"
+REASONING_KEYS = (REASONING, "reasoning", "thinking")
+
+# ShareGPT's and LLaMA-Factory's names, and those of OpenAI's older files.
+_ROLE_NAMES = {"human": "user", "gpt": "assistant", "observation": "tool", "function": "tool"}
+_CALLING_ROLE = "function_call"
+_WEIGHT_KEYS = ("weight", "loss_weight", "loss_mask", "loss", "train", "training")
+_INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+
+Message = dict[str, Any]
+
+
+class Chat(NamedTuple):
+    """`variables` are for the chat template, such as `enable_thinking`."""
+
+    place: str
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    variables: Mapping[str, Any] = {}
+
+    def until(self, end: int) -> "Chat":
+        return Chat(self.place, self.messages[:end], self.tools, self.variables)
+
+
+def is_answer(message: Message) -> bool:
+    """A turn of weight 0, such as a mistake, is only context."""
+    if message["role"] != "assistant" or message.get("weight") == 0:
+        return False
+    return bool(message["content"].strip()) or "tool_calls" in message or REASONING in message
+
+
+def split_reasoning(content: str) -> tuple[str, str]:
+    """The reasoning that a text starts with in <think> tags, if any, and the rest."""
+    inline = _INLINE_REASONING.match(content)
+    return (inline[1].strip(), content[inline.end() :]) if inline else ("", content)
+
+
+def read_chat(record: Record, messages: list[Message]) -> Chat:
+    """The messages, with what the record's other columns add to them."""
+    extras = {plain_name(name): value for name, value in record.values.items() if value}
+    if (system := extras.get("system")) is not None:
+        first = {"role": "system", "content": system}
+        if not isinstance(system, str):
+            raise UserError(f"{record.place}: found {reprlib.repr(system)} in column 'system'. Put text there.")
+        if not messages or messages[0]["role"] != "system":
+            messages = [first, *messages]
+        elif messages[0]["content"] != system:
+            raise UserError(f"{record.place}: the 'system' column and the system message differ. Keep one of them.")
+    tools = _objects(
+        extras.get("tools", extras.get("functions", [])), record.place, "'tools'", "a list of tool schemas"
+    )
+    tools = [tool if "name" not in tool else {"type": "function", "function": _without(tool, "type")} for tool in tools]
+    variables = _object(extras.get("chat_template_kwargs", {}), record.place, "'chat_template_kwargs'")
+    return Chat(record.place, messages, tools or None, variables)
+
+
+def read_history(record: Record) -> list[Message]:
+    """The earlier turns of a record in Alpaca's layout."""
+    cell: Any = next((value for name, value in record.values.items() if plain_name(name) == "history" and value), [])
+    expected = "a list of [question, answer] pairs"
+    pairs = _decoded(cell, record.place, "column 'history'", expected)
+    if not (isinstance(pairs, list) and all(isinstance(p, list) and list(map(type, p)) == [str, str] for p in pairs)):
+        raise _not_a(cell, record.place, "column 'history'", expected)
+    return [
+        {"role": role, "content": text}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def holds_messages(cell: Any, task: TaskConfig) -> bool:
+    """A table can hold a list only as JSON text."""
+    if isinstance(cell, str) and cell.startswith("[") and cell.endswith("}]"):
+        try:
+            cell = decode(cell)
+        except ValueError:
+            return False
+    if not (isinstance(cell, list) and cell):
+        return False
+    kinds = (task.role_key, task.content_key), (task.role_key, "tool_calls"), ("from", "value")
+    return all(isinstance(turn, dict) and any(a in turn and b in turn for a, b in kinds) for turn in cell)
+
+
+def read_messages(record: Record, column: str, task: TaskConfig) -> list[Message]:
+    expected = "a list of messages, each with a role and content"
+    turns = _objects(record.cell(column), record.place, f"column {column!r}", expected)
+    return [_message(turn, task, f"{record.place}, message {number}") for number, turn in enumerate(turns, 1)]
+
+
+def _message(turn: dict[str, Any], task: TaskConfig, place: str) -> Message:
+    role_key = task.role_key if task.role_key in turn or "from" not in turn else "from"
+    content_key = task.content_key if task.content_key in turn or "value" not in turn else "value"
+    if role_key not in turn:
+        raise UserError(f"{place}: no key {role_key!r}; found {listing(turn)}. Set the task's 'role_key'.")
+    role, content = _role(str(turn[role_key]), task, place), turn.get(content_key)
+    if len(turn) == 2 and isinstance(content, str) and role != _CALLING_ROLE:
+        return {"role": role, "content": content}
+
+    message = {key: value for key, value in turn.items() if key not in (role_key, content_key) and value is not None}
+    calls = _objects(message.pop("tool_calls", []), place, "'tool_calls'", "a list of calls")
+    calls = [*calls, *_objects(_listed(message.pop("function_call", [])), place, "'function_call'", "a call")]
+    thoughts = [message.pop(key) for key in REASONING_KEYS if key in message]
+    if role == _CALLING_ROLE:
+        thought, content = split_reasoning(content) if isinstance(content, str) else ("", content)
+        calls += _calls_in(content, place)
+        role, content, thoughts = "assistant", "", [*thoughts, thought]
+    elif isinstance(content, list) and (role not in TOOL_ROLES or _are_text_parts(content)):
+        content = _join_parts(content, calls, thoughts, place)
+    elif role in TOOL_ROLES and content is not None and not isinstance(content, str):
+        content = as_json(content)
+    elif content is None and calls:
+        content = ""
+    if not isinstance(content, str):
+        if content_key not in turn:
+            raise UserError(f"{place}: no key {content_key!r}; found {listing(turn)}. Set the task's 'content_key'.")
+        found = "null" if content is None else reprlib.repr(content)
+        raise UserError(f"{place}: found {found} as the {content_key!r}. Put text there, or remove the record.")
+    if not all(isinstance(thought, str) for thought in thoughts):
+        raise UserError(f"{place}: found {reprlib.repr(thoughts)} as the reasoning. Put text there.")
+
+    message |= {"role": role, "content": content}
+    if reasoning := "\n".join(dict.fromkeys(thought for thought in thoughts if thought.strip())):
+        message[REASONING] = reasoning
+    if calls:
+        message["tool_calls"] = [_call(call, place) for call in calls]
+    if role == "assistant" and any(_is_zero(message[key], key, place) for key in _WEIGHT_KEYS if key in message):
+        message["weight"] = 0
+    return message
+
+
+def _role(name: str, task: TaskConfig, place: str) -> str:
+    given = task.roles.get(name) or task.roles.get(plain_name(name), name)
+    role = _ROLE_NAMES.get(plain_name(given), plain_name(given))
+    if role not in ROLES and role != _CALLING_ROLE:
+        raise UserError(
+            f"{place}: unknown role {reprlib.repr(given)}. Map it to one of {', '.join(ROLES)} with the task's "
+            "'roles', such as {customer: user, agent: assistant}."
+        )
+    return role
+
+
+def _are_text_parts(content: list[Any]) -> bool:
+    """A tool's result may also be any other list."""
+    return bool(content) and all(isinstance(part, dict) and part.get("type") == "text" for part in content)
+
+
+def _join_parts(parts: list[Any], calls: list[dict[str, Any]], thoughts: list[Any], place: str) -> str:
+    """Returns the text. Calls and reasoning go to their lists."""
+    texts = []
+    for part in parts:
+        fields = part if isinstance(part, dict) else {"text": part}
+        kind = str(fields.get("type", "text"))
+        value = next((fields[key] for key in ("text", "value", kind) if fields.get(key) is not None), None)
+        if kind in ("text", "input_text", "output_text") and isinstance(value, str):
+            texts.append(value)
+        elif kind in ("reasoning", "thinking") and isinstance(value, str):
+            thoughts.append(value)
+        elif kind == "tool_call":
+            calls += _calls_in(value, place)
+        else:
+            raise UserError(
+                f"{place}: found the part {reprlib.repr(part)}. polymoe reads text, reasoning and tool calls: "
+                "remove the part or the record."
+            )
+    return "".join(texts)
+
+
+def _calls_in(value: Any, place: str) -> list[dict[str, Any]]:
+    expected = "a call with a name and arguments"
+    return _objects(_listed(_decoded(value, place, "the call", expected)), place, "the call", expected)
+
+
+def _call(call: dict[str, Any], place: str) -> dict[str, Any]:
+    is_nested = isinstance(call.get("function"), dict)
+    function = call["function"] if is_nested else _without(call, "type", "id")
+    if not (isinstance(function.get("name"), str) and function["name"].strip()):
+        raise UserError(f"{place}: found the call {reprlib.repr(call)}. Give it a 'name' and 'arguments'.")
+    given = function.get("arguments", function.get("parameters"))
+    arguments = _object(given or {}, place, f"the arguments of {function['name']!r}")
+    outer = {key: value for key, value in call.items() if (is_nested or key == "id") and value is not None}
+    return outer | {"type": "function", "function": function | {"arguments": arguments}}
+
+
+def _is_zero(weight: Any, key: str, place: str) -> bool:
+    text = str(weight).strip().lower()
+    try:
+        return text == "false" or (text not in ("true", "") and float(text) == 0)
+    except ValueError:
+        raise UserError(f"{place}: found {reprlib.repr(weight)} as the {key!r}. Give 1, or 0 for no loss.") from None
+
+
+def _objects(cell: Any, place: str, where: str, expected: str) -> list[dict[str, Any]]:
+    value = [] if isinstance(cell, str) and not cell.strip() else _decoded(cell, place, where, expected)
+    if not (isinstance(value, list) and all(isinstance(item, dict) for item in value)):
+        raise _not_a(cell, place, where, expected)
+    return value
+
+
+def _object(cell: Any, place: str, where: str) -> dict[str, Any]:
+    if not isinstance(value := _decoded(cell, place, where, "an object"), dict):
+        raise _not_a(cell, place, where, "an object")
+    return value
+
+
+def _decoded(cell: Any, place: str, where: str, expected: str) -> Any:
+    try:
+        return decode(cell) if isinstance(cell, str) else cell
+    except ValueError as error:
+        raise _not_a(cell, place, where, expected, f" It is {not_json(error)}") from None
+
+
+def _not_a(cell: Any, place: str, where: str, expected: str, cause: str = "") -> UserError:
+    return UserError(f"{place}: found {reprlib.repr(cell)} in {where}. Give {expected}, as JSON.{cause}")
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, dict) else value
+
+
+def _without(values: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in keys}

@@ -1,0 +1,241 @@
+"""A conversation to its text and targets, by one rule for any chat template.
+
+The targets are all that the model must write at inference: from the end of its generation prompt through the token
+that stops it. The text is the prompt that inference gives the last answer, followed by that answer, so a chat is
+rendered a fixed number of times however long it is.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from polymoe.data.chat.marks import Found, add_marks, read_marks
+from polymoe.data.chat.messages import REASONING, TOOL_ROLES, Chat, Message, is_answer, split_reasoning
+from polymoe.data.chat.omissions import Check, refusal
+from polymoe.data.chat.rendering import Renderer
+from polymoe.data.chat.replies import ReplyFormat
+from polymoe.data.chat.turn_format import TurnFormat, shared_length
+from polymoe.data.codec import AddedTokens
+from polymoe.data.records import as_json
+from polymoe.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# The two names that templates give the switch.
+_THINKING = {"enable_thinking": True, "thinking": True}
+_MAX_FORMATS = 64
+
+
+class Span(NamedTuple):
+    """The characters from `start` to `end` are targets, and the model stops at `end`."""
+
+    start: int
+    end: int
+    stop: str
+
+
+class Transcript(NamedTuple):
+    prompt: str  # what inference gives the last answer
+    earlier: list[Span]  # the answers in it
+    written: str  # the last answer, through its stop token
+    stop: str
+    rest: str  # what the rendering has after that
+    unseen_reasoning: int  # earlier turns whose reasoning the template leaves out
+    reply_format: ReplyFormat
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", key: str, stop_tokens: Collection[int] = ()) -> None:
+        """`stop_tokens` are those of the model's generation config."""
+        self._renderer, self.added, self._key = Renderer(tokenizer), AddedTokens(tokenizer), key
+        self._stops = self.added.names_of([*stop_tokens, tokenizer.eos_token_id])
+        self._formats: dict[str, TurnFormat] = {}
+        self._check = Check(self._renderer)
+        self._default = self._format({})
+        self.end_of_turn = self._default.text_ending.stop
+
+    @cached_property
+    def stops(self) -> set[str]:
+        """The tokens that end a turn of either kind."""
+        return (
+            {self.end_of_turn, self._default.call_ending.stop} if self._renderer.renders_calls else {self.end_of_turn}
+        )
+
+    @cached_property
+    def control_tokens(self) -> set[str]:
+        """Those that must not come from a record's text. Some tokenizers do not mark their role headers as special."""
+        tags = self._default.reasoning_tags | self._format(_THINKING).reasoning_tags
+        return self.added.without_reasoning_tags(self.added.special | self._default.structure | self.stops) - tags
+
+    def prompt(self, chat: Chat) -> tuple[str, ReplyFormat]:
+        """What asks the model for the next turn, and how that will be written."""
+        chat, turns = self._adapted(chat)
+        prompt = self._renderer.render(chat, prompt=True)
+        self._read_history(chat, prompt, turns)
+        return prompt, turns.reply_format
+
+    def transcribe(self, chat: Chat) -> Transcript:
+        """The chat must have an answer."""
+        last = max(index for index, message in enumerate(chat.messages) if is_answer(message))
+        whole, turns = self._adapted(chat, last)
+        asked, answered, answer = whole.until(last), whole.until(last + 1), whole.messages[last]
+        rendered = self._renderer.render(answered)
+        prompt = self._renderer.render(asked, prompt=True) if last else ""
+        start = self._start_of_last(answered, prompt, rendered, turns)
+        prompt = prompt or rendered[:start]
+        earlier, unseen = self._read_history(asked, prompt, turns) if last else ([], 0)
+
+        turn = rendered[start:]
+        if (block := turns.block) is not None and turns.leaves_open(prompt):
+            if block.closing.strip() not in turn:
+                turn = block.closing + turn
+            if not turns.renders_reasoning(answer):
+                turn = answer.get(REASONING, "") + turn
+                answered = answered._replace(messages=[*asked.messages, _without_reasoning(answer)])
+        self._check.last_turn(answered, prompt[-200:] + turn, turns)
+
+        ending = turns.ending(answer)
+        written, found, rest = turn.rpartition(ending.stop) if ending.is_rendered else ("", "", "")
+        if not found:
+            written = turn + ending.unrendered
+        # A response template may end with the stop token itself.
+        written = written.removesuffix(ending.stop) + ending.stop
+        if last + 1 < len(whole.messages) and (text := self._renderer.attempt(whole)).startswith(prompt + written):
+            rest = text[len(prompt) + len(written) :]
+        return Transcript(prompt, earlier, written, ending.stop, rest, unseen, turns.reply_format)
+
+    @cached_property
+    def _knows_reasoning(self) -> bool:
+        return (self._default.block or self._format(_THINKING).block) is not None
+
+    def _format(self, variables: Mapping[str, Any]) -> TurnFormat:
+        name = as_json(variables) if variables else ""
+        if name not in self._formats:
+            if len(self._formats) == _MAX_FORMATS:
+                self._formats.clear()
+            self._formats[name] = TurnFormat(self._renderer, self.added, self._stops, variables, self._key)
+        return self._formats[name]
+
+    def _adapted(self, chat: Chat, last: int | None = None) -> tuple[Chat, TurnFormat]:
+        """With reasoning where the template takes it from, and switched on if the generation prompt would forbid it."""
+        self._renderer.check_variables(chat)
+        self._check.calls(chat)
+        turns = self._format(chat.variables)
+        if not any(REASONING in message or "</think>" in message["content"] for message in chat.messages):
+            return chat, turns
+        switched = chat.variables if turns.lets_reason else _THINKING | dict(chat.variables)
+        thinking = self._format(switched)
+        messages = [
+            _with_reasoning_apart(message)
+            if thinking.renders_reasoning(message)
+            or (index == last and thinking.leaves_open(thinking.after_user.prompt))
+            else message
+            for index, message in enumerate(chat.messages)
+        ]
+        answered = messages if last is None else messages[: last + 1]
+        question = max((index for index, message in enumerate(answered) if message["role"] == "user"), default=0)
+        if thinking.lets_reason and any(REASONING in message for message in answered[question:]):
+            return chat._replace(messages=messages, variables=switched), thinking
+        return chat._replace(messages=messages), turns
+
+    def _start_of_last(self, answered: Chat, prompt: str, rendered: str, turns: TurnFormat) -> int:
+        """Where `rendered` goes on from the prompt. The template may write the turns before it differently there."""
+        if prompt and rendered.startswith(prompt):
+            return len(prompt)
+        messages = answered.messages
+        if prompt and prompt.endswith(tail := turns.opening(messages[-2]["role"]).prompt):
+            base = len(prompt) - len(tail)
+            if rendered.startswith(prompt[:base]):
+                return base + shared_length(tail, rendered[base:])
+        found = self._locate(answered, rendered, prompt=False)
+        return next(
+            span.start for index, span in _spans(answered, rendered, found, turns) if index == len(messages) - 1
+        )
+
+    def _read_history(self, asked: Chat, prompt: str, turns: TurnFormat) -> tuple[list[Span], int]:
+        """The answers in the prompt, and how many have lost their reasoning. Refuses any other loss."""
+        self._check.tools(asked, prompt)
+        if self._check.is_known_whole(asked, prompt):
+            return [], 0
+        found = self._locate(asked, prompt, prompt=True)
+        unseen = self._check.history(asked, found, turns, self._knows_reasoning)
+        spans = _spans(asked, prompt, found, turns)
+        return [span for index, span in spans if is_answer(asked.messages[index])], unseen
+
+    def _locate(self, chat: Chat, text: str, *, prompt: bool) -> list[Found]:
+        # Some templates search the system message for switches, and so notice its marks.
+        for first in (0, 1) if chat.messages[0]["role"] == "system" else (0,):
+            messages, pieces = add_marks(chat.messages, first)
+            unmarked, found = read_marks(self._renderer.render(chat._replace(messages=messages), prompt=prompt), pieces)
+            if unmarked == text:
+                return found
+        if lost := next((piece for piece, start, end in found if start is None or end is None), None):
+            raise refusal(chat, lost)
+        raise UserError(
+            f"{chat.place}: the chat template rewrites these messages according to their text, so the assistant's "
+            "turns cannot be told apart. Write the format into 'prompt' and set 'chat: false'."
+        )
+
+
+def _spans(chat: Chat, text: str, found: list[Found], turns: TurnFormat) -> Iterator[tuple[int, Span]]:
+    """Each stretch that the assistant wrote, with its message. Only the template's own words are searched."""
+    placed = [(piece, end if start is None else start, end) for piece, start, end in found if end is not None]
+    placed.sort(key=lambda item: item[2])
+    runs = [(index, list(run)) for index, run in groupby(placed, lambda item: item[0].message)]
+    messages, low, previous, trailing = chat.messages, 0, "", ""
+    for number, (index, run) in enumerate(runs):
+        (_, first, _), (piece, _, last) = run[0], run[-1]
+        role = messages[index]["role"]
+        if role == "assistant":
+            # An empty message has no marks, but is rendered.
+            before = messages[index - 1]["role"] if index and previous not in TOOL_ROLES else previous
+            start = _start(text, low, first, before, trailing, turns)
+            high = runs[number + 1][1][0][1] if number + 1 < len(runs) else len(text)
+            calls = any(item[0].kind == "call" for item in run)
+            if (end := _end(text, last, high, calls, turns)) is None:
+                raise UserError(
+                    f"{chat.place}, message {index + 1}: the chat template does not show where this tool call ends. "
+                    "Put the call's result after it, or use another template."
+                )
+            low = end
+            yield index, Span(start, low, (turns.call_ending if calls else turns.text_ending).stop)
+        else:
+            low = last
+        previous, trailing = role, "" if role == "assistant" else piece.trailing
+
+
+def _start(text: str, low: int, high: int, previous_role: str, trailing: str, turns: TurnFormat) -> int:
+    """A turn starts after as much of the generation prompt as it has, somewhere from `low` to its first text."""
+    opening = turns.opening(previous_role)
+    if text.startswith(trailing + opening.shared, low):
+        low += len(trailing)
+    candidates = [(opening.shared, opening)] if previous_role in ("user", *TOOL_ROLES) else []
+    for words, opening in [*candidates, *[(turns.header, turns.after_user)] * bool(turns.header)]:
+        if (at := text.find(words, low, high)) >= 0:
+            start = at + len(words)
+            return start + shared_length(opening.prompt[len(opening.shared) :], text[start:high])
+    return low if previous_role == "assistant" else high
+
+
+def _end(text: str, low: int, high: int, calls: bool, turns: TurnFormat) -> int | None:
+    """A call that no result follows may end as a text does."""
+    for ending in (turns.call_ending, turns.text_ending) if calls else (turns.text_ending,):
+        if ending.landmark and (at := text.find(ending.landmark, low, high)) >= 0:
+            return at + ending.offset
+    closing = (turns.call_ending if calls else turns.text_ending).closing
+    if (closing or not calls) and (at := text.find(closing, low, high)) >= 0:
+        return at + len(closing)
+    return None if calls else low
+
+
+def _with_reasoning_apart(message: Message) -> Message:
+    if message["role"] != "assistant" or REASONING in message:
+        return message
+    reasoning, content = split_reasoning(message["content"])
+    return message | {"content": content} | ({REASONING: reasoning} if reasoning else {})
+
+
+def _without_reasoning(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != REASONING}

@@ -1,0 +1,212 @@
+"""How a chat template opens and ends the assistant's turn, learnt from its renderings of a few short chats."""
+
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from polymoe.data.chat import probes
+from polymoe.data.chat.messages import TOOL_ROLES, Chat, Message
+from polymoe.data.chat.probes import ANSWER, CALL, NEXT_QUESTION, QUESTION, RESULT, WITH_REASONING, after
+from polymoe.data.chat.rendering import Renderer
+from polymoe.data.chat.replies import ReplyFormat
+from polymoe.data.codec import AddedTokens
+from polymoe.errors import UserError
+
+# Two renderings are compared by whole tags and words, since <think> and </think> have nothing in common.
+_UNIT = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
+_OPEN_TAG = re.compile(r"<(\w+)>(\s*)\Z")
+
+
+class Opening(NamedTuple):
+    """From the end of the message before to the assistant's turn."""
+
+    prompt: str  # at inference, through the generation prompt
+    shared: str  # as much of that as an earlier turn has in the history
+
+
+class Ending(NamedTuple):
+    stop: str  # the token that ends the model's generation
+    is_rendered: bool  # whether the last turn's rendering has it
+    closing: str  # between the turn's own text and the stop
+    # In the history, the stop's place is `offset` characters into the next `landmark`.
+    landmark: str
+    offset: int = 0
+    unrendered: str = ""  # the end of `closing`, which only the next message brings
+
+
+class ReasoningBlock(NamedTuple):
+    opening: str  # without white space around it
+    closing: str
+
+
+class TurnFormat:
+    """That of one template with one set of variables."""
+
+    def __init__(
+        self, renderer: Renderer, tokens: AddedTokens, stops: frozenset[str], variables: Mapping[str, Any], key: str
+    ) -> None:
+        self._renderer, self._tokens, self._stops, self._key = renderer, tokens, stops, key
+        self._chat = Chat(key, [], None, variables)
+        prompt = renderer.render(self._chat._replace(messages=[QUESTION]), prompt=True)
+        self._answered = renderer.render(self._chat._replace(messages=[QUESTION, ANSWER]))
+        if probes.ASKED not in prompt or probes.ANSWERED not in self._answered:
+            raise UserError(
+                f"{key}: the tokenizer's chat template leaves out the text of a plain question or answer. Use a "
+                "tokenizer whose template is for text, or write the format into 'prompt' and set 'chat: false'."
+            )
+        self._history = self._render(QUESTION, ANSWER, NEXT_QUESTION, prompt=True)
+        self.after_user = _opening(prompt, self._history or self._answered, probes.ASKED)
+        end_of_question = after(self._render(QUESTION), probes.ASKED)
+        self.header = self.after_user.shared[shared_length(self.after_user.shared, end_of_question) :]
+        next_question = after(self._history, probes.ANSWERED).partition(probes.ASKED_AGAIN)[0]
+        self.text_ending = self._ending(after(self._answered, probes.ANSWERED), next_question, stops)
+
+    @cached_property
+    def after_tool(self) -> Opening:
+        history = self._render(QUESTION, CALL, RESULT, ANSWER, NEXT_QUESTION, prompt=True)
+        return _opening(self._render(QUESTION, CALL, RESULT, prompt=True), history, probes.RETURNED)
+
+    @cached_property
+    def call_ending(self) -> Ending:
+        own = probes.FUNCTION, probes.VALUE
+        last, with_result = self._render(QUESTION, CALL), self._render(QUESTION, CALL, RESULT, prompt=True)
+        # From their first appearance, since the result's header may name the function again.
+        in_history = min((with_result.partition(word)[2] for word in own), key=len).partition(probes.RETURNED)[0]
+        # Where a text turn has no end token, the tags that close a call are none either.
+        stops = self._stops | {self.text_ending.stop}
+        return self._ending(after(last, *own), in_history, stops, only_stops=not self.text_ending.is_rendered)
+
+    def opening(self, previous_role: str) -> Opening:
+        return self.after_tool if previous_role in TOOL_ROLES else self.after_user
+
+    def ending(self, message: Message) -> Ending:
+        return self.call_ending if "tool_calls" in message else self.text_ending
+
+    @cached_property
+    def structure(self) -> set[str]:
+        """The added tokens that set the turns of a plain chat apart."""
+        return set(self._tokens.names_in(self._history or self._answered)) | {self.text_ending.stop}
+
+    @cached_property
+    def reasoning_tags(self) -> set[str]:
+        return set(self._tokens.names_in("".join(self.block or ()))) - self.structure
+
+    def renders_reasoning(self, message: Message) -> bool:
+        """Whether the template has a place for it in a last turn of this kind."""
+        return bool(self._reasoned_call if "tool_calls" in message else self._reasoned_answer)
+
+    @cached_property
+    def renders_text_with_calls(self) -> bool:
+        return probes.ANSWERED in self._render(QUESTION, CALL | {"content": probes.ANSWERED})
+
+    @cached_property
+    def block(self) -> ReasoningBlock | None:
+        """What stands around reasoning: in the template's own rendering, or else as its generation prompt opens it."""
+        if reasoned := self._reasoned_answer or self._reasoned_call:
+            before, _, rest = reasoned.partition(probes.THOUGHT)
+            opening = before[shared_length(before, self.after_user.shared) :].strip()
+            if not self._reasoned_call:
+                return ReasoningBlock(opening, rest.partition(probes.ANSWERED)[0])
+            # What follows the reasoning ends with the start of the call, or of the answer.
+            call = after(self._reasoned_call, probes.THOUGHT)
+            if self._reasoned_answer:
+                return ReasoningBlock(opening, rest[: shared_length(rest, call)])
+            unreasoned = self._render(QUESTION, CALL)
+            return ReasoningBlock(opening, call[: len(call) - shared_length(call[::-1], unreasoned[::-1], whole=False)])
+        if tag := _OPEN_TAG.search(self.after_user.prompt[len(self.after_user.shared) :]):
+            closing = f"</{tag[1]}>"
+            if self._tokens.names_in(closing) or closing in self._renderer.source or tag[1] == "think":
+                return ReasoningBlock(f"<{tag[1]}>", f"{tag[2]}{closing}{tag[2] * 2}")
+        return None
+
+    @cached_property
+    def lets_reason(self) -> bool:
+        """Whether reasoning can follow the generation prompt. It cannot if that closes an empty block."""
+        prompt = self.after_user.prompt
+        if reasoned := self._reasoned_answer or self._reasoned_call:
+            return not prompt[shared_length(prompt, reasoned) :].strip()
+        return self.block is not None
+
+    def leaves_open(self, prompt: str) -> bool:
+        block = self.block
+        return block is not None and bool(block.opening) and prompt[-200:].rstrip().endswith(block.opening)
+
+    @cached_property
+    def reply_format(self) -> ReplyFormat:
+        def written_before(word: str, rendering: str) -> str:
+            return rendering[shared_length(rendering, self.after_user.prompt) :].partition(word)[0].strip()
+
+        before_answer = {written_before(probes.ANSWERED, after(self._answered, probes.ASKED))}
+        after_answer = self.text_ending.closing.strip()
+        if self.block is None or not self.lets_reason:
+            return ReplyFormat(before_answer=tuple(before_answer - {""}), after_answer=after_answer)
+        between = after(self._reasoned_answer, probes.THOUGHT).partition(probes.ANSWERED)[0]
+        before_answer.add(between.removeprefix(self.block.closing).strip())
+        reasoned = self._reasoned_answer or self._reasoned_call
+        before_reasoning = written_before(probes.THOUGHT, reasoned)
+        return ReplyFormat(before_reasoning, self.block.closing.strip(), tuple(before_answer - {""}), after_answer)
+
+    @cached_property
+    def _reasoned_answer(self) -> str:
+        return self._reasoned(ANSWER)
+
+    @cached_property
+    def _reasoned_call(self) -> str:
+        return self._reasoned(CALL) if self._renderer.renders_calls else ""
+
+    def _reasoned(self, message: Message) -> str:
+        """The rendering from the end of the question on. Empty if it lacks the reasoning."""
+        text = after(self._render(QUESTION, message | WITH_REASONING), probes.ASKED)
+        return text if probes.THOUGHT in text else ""
+
+    def _render(self, *messages: Message, prompt: bool = False) -> str:
+        needs_tools = any("tool_calls" in message for message in messages) and self._renderer.renders_tools
+        chat = self._chat._replace(messages=list(messages), tools=probes.TOOLS if needs_tools else None)
+        return self._renderer.attempt(chat, prompt=prompt)
+
+    def _ending(self, last: str, in_history: str, stops: frozenset[str], only_stops: bool = False) -> Ending:
+        """From what follows a turn's own text if it is the last, and if another message comes after it."""
+        shared = last[: shared_length(last, in_history)] if in_history else last
+        only_last, following = last[len(shared) :], in_history[len(shared) :]
+        landmark = next(iter(self._tokens.names_in(following)), "")
+        place = (landmark, 0) if landmark and following.startswith(landmark) else (in_history, len(shared))
+
+        stop = next((name for name in self._tokens.names_in(shared) if name in stops), None)
+        # The model stops by opening the next message, as GLM does.
+        if stop is None and not only_last and landmark in stops:
+            before = following.partition(landmark)[0]
+            return Ending(landmark, False, last + before, landmark, unrendered=before)
+        special = [] if only_stops else [name for name in self._tokens.names_in(shared) if name in self._tokens.special]
+        if stop is None and special:
+            # A base model's generation config lacks the end token. After that may come an EOS, or another header.
+            stop = special[0] if only_last else special[-1]
+        if stop is not None:
+            return Ending(stop, True, last.partition(stop)[0], stop)
+        # The last turn has an end token of its own, as in gpt-oss.
+        if own := [name for name in self._tokens.names_in(only_last) if name in stops or name in self._tokens.special]:
+            stop = next((name for name in own if name in stops), own[0])
+            return Ending(stop, True, last.partition(stop)[0], *place)
+        if self._tokens.eos is None:
+            raise UserError(
+                f"{self._key}: neither the chat template nor the tokenizer has a token that ends an answer. "
+                "Set model.tokenizer to one with an EOS token."
+            )
+        return Ending(self._tokens.eos, False, last, *place)
+
+
+def shared_length(a: str, b: str, whole: bool = True) -> int:
+    """That of the start that both have, in whole tags and words unless `whole` is false."""
+    if not whole:
+        return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    length = 0
+    for x, y in zip(_UNIT.finditer(a), _UNIT.finditer(b), strict=False):
+        if x[0] != y[0]:
+            break
+        length = x.end()
+    return length
+
+
+def _opening(prompted: str, history: str, word: str) -> Opening:
+    prompt = after(prompted, word)
+    return Opening(prompt, prompt[: shared_length(prompt, history.partition(word)[2])])

@@ -1,22 +1,54 @@
 """The one exception for mistakes that a user can fix."""
 
 import difflib
+import re
+import reprlib
 import shlex
 import sys
 from collections.abc import Iterable
 from importlib.util import find_spec
+from urllib.parse import unquote
 
 # As in pyproject.toml. Installing these works whether polymoe came from a clone, a wheel or a git URL.
 EXTRAS = {
-    "wandb": ["wandb>=0.19"],
+    "wandb": ["wandb>=0.19.10"],
     "balance": ["torchjd[cagrad,quadprog-projector]>=0.18"],
     "tune": ["optuna>=5.1"],
     "ray": ["optuna>=5.1", "ray[train,tune]>=2.61"],
 }
 
+# After USER: in a URL, also one whose slashes a path has merged or that lacks its scheme, and in its query.
+_PASSWORDS = (
+    re.compile(r"((?::/+|^(?!\S*:/))[^:/\s]{0,256}:)(?P<secret>\S{1,1024})(?=@)"),
+    re.compile(r"((?:password|passwd|pwd)=)(?P<secret>[^&;\s'\"]+)", re.IGNORECASE),
+)
+
 
 class UserError(ValueError):
     """A mistake in a config, file or argument. The message gives the place, what was found and the fix."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(hide_passwords(message))
+
+
+def hide_passwords(text: str, url: str = "") -> str:
+    """Those of the database URLs in the text. That of `url` is hidden wherever it stands, as a driver may quote it."""
+    for pattern in _PASSWORDS:
+        for match in pattern.finditer(url):
+            text = text.replace(match["secret"], "***").replace(unquote(match["secret"]), "***")
+    for pattern in _PASSWORDS:
+        text = pattern.sub(r"\1***", text)
+    return text
+
+
+def brief(value: object) -> str:
+    """A short `repr`. Passwords go first, since what is left of a shortened URL does not look like one."""
+    return _Brief().repr(value)
+
+
+class _Brief(reprlib.Repr):
+    def repr_str(self, x: str, level: int) -> str:
+        return super().repr_str(hide_passwords(x), level)
 
 
 def suggest(found: str, known: Iterable[str]) -> str:

@@ -75,6 +75,12 @@ class At(polymoe.Callback):
             self.action(run)
 
 
+def edit(path, old, new):
+    text = path.read_text()
+    assert old in text
+    path.write_text(text.replace(old, new, 1))
+
+
 def stop_at(step):
     return [At(step, lambda run: run.stop())]
 

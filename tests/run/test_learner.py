@@ -140,7 +140,7 @@ def test_the_balance_loss_evens_out_a_lopsided_router():
 
 def test_the_default_coefficient_is_the_models_own():
     module = tiny_model("mixtral", router_aux_loss_coef=0.03, output_router_logits=True)
-    assert learner_for(module, balance_coefficient=None).routers.coefficient == 0.03
+    assert learner_for(module, balance_coefficient=None).routers.coefficient == 0.06
     assert (
         "train/balance_loss"
         not in backward(tiny_model("deepseek_v3"), batches_of(SAMPLES), balance_coefficient=None)[0]

@@ -204,7 +204,7 @@ def test_a_checkpoint_that_cannot_be_trusted_is_named(project, damage):
         record["checksums"] |= checkpoints.checksums([last / ".metadata"])
         (last / "checkpoint.json").write_text(json.dumps(record))
     else:
-        (last / "checkpoint.json").write_text('{"format": 2}')
+        (last / "checkpoint.json").write_text('{"format": 3}')
     cause = {"truncated": "bytes that were saved", "foreign index": "fractions.Fraction", "newer format": "Upgrade"}
     with pytest.raises(UserError, match=f"step-00000003.*{cause[damage]}"):
         project.train()

@@ -10,6 +10,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.manual import blocks
@@ -25,6 +26,20 @@ ON_A_CLUSTER = """
 import ray, subprocess, sys
 address = ray.init("local", num_cpus=2, include_dashboard=False).address_info["gcs_address"]
 sys.exit(subprocess.call([*sys.argv[1:], "--ray", address]))
+"""
+# Holds the ranks in their first step, when every port is open.
+WAITING = """
+import pathlib, time, polymoe, torch
+
+class Waiting(polymoe.BalanceMethod):
+    uses_gradients = False
+
+    def weights(self, situation):
+        here = pathlib.Path(__file__)
+        here.with_name("home").write_text(str(pathlib.Path.home()))
+        while not here.with_name("go").exists():
+            time.sleep(0.1)
+        return torch.ones(len(situation.tasks))
 """
 
 
@@ -63,6 +78,24 @@ def listening_addresses(pid):
     tables = [Path(f"/proc/{pid}/net/{name}") for name in ("tcp", "tcp6")]
     rows = [line.split() for table in tables if table.exists() for line in table.read_text().splitlines()[1:]]
     return {row[1] for row in rows if row[3] == "0A"}
+
+
+def test_local_ray_listens_on_loopback_alone_and_has_a_home_that_keeps_it_from_probing(project, start):
+    (project.folder / "waiting.py").write_text(WAITING)
+    arguments = "train", project.config, "train.steps=1", "balance.method=waiting.py:Waiting", "--nproc", 2
+    with start(*polymoe_command(*arguments, "--ray", "local")) as job:
+        wait_until(lambda: (project.folder / "home").exists() or job.poll() is not None, SECONDS)
+        addresses, driver = listening_addresses(job.pid), psutil.Process(job.pid)
+        (dashboard,) = (child for child in driver.children() if "dashboard.py" in " ".join(child.cmdline()))
+        home, own_home = Path(dashboard.environ()["HOME"]), Path(driver.environ()["HOME"])
+        assert (home != own_home, (home / "ray_bootstrap_config.yaml").read_text()) == (True, "{}")
+        (project.folder / "go").touch()
+        finish(job)
+    assert addresses
+    assert [address for address in addresses if not address.partition(":")[0].endswith("0100007F")] == []
+    assert (project.folder / "home").read_text() == str(own_home)
+    assert not (own_home / ".ray").exists()
+    assert not home.exists()
 
 
 def test_two_rank_trials_with_split_experts_finish_and_are_pruned(project, start):

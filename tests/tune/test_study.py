@@ -84,8 +84,8 @@ def test_newer_formats_and_other_files_are_refused(project):
     with study_of(project, RATES) as study:
         study.begin({})
         study.fail(study.take().number, "So that it has a folder.")
-        study.inner.set_user_attr("polymoe", {"format": 2})
-        with pytest.raises(UserError, match="has format 2"):
+        study.inner.set_user_attr("polymoe", {"format": 3})
+        with pytest.raises(UserError, match="has format 3"):
             study.definition()
     with pytest.raises(UserError, match="trial-0 is of another study"):
         trials_of(project, RATES, "tune.storage=sqlite:///other.db")

@@ -13,7 +13,7 @@ from typing import Annotated, Any, NoReturn, TypeVar
 import typer
 
 from polymoe.config import Config
-from polymoe.errors import UserError
+from polymoe.errors import UserError, hide_passwords
 from polymoe.parallel.launch import exit_at_once, launch
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ def fail(error: Exception, message: str | None) -> NoReturn:
     if not is_rank():
         if message is None:
             raise error
-        print(message, file=sys.stderr)
+        print(hide_passwords(message), file=sys.stderr)
         sys.exit(status)
     from polymoe.parallel.ranks import LostRank
 
@@ -59,7 +59,7 @@ def fail(error: Exception, message: str | None) -> NoReturn:
         message = f"error: {error}"
     elif status == 1:
         message = f"error: Rank {os.environ['RANK']} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
-    _print_once(str(message))
+    _print_once(hide_passwords(str(message)))
     exit_at_once(status)
 
 

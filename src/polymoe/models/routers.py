@@ -14,7 +14,8 @@ from polymoe.nn.block import Block
 _FIX = "Set train.balance_coefficient to 0."
 
 
-def own_balance_coefficient(architecture: Any) -> float:
+def stated_balance_coefficient(architecture: Any) -> float:
+    """It weighs transformers' loss, which is K times polymoe's: its shares of the tokens add up to K, not to 1."""
     return float(getattr(architecture.get_text_config(), "router_aux_loss_coef", None) or 0)
 
 

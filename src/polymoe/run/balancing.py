@@ -1,5 +1,6 @@
 """The `balance` section in a run: the tasks' weights in the update, and their shares of the examples."""
 
+import ast
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,18 +16,20 @@ from polymoe.data import Task
 from polymoe.errors import UserError, suggest
 from polymoe.monitor.evidence import Array
 from polymoe.monitor.watcher import Monitor
-from polymoe.run.user_code import load_callable
+from polymoe.run.user_code import check_callable, load_callable
 
 # Of an even share.
 _DEFAULT_FLOOR = 0.25
 
 
-def configured_method(config: Config) -> BalanceMethod:
-    """For a method of the user's own, this runs its file."""
+def configured_method(config: Config, run_code: bool = True) -> BalanceMethod:
+    """For a method of the user's own, this runs its file. Without `run_code`, it gives a stand-in for estimates."""
     settings, key = config.balance, "balance.method"
     if ":" not in settings.method:
         schedule = {"steps": config.train.steps} if settings.method == "score" else {}
         return build_method(settings.method, "balance.options", schedule | settings.options)
+    if not run_code:
+        return _stand_in(check_callable(settings.method, key), settings.method.rpartition(":")[2])
     kind = load_callable(settings.method, key)
     if not (isinstance(kind, type) and issubclass(kind, BalanceMethod)):
         raise UserError(f"{key}: {settings.method} is no subclass of polymoe.BalanceMethod. Derive it from that.")
@@ -34,6 +37,15 @@ def configured_method(config: Config) -> BalanceMethod:
         return kind(**settings.options)
     except TypeError as error:
         raise UserError(f"balance.options: {kind.__name__} does not take {settings.options} ({error}).") from None
+
+
+def _stand_in(source: ast.Module, name: str) -> BalanceMethod:
+    """It uses gradients, unless the class's own text says that it does not."""
+    classes = [node for node in source.body if isinstance(node, ast.ClassDef) and node.name == name]
+    lines = {ast.unparse(line) for node in classes for line in node.body}
+    method = BalanceMethod()
+    method.uses_gradients = lines.isdisjoint(("uses_gradients = False", "uses_gradients: bool = False"))
+    return method
 
 
 def check_balance(config: Config, tasks: Sequence[Task]) -> None:
@@ -71,8 +83,8 @@ class Balancing:
         self._reached: list[str] = []
         sampling, weights_T = config.balance.sampling, np.array([task.weight for task in config.tasks.values()])
         self._sampler = AdaptiveShares(weights_T / weights_T.max(), sampling.rate, sampling.sharpness)
-        floor = _DEFAULT_FLOOR / len(weights_T) if sampling.floor is None else sampling.floor
-        self._floor = floor if sampling.every else 0.0
+        self.floor = _DEFAULT_FLOOR / len(weights_T) if sampling.floor is None else sampling.floor
+        self._floor = self.floor if sampling.every else 0.0
 
     @property
     def is_done(self) -> bool:

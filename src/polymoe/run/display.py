@@ -116,14 +116,15 @@ class Display(Callback):
 
     def on_end(self, run: RunState, summary: dict[str, Any]) -> None:
         self.bar.stop()
-        table = _table("Eval loss before", "After", "Change")
+        cuts = _cut_columns(summary["tasks"])
+        table = _table("Eval loss before", "After", "Change", *cuts)
         for name, task in summary["tasks"].items():
-            table.add_row(Text(name), *_change(task))
+            table.add_row(Text(name), *_change(task), *_counts(task, cuts))
         self.print(table)
-        table = _table("Score", "Before", "After", "Change")
+        table = _table("Score", "Before", "After", "Change", *cuts)
         for name, task in summary["tasks"].items():
             for kind, score in task.get("scores", {}).items():
-                table.add_row(Text(name), Text(kind), *_change(score))
+                table.add_row(Text(name), Text(kind), *_change(score), *_counts(task, cuts))
         if table.rows:
             self.print(table)
         self.print(f"{summary['status'].capitalize()} at step {run.step}. The run is in {summary['output']}")
@@ -156,11 +157,22 @@ def open_display(log_path: Path | None, quiet: bool) -> Iterator[Display]:
 
 def scores_table(scores: Scores) -> Table:
     kinds = dict.fromkeys(kind for score in scores.values() for kind in generation_scores(score))
-    table = _table("Eval loss", "Examples", "Target tokens", *kinds)
+    cuts = _cut_columns(scores)
+    table = _table("Eval loss", "Examples", "Target tokens", *kinds, *cuts)
     for name, score in scores.items():
-        others = (_loss(score.get(kind)) for kind in kinds)
+        others = [*(_loss(score.get(kind)) for kind in kinds), *_counts(score, cuts)]
         table.add_row(Text(name), _loss(score["loss"]), f"{score['examples']:,}", f"{score['tokens']:,}", *others)
     return table
+
+
+def _cut_columns(tasks: dict[str, dict[str, Any]]) -> dict[str, str]:
+    """Titles and keys for what a limit did to the eval examples, if it did anything."""
+    columns = {"Truncated": "examples_truncated", "Dropped": "examples_dropped"}
+    return columns if any(task.get(key) for task in tasks.values() for key in columns.values()) else {}
+
+
+def _counts(task: dict[str, Any], columns: dict[str, str]) -> list[str]:
+    return [f"{task.get(key, 0):,}" for key in columns.values()]
 
 
 def _change(pair: dict[str, Any]) -> tuple[str, str, str]:

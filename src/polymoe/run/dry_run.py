@@ -11,7 +11,7 @@ from rich.table import Table
 from polymoe.config import Config
 from polymoe.data import summarize
 from polymoe.parallel.group import Seat
-from polymoe.run.checks import check_run, checkpoint_to_resume
+from polymoe.run.checks import check_run, checkpoint_to_resume, saved_settings
 from polymoe.run.display import open_display
 from polymoe.run.forecast import Forecast, in_units
 from polymoe.run.resources import Pool, pools
@@ -20,13 +20,14 @@ from polymoe.store.folder import RunFolder
 
 
 def dry_run(config: Config, ranks: int) -> None:
-    """For so many ranks on this host. Raises what the run would raise. Only the token cache is written."""
+    """For so many ranks on this host. Raises what the run would raise. It writes only the token cache, and runs no code
+    that the config names."""
     with open_display(None, quiet=False) as display:
-        plan = check_run(config, ranks, display.waiting("Reading and tokenising the tasks"))
-        placement, blueprint, tasks = plan.placement, plan.blueprint, plan.tasks
         folder = RunFolder(config.output)
-        folder.check_usable()
-        checkpoint = checkpoint_to_resume(config, tasks, folder)
+        config = saved.keep(config) if (saved := saved_settings(folder)) else config
+        plan = check_run(config, ranks, display.waiting("Reading and tokenising the tasks"), run_code=False)
+        placement, blueprint, tasks = plan.placement, plan.blueprint, plan.tasks
+        checkpoint, notes = checkpoint_to_resume(plan, folder, read_weights=False)
         forecast = Forecast.make(plan, checkpoint, _pools_by_rank(_devices(config, placement, ranks)))
 
         display.print(summarize(tasks, blueprint.tokenizer))
@@ -36,7 +37,7 @@ def dry_run(config: Config, ranks: int) -> None:
             display.print(message)
         if refusal := forecast.refusal():
             raise refusal
-        for warning in forecast.warnings():
+        for warning in (*forecast.warnings(), *notes):
             display.print(warning)
         if checkpoint is None:
             display.print(f"Without --dry-run, a new run would start in {folder.path}")

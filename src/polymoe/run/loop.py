@@ -20,7 +20,9 @@ from polymoe.run.callbacks import Callback, RunState
 from polymoe.run.checks import Plan
 from polymoe.run.evaluation import Scores, before_and_after, eval_metrics, evaluate_tasks
 from polymoe.run.learner import Learner
-from polymoe.run.resume import data_fingerprints
+from polymoe.run.monitoring import balanced_scope
+from polymoe.run.optimizer import warmup_steps
+from polymoe.run.resume_data import changed_sides
 from polymoe.run.saved_model import optimizer_tensors, placed_tensors
 from polymoe.run.saver import Saver, open_saver
 from polymoe.run.tensor_files import load_tensors
@@ -39,6 +41,7 @@ class Loop:
         config, tasks = plan.config, plan.tasks
         self._exam, self._say, self._world = plan.exam, say, learner.model.parallel.mesh.world
         self.config, self.learner, self.tasks, self.folder = config, learner, tasks, folder
+        self._is_bf16 = plan.placement.bf16
         self.mixture = Mixture(tasks, seed=config.train.seed, tokens_per_step=config.train.tokens_per_step)
         self._feed = Feed(self.mixture, learner.model, config.train)
         self._balancing = Balancing(config, plan.method, learner.monitor)
@@ -47,6 +50,7 @@ class Loop:
         self._before: Scores | None = None
         self._scores: Scores | None = None  # of the weights as they are now, if they have been evaluated
         self._skipped_in_a_row = 0
+        self.provenance: dict[str, Any] = {}  # for each checkpoint: the settings, base and data that it comes from
 
     def run(self, notify: Notify, await_saves: bool) -> None:
         config, state = self.config, self.state
@@ -77,6 +81,24 @@ class Loop:
                 self._check_progress(skipped="train/skipped" in metrics)
             self._announce(saver, notify, wait=True)
 
+    def came_to(self) -> dict[str, Any]:
+        """The settings in effect, of those that may be null or `auto` in a config."""
+        config, routers, model, lora = self.config, self.learner.routers, self.learner.model, self.config.model.lora
+        mode = "exact" if self.state.monitor.exact else "sketch"
+        is_balanced = balanced_scope(config.balance, self._balancing.balancer.method.uses_gradients) is not None
+        return {
+            "model": {"lora": {"alpha": float(lora.alpha or lora.rank)}} if lora else {},
+            "train": {
+                "warmup_steps": warmup_steps(config.train),
+                "balance_coefficient": routers.coefficient,
+                "correction_rate": routers.correction_rate,
+                "precision": "bf16" if self._is_bf16 else "fp32",
+                "device": model.device.type,
+            },
+            "balance": ({"mode": mode} if is_balanced else {}) | {"sampling": {"floor": self._balancing.floor}},
+            "monitor": {"mode": mode} if config.monitor.every and not is_balanced else {},
+        }
+
     def summary(self) -> dict[str, Any]:
         if self._scores is None:
             self._evaluate()
@@ -101,6 +123,9 @@ class Loop:
             self._balancing.load_state_dict(saved["balance"])
         self.learner.routers.restore_shares(saved["expert_shares"])
         self.state.step, self._before, self._scores = checkpoint.step, saved["scores_before"], saved["scores"]
+        changed = [task.name for task in self.tasks if "eval" in changed_sides(checkpoint, task)]
+        if changed and not self._is_finished():
+            self._before, self._scores = saved["scores_before"] | {name: {"loss": None} for name in changed}, None
         self._restore_monitor(checkpoint)
 
     def _restore_monitor(self, checkpoint: Checkpoint) -> None:
@@ -149,10 +174,12 @@ class Loop:
 
     def _best_saved_loss(self) -> float:
         best = self._best_checkpoint()
-        return math.inf if best is None or best.eval_loss is None else best.eval_loss
+        if best is None or best.eval_loss is None or any("eval" in changed_sides(best, task) for task in self.tasks):
+            return math.inf
+        return best.eval_loss
 
     def _is_finished(self) -> bool:
-        return self.state.step == self.config.train.steps or self._balancing.is_done
+        return self.state.step >= self.config.train.steps or self._balancing.is_done
 
     def _is_due(self, every: int) -> bool:
         return self._is_finished() or (every > 0 and self.state.step % every == 0)
@@ -181,7 +208,7 @@ class Loop:
         state = {
             "mixture": self.mixture.state_dict(),
             "balance": self._balancing.state_dict(),
-            "data": data_fingerprints(self.tasks),
+            **self.provenance,
             "frozen_weights": self.learner.model.fingerprint,
             "expert_shares": self.learner.routers.saved_shares(),
             "moves_correction_bias": bool(self.config.train.correction_rate),

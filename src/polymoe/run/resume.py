@@ -10,6 +10,8 @@ from polymoe.config import Config, load_config
 from polymoe.data import Task
 from polymoe.errors import UserError
 from polymoe.parallel.ranks import Ranks
+from polymoe.run.defaults import Settings
+from polymoe.run.resume_base import has_frozen_base, require_same_model_files
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.folder import RunFolder
 
@@ -47,21 +49,53 @@ _MAY_DIFFER_BY_RANK = (
     "tasks.*.train",
     "tasks.*.eval",
 )
-_FIX = "Restore it to resume, or choose another output to start a new run."
+_MODEL_PLACES = ("model.path", "model.tokenizer")
+RESTORE = "Restore it to resume, or choose another output to start a new run."
 
 
-def require_same_config(folder: RunFolder, config: Config) -> None:
+def require_unedited(folder: RunFolder) -> None:
+    """The folder's config and model files are what its last checkpoint was saved with."""
+    checkpoint = folder.checkpoint()
+    require_same_model_files(folder, checkpoint)
+    if "settings" not in checkpoint.state:  # format 1
+        return
+    started, found = Settings.read(folder, checkpoint).config, load_config(folder.config)
+    for key, old, new in _differences(_ordered(started), _ordered(found.model_dump(mode="json"))):
+        # The model may have moved. A frozen base is known by its digest, whatever its name.
+        has_moved = key in _MODEL_PLACES and old and new and Path(old).name == Path(new).name
+        if not (has_moved or _is_free(key, started) or (key == "model.path" and has_frozen_base(found.model))):
+            raise UserError(
+                f"{folder.config}: {key} was edited to {new!r}, but {checkpoint.path} was trained with {old!r}. "
+                "Restore it. For other settings, start a new run with another output."
+            )
+
+
+def require_same_config(folder: RunFolder, checkpoint: Checkpoint, config: Config) -> None:
+    require_unedited(folder)
+    if config.train.steps < checkpoint.step:
+        raise UserError(
+            f"train.steps: found {config.train.steps}, but the run in {folder.path} is at step {checkpoint.step} "
+            f"already. {RESTORE}"
+        )
     saved = load_config(folder.config)
     if list(saved.tasks) != list(config.tasks):
         raise UserError(
-            f"tasks: found {list(config.tasks)}, but the run in {folder.path} has {list(saved.tasks)}. {_FIX}"
+            f"tasks: found {list(config.tasks)}, but the run in {folder.path} has {list(saved.tasks)}. {RESTORE}"
         )
     started = saved.model_dump(mode="json")
-    for key, old, new in _differences(started, config.model_dump(mode="json")):
-        if key in ("model.path", "model.tokenizer") and old and moved_along(old, saved.output, folder.path) == new:
+    for key, old, new in _differences(started, Settings.read(folder, checkpoint).as_given(config)):
+        if key in _MODEL_PLACES and old and moved_along(old, saved.output, folder.path) == new:
             continue
-        if not any(fnmatchcase(key, pattern) for pattern in _free_settings(started)):
-            raise UserError(f"{key}: found {new!r}, but the run in {folder.path} was started with {old!r}. {_FIX}")
+        if not _is_free(key, started):
+            raise UserError(f"{key}: found {new!r}, but the run in {folder.path} was started with {old!r}. {RESTORE}")
+
+
+def _ordered(config: dict[str, Any]) -> dict[str, Any]:
+    return config | {"the order of tasks": list(config["tasks"])}
+
+
+def _is_free(key: str, config: dict[str, Any]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in _free_settings(config))
 
 
 def changed_setting(old: dict[str, Any], new: dict[str, Any]) -> tuple[str, Any, Any] | None:
@@ -93,7 +127,7 @@ def _differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, 
 
 def require_same_on_all_ranks(config: Config, tasks: Sequence[Task], world: Ranks) -> None:
     """Each rank works out a step's examples by itself, so a stale copy of a file would go unnoticed."""
-    own = config.model_dump(mode="json") | {"the order of tasks": list(config.tasks)}, data_fingerprints(tasks)
+    own = _ordered(config.model_dump(mode="json")), data_fingerprints(tasks)
     (first_config, first_data), *others = world.gather(own, "the other ranks' configs")
     for rank, (settings, data) in enumerate(others, start=1):
         for key, first, other in _differences(first_config, settings):
@@ -105,8 +139,3 @@ def require_same_on_all_ranks(config: Config, tasks: Sequence[Task], world: Rank
 
 def data_fingerprints(tasks: Sequence[Task]) -> dict[str, dict[str, str]]:
     return {task.name: {"train": task.train.fingerprint, "eval": task.eval.fingerprint} for task in tasks}
-
-
-def require_same_data(checkpoint: Checkpoint, tasks: Sequence[Task]) -> None:
-    for key, _, _ in _differences(checkpoint.state["data"], data_fingerprints(tasks), "tasks"):
-        raise UserError(f"{key}: the data, or its tokenizer, has changed since {checkpoint.path} was saved. {_FIX}")

@@ -14,7 +14,7 @@ from polymoe.errors import UserError, suggest
 from polymoe.models.correction import CorrectionBiases, bias_owners
 from polymoe.models.language_model import LanguageModel
 from polymoe.models.own_layers import own_layers
-from polymoe.models.routers import own_balance_coefficient, watch_routers
+from polymoe.models.routers import stated_balance_coefficient, watch_routers
 from polymoe.nn.balance_loss import BalanceLoss
 from polymoe.run.loss import hidden_states
 from polymoe.run.setup import Blueprint
@@ -38,6 +38,9 @@ def check_task_sets(config: Config) -> None:
 
 class RouterDuties(ABC):
     """By default, all that lasts between steps is in the model's buffers."""
+
+    coefficient: float
+    correction_rate: float
 
     def start(self, batches: Sequence[Batch]) -> None:  # noqa: B027
         """Before a step's first microbatch."""
@@ -65,10 +68,10 @@ class StockRouters(RouterDuties):
     """Those of a transformers family."""
 
     def __init__(self, model: LanguageModel, settings: TrainConfig) -> None:
-        coefficient = settings.balance_coefficient
-        self.coefficient = own_balance_coefficient(model.module.config) if coefficient is None else coefficient
+        own = stated_balance_coefficient(model.module.config) * model.choices_per_token
+        self.coefficient = own if settings.balance_coefficient is None else settings.balance_coefficient
         self._model, self._balanced = model, model.blocks if self.coefficient else []
-        rate = settings.correction_rate or 0
+        self.correction_rate = rate = settings.correction_rate or 0.0
         self._biases = CorrectionBiases(model.blocks if rate else [], rate, model.parallel.sum)
         self._balance = BalanceLoss(model.parallel.sum)
 
@@ -112,7 +115,9 @@ class OwnRouters(RouterDuties):
         self._model, self._routers = model, model.routers
         given = settings.model_dump(include={"balance_coefficient", "correction_rate"}, exclude_none=True)
         for layer in own_layers(model.module).values():
-            layer.options = replace(layer.options, **given)
+            layer.options = options = replace(layer.options, **given)
+            self.coefficient = options.balance_coefficient
+            self.correction_rate = options.correction_rate if options.correction_bias else 0.0
 
     def repeat(self) -> None:
         self._routers.finish(update=False)

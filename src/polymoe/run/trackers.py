@@ -43,10 +43,13 @@ class Trackers(Callback):
             pictures = {f"heatmaps/{tag}": self._wandb.image(image) for tag, image in images.items()}
             self._wandb.run.log({"step": run.step, **pictures})
 
-    def close(self) -> None:
-        self._writer.close()
-        if self._wandb is not None:
-            self._wandb.run.finish()
+    def close(self, error: BaseException | None) -> None:
+        """`error` is what ends the run, if anything does."""
+        try:
+            self._writer.close()
+        finally:
+            if self._wandb is not None:
+                self._wandb.run.finish(**({} if error is None else {"exit_code": 1}))
 
 
 class _WeightsAndBiases:
@@ -60,6 +63,7 @@ class _WeightsAndBiases:
                 name=folder.path.name,
                 id=folder.wandb_id.read_text(encoding="utf-8").strip(),
                 resume="allow",
+                reinit="create_new",  # a run that the caller has open stays the caller's
                 dir=folder.path,
                 config=config.model_dump(mode="json"),
             )

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from polymoe.config import Config, ConfigLike, dump_yaml, load_config
+from polymoe.config import ConfigLike, dump_yaml, load_config
 from polymoe.data import summarize
 from polymoe.models.correction import store_biases_as_buffers
 from polymoe.models.language_model import LanguageModel
@@ -17,7 +18,8 @@ from polymoe.parallel.signals import deferred_signals
 from polymoe.report.page import write_own_report
 from polymoe.run.allocator import reusing_memory
 from polymoe.run.callbacks import Callback
-from polymoe.run.checks import Plan, check_run, checkpoint_to_resume
+from polymoe.run.checks import Plan, check_run, checkpoint_to_resume, saved_settings
+from polymoe.run.defaults import Settings
 from polymoe.run.display import Display, open_display
 from polymoe.run.forecast import Forecast
 from polymoe.run.job import joined, shared_folder
@@ -26,8 +28,9 @@ from polymoe.run.loop import Loop
 from polymoe.run.monitoring import build_monitor, cover_balancing
 from polymoe.run.resources import free_bytes, pools
 from polymoe.run.resume import require_same_on_all_ranks
-from polymoe.run.saved_model import SavedModel, save_definition
-from polymoe.run.setup import Blueprint, Placement
+from polymoe.run.resume_base import describe_base
+from polymoe.run.resume_data import describe_data
+from polymoe.run.saved_model import SavedModel, describe_token_rows, learn_untrained_tokens, save_model_folder
 from polymoe.run.trackers import Trackers
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.files import write_text, write_versioned
@@ -45,6 +48,10 @@ def train(config: ConfigLike, *, callbacks: Sequence[Callback] = (), quiet: bool
     """
     config = load_config(config)
     with joined(config) as world, naming_full_disk(config.output), open_display(None, quiet) as display:
+        with failing_together(world, "reading the saved settings"):
+            saved = None if world.rank else saved_settings(RunFolder(config.output))
+        if (saved := world.broadcast(saved, "the saved settings")) is not None:
+            config = saved.keep(config)
         with failing_together(world, "checking the config and tokenising"):
             plan = check_run(config, world.size, display.waiting("Reading and tokenising the tasks"))
         require_same_on_all_ranks(config, plan.tasks, world)
@@ -59,8 +66,8 @@ def train(config: ConfigLike, *, callbacks: Sequence[Callback] = (), quiet: bool
 def _prepare(plan: Plan, folder: RunFolder, display: Display) -> Loop:
     config, placement, blueprint, tasks = plan.config, plan.placement, plan.blueprint, plan.tasks
     world, names, settings = Ranks.world(), list(config.tasks), config.train
-    with failing_together(world, "finding the last checkpoint"):
-        checkpoint = None if world.rank else checkpoint_to_resume(config, tasks, folder)
+    with failing_together(world, "finding the last checkpoint"), display.waiting("Checking the run folder"):
+        checkpoint, notes = (None, []) if world.rank else checkpoint_to_resume(plan, folder, read_weights=True)
     checkpoint = world.broadcast(checkpoint, "the checkpoint to resume from")
     display.print(summarize(tasks, blueprint.tokenizer))
     for warning in _require_room(plan, checkpoint):
@@ -68,7 +75,7 @@ def _prepare(plan: Plan, folder: RunFolder, display: Display) -> Loop:
 
     with display.waiting():
         if checkpoint is None:
-            model = _first_model(config, blueprint, placement)
+            model = _first_model(plan)
         else:
             with failing_together(world, "verifying the checkpoint"):
                 checkpoint.verify_contents(world.rank, world.size)
@@ -81,19 +88,34 @@ def _prepare(plan: Plan, folder: RunFolder, display: Display) -> Loop:
     model.parallel.named_parameters()  # puts away weights that are still gathered
     display.print(placement.describe(model.module, world.size, model.parallel.whole))
     display.print(mode)
+    if note := describe_token_rows(model.module, blueprint.tokenizer):
+        display.print(note)
     if not model.can_pack:
         display.print("This family cannot keep packed documents apart, so each row holds one example.")
 
     if checkpoint is not None:
         loop.restore(checkpoint)
-        display.print(f"Resuming after step {checkpoint.step}.")
+        display.print("\n".join([f"Resuming after step {checkpoint.step}.", *notes]))
     with failing_together(world, "preparing the run folder"):
         if world.rank == 0:
             if checkpoint is None:
-                save_definition(folder, model.module, blueprint.tokenizer)
+                save_model_folder(folder, model.module, blueprint, tasks)
             folder.checkpoints.prune(config.checkpoint.keep)
-            write_text(folder.config, dump_yaml(config.model_dump(mode="json")), is_run_config)
+            loop.provenance = _record(plan, folder, checkpoint, loop.came_to())
     return loop
+
+
+def _record(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None, came_to: dict[str, Any]) -> dict[str, Any]:
+    """Writes the run's settings for people to read, and returns what its checkpoints keep for polymoe to check."""
+    settings = Settings.given(plan.config)
+    if checkpoint is not None:
+        saved = Settings.read(folder, checkpoint)
+        settings = Settings(saved.as_given(plan.config), settings.defaults).adding(saved.defaults)
+    settings = settings.resolving(came_to)
+    base = describe_base(plan.blueprint, folder, checkpoint)
+    write_text(folder.config, dump_yaml(settings.config), is_run_config)
+    folder.note(defaults=settings.defaults)
+    return {"settings": asdict(settings), "base": base, **describe_data(plan.blueprint, plan.tasks)}
 
 
 def _require_room(plan: Plan, checkpoint: Checkpoint | None) -> list[str]:
@@ -109,8 +131,10 @@ def _require_room(plan: Plan, checkpoint: Checkpoint | None) -> list[str]:
     return warnings
 
 
-def _first_model(config: Config, blueprint: Blueprint, placement: Placement) -> LanguageModel:
-    module = placement.build(blueprint)
+def _first_model(plan: Plan) -> LanguageModel:
+    config, placement = plan.config, plan.placement
+    module = placement.build(plan.blueprint)
+    learn_untrained_tokens(module, plan.blueprint.tokenizer, plan.tasks)
     if config.train.correction_rate:
         store_biases_as_buffers(module)
     return placement.place(module, list(config.tasks))
@@ -139,7 +163,7 @@ def _run(loop: Loop, display: Display, callbacks: Sequence[Callback]) -> dict[st
                     )
                 with display.uncaptured():  # W&B may ask for a login, and says where the run is
                     own.append(trackers := Trackers(loop.config, folder, first_step))
-                closing.callback(trackers.close)
+                closing.push(lambda _kind, error, _traceback: trackers.close(error))
         notify(lambda callback: callback.on_start(state))
         with _stopping_on_signals(loop, display, world), reusing_memory():
             loop.run(notify, await_saves=any(world.gather(hears_of_saves, "the other ranks to start")))

@@ -13,7 +13,7 @@ from polymoe.store.files import atomic, clear_drafts, discard, read_versioned, t
 from polymoe.store.outputs import is_checkpoint_file, require_free
 
 _NAME = re.compile(r"step-(\d{8,})")
-_RECORD = "checkpoint.json"
+_RECORD, _FORMAT = "checkpoint.json", 2
 MONITOR_FILE = "monitor.npz"
 _READ_BYTES = 1 << 22
 
@@ -29,14 +29,19 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
-        record = read_versioned(path / _RECORD, delete_advice(path))
+        record = read_versioned(path / _RECORD, delete_advice(path), _FORMAT)
         with suppress(KeyError):
             # Either key shows that there were checksums, so that one flipped bit cannot turn the check off.
-            is_older = record.keys().isdisjoint(("checksum", "checksums"))
+            is_older = record.keys().isdisjoint(("checksum", "checksums")) and "settings" not in record["state"]
             if is_older or record["checksum"] == _record_checksum(record):
                 files = record["sizes"], {} if is_older else record["checksums"]
                 return cls(path, record["step"], record["eval_loss"], record["state"], *files)
         raise UserError(f"{path / _RECORD}: has changed since it was saved. {delete_advice(path)}")
+
+    @property
+    def eval_data(self) -> dict[str, str]:
+        """Each task's fingerprint. Eval losses compare only where these are equal."""
+        return {task: sides["eval"] for task, sides in self.state.get("data", {}).items()}
 
     def verify(self) -> None:
         """The quick check, which reads no tensor."""
@@ -89,7 +94,9 @@ class Checkpoints:
         return next(reversed(self.all()), None)
 
     def best(self) -> Checkpoint | None:
-        evaluated = [checkpoint for checkpoint in self.all() if checkpoint.eval_loss is not None]
+        """Of those that were evaluated on the same examples as the last."""
+        found = self.all()
+        evaluated = [each for each in found if each.eval_loss is not None and each.eval_data == found[-1].eval_data]
         return min(evaluated, key=lambda checkpoint: checkpoint.eval_loss or 0.0, default=None)
 
     def path(self, step: int) -> Path:
@@ -115,7 +122,7 @@ class Checkpoints:
                 "checksums": known | checksums(file for file in files if file.name not in known),
                 "state": state,
             }
-            write_versioned(draft / _RECORD, record | {"checksum": _record_checksum(record)})
+            write_versioned(draft / _RECORD, record | {"checksum": _record_checksum(record)}, _FORMAT)
 
     def prune(self, keep: int) -> None:
         """Keeps the last `keep` and the best, and clears what a crash left behind."""

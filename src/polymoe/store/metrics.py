@@ -1,6 +1,7 @@
 """`metrics.jsonl`: one line for each step, with flat keys."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,12 @@ class MetricsFile:
     def append(self, step: int, metrics: dict[str, Any]) -> None:
         with self.path.open("a", encoding="utf-8") as file:
             file.write(to_json({"step": step, **metrics}) + "\n")
+
+    def line(self, step: int) -> dict[str, Any]:
+        """Empty if it is missing or damaged."""
+        with suppress(OSError, ValueError), self.path.open("rb") as file:
+            return next((json.loads(line) for line in file if line.startswith(b'{"step": %d,' % step)), {})
+        return {}
 
     def sync(self) -> None:
         sync(self.path)

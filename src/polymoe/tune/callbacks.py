@@ -32,6 +32,7 @@ def last_values(run: RunFolder) -> dict[str, float]:
 class OptunaCallback(AtEvaluations):
     """Reports `metric` to `trial` at each evaluation, and stops the run if the pruner says so.
 
+    Optuna takes no reports in a study with several objectives, so there nothing is reported or pruned.
     With several ranks, give it only to the rank that has the trial. The others stop with that one.
     """
 
@@ -41,7 +42,7 @@ class OptunaCallback(AtEvaluations):
         self._last: dict[str, float] | None = None
 
     def _report(self, run: RunState, metrics: dict[str, float]) -> None:
-        if self._metric in metrics:
+        if self._metric in metrics and len(self._trial.study.directions) == 1:
             self._trial.report(metrics[self._metric], run.step)
             if run.step < run.config.train.steps and self._trial.should_prune():
                 self._is_pruned = True

@@ -4,12 +4,14 @@ import io
 import logging
 import math
 import os
+import secrets
 import signal
+import site
 import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -32,6 +34,7 @@ class Cluster:
     restarts: int
     timeout: float
     scratch: Path  # for Ray's own records
+    is_local: bool
 
     def run(self, function: Callable[[], T], callbacks: Any = ()) -> T:
         """Like `launch`. If a worker dies, all start again, and the function is expected to resume."""
@@ -58,10 +61,13 @@ class Cluster:
         from ray.train import RunConfig, ScalingConfig
         from ray.train.torch import TorchConfig, TorchTrainer
 
+        from polymoe.tune.ray_local import LocalTorchConfig
+
+        meeting: Any = partial(LocalTorchConfig, folder=str(self.scratch)) if self.is_local else TorchConfig
         has_gpu = self.resources.get("GPU", 0) > 0
         return TorchTrainer(
             lambda: _be_rank(function),
-            torch_config=TorchConfig("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout_s=round(self.timeout)),
+            torch_config=meeting("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout_s=round(self.timeout)),
             scaling_config=ScalingConfig(num_workers=self.ranks, use_gpu=has_gpu, resources_per_worker=self.resources),
             # A name of its own, or Ray would restore the state of an earlier job.
             run_config=RunConfig(name=os.urandom(8).hex(), storage_path=str(self.scratch), callbacks=list(callbacks)),
@@ -99,11 +105,39 @@ def connected(address: str, config: Config, ranks: int, jobs: int = 1) -> Iterat
     """Joins a cluster, or for "local" starts one that ends with the block and has the cores for so many jobs."""
     if "://" in address:
         raise UserError("--ray: found a URL. Run polymoe on a node of the cluster, and give 'auto' or HOST:PORT.")
-    resources, options = {"CPU": 1.0} | config.ray.resources, dict[str, Any]()
-    if address == "local":
-        os.environ.update(_PRIVATE | loopback_only())
-        cores = max(os.cpu_count() or 1, math.ceil(resources["CPU"] * ranks * jobs))
-        options = {"num_cpus": cores, "include_dashboard": False}
+    resources, is_local = {"CPU": 1.0} | config.ray.resources, address == "local"
+    with ExitStack() as stack:
+        if is_local:
+            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="polymoe-", ignore_cleanup_errors=True))
+            _start_locally(Path(home), cores=max(os.cpu_count() or 1, math.ceil(resources["CPU"] * ranks * jobs)))
+        else:
+            _join(address)
+        import ray
+
+        try:
+            _fit(resources, ray.cluster_resources(), config.train.device, ranks, can_grow=not is_local)
+            make_folder(config.output)
+            with tempfile.TemporaryDirectory(prefix=".ray-", dir=config.output, ignore_cleanup_errors=True) as scratch:
+                yield Cluster(ranks, resources, config.ray.restarts, config.parallel.timeout, Path(scratch), is_local)
+        finally:
+            ray.shutdown()
+
+
+def _start_locally(home: Path, cores: int) -> None:
+    """Even with usage statistics off, Ray asks cloud metadata addresses where it runs, unless its home folder describes
+    the cluster. So its services get such a home, and the workers get the user's back."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}", encoding="utf-8")
+    own_home = str(Path.home())
+    # Ray would keep its token in the home folder, and Python finds a user's packages there.
+    os.environ.update(_PRIVATE | loopback_only(), RAY_AUTH_TOKEN=secrets.token_hex(32))
+    os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=str(home))
+    try:
+        _join("local", num_cpus=cores, include_dashboard=False, runtime_env={"env_vars": {"HOME": own_home}})
+    finally:
+        os.environ["HOME"] = own_home
+
+
+def _join(address: str, **options: Any) -> None:
     import ray
 
     try:
@@ -113,13 +147,6 @@ def connected(address: str, config: Config, ranks: int, jobs: int = 1) -> Iterat
             f"--ray: cannot use {address!r} ({' '.join(str(error).split())}). Give 'local', or the address of a "
             "running cluster."
         ) from None
-    try:
-        _fit(resources, ray.cluster_resources(), config.train.device, ranks, can_grow=address != "local")
-        make_folder(config.output)
-        with tempfile.TemporaryDirectory(prefix=".ray-", dir=config.output, ignore_cleanup_errors=True) as scratch:
-            yield Cluster(ranks, resources, config.ray.restarts, config.parallel.timeout, Path(scratch))
-    finally:
-        ray.shutdown()
 
 
 def _fit(resources: dict[str, float], present: dict[str, float], device: str, ranks: int, can_grow: bool) -> None:

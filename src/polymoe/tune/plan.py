@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from polymoe.config import Config
+from polymoe.config.left_out import keeping_left_out
 from polymoe.config.load import checked, locate
 from polymoe.config.search import Dimension, TuneConfig
 from polymoe.errors import UserError, suggest
+from polymoe.store.folder import RunFolder
 from polymoe.store.search import SearchFolder
 
 Values = dict[str, Any]  # by dotted key
@@ -24,6 +26,7 @@ class Plan:
     settings: TuneConfig
     home: Path  # the config file's folder, to which paths in the space are relative too
     ranks: int
+    is_format_1: bool = False  # of the study, once that is open
 
     @classmethod
     def of(cls, config: Config, file: Path, ranks: int) -> "Plan":
@@ -58,10 +61,20 @@ class Plan:
         for key, value in values.items():
             section, name = locate(settings, key, prefix + key)
             section[name] = copy.deepcopy(value)
-        return checked(Config, settings, self.home, prefix)
+        return keeping_left_out(self.config, checked(Config, settings, self.home, prefix))
 
     def trial_config(self, number: int, values: Values) -> Config:
-        return self.configure(values | {"output": str(self.folder.trial(number).path), "checkpoint.keep": 1})
+        own = {"output": str(self.folder.trial(number).path), "checkpoint.keep": 1}
+        return self.like_first_trials(self.configure(values | own))
+
+    def like_first_trials(self, config: Config, run: RunFolder | None = None) -> Config:
+        """With the balance loss that they had. It depends on the model, which may be searched too."""
+        if not self.is_format_1:
+            return config
+        from polymoe.run.defaults import format_1_balance
+
+        kept = format_1_balance(config, run)
+        return config.model_copy(update={"train": config.train.model_copy(update=kept)})
 
     def own_values(self) -> Values:
         """The config's own, where they lie in the space. The first trial has them, as the one to beat."""

@@ -25,9 +25,8 @@ def write_results(study: Study) -> None:
             own = {"output": plan.config.output / f"best-{order[0].number}", "checkpoint": plan.config.checkpoint}
             # What the trial ran with, if it ran here: later commands may differ in settings that change rounding.
             stored = folder.trial(order[0].number).config
-            config = (load_config(stored) if stored.exists() else plan.configure(order[0].values)).model_copy(
-                update=own
-            )
+            config = load_config(stored) if stored.exists() else plan.configure(order[0].values)
+            config = plan.like_first_trials(config, folder.trial(order[0].number)).model_copy(update=own)
             heading = f"# Trial {order[0].number} of `polymoe tune`, which rewrites this file.\n"
             write_text(folder.best, heading + dump_yaml(config.model_dump(mode="json")), is_best_config)
         kept = {trial.number for trial in order[: plan.settings.keep]}

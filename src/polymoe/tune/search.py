@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ def search(plan: Plan, ray_address: str | None) -> None:
             local.start_importing()  # while this process does the same
         from polymoe.tune.board import following
 
+        plan = _as_begun(study)
         is_new = _require_same_search(study)
         run_trials = _prepare(plan, ray_address, stack) if study.has_work() else lambda: None
         if is_new:
@@ -83,13 +85,27 @@ def _rehearse(plan: Plan, run_job: RunJob) -> None:
 
 def _definition(plan: Plan) -> dict[str, Any]:
     """What all trials of a study must share."""
+    from polymoe.run.defaults import Settings
+
     settings = plan.settings.model_dump(mode="json")
     return {
         "config": plan.config.model_dump(mode="json"),
+        "defaults": Settings.given(plan.config).defaults,
         "space": settings["space"],
         "prune_after": settings["prune_after"],
         "objective": [list(pair) for pair in settings["objective"].items()],
     }
+
+
+def _as_begun(study: Study) -> Plan:
+    """Gives the study's plan the defaults that its first trials had."""
+    from polymoe.run.defaults import Settings
+
+    if (stored := study.definition()) is not None:
+        begun, is_format_1 = load_config(stored["config"]), stored["format"] == 1
+        saved = Settings.of_format_1(begun) if is_format_1 else Settings(stored["config"], stored["defaults"])
+        study.plan = replace(study.plan, config=saved.keep(study.plan.config), is_format_1=is_format_1)
+    return study.plan
 
 
 def _comparable(definition: dict[str, Any]) -> dict[str, Any]:
@@ -152,12 +168,14 @@ def debug(plan: Plan) -> None:
     from polymoe.tune.trial import run_trial
 
     with open_study(plan) as study:
+        plan = _as_begun(study)
         failed = [] if _require_same_search(study) else [trial for trial in study.trials() if trial.state == "failed"]
     lowest = {key: dimension.corners[0] for key, dimension in plan.settings.space.items()}
     values = failed[-1].values if failed else lowest | plan.own_values()
     print(f"Running {f'trial {failed[-1].number} again' if failed else 'one trial'} in this process, with {values}")
     RunFolder(plan.folder.debug).checkpoints.remove_all()  # so that it starts again
-    config = plan.configure(values | {"output": str(plan.folder.debug), "parallel": None, "wandb": None})
+    own = {"output": str(plan.folder.debug), "parallel": None, "wandb": None}
+    config = plan.like_first_trials(plan.configure(values | own))
 
     def show(step: int, metrics: dict[str, float], _is_last: bool) -> bool:
         print(f"step {step}:", *(f"{key} {metrics[key]:.5g}" for key in plan.settings.objective if key in metrics))

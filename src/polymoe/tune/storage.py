@@ -1,9 +1,7 @@
 """Where a study is kept: a journal in the search's folder, or a database."""
 
-import re
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from optuna.exceptions import OptunaError
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
@@ -11,10 +9,8 @@ from optuna.storages.journal import JournalFileBackend
 from sqlalchemy import make_url
 from sqlalchemy.exc import SQLAlchemyError
 
-from polymoe.errors import UserError
+from polymoe.errors import UserError, hide_passwords
 from polymoe.tune.plan import Plan
-
-_PASSWORDS = (r"^[^:]*:/*[^:/]*:(.+)@", r"(?i)(?:password|passwd|pwd)=([^&;]+)")
 
 
 def open_storage(plan: Plan) -> BaseStorage:
@@ -42,10 +38,7 @@ def open_storage(plan: Plan) -> BaseStorage:
 
 
 def without_password(text: str, plan: Plan) -> str:
-    for pattern in _PASSWORDS:
-        for password in re.findall(pattern, plan.settings.storage or ""):
-            text = text.replace(password, "***").replace(unquote(password), "***")
-    return text
+    return hide_passwords(text, plan.settings.storage or "")
 
 
 def _drop_torn_line(journal: Path) -> None:

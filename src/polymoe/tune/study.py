@@ -17,11 +17,12 @@ from optuna.trial import FrozenTrial, TrialState
 from polymoe.config.search import Dimension
 from polymoe.errors import UserError
 from polymoe.report.trials import State, Trial
-from polymoe.store.files import FORMAT, make_folder, require_known_format, write_text
+from polymoe.store.files import make_folder, require_known_format, write_text
 from polymoe.store.outputs import is_trial_error
 from polymoe.tune.plan import REDUCTION, Plan, Values
 from polymoe.tune.storage import open_storage, without_password
 
+_FORMAT = 2
 # Until so many have a result, trials are drawn at random.
 _RANDOM_TRIALS = 5
 _STATES: dict[TrialState, State] = {
@@ -75,7 +76,7 @@ class Study:
         if stored is None and self._frozen():
             raise UserError(f"tune.name: the study {self._name!r} was not made by polymoe. Choose another name.")
         if stored is not None:
-            require_known_format(stored["format"], f"the study {self._name!r}")
+            require_known_format(stored["format"], f"the study {self._name!r}", _FORMAT)
         return stored
 
     def begin(self, definition: dict[str, Any]) -> None:
@@ -86,7 +87,7 @@ class Study:
             )
             if self.definition() is None:
                 own = {key: _encoded(self.plan.settings.space[key], v) for key, v in self.plan.own_values().items()}
-                self.inner.set_user_attr("polymoe", {"format": FORMAT, **definition})
+                self.inner.set_user_attr("polymoe", {"format": _FORMAT, **definition})
                 self.inner.enqueue_trial(own, skip_if_exists=True)
 
     def trials(self) -> list[Trial]:

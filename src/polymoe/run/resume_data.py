@@ -1,0 +1,60 @@
+"""Tells an edit of the data, which ends a run, from a newer polymoe that makes other tokens of the same data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from polymoe.config import Config
+from polymoe.data import Task
+from polymoe.data.cache import tokenizer_digest
+from polymoe.errors import UserError
+from polymoe.run.format1_data import Format1Data
+from polymoe.run.resume import RESTORE, data_fingerprints
+from polymoe.run.setup import Blueprint
+from polymoe.store.checkpoints import Checkpoint
+from polymoe.store.folder import RunFolder
+
+
+def describe_data(blueprint: Blueprint, tasks: Sequence[Task]) -> dict[str, Any]:
+    return {
+        "data": data_fingerprints(tasks),
+        "sources": {task.name: dict(task.sources) for task in tasks},
+        "tokenizer": {"digest": tokenizer_digest(blueprint.tokenizer), "stop_tokens": sorted(blueprint.stop_tokens)},
+    }
+
+
+def changed_sides(checkpoint: Checkpoint, task: Task) -> list[str]:
+    saved = checkpoint.state["data"][task.name]
+    return [side for side in ("train", "eval") if saved[side] != getattr(task, side).fingerprint]
+
+
+def require_same_data(
+    config: Config, blueprint: Blueprint, tasks: Sequence[Task], folder: RunFolder, checkpoint: Checkpoint
+) -> list[str]:
+    """Returns a note for each task that goes on with other examples."""
+    saved, now, notes = checkpoint.state, describe_data(blueprint, tasks), []
+    for task in tasks:
+        sides = changed_sides(checkpoint, task)
+        if "sources" in saved:
+            edited = [side for side, digest in task.sources.items() if digest != saved["sources"][task.name][side]]
+            edited, doubt = edited or (sides if saved["tokenizer"] != now["tokenizer"] else []), ""
+        else:
+            edited, doubt = Format1Data(config, blueprint, task, folder, checkpoint).judge(sides)
+        if edited:
+            raise UserError(
+                f"tasks.{task.name}.{edited[0]}: the data, or its tokenizer, has changed since {checkpoint.path} was "
+                f"saved. {RESTORE}{doubt}"
+            )
+        if sides:
+            notes.append(_note(task.name, sides, config.tasks[task.name].eval is None) + doubt)
+    return notes
+
+
+def _note(task: str, sides: list[str], is_held_out: bool) -> str:
+    note = (
+        f"tasks.{task}: this polymoe makes other {' and '.join(sides)} examples of the data than the release that "
+        "saved the checkpoint. The run goes on with the corrected tokens."
+    )
+    if "eval" in sides:
+        note += " Earlier eval scores are not comparable, so the best checkpoint is chosen among those to come."
+        note += " Earlier steps may have trained on records that are held out now." * is_held_out
+    return note

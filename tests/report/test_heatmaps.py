@@ -56,6 +56,12 @@ def test_frequency_shows_where_the_tokens_went():
     assert rows[0].argmax() - rows[-1].argmax() == 3 * rows[0].sum()
 
 
+def test_the_pictures_of_200_tasks_fit_a_screen():
+    history = History([f"task{task}" for task in range(200)], moe_groups([4]))
+    history.windows.add(np.random.default_rng(0).poisson(5, (200, 2, 4)))
+    assert max(heatmap_images(history)[DIVERGENCE].shape) <= 1200
+
+
 def test_a_large_model_fits_a_screen():
     history = History([f"task{task}" for task in range(26)], moe_groups([128] * 48))
     history.windows.add(np.random.default_rng(0).poisson(5, (26, 2, 48 * 128)))

@@ -20,6 +20,8 @@ from polymoe.report.routing import divergence_verdicts
 _LINE, _MARGIN, _MAX_LABEL, _MIN_WIDTH = 16, 8, 20, 440
 # Up to this many rows, over all layers, each is tall enough for its task's name.
 _MAX_LABELLED_ROWS = 240
+# The side of a matrix in pixels, past which its cells shrink. A picture takes some 40 bytes a pixel on its way out.
+_MAX_SIDE = 1000
 _INK, _GREY = (30, 30, 30), (228, 228, 228)
 # Pillow's own font has little beyond ASCII. Where none of these is installed, a task's number still tells it apart.
 _WIDE_FONTS = ("NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "msyh.ttc", "DejaVuSans.ttf")
@@ -80,11 +82,11 @@ def _frequency(layers: dict[str, Routing], labels: list[str], period: str) -> Im
 def _matrix(
     title: str, values_TT: Array, spec: str, colours: Array, verdicts_TT: Array, labels: list[str], legend: Image.Image
 ) -> Image.Image:
-    cell, left = 48 if len(labels) <= 12 else 20, _width(labels) + _MARGIN
+    cell, left = 48 if len(labels) <= 12 else max(min(20, _MAX_SIDE // len(labels)), 2), _width(labels) + _MARGIN
     image = Image.new("RGB", (left + cell * len(labels), _LINE + cell * len(labels)), "white")
     draw = ImageDraw.Draw(image)
-    for task, label in enumerate(labels):
-        _write(draw, (0, _LINE + (task + 0.5) * cell), label, "lm")
+    for task in range(0, len(labels), ceil(20 / cell)):
+        _write(draw, (0, _LINE + (task + 0.5) * cell), labels[task], "lm")
         _write(draw, (left + (task + 0.5) * cell, _LINE / 2), str(task), "mm")
     for row, column in zip(*np.nonzero(~np.eye(len(labels), dtype=bool)), strict=True):
         x, y, verdict = left + column * cell, _LINE + row * cell, verdicts_TT[row, column]

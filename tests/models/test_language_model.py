@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from polymoe.models.generation import generate
 from polymoe.models.language_model import LanguageModel
 from polymoe.models.routers import watch_routers
 from polymoe.nn.block import Block, Part
@@ -32,6 +33,22 @@ def test_a_model_that_ignores_positions_in_its_mask_is_not_packed():
         with_kwargs=True,
     )
     assert not LanguageModel(module).can_pack
+
+
+def test_cudnn_attention_is_off_in_probes_training_recomputation_and_generation_and_on_again_after():
+    module, enabled = tiny_model("granitemoe", num_hidden_layers=1), []
+    attention = module.model.layers[0].self_attn
+    attention.register_forward_pre_hook(lambda *_: enabled.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    model = LanguageModel(module)
+    probes = len(enabled)
+    generate(model, [[3, 4]], task=0, max_new_tokens=1, batch_size=1, is_finished=bool)
+    model.enable_recomputation()
+    module.train()
+    total = model.hidden(some_tokens(1), torch.arange(11)[None]).sum()
+    total.backward(retain_graph=True)
+    total.backward()
+    assert enabled == [False] * (probes + 4)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.parametrize("family", MOE_FAMILIES)

@@ -107,7 +107,7 @@ def _labelling(model: LanguageModel, rows: _Rows, task: int) -> Iterator[None]:
         one_pass.close()
         is_real_BS = rows.is_real_BS[:, -inputs["input_ids"].shape[1] :]
         task_BS = torch.where(is_real_BS, task, -1)
-        one_pass.enter_context(model.autocast())
+        one_pass.enter_context(model.computing())
         one_pass.enter_context(model.labelled(task_BS, is_real_BS.cumsum(dim=1) - 1))
         context = RowContext(groups=task_BS.flatten().clamp(max=0))
         one_pass.enter_context(AttachedContexts(dict.fromkeys(experts, context)))

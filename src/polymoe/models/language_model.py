@@ -11,6 +11,7 @@ from torch import Tensor
 from polymoe.errors import UserError
 from polymoe.kernels import RowContext
 from polymoe.models.architecture import blamed_on
+from polymoe.models.attention import WithoutCudnnAttention
 from polymoe.models.head import Head
 from polymoe.models.loading import frozen_fingerprint
 from polymoe.models.own_layers import layer_settings, own_layers
@@ -26,6 +27,12 @@ def _task_numbers(architecture: Any, tasks: Sequence[str]) -> Tensor:
     """Under `experts_by_task`, each task's set of experts. Sets are in the order of their sorted names."""
     sets = sorted((layer_settings(architecture) or {}).get("experts_by_task", ()))
     return torch.tensor([sets.index(task) for task in tasks if sets] or [0])
+
+
+def _checkpoint_contexts(experts: Sequence[Any]) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    """A layer is recomputed in backward, outside `computing`. PyTorch itself restores only the precision."""
+    first, again = checkpoint_contexts(experts)
+    return first, WithoutCudnnAttention(again)
 
 
 class LanguageModel:
@@ -50,7 +57,7 @@ class LanguageModel:
         failure = f"model: {type(module).__name__} fails on a short text"
         with blamed_on(failure, "Check that its settings fit together."), self._probing():
             self._check_head()
-            with self.autocast():
+            with self.computing():
                 self.can_pack = isolates_documents(module.base_model)
             self.choices_per_token = self._count_choices()
         self.fingerprint = frozen_fingerprint(module)
@@ -65,11 +72,12 @@ class LanguageModel:
 
     def _body(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
         # With a cache or a 2-D attention mask, transformers lets packed documents see each other.
-        with self.autocast():
+        with self.computing():
             return self.module.base_model(input_ids=input_ids, position_ids=position_ids, use_cache=False)[0]
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self._uses_bf16)
+    def computing(self) -> AbstractContextManager[None]:
+        """The precision and the attention kernels of every forward pass."""
+        return WithoutCudnnAttention(torch.autocast(self.device.type, torch.bfloat16, enabled=self._uses_bf16))
 
     def labelled(self, task_ids: Tensor, position_ids: Tensor) -> AbstractContextManager[None]:
         """Tells `polymoe.MoE` layers each token's task and document. A task id of -1 is padding."""
@@ -83,7 +91,7 @@ class LanguageModel:
         return nullcontext() if self.routers is None else self.routers.record(torch.zeros(1, dtype=torch.long))
 
     def logits(self, hidden_NH: Tensor) -> Tensor:
-        with self.autocast():
+        with self.computing():
             return self._head(hidden_NH)
 
     def _count_choices(self) -> int:
@@ -103,12 +111,12 @@ class LanguageModel:
         if not self.module.supports_gradient_checkpointing:
             raise UserError(f"train.recompute: {type(self.module).__name__} does not support it. Set it to false.")
         enable = getattr(self.module, "activation_checkpointing_enable", self.module.gradient_checkpointing_enable)
-        enable({"use_reentrant": False, "context_fn": partial(checkpoint_contexts, self._experts)})
+        enable({"use_reentrant": False, "context_fn": partial(_checkpoint_contexts, self._experts)})
 
     @torch.no_grad()
     def _check_head(self) -> None:
         tokens, positions = probe_document(self.module, 0)
-        with self.autocast():
+        with self.computing():
             whole = self.module(input_ids=tokens, position_ids=positions, use_cache=False, return_dict=True).logits[0]
         if not torch.allclose(self.logits(self._body(tokens, positions)[0]), whole, 1e-2, 1e-3, equal_nan=True):
             name = type(self.module).__name__

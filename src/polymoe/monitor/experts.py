@@ -122,17 +122,17 @@ class ExpertHooks:
         if not ids or module in self._misfits:
             return
         expert_NK, is_on_kernel = ids[0], module in self._catalog.kernel_slots
-        group_N = None if tracer is not None and tracer.is_reordered else self.labels.of_tokens(len(expert_NK))
-        if group_N is None:
+        is_reordered = tracer is not None and tracer.is_reordered
+        if is_reordered or (groups := self.labels.for_experts(len(expert_NK), expert_NK.device)) is None:
             if is_on_kernel:
                 self._refuse(module, module, tensors_in((args, kwargs))[0])
             return
+        group_N, counted_N = groups
         if not self._autograd.is_bw:  # else this is a recomputation
-            counted_N = self.labels.without_padding(group_N).to(expert_NK.device, non_blocking=True)
             self._counts.add(name, self._catalog.num_experts[name], counted_N, expert_NK)
         if tracer is not None and is_on_kernel:
             # Padding is computed as it would be without the monitor: only the caller may ask to skip it.
-            context, group_N = context_of(module) or RowContext(), group_N.to(expert_NK.device)
+            context = context_of(module) or RowContext()
             group_N = group_N if context.groups is None else group_N.masked_fill(context.groups < 0, -1)
             sink = _Sink(self._catalog.kernel_slots[module], ref(tracer))
             context = replace(context, groups=group_N, num_groups=self.labels.padding + 1, sink=sink)

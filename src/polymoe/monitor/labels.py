@@ -83,6 +83,7 @@ class Labels:
         self._of_row = None if (most > least).any() else torch.from_numpy(least)
         self._flattened = {group.size: torch.from_numpy(group).flatten()}
         self._is_square = group.ndim == 2 and group.shape[0] == group.shape[1] > 1
+        self._on_device: dict[tuple[int, torch.device, bool], tuple[Tensor, Tensor]] = {}
 
     def of(self, shape: Sequence[int]) -> Tensor | None:
         """Groups for the leading one or two dimensions of a tensor, if those are the microbatch's."""
@@ -113,9 +114,15 @@ class Labels:
             return tuple(x.shape[:2]) == self.shape or (len(x) == self.shape[0] and self._of_row is not None)
         return x.ndim == 2 and self.of_tokens(len(x)) is not None
 
-    def without_padding(self, group_N: Tensor) -> Tensor:
-        """For counting, where padding on the left belongs to no task either."""
-        return group_N.masked_fill(self._is_padding, self.padding) if len(group_N) == len(self._is_padding) else group_N
+    def for_experts(self, num_tokens: int, device: torch.device) -> tuple[Tensor, Tensor] | None:
+        """`of_tokens` on the device, where all layers share one copy. The second tensor is for counting, in which
+        padding on the left belongs to no task either."""
+        key = num_tokens, device, num_tokens in self._flattened
+        if key not in self._on_device and (group_N := self.of_tokens(num_tokens)) is not None:
+            is_whole = num_tokens == len(self._is_padding)
+            counted_N = group_N.masked_fill(self._is_padding, self.padding) if is_whole else group_N
+            self._on_device[key] = group_N.to(device, non_blocking=True), counted_N.to(device, non_blocking=True)
+        return self._on_device.get(key)
 
     def restart_at_each_task(self, position_ids: Tensor) -> bool:
         assert self._of_token is not None

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -216,10 +217,38 @@ def test_tiles_are_timed_once_and_not_again_for_other_token_counts(monkeypatch):
     assert counts == [0, 0, 15, 15, 15]  # six products, with two or three tiles each
 
 
-def test_auto_keeps_to_grouped_mm(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    on_a_gpu = SimpleNamespace(device=torch.device("cuda"))
-    assert interface._choose_backend("auto", on_a_gpu, torch.bfloat16) == "grouped_mm"
+@pytest.fixture
+def gpu(monkeypatch):
+    """A Hopper GPU on a host that has all that Triton needs, until a test takes something away."""
+    import triton
+
+    host = SimpleNamespace(capability=(9, 0), driver=SimpleNamespace(get_current_target=lambda: None))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: host.capability)
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=host.driver))
+    monkeypatch.setattr(triton_backend, "_obstacle", triton_backend._obstacle.__wrapped__)
+    monkeypatch.setenv("CC", sys.executable)
+    return host
+
+
+@pytest.mark.usefixtures("gpu")
+def test_auto_keeps_to_grouped_mm():
+    assert interface._choose_backend("auto", torch.device("cuda:0"), torch.bfloat16) == "grouped_mm"
+
+
+@pytest.mark.parametrize("missing", ["pip install triton", "C compiler", "Python's headers"])
+def test_where_triton_cannot_run_a_request_is_told_why(gpu, monkeypatch, missing):
+    from polymoe.kernels.triton_backend import blocks
+
+    if missing == "pip install triton":
+        monkeypatch.setattr(triton_backend, "find_spec", lambda _: None)
+    elif missing == "C compiler":
+        monkeypatch.delenv("CC")
+        monkeypatch.setenv("PATH", "")
+    else:
+        gpu.driver.get_current_target = Mock(side_effect=subprocess.CalledProcessError(1, "gcc"))
+    monkeypatch.setattr(blocks, "INTERPRETED", False)
+    with pytest.raises(ValueError, match=missing):
+        triton_backend.check(SimpleNamespace(dtype=torch.bfloat16, is_cuda=True, device=torch.device("cuda:0")))
 
 
 def test_what_it_cannot_run_is_refused_with_the_fix(monkeypatch):
@@ -230,9 +259,6 @@ def test_what_it_cannot_run_is_refused_with_the_fix(monkeypatch):
     monkeypatch.setattr(blocks, "INTERPRETED", False)
     with pytest.raises(ValueError, match="given tensors on cpu"):
         cases.Case().run("triton")
-    monkeypatch.setattr(triton_backend, "find_spec", lambda _: None)
-    with pytest.raises(ValueError, match="pip install triton"):
-        Case().run("triton")
 
 
 @needs_cuda
@@ -252,5 +278,5 @@ def test_on_a_gpu_tuned_tiles_are_right_repeat_exactly_and_never_wait(options):
 @pytest.mark.slow
 def test_the_gpu_benchmarks_run_at_tiny_sizes(tmp_path):
     script = Path(__file__).parents[2] / "benchmarks/gpu.py"
-    subprocess.run([sys.executable, script, "G1", "step", "--tiny", "--out", tmp_path / "gpu.md"], check=True)
-    assert (tmp_path / "gpu.md").read_text(encoding="utf-8").count("| polymoe, triton") == 4
+    subprocess.run([sys.executable, script, "G1", "step", "lora", "--tiny", "--out", tmp_path / "gpu.md"], check=True)
+    assert (tmp_path / "gpu.md").read_text(encoding="utf-8").count("| polymoe, triton") == 7

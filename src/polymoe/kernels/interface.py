@@ -65,7 +65,7 @@ def _run(
     dtype = _compute_dtype(x_NH, up, down)
     function = resolve_activation(activation)
     learns = _check_activation(function, up, down, dtype)
-    backend = _choose_backend(backend, x_NH, dtype)
+    backend = _choose_backend(backend, x_NH.device, dtype)
     weights, lora_scales = flatten(up, down)
     weights = [None if w is None else (w.detach() if context.sink_only else w).to(dtype) for w in weights]
 
@@ -107,8 +107,7 @@ def _check_activation(function: Activation, up: Projection, down: Projection, dt
     return learns
 
 
-def _choose_backend(backend: str, x_NH: Tensor, dtype: torch.dtype) -> str:
-    device = x_NH.device
+def _choose_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     if backend == "auto":
         if device.type == "cuda" and dtype != torch.float64 and torch.cuda.get_device_capability(device) >= (8, 0):
             return "grouped_mm"

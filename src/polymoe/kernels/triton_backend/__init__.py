@@ -3,6 +3,10 @@
 Inside a kernel, the suffixes M, N and K are a tile's rows, its columns and the depth that is summed over.
 """
 
+import os
+import shutil
+import subprocess
+from functools import cache
 from importlib.util import find_spec
 
 import torch
@@ -12,6 +16,8 @@ from polymoe.errors import UserError
 from polymoe.kernels.context import GradientFactors
 from polymoe.kernels.rows import Call, Kept, Wanted
 from polymoe.kernels.triton_backend.factors import LazyFactors
+
+_INSTALL = "needs Triton. Run `pip install triton`"
 
 
 def forward(call: Call, kept: Kept | None) -> Tensor:
@@ -35,10 +41,27 @@ def multiply_out(factors: GradientFactors, out: Tensor) -> None:
     fill_gradient(LazyFactors.of(factors), out)
 
 
+@cache
+def _obstacle() -> str | None:
+    """What keeps Triton from running on a GPU here. It builds its driver and its launchers from C at first use."""
+    if find_spec("triton") is None:
+        return _INSTALL
+    # Asked outright, since a cache that another host has filled may hold the driver and lack a launcher.
+    if not any(map(shutil.which, os.environ.get("CC", "gcc clang").split())):
+        return "needs a C compiler. Install gcc or clang"
+    import triton
+
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except (subprocess.CalledProcessError, OSError, RuntimeError, AssertionError, ImportError) as error:
+        return f"could not build Triton's driver: {error} Install Python's headers, and check that libcuda.so is found"
+    return None
+
+
 def check(tensor: Tensor) -> None:
     """Refuses a tensor that the kernels cannot take."""
     if find_spec("triton") is None:
-        raise UserError("The 'triton' backend needs Triton. Run `pip install triton`, or use backend='auto'.")
+        raise UserError(f"The 'triton' backend {_INSTALL}, or use backend='auto'.")
     from polymoe.kernels.triton_backend.blocks import INTERPRETED
 
     if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
@@ -48,3 +71,5 @@ def check(tensor: Tensor) -> None:
             f"The 'triton' backend needs an Ampere or newer GPU, and was given tensors on {tensor.device}. Use "
             "backend='auto', or start Python with TRITON_INTERPRET=1 to run the kernels slowly on a CPU."
         )
+    if not INTERPRETED and (obstacle := _obstacle()) is not None:
+        raise UserError(f"The 'triton' backend {obstacle}, or use backend='auto'.")

@@ -79,7 +79,8 @@ def choices_for(like: Tensor, num_rows: int, num_experts: int) -> Choices:
 
 @cache
 def _is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    """AMD's GPUs report generation 9 too, and have less than a third of the shared memory."""
+    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def side_for(size: int, largest: int) -> int:

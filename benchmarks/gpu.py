@@ -8,47 +8,84 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import time
-from importlib.metadata import version
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = ("tests", "G1", "G2", "G3", "step")
-TESTS_SHARE = 0.4  # of the time, at most
-MAX_WORKERS = 8
+sys.path.insert(0, str(ROOT / "src"))  # polymoe need not be installed
+TESTED = "cuda|triton|BACKENDS|OWN_BACKWARD"  # words of the test files that use a GPU
+PARTS = ("tests", "demo", "G1", "G2", "G3", "step", "lora")
+LIBRARIES = ("torch", "triton", "transformers", "peft")
+PART_SHARE = 0.4  # of the time, at most
+MAX_WORKERS = 12
 
 
-def test_command():
-    """Most of the tests' time is compilation, which spreads over the cores."""
-    files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if re.search("cuda|triton", path.read_text())]
-    workers = min((os.cpu_count() or 1) // 2, MAX_WORKERS) if find_spec("xdist") else 1
-    spread = ["-n", str(workers)] if workers > 1 else []
-    return ["-m", "pytest", "-q", "--tb=short", "-k", "cuda or triton", *spread, *map(str, files)]
+def test_commands():
+    """The default backend comes first. A fault in a kernel ruins its process, so the backends share none."""
+    from polymoe.kernels.interface import _choose_backend
+
+    files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if re.search(TESTED, path.read_text())]
+    # Most of the tests' time is compilation, which spreads over the cores.
+    workers = min((os.cpu_count() or 1) * 3 // 4, MAX_WORKERS) if find_spec("xdist") else 1
+    spread = ["-n", str(workers), "--dist", "worksteal"] if workers > 1 else []
+    kinds = ["triton", "cuda and not triton"]
+    if torch.cuda.is_available() and _choose_backend("auto", torch.device("cuda"), torch.bfloat16) != "triton":
+        kinds.reverse()
+    return [["-m", "pytest", "-q", "--tb=short", "-k", kind, *spread, *map(str, files)] for kind in kinds]
 
 
-def run(arguments, seconds):
-    """Returns whether it succeeded, and the lines that it printed."""
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+def run(arguments, deadline):
+    """Returns whether it succeeded, and its output and errors as texts."""
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
     if not torch.cuda.is_available():
         environment["TRITON_INTERPRET"] = "1"
+    seconds = max(deadline - time.monotonic(), 1)
     try:
         done = subprocess.run(
-            [sys.executable, *arguments], cwd=ROOT, env=environment, stdout=subprocess.PIPE, timeout=max(seconds, 1)
+            [sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, timeout=seconds
         )
+        passed, streams = done.returncode == 0, (done.stdout, done.stderr)
     except subprocess.TimeoutExpired as late:
-        return False, [*(late.stdout or b"").decode().splitlines(), "", "Out of time."]
-    return done.returncode == 0, done.stdout.decode().splitlines()
+        passed, streams = False, (late.stdout or b"", (late.stderr or b"") + b"\nOut of time.")
+    return passed, *(stream.decode(errors="replace").strip() for stream in streams)
+
+
+def quoted(text):
+    return f"```\n{text}\n```" if text else ""
+
+
+def run_part(part, tiny, deadline):
+    """Yields whether each of its processes succeeded, and the paragraphs for the report."""
+    if part == "tests":
+        for command in test_commands():
+            passed, output, errors = run(command, deadline)
+            kind = command[command.index("-k") + 1]
+            yield passed, [f"`{kind}`:", output.splitlines()[-1] if passed else quoted(output), quoted(errors)]
+    elif part == "demo":
+        with tempfile.TemporaryDirectory() as folder:
+            command = ["-m", "polymoe", "demo", "--output", folder, *["train.steps=2"] * tiny]
+            passed, output, errors = run(command, deadline)
+        yield passed, [quoted(output), quoted(errors)]
+    else:
+        script = [f"benchmarks/gpu_{part}.py"] if part in ("step", "lora") else ["benchmarks/gpu_layer.py", part]
+        passed, output, errors = run([*script, *["--tiny"] * tiny], deadline)
+        yield passed, [output, quoted(errors)]
+        if part == "lora" and not passed:  # its sides take turns, while the other parts run Triton last
+            passed, output, errors = run([*script, *["--tiny"] * tiny, "--without-triton"], deadline)
+            yield passed, ["Again without Triton:", output, quoted(errors)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"of {', '.join(PARTS)}")
     parser.add_argument("--out", type=Path, default=ROOT / "runs/gpu.md")
-    parser.add_argument("--seconds", type=float, default=465, help="for everything")
+    parser.add_argument("--seconds", type=float, default=900, help="for everything")
     parser.add_argument("--tiny", action="store_true", help="only try the scripts, which a CPU can do")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
@@ -57,20 +94,17 @@ def main():
         parser.error("found no GPU. With --tiny, the scripts run on a CPU")
 
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "A CPU, under Triton's interpreter"
-    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "triton", "transformers"))
+    versions = ", ".join(f"{name} {found.version}" for name in LIBRARIES for found in distributions(name=name))
     report = [f"# {device}", "", f"{versions}. {'Tiny sizes: the figures mean nothing.' if options.tiny else 'bf16.'}"]
     options.out.parent.mkdir(parents=True, exist_ok=True)
     deadline, failed = time.monotonic() + options.seconds, []
     for part in options.parts:
         start = time.monotonic()
-        if part == "tests":
-            passed, lines = run(test_command(), min(TESTS_SHARE * options.seconds, deadline - start))
-            lines = lines[-1:] if passed else ["```", *lines, "```"]
-        else:
-            script = ["benchmarks/gpu_step.py"] if part == "step" else ["benchmarks/gpu_layer.py", part]
-            passed, lines = run([*script, *["--tiny"] * options.tiny], deadline - start)
+        results = list(run_part(part, options.tiny, min(start + PART_SHARE * options.seconds, deadline)))
+        passed = all(passed for passed, _ in results)
         failed += [] if passed else [part]
-        section = ["", f"## {part}: {'done' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s", "", *lines]
+        title = f"## {part}: {'done' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s"
+        section = [f"\n{text}" for text in (title, *(text for _, texts in results for text in texts)) if text]
         print(*section, sep="\n", flush=True)
         report += section
         options.out.write_text("\n".join(report) + "\n", encoding="utf-8")

@@ -1,9 +1,10 @@
 """Forward + backward of the routed experts on a GPU in bf16, beside transformers and the dense bound, and monitored."""
 
 import argparse
+from functools import partial
 
 import torch
-from gpu_timing import DEVICE, FUSED, PEER, SIDES, measure, print_row, side
+from gpu_timing import DEVICE, FUSED, GROUPED, PEER, measure, print_row, side
 from layer import Layer
 
 import polymoe
@@ -40,25 +41,37 @@ def bf16_layer(shape):
     return layer
 
 
-def check_agreement(layer):
+def check_agreement(layer, ours):
     results = []
-    for name in (FUSED, PEER):
+    for name in (ours, PEER):
         with side(name) as implementation:
             results.append([layer.forward(implementation).detach(), *layer.step(implementation)])
-    for ours, theirs in zip(*results, strict=True):
-        error = (ours.float() - theirs.float()).norm() / theirs.float().norm()
-        assert error < TOLERANCE, f"a result of shape {list(ours.shape)} is off by {error:.3f}"
+    for found, expected in zip(*results, strict=True):
+        error = (found.float() - expected.float()).norm() / expected.float().norm()
+        assert error < TOLERANCE, f"{ours}: a result of shape {list(found.shape)} is off by {error:.3f}"
+
+
+def monitored(layer, step, mode, tiny):
+    tasks, task_ids = [str(task) for task in range(TASKS)], torch.arange(EXAMPLES) % TASKS
+    monitor = polymoe.Monitor(layer.module, tasks, mode == "exact", **{"buckets": 256} if tiny else {})
+
+    def run():
+        with monitor.record(task_ids):
+            step()
+        assert monitor.finish().gram[""].isfinite().all()
+
+    return run
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--all", action="store_true", help="also the monitor on grouped_mm, which is slow")
     options = parser.parse_args()
     torch.manual_seed(0)
     tokens, hidden, width, _, choices = shape = TINY if options.tiny else SHAPES[options.shape]
     layer, times = bf16_layer(shape), {}
-    check_agreement(layer)
 
     def row(name, run, kept=None, plain=None):
         times[name], peak = measure(run, options.tiny)
@@ -68,22 +81,16 @@ def main():
 
     print(f"Tokens, hidden size, expert width, experts and choices: {shape}.\n")
     print_row("", "ms", "TFLOP/s", "Speed", "Monitor's cost", "Kept for backward, MiB", "Peak, MiB", header=True)
-    for name in SIDES:
-        with side(name) as implementation:
-            row(name, lambda: layer.step(implementation), kept=layer.kept_mib(implementation))
+    with side(PEER) as implementation:
+        row(PEER, partial(layer.step, implementation), kept=layer.kept_mib(implementation))
     row("dense batched matmuls", dense_bound(*shape))
-
-    task_ids = torch.arange(EXAMPLES) % TASKS
-    for mode in ("exact", "sketch"):
-        buckets = {"buckets": 256} if options.tiny else {}
-        monitor = polymoe.Monitor(layer.module, [str(task) for task in range(TASKS)], mode == "exact", **buckets)
-
-        def monitored(monitor=monitor):
-            with side(FUSED) as implementation, monitor.record(task_ids):
-                layer.step(implementation)
-            assert monitor.finish().gram[""].isfinite().all()
-
-        row(f"{FUSED}, {TASKS} tasks, {mode}", monitored, plain=FUSED)
+    for name in (GROUPED, FUSED):  # Triton is last, so that a fault in it costs no other row
+        check_agreement(layer, name)
+        with side(name) as implementation:
+            step = partial(layer.step, implementation)
+            row(name, step, kept=layer.kept_mib(implementation))
+            for mode in ("exact", "sketch") if name == FUSED or options.all else ():
+                row(f"{name}, {TASKS} tasks, {mode}", monitored(layer, step, mode, options.tiny), plain=name)
 
 
 if __name__ == "__main__":

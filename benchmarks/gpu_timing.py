@@ -17,7 +17,7 @@ SIDES = {
     "polymoe, grouped_mm": ("polymoe", "grouped_mm"),
     "polymoe, triton": ("polymoe", "triton"),
 }
-PEER, _, FUSED = SIDES
+PEER, GROUPED, FUSED = SIDES
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def side(name):
         yield implementation
 
 
-def _clock():
+def clock():
     if DEVICE == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
@@ -46,10 +46,10 @@ def measure(run, tiny):
         torch.cuda.reset_peak_memory_stats()
     bursts, calls, times = (1, 1, []) if tiny else (5, 3, [])
     for _ in range(bursts):
-        start = _clock()
+        start = clock()
         for _ in range(calls):
             run()
-        times.append(1000 * (_clock() - start) / calls)
+        times.append(1000 * (clock() - start) / calls)
     peak = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else float("nan")
     return statistics.median(times), (peak - held) / 2**20
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import polymoe
-from tests.kernels.cases import OWN_BACKWARD, Case, slow_on_triton
+from tests.kernels.cases import OWN_BACKWARD, Case, needs_cuda, slow_on_triton
 
 # PyTorch's compiler trips its own deprecation warnings.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -21,6 +21,12 @@ def test_one_graph_serves_any_routing_and_token_count(backend, device, options):
         case = Case(tokens, seed=tokens, device=device, **options)
         with torch.compiler.set_stance(stance):
             case.check(case.run(backend, compiled))
+
+
+@needs_cuda
+def test_auto_stays_in_one_graph_on_cuda():
+    case = Case(device="cuda")
+    case.check(case.run("auto", torch.compile(polymoe.experts, backend="aot_eager", fullgraph=True)))
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")

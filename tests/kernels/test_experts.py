@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import polymoe
-from polymoe.kernels import cpu
-from tests.kernels.cases import BACKENDS, GATED, OWN_BACKWARD, PLAIN, Case, slow_on_triton
+from polymoe.kernels import RowContext, cpu
+from tests.kernels.cases import BACKENDS, GATED, OWN_BACKWARD, PLAIN, Case, needs_cuda, slow_on_triton
 
 every_backend = pytest.mark.parametrize(("backend", "device"), BACKENDS)
 
@@ -57,6 +57,28 @@ def test_unwritten_rows_never_reach_a_result(backend, device, routing, choices):
     }.get(routing, case.index)
     assert torch.empty(1).isnan().all()
     case.check(case.run(backend))
+
+
+@needs_cuda
+@pytest.mark.usefixtures("nan_buffers")
+@pytest.mark.parametrize(("backend", "device"), [("grouped_mm", "cuda"), ("triton", "cuda")])
+@pytest.mark.parametrize("routing", ["one expert", "every other expert", "some skipped", "all skipped", "NaN padding"])
+@pytest.mark.parametrize("tokens", [19, 701])
+def test_empty_experts_and_skipped_rows_in_bf16(backend, device, routing, tokens):
+    """Only in bf16 does a GPU's grouped matmul have a kernel of its own."""
+    case = Case(tokens, 256, 128, e=8, rank=8, dtype=torch.bfloat16, device=device)
+    groups = torch.arange(tokens, device=device) % 3 - (routing == "NaN padding")
+    case.index = {
+        "one expert": torch.full_like(case.index, 3),
+        "every other expert": case.index // 2 * 2 + 1,
+        "some skipped": case.index * 3 - 1,
+        "all skipped": case.index + 8,
+    }.get(routing, case.index)
+    expected = case.results(case.oracle() * (groups >= 0)[:, None])
+    with torch.no_grad():
+        case.tensors["x"][groups < 0] = torch.nan
+    for name, actual in case.results(case.run(backend, context=RowContext(groups, 3))).items():
+        assert (actual.double() - expected[name]).norm() <= 0.015 * expected[name].double().norm(), name
 
 
 @every_backend

@@ -50,10 +50,11 @@ def test_a_stored_run_is_reported_evaluated_and_exported(name, tmp_path, command
     page = polymoe.write_report(run).read_text(encoding="utf-8")
     assert f"{line['eval/loss/sums']:.2f}" in page.partition("<main>")[2].partition("</main>")[0]
     assert History.load(RunFolder(run).monitor_file()).evidence.num_steps == expected["step"]
-    cut = f"train.seq_len={load_config(run / 'config.yaml').train.seq_len or 'null'}"
-    assert eval_losses(command, config, cut, "--checkpoint", run) == as_stored(line)
+    as_then = [f"train.seq_len={load_config(run / 'config.yaml').train.seq_len or 'null'}"]
+    as_then += ["tasks.turns.special_tokens=keep"] * (name == "preformatted")
+    assert eval_losses(command, config, *as_then, "--checkpoint", run) == as_stored(line)
     assert command("export", run, tmp_path / "new")[0] == 0
-    assert eval_losses(command, config, cut, "model={path: new}") == as_stored(line)
+    assert eval_losses(command, config, *as_then, "model={path: new}") == as_stored(line)
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in ("search", "chats")])
@@ -88,7 +89,9 @@ def test_an_old_run_refuses_settings_that_are_given_now_and_an_edited_base(tmp_p
     assert "train.balance_coefficient: found 0.02" in refusal("train.balance_coefficient=0.02")
     edit(tmp_path / "model/config.json", '"rms_norm_eps": 1e-06', '"rms_norm_eps": 0.1')
     assert "its config.json has rms_norm_eps 0.1" in refusal()
-    edit(tmp_path / "run/config.yaml", "steps: 6", "steps: 2")
+    edit(tmp_path / "run/config.yaml", "steps: 6", "steps: 60")
+    assert "train.steps, train.lr or the schedule was edited" in refusal("train.steps=60")
+    edit(tmp_path / "run/config.yaml", "steps: 60", "steps: 2")
     assert "train.steps: found 2, but the run" in refusal("train.steps=2")
 
 

@@ -32,10 +32,11 @@ class Plan(NamedTuple):
     method: BalanceMethod
 
 
-def saved_settings(folder: RunFolder) -> Settings | None:
-    """Those of the run in this folder, if it has a checkpoint to resume from."""
+def saved_settings(config: Config) -> Settings | None:
+    """Those of the run in the config's output, if it has a checkpoint to resume from."""
+    folder = RunFolder(config.output)
     folder.check_usable()
-    return None if (checkpoint := folder.checkpoints.last()) is None else Settings.read(folder, checkpoint)
+    return None if (checkpoint := folder.checkpoints.last()) is None else Settings.read(folder, checkpoint, config)
 
 
 def check_run(config: Config, ranks: int, tokenising: AbstractContextManager[object], run_code: bool = True) -> Plan:

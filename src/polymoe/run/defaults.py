@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from polymoe.config import Config, ModelConfig, load_config
+from polymoe.config import Config, load_config
 from polymoe.config.left_out import keeping_left_out
-from polymoe.models.architecture import load_architecture
-from polymoe.models.own_layers import layer_settings
-from polymoe.models.routers import stated_balance_coefficient
+from polymoe.run.format1_settings import changed_defaults, former_meanings
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.folder import RunFolder
 
@@ -20,7 +18,6 @@ _SECTIONS = ("lora", "moe", "upcycle", "generate")
 # These go by the machine on which the run resumes, and by the memory that it is given there.
 _CHOSEN_AGAIN = (("output",), ("cache",), ("train", "device"), ("monitor", "mode"))
 _OPEN = (None, "auto")
-_FORMAT_1_SEQ_LEN = 512
 
 
 @dataclass(frozen=True)
@@ -36,19 +33,13 @@ class Settings:
         return cls(values, _left_out(values, given))
 
     @classmethod
-    def read(cls, folder: RunFolder, checkpoint: Checkpoint) -> "Settings":
+    def read(cls, folder: RunFolder, checkpoint: Checkpoint, now: Config) -> "Settings":
+        """`now` says where the data is today."""
         if (saved := checkpoint.state.get("settings")) is not None:
             return cls(load_config(saved["config"]).model_dump(mode="json"), saved["defaults"])
         config = load_config(folder.config)
-        return cls.of_format_1(config).adding({"train": format_1_balance(config, folder)})
-
-    @classmethod
-    def of_format_1(cls, config: Config) -> "Settings":
-        """It did not say what was left out. Prompts were cut by default, and a bare section meant none."""
-        values = config.model_dump(mode="json")
-        model = {key: None for key in _SECTIONS if values["model"].get(key, ...) is None}
-        train = {"seq_len": _FORMAT_1_SEQ_LEN} if config.train.seq_len == _FORMAT_1_SEQ_LEN else {}
-        return cls(values, {"model": model, "train": train})
+        defaults = _merged(changed_defaults(config), former_meanings(config, folder, now.tasks))
+        return cls(config.model_dump(mode="json"), defaults)
 
     def adding(self, defaults: Values) -> "Settings":
         return Settings(self.config, _merged(self.defaults, defaults))
@@ -78,15 +69,6 @@ class Settings:
             if _at(values, path) == value and _at(self.config, path) in _OPEN and path not in _CHOSEN_AGAIN:
                 _replace(values, path, _at(self.config, path))
         return values
-
-
-def format_1_balance(config: Config, folder: RunFolder | None) -> Values:
-    """Its default was the model's coefficient itself, not that times the experts that a token chooses."""
-    if config.train.balance_coefficient is not None:
-        return {}
-    saved = folder and folder.model / "config.json"
-    architecture = load_architecture(ModelConfig(path=str(saved)) if saved and saved.exists() else config.model)
-    return {} if layer_settings(architecture) else {"balance_coefficient": stated_balance_coefficient(architecture)}
 
 
 def _left_out(values: Values, given: Values) -> Values:

@@ -24,7 +24,7 @@ def dry_run(config: Config, ranks: int) -> None:
     that the config names."""
     with open_display(None, quiet=False) as display:
         folder = RunFolder(config.output)
-        config = saved.keep(config) if (saved := saved_settings(folder)) else config
+        config = saved.keep(config) if (saved := saved_settings(config)) else config
         plan = check_run(config, ranks, display.waiting("Reading and tokenising the tasks"), run_code=False)
         placement, blueprint, tasks = plan.placement, plan.blueprint, plan.tasks
         checkpoint, notes = checkpoint_to_resume(plan, folder, read_weights=False)

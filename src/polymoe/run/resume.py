@@ -1,5 +1,6 @@
 """Decides whether a config continues the run that is in its output folder, and is the run of the other ranks."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -11,6 +12,7 @@ from polymoe.data import Task
 from polymoe.errors import UserError
 from polymoe.parallel.ranks import Ranks
 from polymoe.run.defaults import Settings
+from polymoe.run.optimizer import learning_rate
 from polymoe.run.resume_base import has_frozen_base, require_same_model_files
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.folder import RunFolder
@@ -59,7 +61,8 @@ def require_unedited(folder: RunFolder) -> None:
     require_same_model_files(folder, checkpoint)
     if "settings" not in checkpoint.state:  # format 1
         return
-    started, found = Settings.read(folder, checkpoint).config, load_config(folder.config)
+    found = load_config(folder.config)
+    started = Settings.read(folder, checkpoint, found).config
     for key, old, new in _differences(_ordered(started), _ordered(found.model_dump(mode="json"))):
         # The model may have moved. A frozen base is known by its digest, whatever its name.
         has_moved = key in _MODEL_PLACES and old and new and Path(old).name == Path(new).name
@@ -83,11 +86,18 @@ def require_same_config(folder: RunFolder, checkpoint: Checkpoint, config: Confi
             f"tasks: found {list(config.tasks)}, but the run in {folder.path} has {list(saved.tasks)}. {RESTORE}"
         )
     started = saved.model_dump(mode="json")
-    for key, old, new in _differences(started, Settings.read(folder, checkpoint).as_given(config)):
+    for key, old, new in _differences(started, Settings.read(folder, checkpoint, config).as_given(config)):
         if key in _MODEL_PLACES and old and moved_along(old, saved.output, folder.path) == new:
             continue
         if not _is_free(key, started):
             raise UserError(f"{key}: found {new!r}, but the run in {folder.path} was started with {old!r}. {RESTORE}")
+    # Format 1 kept no other copy of the config, but an edited schedule shows in the last step's rate.
+    rate = None if "settings" in checkpoint.state else folder.metrics.line(checkpoint.step).get("train/lr")
+    if rate is not None and not math.isclose(rate, edited := learning_rate(config.train, checkpoint.step)):
+        raise UserError(
+            f"{folder.config}: train.steps, train.lr or the schedule was edited: it gives step {checkpoint.step} a "
+            f"rate of {edited:.3g}, and that step had {rate:.3g}. {RESTORE}"
+        )
 
 
 def _ordered(config: dict[str, Any]) -> dict[str, Any]:

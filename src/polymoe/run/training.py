@@ -49,7 +49,7 @@ def train(config: ConfigLike, *, callbacks: Sequence[Callback] = (), quiet: bool
     config = load_config(config)
     with joined(config) as world, naming_full_disk(config.output), open_display(None, quiet) as display:
         with failing_together(world, "reading the saved settings"):
-            saved = None if world.rank else saved_settings(RunFolder(config.output))
+            saved = None if world.rank else saved_settings(config)
         if (saved := world.broadcast(saved, "the saved settings")) is not None:
             config = saved.keep(config)
         with failing_together(world, "checking the config and tokenising"):
@@ -109,7 +109,7 @@ def _record(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None, came_t
     """Writes the run's settings for people to read, and returns what its checkpoints keep for polymoe to check."""
     settings = Settings.given(plan.config)
     if checkpoint is not None:
-        saved = Settings.read(folder, checkpoint)
+        saved = Settings.read(folder, checkpoint, plan.config)
         settings = Settings(saved.as_given(plan.config), settings.defaults).adding(saved.defaults)
     settings = settings.resolving(came_to)
     base = describe_base(plan.blueprint, folder, checkpoint)

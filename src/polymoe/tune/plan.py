@@ -68,13 +68,14 @@ class Plan:
         return self.like_first_trials(self.configure(values | own))
 
     def like_first_trials(self, config: Config, run: RunFolder | None = None) -> Config:
-        """With the balance loss that they had. It depends on the model, which may be searched too."""
+        """With what null meant for them. That depends on the model and the tasks, which may be searched too."""
         if not self.is_format_1:
             return config
-        from polymoe.run.defaults import format_1_balance
+        from polymoe.run.defaults import Settings
+        from polymoe.run.format1_settings import former_meanings
 
-        kept = format_1_balance(config, run)
-        return config.model_copy(update={"train": config.train.model_copy(update=kept)})
+        tasks = config.tasks if run is None else self.config.tasks
+        return Settings(config.model_dump(mode="json"), former_meanings(config, run, tasks)).keep(config)
 
     def own_values(self) -> Values:
         """The config's own, where they lie in the space. The first trial has them, as the one to beat."""

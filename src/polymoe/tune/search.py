@@ -100,10 +100,12 @@ def _definition(plan: Plan) -> dict[str, Any]:
 def _as_begun(study: Study) -> Plan:
     """Gives the study's plan the defaults that its first trials had."""
     from polymoe.run.defaults import Settings
+    from polymoe.run.format1_settings import changed_defaults
 
     if (stored := study.definition()) is not None:
-        begun, is_format_1 = load_config(stored["config"]), stored["format"] == 1
-        saved = Settings.of_format_1(begun) if is_format_1 else Settings(stored["config"], stored["defaults"])
+        is_format_1 = stored["format"] == 1
+        defaults = changed_defaults(load_config(stored["config"])) if is_format_1 else stored["defaults"]
+        saved = Settings(stored["config"], defaults)
         study.plan = replace(study.plan, config=saved.keep(study.plan.config), is_format_1=is_format_1)
     return study.plan
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from polymoe import UserError
+from polymoe import Monitor, UserError
 from polymoe.config import load_config
 from polymoe.models.language_model import LanguageModel
 from polymoe.parallel.ranks import Ranks
@@ -20,8 +20,9 @@ from polymoe.run.estimate import Estimate
 from polymoe.run.forecast import Forecast, TooLarge
 from polymoe.run.resources import Pool, free_bytes, pools
 from polymoe.run.sizes import misfits
+from tests.data.conftest import jsonl
 from tests.ranks import run_ranks
-from tests.run.conftest import At, Project, stop_at
+from tests.run.conftest import SUMS, At, Project, stop_at
 from tests.run.jobs import stored
 from tests.tiny import MOE_FAMILIES, tiny_model
 
@@ -146,6 +147,46 @@ def test_only_what_cannot_fit_is_refused_and_before_weights_load(project, monkey
     assert "Warning: training needs about" in (project.folder / "run/log.txt").read_text()
     monkeypatch.setattr(training, "pools", lambda _: [host(0, 0)])
     assert project.train("train.steps=1")["status"] == "finished"  # it has nothing left to train
+
+
+@pytest.mark.parametrize(("file", "side"), [("sums.jsonl", "training"), ("sums_eval.jsonl", "eval")])
+def test_an_example_that_cannot_fit_is_refused_with_a_length_that_does(project, monkeypatch, file, side):
+    (project.folder / file).write_text(jsonl(*SUMS, {"q": "1+" * 1000, "a": "many"}))
+    forbid_weights(monkeypatch)
+    monkeypatch.setattr(training, "pools", lambda _: [host(32 * MIB, 32 * MIB)])
+    with pytest.raises(TooLarge, match=rf"^tasks.sums: its longest {side} example has 2,005 tokens") as refusal:
+        project.train("train.seq_len=null")
+    fitting = re.search(r"train.seq_len to cut such examples: about (\d+) tokens fit", str(refusal.value))[1]
+    forecast = forecast_of(project, f"train.seq_len={fitting}", pools=[[host(32 * MIB, 32 * MIB)]])
+    assert (int(fitting) > 300, forecast.refusal(), forecast.warnings()) == (True, None, [])
+    assert forecast_of(project, "train.seq_len=null").refusal() is None
+
+
+@pytest.mark.parametrize(("family", "growth"), [("granitemoe", 2), ("gpt_oss", 4)])
+def test_only_plain_attention_grows_with_the_square_of_an_example(tmp_path, family, growth):
+    estimate = forecast_of(Project(tmp_path, family, attention_dropout=0.0)).estimate
+    assert estimate.alone(20_000, True) / estimate.alone(10_000, True) == pytest.approx(growth, rel=0.01)
+
+
+def test_the_estimate_counts_the_evidence_on_every_pair_of_many_tasks(project):
+    many = [f"tasks.t{number}={{train: sums.jsonl, text: '{{q}}'}}" for number in range(38)]
+    forecast = forecast_of(project, *many, "train.steps=1000")
+    (part,) = [part for part in forecast.parts if part.name == "Monitor's evidence"]
+    kept = Monitor(tiny_model("granitemoe"), list(forecast.config.tasks)).history.evidence.products_BCP.nbytes
+    assert part.least == kept < part.size
+    assert part.name not in sizes(forecast_of(project, "monitor.every=0", "train.steps=1000"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "context"),
+    [({}, 100), ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 80}, 320)],
+)
+def test_the_context_is_the_models_own_with_its_scaling(tmp_path, changes, context):
+    rope = {"rope_type": "default", "rope_theta": 1e4} | changes
+    project = Project(tmp_path, max_position_embeddings=100, rope_parameters=rope)
+    (tmp_path / "sums.jsonl").write_text(jsonl(*SUMS, {"q": "1+" * 200, "a": "many"}))
+    with pytest.raises(UserError, match=rf"sums.jsonl, line 21: has 405 tokens, .* context is {context}\."):
+        forecast_of(project, "train.seq_len=null")
 
 
 def test_ranks_add_up_on_a_host_and_not_on_their_own_gpus(project, monkeypatch):

@@ -10,13 +10,20 @@ from polymoe.data.tasks import DEFAULT_WIDTH
 from polymoe.models.own_layers import layer_settings, own_layers
 from polymoe.monitor.budget import StepSize
 from polymoe.monitor.catalog import Catalog
+from polymoe.monitor.evidence import MAX_BLOCKS
 from polymoe.nn.block import Block, find_blocks, stacked_weights
 from polymoe.run.checks import Plan
 from polymoe.run.loss import chunk_targets
-from polymoe.run.monitoring import balanced_scope, choose_keeping, less_to_keep
+from polymoe.run.monitoring import balanced_scope, choose_keeping, largest_step, less_to_keep
 from polymoe.run.sizes import TOP_K_NAMES
 
+ACTIVATIONS = "Activations"
+
 _FP32 = 4
+# Measured: the copies of attention's scores that a layer makes and drops in a forward pass.
+_PASSING_SCORES = 4
+# Measured, for each pair of tasks and each group or expert: a step's Gram matrices, and one block's part in intervals.
+_GRAM_BYTES, _INTERVAL_BYTES = 280, 40
 
 
 class Part(NamedTuple):
@@ -25,6 +32,12 @@ class Part(NamedTuple):
     advice: Sequence[str]  # what would shrink it, such as "lower train.seq_len"
     least: float = 0  # how much of it is certainly needed, at the same moment as the others' `least`
     on_host: bool = False  # even when the rank has a GPU
+
+
+class Longest(NamedTuple):
+    task: str
+    is_trained: bool
+    tokens: int
 
 
 class Estimate:
@@ -83,37 +96,65 @@ class Estimate:
             Part("Copy for a checkpoint", copy, fewer, copy, on_host=True),
         ]
 
+    def longest_examples(self) -> list[Longest]:
+        """Each task's, of its training data and of its eval data, where that needs a microbatch to itself."""
+        found = [
+            Longest(task.name, is_trained, int(store.lengths.max(initial=0)))
+            for task in self._tasks
+            for store, is_trained in ((task.train, True), (task.eval, False))
+        ]
+        return [longest for longest in found if longest.tokens > self._config.train.microbatch_tokens]
+
+    def alone(self, tokens: int, is_trained: bool) -> float:
+        """The activations of one example. It needs no mask, unless some layers see only a window."""
+        is_masked = any(getattr(self._text, name, None) for name in ("sliding_window", "attention_chunk_size"))
+        return self._activations(tokens, tokens, is_masked, is_trained)
+
+    def _activations(self, tokens: int, row: int, is_masked: bool = True, is_trained: bool = True) -> float:
+        layers = self._text.num_hidden_layers
+        by_layer = self._kept_for_a_token(row, is_masked) / layers
+        passing = _PASSING_SCORES * _FP32 * row * self._plain_heads()
+        if not is_trained:
+            return tokens * (by_layer + passing)
+        # A layer's backward pass needs about as much again as the layer has kept.
+        inputs = layers * _FP32 * self._text.hidden_size
+        kept = by_layer + inputs if self._config.train.recompute else layers * by_layer
+        return tokens * (kept + by_layer + 2 * passing)
+
+    def _plain_heads(self) -> int:
+        """Without a fused kernel, attention makes each head's scores. A CPU has none for dropout."""
+        text = self._text
+        is_plain = text._attn_implementation == "eager" or (self._on_cpu and getattr(text, "attention_dropout", 0))
+        return getattr(text, "num_attention_heads", 1) if is_plain else 0
+
     def _passes(self) -> list[Part]:
         settings, layers = self._config.train, self._text.num_hidden_layers
         longest = max(int(task.train.lengths.max()) for task in self._tasks)
         tokens = max(min(settings.microbatch_tokens, math.ceil(settings.tokens_per_step / self._ranks)), longest)
         recompute = [] if settings.recompute else ["set train.recompute=true"]
-        shorter = ["lower train.seq_len" if longest >= settings.microbatch_tokens else "lower train.microbatch_tokens"]
 
-        by_layer = self._kept_for_a_token(max(min(settings.seq_len or DEFAULT_WIDTH, tokens), longest)) / layers
-        # A layer's backward pass needs about as much again as the layer has kept.
-        kept = by_layer + (
-            by_layer + layers * _FP32 * self._text.hidden_size if settings.recompute else layers * by_layer
-        )
+        together = min(tokens, settings.microbatch_tokens)
+        packed = self._activations(together, min(max(settings.seq_len or DEFAULT_WIDTH, longest), together))
+        alone = max((self.alone(it.tokens, it.is_trained) for it in self.longest_examples()), default=0)
+        cut = "lower train.seq_len" if settings.seq_len else "set train.seq_len"
+        shorter = [cut if alone > packed or longest >= settings.microbatch_tokens else "lower train.microbatch_tokens"]
         chunk = min(tokens, chunk_targets(self._on_cpu))
         logits = chunk * self._text.vocab_size * (self._width + _FP32)
         copies = self._width * self._split(self._learning) if self._placement.bf16 else 0
         return [
-            Part("Activations", tokens * kept, shorter + recompute),
+            Part(ACTIVATIONS, max(packed, alone), shorter + recompute),
             Part("Logits", logits, shorter),
             Part("One gradient, before it is added", _FP32 * max(self._split([w]) for w in self._learning), []),
             Part("bf16 copies", copies / (layers if settings.recompute else 1), recompute),
             Part("Gathered weights", self._gathered() if self._is_sharded else 0, ["raise parallel.experts"]),
         ]
 
-    def _kept_for_a_token(self, row: int) -> float:
+    def _kept_for_a_token(self, row: int, is_masked: bool) -> float:
         """In all layers. Families differ, so this goes by the usual layer: two norms that keep two tensors each, a
         row of the mask, and about one value for each output of a projection."""
         text, body = self._text, self._model.base_model
         outputs = sum(m.out_features for m in body.modules() if isinstance(m, nn.Linear))
-        # Without a fused kernel, attention keeps each head's scores. A CPU has none for dropout.
-        is_plain = text._attn_implementation == "eager" or (self._on_cpu and getattr(text, "attention_dropout", 0))
-        scores = row * (2 * getattr(text, "num_attention_heads", 1) if is_plain else 1)
+        scores = row * (2 * self._plain_heads() or is_masked)
         dense = text.num_hidden_layers * _FP32 * (4 * text.hidden_size + scores)
         return dense + self._width * (outputs + sum(map(self._kept_by_experts, self._blocks)))
 
@@ -144,14 +185,25 @@ class Estimate:
 
     def _task_gradients(self) -> list[Part]:
         config, settings = self._config, self._config.monitor
-        step = StepSize(len(self._tasks), config.train.tokens_per_step, self.choices)
+        step = StepSize(len(self._tasks), largest_step(config.train, self._tasks), self.choices)
         catalog = Catalog(self._model, settings.watch, (), balanced_scope(config.balance, self._uses_gradients))
         balanced, others = choose_keeping(catalog, step, config.balance), choose_keeping(catalog, step, settings)
         advice = "set monitor.mode=sketch" if settings.mode == "exact" else "lower monitor.memory_gib"
         return [
             Part("Balancing", balanced.size, less_to_keep(config.balance, balanced.exact)),
             Part("Monitor", others.size if settings.every else 0, [advice]),
+            self._evidence(catalog),
         ]
+
+    def _evidence(self, catalog: Catalog) -> Part:
+        """It grows with the square of the tasks: a sum for each pair, each group or expert, and each block of steps."""
+        every, pairs = self._config.monitor.every, math.comb(len(self._tasks) + 1, 2)
+        blocks = min(self._config.train.steps // every, MAX_BLOCKS) if every else 0
+        cells = [group.num_cells for group in catalog.groups]
+        kept = _FP32 * blocks * sum(cells) * pairs
+        # A checkpoint and the report take a copy, and intervals are worked out for one group at a time.
+        working = pairs * (_GRAM_BYTES * sum(cells) + _INTERVAL_BYTES * blocks * (max(cells) + 4))
+        return Part("Monitor's evidence", 2 * kept + working if blocks else 0, ["set monitor.every=0"], kept, True)
 
     def _loaded(self) -> float:
         """Random and upcycled weights are made whole before they are cut."""

@@ -1,10 +1,11 @@
 """Whether a run will fit its memory and its disk, and use its devices well.
 
-An estimate only ever warns. A run is refused when what it certainly needs exceeds all that there is.
+An estimate warns. A run is refused when what it certainly needs, or one example alone, exceeds all that there is.
 """
 
 import math
 import shutil
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from polymoe.config import Config
 from polymoe.data import Task
 from polymoe.errors import UserError
 from polymoe.run.checks import Plan
-from polymoe.run.estimate import Estimate, Part
+from polymoe.run.estimate import ACTIVATIONS, Estimate, Part
 from polymoe.run.resources import Pool
 from polymoe.run.setup import Placement
 from polymoe.run.sizes import misfits
@@ -68,6 +69,7 @@ class Forecast:
     demands: list[Demand]
     disk: Disk
     misfits: list[str]
+    estimate: Estimate
 
     @classmethod
     def make(cls, plan: Plan, checkpoint: Checkpoint | None, pools_by_rank: Sequence[Sequence[Pool]]) -> "Forecast":
@@ -84,7 +86,8 @@ class Forecast:
         # A published model has run as it is, and so has one with a checkpoint.
         is_untried = config.model.config and checkpoint is None
         odd = misfits(plan.blueprint.architecture.get_text_config(), estimate.most_experts) if is_untried else ()
-        return cls(config, placement, tasks, ranks, config.train.steps - step, parts, demands, disk, list(odd))
+        steps_left = config.train.steps - step
+        return cls(config, placement, tasks, ranks, steps_left, parts, demands, disk, list(odd), estimate)
 
     def refusal(self) -> UserError | None:
         """A finished run only writes its report again."""
@@ -97,6 +100,8 @@ class Forecast:
                     f"model: would run out of memory. {_who(demand).capitalize()} at least {in_units(demand.least)}, "
                     f"and {demand.pool.name} has {in_units(demand.pool.ceiling)} in all. {_advice(certain)}"
                 )
+            if refusal := self._too_long(demand):
+                return refusal
         disk = self.disk
         if disk.checkpoint > disk.free + disk.used - disk.last:
             smaller = "add model.lora" if self.config.model.lora is None else "lower model.lora.rank"
@@ -105,6 +110,28 @@ class Forecast:
                 f"{in_units(disk.free)} free. Free some space, {smaller}, or choose an output on another disk."
             )
         return None
+
+    def _too_long(self, demand: Demand) -> TooLarge | None:
+        """No microbatch is smaller than one example, so the run would fail at whichever step draws it."""
+        alone, settings, pool = self.estimate.alone, self.config.train, demand.pool
+        others = [part for part in demand.parts if part.name != ACTIVATIONS]
+        longest = max(self.estimate.longest_examples(), key=lambda it: alone(it.tokens, it.is_trained), default=None)
+        if longest is None or len(others) == len(demand.parts):
+            return None
+        size = alone(longest.tokens, longest.is_trained)
+        state = demand.ranks * sum(part.least for part in others if not part.on_host)
+        # The estimate may be too high, so a length that the user has chosen gets the benefit of the doubt.
+        if state + size / (2 if settings.seq_len else 1) <= pool.ceiling:
+            return None
+        room = pool.free / demand.ranks - sum(part.size for part in others)
+        fitting = bisect_right(range(1, longest.tokens), room, key=lambda tokens: alone(tokens, longest.is_trained))
+        recompute = "train.recompute=true, or set " if longest.is_trained and not settings.recompute else ""
+        return TooLarge(
+            f"tasks.{longest.task}: its longest {'training' if longest.is_trained else 'eval'} example has "
+            f"{longest.tokens:,} tokens. With it the run needs about {in_units(state + size)}, and {pool.name} has "
+            f"{in_units(pool.ceiling)} in all. Set {recompute}train.seq_len to cut such examples"
+            + (f": about {fitting:,} tokens fit." if fitting > 1 else ".")
+        )
 
     def warnings(self) -> list[str]:
         if not self.steps_left:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from polymoe.config import Config, MonitorConfig
+from polymoe.config import Config, MonitorConfig, TrainConfig
 from polymoe.config.balance import BalanceConfig
+from polymoe.data import Task
 from polymoe.errors import UserError
 from polymoe.models.language_model import LanguageModel
 from polymoe.monitor.budget import StepSize, kept_bytes, most_buckets
@@ -20,6 +21,11 @@ def check_watch(settings: MonitorConfig, blueprint: Blueprint) -> None:
     """On a model without weights, so that a misspelt name costs no loading."""
     if settings.watch:
         list(matching_modules(blueprint.skeleton(), settings.watch, "monitor.watch", need_weights=True))
+
+
+def largest_step(settings: TrainConfig, tasks: Sequence[Task]) -> int:
+    """In tokens. An example that exceeds `tokens_per_step` makes a step by itself."""
+    return max(settings.tokens_per_step, *(int(task.train.lengths.max(initial=0)) for task in tasks))
 
 
 class Keeping(NamedTuple):

@@ -60,10 +60,13 @@ class Family:
         self.tokenizer, self.stops = tokenizer_of(name), stops_of(name)
         self.stop_tokens = self.tokenizer.convert_tokens_to_ids(self.stops)
         self._task = TaskConfig(train="chats.jsonl", messages="messages")
-        self._encoder = Encoder(self.tokenizer, self._task, "tasks.t", stop_tokens=self.stop_tokens)
+        self.encoder = Encoder(self.tokenizer, self._task, "tasks.t", stop_tokens=self.stop_tokens)
 
     def encode(self, record):
-        return next(self._encoder.encode([Drafter(self._task, "tasks.t").draft(Record("line 1", record))]))
+        return next(self.encoder.encode([self.draft(record)]))
+
+    def draft(self, record):
+        return Drafter(self._task, "tasks.t").draft(Record("line 1", record))
 
     def turns(self, example):
         """For each run of targets, the text before it and the run."""

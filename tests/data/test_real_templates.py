@@ -78,6 +78,7 @@ def test_targets_are_what_the_model_must_write_or_the_refusal_names_the_cause(na
             assert features(chat) & (features(chat) if allowed is None else set(allowed.split("|"))), (kind, result)
         else:
             check_targets(name, chat, result)
+            check_reply(name, chat)
 
 
 def check_targets(name, chat, encoded):
@@ -105,6 +106,17 @@ def check_targets(name, chat, encoded):
     if "reasoning" not in features(chat) and (whole := undated(stock(name, chat, None))).startswith(before):
         rest = whole.removeprefix(before)
         assert rest.startswith(run) or run in [rest + stop for stop in family(name).stops]
+
+
+def check_reply(name, chat):
+    """What a perfect model writes is taken apart into the last turn's answer and reasoning."""
+    transcript, last = family(name).encoder.template.transcribe(family(name).draft(chat).content), chat["messages"][-1]
+    reply = transcript.reply_format.read(transcript.written.removesuffix(transcript.stop))
+    answer = family(name).encoder.chat_codec.plain(reply.answer).strip()
+    assert "nails" in answer if "tool_calls" in last else answer == last["content"]
+    assert reply.reasoning == last.get("thinking", "")
+    if "thinking" in last:
+        assert transcript.reply_format.read(transcript.written.partition(last["thinking"])[0] + "Hm").answer == ""
 
 
 def without_known_differences(name, targets):

@@ -70,7 +70,7 @@ def test_an_export_writes_its_reasoning_and_calls_in_stock_generate_and_stops(na
     (tmp_path / "eval.jsonl").write_text(jsonl(*asked))
     task = {"train": tmp_path / "train.jsonl", "eval": tmp_path / "eval.jsonl", "generate": {"max_new_tokens": 60}}
     config = {"model": {"path": tmp_path / "model"}, "tasks": {"shop": task}, "output": tmp_path / "run"}
-    config |= {"train": {"steps": 200, "tokens_per_step": 400, "lr": 5e-3, "balance_coefficient": 0}}
+    config |= {"train": {"steps": 200, "tokens_per_step": 400, "lr": 1e-2, "balance_coefficient": 0}}
     summary = polymoe.train(config | {part: {"every": 0} for part in ("eval", "checkpoint", "monitor")}, quiet=True)
     scores = summary["tasks"]["shop"]
     assert scores["after"] < 0.02

@@ -18,9 +18,10 @@ class ReplyFormat(NamedTuple):
     after_reasoning: str = ""
     before_answer: tuple[str, ...] = ()
     after_answer: str = ""
+    header: str = ""  # the model's own to write where the generation prompt lacks it
 
     def read(self, text: str) -> Reply:
-        reasoning, answer = "", text
+        reasoning, answer = "", (text := text.removeprefix(self.header))
         if self.after_reasoning:
             thought, closed, rest = text.partition(self.after_reasoning)
             # Reasoning that was cut short is no answer.
@@ -29,7 +30,9 @@ class ReplyFormat(NamedTuple):
         if opening := self._opens_answer(answer):
             answer = answer.lstrip().removeprefix(opening).lstrip()
         if self.after_answer:
-            answer = answer.partition(self.after_answer)[0]
+            # A model that has not learnt to stop writes on after it.
+            has_stopped = answer.rstrip().endswith(self.after_answer)
+            answer = (answer.rpartition if has_stopped else answer.partition)(self.after_answer)[0]
         if not reasoning:
             reasoning, answer = split_reasoning(answer)
         return Reply(answer, reasoning)

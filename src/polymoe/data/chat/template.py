@@ -74,7 +74,7 @@ class ChatTemplate:
         chat, turns = self._adapted(chat)
         prompt = self._renderer.render(chat, prompt=True)
         self._read_history(chat, prompt, turns)
-        return prompt, turns.reply_format
+        return prompt, turns.reply_format(prompt)
 
     def transcribe(self, chat: Chat) -> Transcript:
         """The chat must have an answer."""
@@ -104,7 +104,7 @@ class ChatTemplate:
         written = written.removesuffix(ending.stop) + ending.stop
         if last + 1 < len(whole.messages) and (text := self._renderer.attempt(whole)).startswith(prompt + written):
             rest = text[len(prompt) + len(written) :]
-        return Transcript(prompt, earlier, written, ending.stop, rest, unseen, turns.reply_format)
+        return Transcript(prompt, earlier, written, ending.stop, rest, unseen, turns.reply_format(prompt))
 
     @cached_property
     def _knows_reasoning(self) -> bool:

@@ -104,21 +104,25 @@ class TurnFormat:
     def block(self) -> ReasoningBlock | None:
         """What stands around reasoning: in the template's own rendering, or else as its generation prompt opens it."""
         if reasoned := self._reasoned_answer or self._reasoned_call:
-            before, _, rest = reasoned.partition(probes.THOUGHT)
+            before, closing = reasoned.partition(probes.THOUGHT)[0], self._after_reasoning()
             opening = before[shared_length(before, self.after_user.shared) :].strip()
-            if not self._reasoned_call:
-                return ReasoningBlock(opening, rest.partition(probes.ANSWERED)[0])
-            # What follows the reasoning ends with the start of the call, or of the answer.
-            call = after(self._reasoned_call, probes.THOUGHT)
-            if self._reasoned_answer:
-                return ReasoningBlock(opening, rest[: shared_length(rest, call)])
-            unreasoned = self._render(QUESTION, CALL)
-            return ReasoningBlock(opening, call[: len(call) - shared_length(call[::-1], unreasoned[::-1], whole=False)])
+            # The tag may be in every turn's header.
+            if not opening and (tag := _OPEN_TAG.search(before)) and f"</{tag[1]}>" in closing:
+                opening = f"<{tag[1]}>"
+            return ReasoningBlock(opening, closing)
         if tag := _OPEN_TAG.search(self.after_user.prompt[len(self.after_user.shared) :]):
             closing = f"</{tag[1]}>"
             if self._tokens.names_in(closing) or closing in self._renderer.source or tag[1] == "think":
                 return ReasoningBlock(f"<{tag[1]}>", f"{tag[2]}{closing}{tag[2] * 2}")
         return None
+
+    def _after_reasoning(self) -> str:
+        """Up to where an answer and a call begin to differ."""
+        answer, call = (after(text, probes.THOUGHT) for text in (self._reasoned_answer, self._reasoned_call))
+        if not answer:
+            unreasoned = self._render(QUESTION, CALL)
+            return next(call[:length] for length in range(len(call) + 1) if unreasoned.endswith(call[length:]))
+        return answer[: shared_length(answer, call)] if call else answer.partition(probes.ANSWERED)[0]
 
     @cached_property
     def lets_reason(self) -> bool:
@@ -132,20 +136,21 @@ class TurnFormat:
         block = self.block
         return block is not None and bool(block.opening) and prompt[-200:].rstrip().endswith(block.opening)
 
-    @cached_property
-    def reply_format(self) -> ReplyFormat:
-        def written_before(word: str, rendering: str) -> str:
-            return rendering[shared_length(rendering, self.after_user.prompt) :].partition(word)[0].strip()
+    def reply_format(self, prompt: str) -> ReplyFormat:
+        if self.leaves_open(prompt):
+            return self._reply_format._replace(before_reasoning="")
+        has_header = self.header in prompt[-len(self.after_user.prompt) :]
+        return self._reply_format if has_header else self._reply_format._replace(header=self.header)
 
-        before_answer = {written_before(probes.ANSWERED, after(self._answered, probes.ASKED))}
-        after_answer = self.text_ending.closing.strip()
-        if self.block is None or not self.lets_reason:
-            return ReplyFormat(before_answer=tuple(before_answer - {""}), after_answer=after_answer)
-        between = after(self._reasoned_answer, probes.THOUGHT).partition(probes.ANSWERED)[0]
-        before_answer.add(between.removeprefix(self.block.closing).strip())
-        reasoned = self._reasoned_answer or self._reasoned_call
-        before_reasoning = written_before(probes.THOUGHT, reasoned)
-        return ReplyFormat(before_reasoning, self.block.closing.strip(), tuple(before_answer - {""}), after_answer)
+    @cached_property
+    def _reply_format(self) -> ReplyFormat:
+        answered = after(self._answered, probes.ASKED)
+        openings = [answered[shared_length(answered, self.after_user.prompt) :]]
+        block = self.block if self.block and self.lets_reason else ReasoningBlock("", "")
+        if block.closing:
+            openings.append(after(self._reasoned_answer, probes.THOUGHT).removeprefix(block.closing))
+        before_answer = tuple(filter(None, (text.partition(probes.ANSWERED)[0].strip() for text in openings)))
+        return ReplyFormat(block.opening, block.closing.strip(), before_answer, self.text_ending.closing.strip())
 
     @cached_property
     def _reasoned_answer(self) -> str:
@@ -195,10 +200,8 @@ class TurnFormat:
         return Ending(self._tokens.eos, False, last, *place)
 
 
-def shared_length(a: str, b: str, whole: bool = True) -> int:
-    """That of the start that both have, in whole tags and words unless `whole` is false."""
-    if not whole:
-        return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+def shared_length(a: str, b: str) -> int:
+    """That of the start that both have, in whole tags and words."""
     length = 0
     for x, y in zip(_UNIT.finditer(a), _UNIT.finditer(b), strict=False):
         if x[0] != y[0]:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from polymoe import __version__
-from polymoe.cli.arguments import Best, ConfigFile, Overrides, require_run
+from polymoe.cli.arguments import Best, Commands, ConfigFile, Overrides, require_run
 from polymoe.cli.evaluation import evaluate, predict
 from polymoe.cli.ranks import Nproc, fail, is_rank, on_ranks
 from polymoe.cli.search import Ray, train_on_ray, tune
@@ -17,7 +17,9 @@ from polymoe.config import Config, load_config
 from polymoe.errors import UserError
 from polymoe.parallel.launch import RankFailed
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    cls=Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 
 @app.callback(invoke_without_command=True)

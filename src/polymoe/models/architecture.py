@@ -15,6 +15,7 @@ from transformers import (
     GenerationConfig,
     PreTrainedConfig,
 )
+from transformers.integrations.mistral import convert_tekken_tokenizer, resolve_mistral_format
 
 from polymoe.config import ModelConfig
 from polymoe.errors import UserError, suggest
@@ -49,6 +50,8 @@ def load_tokenizer(model: ModelConfig) -> Any:
     with blamed_on(f"{key}: no tokenizer could be loaded from {source}", fix):
         # mistral-common's tokenizer has no chat template and reports no offsets.
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False, mistral_format=False)
+        if not (tokenizer.chat_template and tokenizer.eos_token) and (tekken := resolve_mistral_format(source)[1]):
+            tokenizer = convert_tekken_tokenizer(tekken, tokenizer.chat_template)  # mistral-common writes a template
     # From a folder without tokenizer files, transformers builds one that has only special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UserError(f"{key}: {source} has no tokenizer files. {fix}")

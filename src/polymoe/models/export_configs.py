@@ -10,6 +10,34 @@ from transformers import CONFIG_MAPPING
 
 Values = dict[str, Any]
 _PREDICTION_LAYERS = re.compile(r"num_(nextn_predict|mtp)_(layers|modules)|mtp_num_(hidden_)?layers")
+_OF_TRAINING = re.compile(r".*(dropout|jitter|_loss_).*|initializer_range|output_router_logits|use_cache")
+# Loading fills these in or corrects them.
+_OF_LOADING = ("_name_or_path", "architectures", "dtype", "tie_word_embeddings", "transformers_version")
+
+
+def is_of_training(setting: str) -> bool:
+    """Whether it leaves a trained model's outputs as they are."""
+    return _OF_TRAINING.fullmatch(setting) is not None
+
+
+def parse(config: Values) -> Any:
+    """transformers writes infinity as {"__float__": "Infinity"}."""
+    own = json.loads(
+        json.dumps(config), object_hook=lambda part: float(part["__float__"]) if "__float__" in part else part
+    )
+    return CONFIG_MAPPING[config["model_type"]].from_dict(own)
+
+
+def describes(config: Values, loaded: Any) -> bool:
+    if config.get("model_type") not in CONFIG_MAPPING:
+        return False
+    found, own = (json.loads(part.get_text_config().to_json_string(use_diff=False)) for part in (parse(config), loaded))
+    return all(key in _OF_LOADING or is_of_training(key) or own.get(key) == found[key] for key in found)
+
+
+def says_tied(config: Values) -> bool:
+    parsed = parse(config)
+    return any(getattr(part, "tie_word_embeddings", False) for part in (parsed, parsed.get_text_config()))
 
 
 def read_json(path: Path) -> Values:

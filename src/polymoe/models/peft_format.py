@@ -49,20 +49,20 @@ def save_adapter(
         raise UserError("save_lora: this model has no adapters from add_lora.")
     if is_sharded(adapter.a) or any(map(share_of, model.modules())):
         raise UserError("save_lora: this rank has only a part of the adapters. Gather them as docs/parallel.md shows.")
-    in_base, target = _names_in(base, model)
+    in_base = _names_in(base, model)
     linears = {name: module.lora for name, module in model.named_modules() if isinstance(module, LoraLinear)}
     factors: dict[str, tuple[Tensor, Tensor]] = {in_base(name): (lora.a, lora.b) for name, lora in linears.items()}
-    modules, parameters = [target(name) for name in linears], []
+    modules, parameters = [in_base(name) for name in linears], []
     naming = _ONE_BY_ONE.get(str(expert_naming(getattr(getattr(base, "config", None), "model_type", None))))
     for name, experts in (block.experts for block in find_blocks(model) if hasattr(block.experts.module, "lora")):
         # vLLM silently skips experts that are not under the checkpoint's name for the block.
         place = re.sub(r"mlp(?=\.experts$)", naming[0], in_base(name)) if naming else in_base(name)
         if to_serve and naming:
             factors.update(_one_by_one(place, experts, naming))
-            modules += [f"{target(name)}.{projection}" for projection in naming[1:]]
+            modules += [f"{in_base(name)}.{projection}" for projection in naming[1:]]
         else:
             factors.update(_fused(place, experts))
-            parameters += [f"{target(name)}.{attribute}" for attribute in _adapted(experts)]
+            parameters += [f"{in_base(name)}.{attribute}" for attribute in _adapted(experts)]
 
     is_causal = type(base).__name__.endswith(("ForCausalLM", "ForConditionalGeneration"))
     config: dict[str, Any] = {
@@ -80,7 +80,7 @@ def save_adapter(
         for letter, factor in zip("AB", pair, strict=True)
     }
     if owners := row_owners(model):
-        config["trainable_token_indices"] = {target(name): trained_tokens(model) for name in owners}
+        config["trainable_token_indices"] = {in_base(name): trained_tokens(model) for name in owners}
     copies = {
         _PREFIX + key: tensor.detach().to("cpu", dtype, copy=True).contiguous() for key, tensor in tensors.items()
     }
@@ -91,12 +91,12 @@ def save_adapter(
     (folder / _CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
 
 
-def _names_in(base: Any, model: Any) -> tuple[Callable[[str], str], Callable[[str], str]]:
-    """From a module's name in `model` to that in `base`, and to an ending of it that PEFT finds in both."""
+def _names_in(base: Any, model: Any) -> Callable[[str], str]:
+    """From a module's name in `model` to that in `base`. With whole names as targets, PEFT refuses another class."""
     if type(base) is type(model):
-        return str, str
+        return str
     ours, theirs = (next(n for n, part in m.named_modules() if part is m.get_decoder()) + "." for m in (model, base))
-    return lambda name: re.sub(f"^{re.escape(ours)}", theirs, name), lambda name: name.removeprefix(ours)
+    return lambda name: re.sub(f"^{re.escape(ours)}", theirs, name)
 
 
 def _adapted(experts: Any) -> list[str]:
@@ -128,8 +128,7 @@ def apply_adapter(base: Any, folder: Path) -> None:
         name = key.removeprefix(_PREFIX)
         if name.endswith(_ROWS):
             name = name.removesuffix(_ROWS)
-            tokens = next(ids for end, ids in config["trainable_token_indices"].items() if name.endswith(end))
-            base.get_submodule(name).weight[tokens] = tensor.float()
+            base.get_submodule(name).weight[config["trainable_token_indices"][name]] = tensor.float()
         elif name.endswith(".lora_A.weight"):
             a, b = tensor.float(), tensors[key.replace(".lora_A.", ".lora_B.")].float()
             weight = _adapted_weight(base, name.removesuffix(".lora_A.weight"))

@@ -2,7 +2,7 @@
 
 import copy
 import gc
-import re
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,11 +30,6 @@ from polymoe.run.origin import Base, read_origin
 from polymoe.run.saved_model import SavedModel, find_base
 from polymoe.store.destination import filling
 from polymoe.store.full_disk import naming_full_disk
-
-# Settings that leave a trained model's outputs as they are.
-_OF_TRAINING = re.compile(r".*(dropout|jitter|_loss_).*|initializer_range|output_router_logits|use_cache")
-# Those that loading or a run fills in or corrects.
-_OF_LOADING = ("_name_or_path", "architectures", "dtype", "tie_word_embeddings", "transformers_version")
 
 
 class Exported(NamedTuple):
@@ -66,7 +61,7 @@ def _require_adapter(saved: SavedModel, run: Path) -> None:
     if settings.config:
         plain = load_architecture(settings.model_copy(update={"config": {}}))
         for key in settings.config:
-            if not _OF_TRAINING.fullmatch(key) and getattr(plain, key, None) != getattr(architecture, key, None):
+            if not configs.is_of_training(key) and getattr(plain, key, None) != getattr(architecture, key, None):
                 raise _no_adapter(f"{run} was trained with model.config.{key}, which an adapter cannot give its base")
 
 
@@ -84,6 +79,8 @@ class _Export:
         config = load_config(saved.folder.config)
         self.settings, self.tokenizer = config.model, saved.blueprint.tokenizer
         self.end_tokens, self.base = read_origin(saved.folder.model, self.tokenizer)
+        # An older full run has kept nothing of its base, and may find another model in its place.
+        self._is_base_known = self.base is not None or self.settings.lora is not None
         self.source = None
         if not self.settings.from_scratch:
             self.source = find_base(str(self.settings.path), config.output, saved.folder)
@@ -107,6 +104,8 @@ class _Export:
         probe = Probe.of(module)
         save_adapter(module, self.draft, skeleton, source, self.dtype, to_serve=True)
         self._write_side_files(with_processor=True)
+        if own_class is not type(module):
+            self.notes.append(f"Load its base as {own_class.__name__}: AutoModelForCausalLM gives only the text model.")
         if new := sorted(set(self.end_tokens) - self.saved.blueprint.stop_tokens):
             self.notes.append(
                 f"The base does not stop at {', '.join(self.tokenizer.convert_ids_to_tokens(new))}. Generate with the "
@@ -136,7 +135,7 @@ class _Export:
         self._write_side_files(with_processor=config is not None)
         if config is None:
             module.config.architectures = [type(module).__name__]
-            config = module.config.to_dict() if self.obstacle else module.config.to_diff_dict()
+            config = module.config.to_dict() if self.obstacle else json.loads(module.config.to_json_string())
             configs.disclaim_prediction_layers(config)
         self._make_true(config, module)
 
@@ -164,7 +163,8 @@ class _Export:
 
     def _like_base(self, module: Any) -> tuple[Layout | None, dict[str, Any] | None]:
         """The base's layout and config, unless they cannot be true of the export."""
-        if self.base is None or not _is_base_of(module, config := self.base.config() | self.settings.config):
+        config = {} if self.base is None else self.base.config() | self.settings.config
+        if self.base is None or not (self._is_base_known or configs.describes(config, module.config)):
             if not self.settings.from_scratch:
                 self.notes.append(f"The base, {self.settings.path}, is gone or changed, so this has only what trained.")
             return None, None
@@ -187,7 +187,9 @@ class _Export:
     def _make_true(self, config: dict[str, Any], module: Any) -> None:
         configs.set_dtype(config, str(self.dtype).removeprefix("torch."))
         configs.add_stop_tokens_to_config(config, self.end_tokens, module.config)
-        if module.get_output_embeddings().weight is not module.get_input_embeddings().weight and _says_tied(config):
+        if module.get_output_embeddings().weight is not module.get_input_embeddings().weight and configs.says_tied(
+            config
+        ):
             configs.set_untied(config)
 
     def _dtypes(self, module: Any, wide: set[str]) -> dict[str, torch.dtype]:
@@ -211,24 +213,7 @@ class _Export:
             raise failed_check(self.folder, f"transformers cannot load it ({str(error)[:300]})") from error
 
 
-def _parsed(config: dict[str, Any]) -> Any:
-    return CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
-
-
-def _says_tied(config: dict[str, Any]) -> bool:
-    parsed = _parsed(config)
-    return any(getattr(part, "tie_word_embeddings", False) for part in (parsed, parsed.get_text_config()))
-
-
-def _is_base_of(module: Any, config: dict[str, Any]) -> bool:
-    """A run that has kept no description of its base may find another model in its place."""
-    if config.get("model_type") not in CONFIG_MAPPING:
-        return False
-    found, own = (part.get_text_config().to_dict() for part in (_parsed(config), module.config))
-    return all(key in _OF_LOADING or _OF_TRAINING.fullmatch(key) or own.get(key) == found[key] for key in found)
-
-
 def _skeleton(config: dict[str, Any]) -> Any:
-    parsed = _parsed(config)
+    parsed = configs.parse(config)
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(parsed, **build_options(parsed))

@@ -9,9 +9,9 @@ from polymoe.models.language_model import LanguageModel
 from polymoe.parallel.lockstep import failing_together
 from polymoe.parallel.ranks import Ranks
 from polymoe.run.resources import host_key
+from polymoe.run.resume_base import require_same_weights
 from polymoe.run.saved_model import SavedModel
 from polymoe.run.setup import Blueprint, Placement
-from polymoe.store.checkpoints import Checkpoint
 
 
 class ModelSource:
@@ -31,14 +31,16 @@ class ModelSource:
 
     def place(self, tasks: Sequence[str]) -> LanguageModel:
         if self.saved is not None:
-            _verify_on_each_host(self.saved.checkpoint)
+            _verify_on_each_host(self.saved)
             return self.saved.place(self.placement, tasks)
         return self.placement.place(self.placement.build(self.blueprint), tasks)
 
 
-def _verify_on_each_host(checkpoint: Checkpoint) -> None:
+def _verify_on_each_host(saved: SavedModel) -> None:
     """Each may have a copy of its own. The ranks that read the same one share the work."""
-    world, own = Ranks.world(), (host_key(), checkpoint.path)
+    world, own = Ranks.world(), (host_key(), saved.checkpoint.path)
     readers = [rank for rank, copy in enumerate(world.gather(own, "the other ranks' checkpoints")) if copy == own]
     with failing_together(world, "verifying the checkpoint"):
-        checkpoint.verify_contents(readers.index(world.rank), len(readers))
+        saved.checkpoint.verify_contents(readers.index(world.rank), len(readers))
+        if world.rank == readers[0]:
+            require_same_weights(saved.blueprint, saved.checkpoint)

@@ -18,7 +18,7 @@ from polymoe.data import Task
 from polymoe.data.chat import ChatTemplate
 from polymoe.errors import UserError
 from polymoe.models.checkpoint_files import bytes_of, read_tensors, side_files, weight_files
-from polymoe.models.export_configs import read_json
+from polymoe.models.export_configs import read_json, stop_tokens
 from polymoe.run.setup import Blueprint
 from polymoe.store.files import read_versioned, write_versioned
 
@@ -86,17 +86,18 @@ def save_origin(model_folder: Path, blueprint: Blueprint, tasks: Sequence[Task])
 def read_origin(model_folder: Path, tokenizer: Any) -> tuple[list[int], Base | None]:
     """The end tokens, and the base if the run has kept a description of it."""
     if not (folder := model_folder / _FOLDER).exists():
-        return _usual_end_tokens(tokenizer), None
+        return _usual_end_tokens(model_folder, tokenizer), None
     record = read_versioned(folder / _RECORD, "Restore it from a copy.")
     return record["end_tokens"], Base(side_files(str(folder)), **record["base"]) if "base" in record else None
 
 
-def _usual_end_tokens(tokenizer: Any) -> list[int]:
+def _usual_end_tokens(model_folder: Path, tokenizer: Any) -> list[int]:
     """For runs from before they were recorded."""
     tokens = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     if tokenizer.chat_template:
+        of_base = stop_tokens(read_json(model_folder / "generation_config.json"))
         with suppress(UserError):  # a run cannot have used a template that fails
-            template = ChatTemplate(tokenizer, "model.tokenizer")
-            ending = tokenizer.encode(template.end_of_turn, add_special_tokens=False)
-            tokens += ending if len(ending) == 1 else []
+            for name in ChatTemplate(tokenizer, "model.tokenizer", of_base).stops:
+                ending = tokenizer.encode(name, add_special_tokens=False)
+                tokens += ending if len(ending) == 1 else []
     return tokens

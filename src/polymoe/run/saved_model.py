@@ -22,7 +22,8 @@ from polymoe.parallel.lockstep import failing_together
 from polymoe.parallel.ranks import Ranks
 from polymoe.run.optimizer import trainable
 from polymoe.run.origin import save_origin
-from polymoe.run.resume import moved_along
+from polymoe.run.resume import moved_along, require_unedited
+from polymoe.run.resume_base import has_frozen_base, require_same_architecture, require_same_weights
 from polymoe.run.setup import Blueprint, Placement
 from polymoe.run.tensor_files import load_tensors, stored_shapes
 from polymoe.store.checkpoints import Checkpoint
@@ -63,14 +64,6 @@ def require_same_base(module: nn.Module, fingerprint: str, checkpoint: Checkpoin
             f"model.path: the weights differ from those that the adapters in {checkpoint.path} were trained on. "
             "Restore that model, or choose another output."
         )
-
-
-def save_definition(folder: RunFolder, module: Any, tokenizer: Any) -> None:
-    with folder.writing_model() as draft:
-        module.config.save_pretrained(draft)
-        tokenizer.save_pretrained(draft)
-        # Unlike save_pretrained, this does not refuse the contradictory settings that some published models have.
-        module.generation_config.to_json_file(draft / "generation_config.json")
 
 
 def save_model_folder(folder: RunFolder, module: Any, blueprint: Blueprint, tasks: Sequence[Task]) -> None:
@@ -115,9 +108,10 @@ class SavedModel:
     def open(cls, run: Path, best: bool = False) -> "SavedModel":
         folder = RunFolder(run.absolute())
         checkpoint = folder.checkpoint(best)
+        require_unedited(folder)
         config = load_config(folder.config)
         own_files: dict[str, Any] = {"tokenizer": str(folder.model)}
-        if config.model.lora is None or config.model.from_scratch:
+        if not has_frozen_base(config.model):
             own_files |= {"path": str(folder.model / "config.json"), "config": {}}
         elif (base := find_base(str(config.model.path), config.output, folder)) is not None:
             own_files["path"] = base
@@ -126,7 +120,10 @@ class SavedModel:
                 f"{folder.config}: the adapters' base, {config.model.path}, is gone. Set model.path there to its new "
                 "place."
             )
-        return cls(folder, checkpoint, Blueprint.read(config.model.model_copy(update=own_files), config.train.seed))
+        blueprint = Blueprint.read(config.model.model_copy(update=own_files), config.train.seed)
+        if has_frozen_base(config.model):
+            require_same_architecture(blueprint, folder, checkpoint)
+        return cls(folder, checkpoint, blueprint)
 
     @property
     def moves_correction_bias(self) -> bool:
@@ -135,6 +132,7 @@ class SavedModel:
     def load(self, dtype: torch.dtype) -> Any:
         """The whole model, on the CPU of this process alone."""
         self.checkpoint.verify_contents()
+        require_same_weights(self.blueprint, self.checkpoint)
         module = self._adapt(self.blueprint.build(dtype, blank=self.blueprint.settings.lora is None))
         require_same_base(module, frozen_fingerprint(module), self.checkpoint)
         load_tensors(model_tensors(module), self.checkpoint)

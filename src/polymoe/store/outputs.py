@@ -77,7 +77,8 @@ def is_evidence(path: Path) -> bool:
 
 
 def is_trial_error(path: Path) -> bool:
-    return re.match(rb"Trial \d+ failed", _head(path)) is not None
+    """It begins with the trial's values, as dotted keys."""
+    return re.match(rb"(model|tasks|train|eval|balance|monitor|parallel|checkpoint)[^=\n]*=\S", _head(path)) is not None
 
 
 def is_checkpoint_file(path: Path) -> bool:

@@ -153,7 +153,7 @@ class Study:
             raise UserError(f"Trial {number} is kept, but cannot resume. {error}")
         self._live(number).set_user_attr("error", error)
         make_folder(self.plan.folder.trial(number).path)
-        heading = f"Trial {number} failed with {self._read(self._get(number)).describe()}"
+        heading = self._read(self._get(number)).describe()
         write_text(self.plan.folder.error(number), f"{heading}\n{error}\n", is_trial_error)
         self._end(number, TrialState.FAIL)
 

@@ -216,6 +216,12 @@ def test_arguments_give_the_same_tokens_as_text_and_as_an_object(prepare_chat, a
     ]
 
 
+def test_a_template_that_calls_by_name_only_is_followed_and_named(prepare_chat, caplog):
+    template = WITH_CALLS.replace(" {{ c.function.arguments | tojson }}", "")
+    assert marked(prepare_chat(TOOL_CHAT[:2], template)) == ["<s>user\nq</t>\n<s>assistant\n«f</t>»\n"]
+    assert "message 2: the chat template calls tools by name only" in caplog.text
+
+
 def only(*roles):
     return CHATML.replace("in messages", f"in messages if m.role in {list(roles)}")
 
@@ -226,6 +232,7 @@ def only(*roles):
         (CHATML, TOOL_CHAT, {}, "message 2: .* leaves out tool calls.* Write the call into the content"),
         (NO_HEADER, [*turns("q"), CALL | {"tool_calls": CALL["tool_calls"] * 2}], {}, "a tool call of the 2"),
         (NO_HEADER, [*turns("q"), CALL | {"content": "so"}, *TOOL_CHAT[2:]], {}, "2: .* the text beside"),
+        (WITH_CALLS.replace("arguments | tojson", "arguments.code"), TOOL_CHAT, {}, "2: .* or their arguments"),
         (NO_HEADER, turns(*"qa"), {"tools": [{"name": "f"}]}, "leaves out the 'tools'"),
         (only("user", "assistant"), turns(*"qa"), {"system": "user"}, "1: .* this system message. Move it"),
         (only("user", "assistant"), [{"role": "developer", "content": "D"}, *turns(*"qa")], {}, "{developer: system}"),

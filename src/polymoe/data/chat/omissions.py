@@ -1,5 +1,6 @@
 """Checks that what a record holds reaches the text. Templates leave out what they have no place for, silently."""
 
+import logging
 from collections.abc import Hashable, Iterator
 
 from polymoe.data.chat.marks import Found, Piece, add_marks, read_marks
@@ -10,23 +11,30 @@ from polymoe.errors import UserError
 
 _OTHER_MODEL = "or use a model whose template has a place for it"
 
+logger = logging.getLogger(__name__)
+
 
 class Check:
     """Marks cost a rendering. So where one chat came through whole, others of its shape need only hold their texts."""
 
     def __init__(self, renderer: Renderer) -> None:
-        self._renderer = renderer
+        self._renderer, self._has_warned = renderer, False
         self._whole_prompts: set[Hashable] = set()
         self._whole_answers: set[Hashable] = set()
 
     def calls(self, chat: Chat) -> None:
         index = next((index for index, message in enumerate(chat.messages) if "tool_calls" in message), None)
-        if index is not None and not self._renderer.renders_calls:
+        if index is None:
+            return
+        place = f"{chat.place}, message {index + 1}"
+        if not self._renderer.renders_calls:
             raise UserError(
-                f"{chat.place}, message {index + 1}: the chat template leaves out tool calls, or their arguments. "
-                "Write the call into the content in the model's own format, with 'special_tokens: keep', "
-                f"{_OTHER_MODEL}."
+                f"{place}: the chat template leaves out tool calls, or their arguments. Write the call into the "
+                f"content in the model's own format, with 'special_tokens: keep', {_OTHER_MODEL}."
             )
+        if self._renderer.calls_by_name_only and not self._has_warned:
+            logger.warning("%s: the chat template calls tools by name only, so no arguments are trained.", place)
+            self._has_warned = True
 
     def tools(self, chat: Chat, text: str) -> None:
         for tool in chat.tools or ():

@@ -70,6 +70,12 @@ class Renderer:
         return self._call_form is not None
 
     @cached_property
+    def calls_by_name_only(self) -> bool:
+        """A template that never looks at arguments is for a model that writes none at inference."""
+        text = self._try(_written_for([probes.QUESTION, probes.CALL], _CallForm()), None)
+        return "arguments" not in self.source and probes.FUNCTION in text and probes.VALUE not in text
+
+    @cached_property
     def _takes_bare_tools(self) -> bool:
         nested, bare = (self._try([probes.QUESTION], tools) for tools in (probes.TOOLS, _bare(probes.TOOLS)))
         return probes.TOOL not in nested and probes.TOOL in bare
@@ -89,7 +95,7 @@ class Renderer:
             return probes.VALUE not in text, twice in text, python in text, probes.RETURNED not in answered
 
         best = min(working, key=faults, default=None)
-        return best if best and probes.VALUE in texts[best] else None
+        return best if best and (probes.VALUE in texts[best] or self.calls_by_name_only) else None
 
     def _try(self, messages: list[Message], tools: Any) -> str:
         try:

@@ -27,8 +27,18 @@ def scratch(family, **sizes):
 
 QWEN = scratch("qwen3_moe", num_experts=32, num_experts_per_tok=4, moe_intermediate_size=192)
 MIXTRAL = scratch("mixtral", num_local_experts=4, num_experts_per_tok=2, intermediate_size=1024)
+SMALL = {"hidden_size": 96, "num_hidden_layers": 2, "vocab_size": 1024, "num_local_experts": 4, "intermediate_size": 96}
+SMALL_MIXTRAL, SMALL_GPT_OSS = scratch("mixtral", **SMALL), scratch("gpt_oss", **SMALL, head_dim=16)
 GRANITE = {"path": "ibm-granite/granite-3.1-1b-a400m-instruct"}
 LORA, LONG = "model.lora.rank=8", ("train.tokens_per_step=4096", "train.microbatch_tokens=4096", "train.steps=2")
+DOCUMENT = "{train: document.txt, holdout: 0}"
+MANY = [f"tasks.t{number}={DOCUMENT}" for number in range(196)]
+
+
+def one_example(tokens):
+    return f"tasks={{long: {DOCUMENT}}}", f"train.seq_len={tokens}", "train.steps=2"
+
+
 CASES = {
     "qwen": (QWEN,),
     "qwen-lora": (QWEN, LORA),
@@ -37,6 +47,9 @@ CASES = {
     "mixtral-long": (MIXTRAL, *LONG),
     "mixtral-long-recompute": (MIXTRAL, *LONG, "train.recompute=true"),
     "granite-lora": (GRANITE, LORA, "train.tokens_per_step=1024", "train.steps=2"),
+    "one-example": (MIXTRAL, *one_example(8192)),
+    "one-example-eager": (SMALL_GPT_OSS, *one_example(4096)),
+    "200-tasks": (SMALL_MIXTRAL, *MANY, "train.steps=32", "monitor.every=1", "checkpoint.every=0", "train.seq_len=16"),
 }
 
 
@@ -58,6 +71,7 @@ def measure(model, *overrides):
             "output": "run",
             "cache": "cache",
         }
+        (Path(name) / "document.txt").write_text(" ".join(map(str, range(5000))))
         (path := Path(name) / "config.yaml").write_text(dump_yaml(config))
         polymoe.train(load_config(path, overrides), quiet=True)
     forecast, before = noted

@@ -32,6 +32,12 @@ A config is one UTF-8 document of at most {yaml_text.MAX_CHARS >> 20} MiB, {yaml
 The last two limits also hold for a dict and for overrides.
 
 Only keys marked as required must be given, and numbers must be finite. `NAME` is a name that you choose.
+A section with nothing under it, such as a bare `lora:`, takes its defaults, and `null` turns an optional one off.
+
+YAML reads ` #` in unquoted text as the start of a comment. After an unquoted `prompt`, `response`, `text`, `stop`,
+`answer_pattern` or `delimiter`, a comment must therefore start with `#` and a space. It may name a further `{{column}}`
+only if two spaces set it apart from a template. Anything else, such as `prompt: Order #{{id}}`, is refused until the
+text is in quotes.
 """
 _TYPES = {"integer": "integer", "number": "number", "string": "text", "boolean": "true or false"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}

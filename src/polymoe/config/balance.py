@@ -50,7 +50,7 @@ class SamplingConfig(Section):
 class BalanceConfig(Section):
     method: Annotated[str, AfterValidator(_method)] = "sum"
     """One of the [methods](balancing.md#methods), or `FILE.py:CLASS` for [your own](balancing.md#a-method-of-your-own).
-    Training and its dry run execute that file."""
+    Training executes that file."""
     options: dict[str, Any] = Field(default_factory=dict)
     """The method's arguments."""
     per_expert: bool = False

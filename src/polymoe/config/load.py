@@ -3,7 +3,6 @@
 import copy
 import os
 import re
-import reprlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +13,7 @@ from polymoe.config.left_out import BARE, filled, keeping_left_out, leave_out_ba
 from polymoe.config.schema import Config
 from polymoe.config.section import Section, UnknownKeyError
 from polymoe.config.yaml_text import MAX_CHARS, MAX_DEPTH, MAX_VALUES, PAST_THE_LIMIT, parse_yaml
-from polymoe.errors import UserError
+from polymoe.errors import UserError, brief
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
 S = TypeVar("S", bound=Section)
@@ -66,7 +65,7 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}, line {line}: not UTF-8 text. Save the config as UTF-8.") from None
     values = parse_yaml(text, str(path), BARE)
     if not isinstance(values, dict):
-        found = "nothing" if values is None else reprlib.repr(values)
+        found = "nothing" if values is None else brief(values)
         raise UserError(f"{path}: found {found}. A config is a mapping with 'model' and 'tasks'.")
     return values
 
@@ -83,13 +82,10 @@ def _check_size(values: Mapping[str, Any], name: str) -> None:
 
 def _apply_override(values: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
-    if not (key and equals):
+    if not (key and equals) or "://" in key:
         raise UserError(f"{override!r} is not an override. Write key=value, such as train.lr=1e-4.")
     section, last = locate(values, key, override)
-    try:
-        section[last] = text if _BARE_TEMPLATE.match(override) else parse_yaml(text, override, BARE)
-    except UserError as error:
-        raise UserError(re.sub(r"(://[^:/\s]*:)\S*@", r"\1***@", str(error))) from None  # a database's password
+    section[last] = text if _BARE_TEMPLATE.match(override) else parse_yaml(text, override, BARE)
 
 
 def locate(values: dict[str, Any], key: str, place: str) -> tuple[dict[str, Any], str]:
@@ -119,7 +115,7 @@ def _describe(error: ValidationError) -> str:
     elif problem["type"] == "string_type" and isinstance(problem["input"], dict):
         message = 'found a mapping where text belongs. Put a template in quotes, such as "{question}".'
     elif problem["type"] == "model_type":
-        message = f"found {reprlib.repr(problem['input'])}. This is a section: give it keys, or leave it out."
+        message = f"found {brief(problem['input'])}. This is a section: give it keys, or leave it out."
     else:
-        message = f"found {reprlib.repr(problem['input'])}. {problem['msg']}."
+        message = f"found {brief(problem['input'])}. {problem['msg']}."
     return f"{'.'.join(place)}: {message}"

@@ -105,8 +105,9 @@ class TrainConfig(Section):
     max_grad_norm: PositiveFloat | None = 1.0
     """Clips the whole gradient's norm. `null` turns clipping off."""
     balance_coefficient: NonNegativeFloat | None = None
-    """The weight of the experts' [balance loss](training.md#losses). The model's is its `router_aux_loss_coef`, 0 if it
-    has none, and 0.01 for polymoe's own layers. Default: the model's."""
+    """The weight of the experts' [balance loss](training.md#losses). Default: the model's `router_aux_loss_coef`
+    times the experts that a token chooses, which is the same strength; 0 if it has none, and 0.01 for polymoe's own
+    layers."""
     correction_rate: NonNegativeFloat | None = None
     """How far each correction bias moves toward even load after a step. Default: 0.001 in polymoe's own layers, else
     0."""
@@ -126,7 +127,7 @@ class EvalConfig(Section):
     every: NonNegativeInt = 50
     """Steps between evaluations. There is always one before and one after; 0 means only those."""
     max_examples: PositiveInt | None = None
-    """The first so many of each task. Default: all."""
+    """The most of each task: a sample spread over its holdout, or the first of its `eval` source. Default: all."""
 
 
 class CheckpointConfig(Section):

@@ -81,8 +81,8 @@ class GenerateConfig(Section):
     answer_pattern: Annotated[_Text, AfterValidator(_pattern)] | None = None
     """A Python regular expression. A text's answer is the last match, or that match's first group."""
     metric: Annotated[str, AfterValidator(name_in_file)] | None = None
-    """`FILE.py:FUNCTION` for [your own metric](evaluation.md#your-own-metric). Training, its dry run and `eval` execute
-    that file. Without an `answer_pattern`, it replaces exact match."""
+    """`FILE.py:FUNCTION` for [your own metric](evaluation.md#your-own-metric). Training and `eval` execute that file.
+    Without an `answer_pattern`, it replaces exact match."""
 
 
 class TaskConfig(Section):

@@ -1,7 +1,6 @@
 """YAML as people expect it: `1e-4` is a number, `no` is a word, and a repeated key is a mistake."""
 
 import re
-import reprlib
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -9,7 +8,7 @@ import yaml
 from yaml.reader import ReaderError
 
 from polymoe.config.comments import TEXT_KEYS, lost_text
-from polymoe.errors import UserError
+from polymoe.errors import UserError, brief
 
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
@@ -77,8 +76,8 @@ class _Loader(yaml.SafeLoader):
         end: Any = node.end_mark
         if lost := lost_text(node.value, self.lines[end.line][end.column :]):
             raise UserError(
-                f"{self.name}, line {end.line + 1}: YAML takes {reprlib.repr(lost)} for a comment, which leaves "
-                f"{reprlib.repr(node.value)} as the {key}. Put all of the text in quotes, and any comment after them."
+                f"{self.name}, line {end.line + 1}: YAML takes {brief(lost)} for a comment, which leaves "
+                f"{brief(node.value)} as the {key}. Put all of the text in quotes, and any comment after them."
             )
 
     def construct_null(self, node: yaml.ScalarNode) -> Any:

@@ -152,10 +152,6 @@ class TokenStore:
         """The index in the source of each example's record, where no record is a document that was split."""
         return self.kept_rows.tolist()
 
-    def groups(self) -> set[int]:
-        """Those of the records that the examples came from."""
-        return set(self._rows["group"][self.kept_rows].tolist())
-
     def head(self, count: int | None) -> Self:
         """The first `count` examples; None means all."""
         return self if count is None or count >= len(self) else self.view(self._members[: self.kept_rows[count]])

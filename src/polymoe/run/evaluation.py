@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from polymoe.config import TrainConfig
-from polymoe.data import Sample, Task
+from polymoe.data import Sample, Task, TokenStore
 from polymoe.evaluation.evaluator import evaluate
 from polymoe.models.language_model import LanguageModel
 from polymoe.run.answers import Exam
@@ -18,6 +18,7 @@ from polymoe.run.scoring import LOSS_KEYS
 
 # Examples are packed this many at a time, so that an eval set may exceed memory.
 _WINDOW = 2048
+_SHORTFALL_KEYS = ("examples_truncated", "examples_dropped")
 
 
 # `loss`, the mean over targets or None; `examples`; `tokens`, which counts targets; and the scores of generation.
@@ -43,7 +44,8 @@ def _task_losses(model: LanguageModel, tasks: Sequence[Task], settings: TrainCon
         return _example_losses(model, samples, settings)
 
     def metric(losses: list[tuple[float, int]], _: list[int]) -> Scores:
-        return {task.name: _score(losses[a:b]) for task, (a, b) in zip(tasks, pairwise(starts), strict=True)}
+        spans = zip(tasks, pairwise(starts), strict=True)
+        return {task.name: _score(losses[a:b]) | _shortfall(task.eval) for task, (a, b) in spans}
 
     return evaluate(predict, range(starts[-1]), metric, batch_size=_WINDOW, model=model.module)
 
@@ -65,6 +67,12 @@ def _score(losses: list[tuple[float, int]]) -> TaskScore:
     return {"loss": total / targets if targets else None, "examples": len(losses), "tokens": targets}
 
 
+def _shortfall(store: TokenStore) -> TaskScore:
+    """What a score does not cover, if anything."""
+    counts = store.num_truncated, store.num_dropped
+    return dict(zip(_SHORTFALL_KEYS, counts, strict=True)) if any(counts) else {}
+
+
 def generation_scores(score: TaskScore) -> dict[str, float | None]:
     """One that is not finite comes back from a checkpoint as None."""
     return {name: value for name, value in score.items() if name not in LOSS_KEYS}
@@ -80,4 +88,5 @@ def eval_metrics(scores: Scores) -> dict[str, float]:
 def before_and_after(before: TaskScore, after: TaskScore) -> dict[str, Any]:
     """A task's part of the run's summary. A resumed run may have scores that it did not start with."""
     scores = {name: {"before": before.get(name), "after": value} for name, value in generation_scores(after).items()}
-    return {"before": before["loss"], "after": after["loss"]} | ({"scores": scores} if scores else {})
+    shortfall = {key: after[key] for key in _SHORTFALL_KEYS if key in after}
+    return {"before": before["loss"], "after": after["loss"]} | shortfall | ({"scores": scores} if scores else {})

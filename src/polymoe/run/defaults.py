@@ -35,7 +35,7 @@ class Settings:
     @classmethod
     def read(cls, folder: RunFolder, checkpoint: Checkpoint, now: Config) -> "Settings":
         """`now` says where the data is today."""
-        if (saved := checkpoint.state.get("settings")) is not None:
+        if (saved := checkpoint.settings) is not None:
             return cls(load_config(saved["config"]).model_dump(mode="json"), saved["defaults"])
         config = load_config(folder.config)
         defaults = _merged(changed_defaults(config), former_meanings(config, folder, now.tasks))

@@ -50,7 +50,9 @@ class Loop:
         self._before: Scores | None = None
         self._scores: Scores | None = None  # of the weights as they are now, if they have been evaluated
         self._skipped_in_a_row = 0
-        self.provenance: dict[str, Any] = {}  # for each checkpoint: the settings, base and data that it comes from
+        # For each checkpoint. Rank 0 has them once the run folder is prepared.
+        self.settings: dict[str, Any] | None = None
+        self.digests: dict[str, Any] = {}  # of the base and the data
 
     def run(self, notify: Notify, await_saves: bool) -> None:
         config, state = self.config, self.state
@@ -62,7 +64,7 @@ class Loop:
                 raise UserError("tasks: each is at its target already, so there is nothing to train. Set harder ones.")
         best_loss, stopping = self._best_saved_loss(), self._agree_on_stopping()
         timeout = timedelta(seconds=config.parallel.timeout)
-        with open_saver(self.folder.checkpoints, config.checkpoint.keep, timeout) as saver:
+        with open_saver(self.folder.checkpoints, config.checkpoint.keep, timeout, self.settings) as saver:
             while not self._is_finished() and not stopping:
                 metrics = self._train_step(state.step + 1)
                 state.step += 1
@@ -208,7 +210,7 @@ class Loop:
         state = {
             "mixture": self.mixture.state_dict(),
             "balance": self._balancing.state_dict(),
-            **self.provenance,
+            **self.digests,
             "frozen_weights": self.learner.model.fingerprint,
             "expert_shares": self.learner.routers.saved_shares(),
             "moves_correction_bias": bool(self.config.train.correction_rate),

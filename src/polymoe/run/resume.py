@@ -59,7 +59,7 @@ def require_unedited(folder: RunFolder) -> None:
     """The folder's config and model files are what its last checkpoint was saved with."""
     checkpoint = folder.checkpoint()
     require_same_model_files(folder, checkpoint)
-    if "settings" not in checkpoint.state:  # format 1
+    if checkpoint.settings is None:  # format 1
         return
     found = load_config(folder.config)
     started = Settings.read(folder, checkpoint, found).config
@@ -92,7 +92,7 @@ def require_same_config(folder: RunFolder, checkpoint: Checkpoint, config: Confi
         if not _is_free(key, started):
             raise UserError(f"{key}: found {new!r}, but the run in {folder.path} was started with {old!r}. {RESTORE}")
     # Format 1 kept no other copy of the config, but an edited schedule shows in the last step's rate.
-    rate = None if "settings" in checkpoint.state else folder.metrics.line(checkpoint.step).get("train/lr")
+    rate = None if checkpoint.settings else folder.metrics.line(checkpoint.step).get("train/lr")
     if rate is not None and not math.isclose(rate, edited := learning_rate(config.train, checkpoint.step)):
         raise UserError(
             f"{folder.config}: train.steps, train.lr or the schedule was edited: it gives step {checkpoint.step} a "

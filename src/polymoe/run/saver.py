@@ -26,8 +26,9 @@ _SECONDS_AFTER_LOSS = 2
 class Saver:
     """All ranks call each method together. They all write tensors; rank 0 adds the rest and makes it whole."""
 
-    def __init__(self, checkpoints: Checkpoints, keep: int, writers: Ranks) -> None:
+    def __init__(self, checkpoints: Checkpoints, keep: int, writers: Ranks, settings: dict[str, Any] | None) -> None:
         self._checkpoints, self._keep, self._writers, self._world = checkpoints, keep, writers, Ranks.world()
+        self._settings = settings
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
 
@@ -88,7 +89,7 @@ class Saver:
             history.save(draft / MONITOR_FILE)
             return known
 
-        self._checkpoints.add(step, eval_loss, state, fill)
+        self._checkpoints.add(step, eval_loss, state, fill, self._settings)
         self._checkpoints.prune(self._keep)
 
     def _follow(self, tensors: dict[str, Tensor]) -> None:
@@ -103,10 +104,12 @@ class Saver:
 
 
 @contextmanager
-def open_saver(checkpoints: Checkpoints, keep: int, timeout: timedelta) -> Iterator[Saver]:
+def open_saver(
+    checkpoints: Checkpoints, keep: int, timeout: timedelta, settings: dict[str, Any] | None = None
+) -> Iterator[Saver]:
     # On the group of the training step, the two threads' collectives would meet in another order on each rank.
     group: Any = dist.new_group(backend="gloo", timeout=timeout) if Ranks.world().size > 1 else None
-    saver = Saver(checkpoints, keep, Ranks(group))
+    saver = Saver(checkpoints, keep, Ranks(group), settings)
     try:
         with naming_lost_ranks():
             yield saver

@@ -101,21 +101,21 @@ def _prepare(plan: Plan, folder: RunFolder, display: Display) -> Loop:
             if checkpoint is None:
                 save_model_folder(folder, model.module, blueprint, tasks)
             folder.checkpoints.prune(config.checkpoint.keep)
-            loop.provenance = _record(plan, folder, checkpoint, loop.came_to())
+            loop.digests = {"base": describe_base(blueprint, folder, checkpoint), **describe_data(blueprint, tasks)}
+            loop.settings = asdict(_record_settings(plan, folder, checkpoint, loop.came_to()))
     return loop
 
 
-def _record(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None, came_to: dict[str, Any]) -> dict[str, Any]:
+def _record_settings(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None, came_to: dict[str, Any]) -> Settings:
     """Writes the run's settings for people to read, and returns what its checkpoints keep for polymoe to check."""
     settings = Settings.given(plan.config)
     if checkpoint is not None:
         saved = Settings.read(folder, checkpoint, plan.config)
         settings = Settings(saved.as_given(plan.config), settings.defaults).adding(saved.defaults)
     settings = settings.resolving(came_to)
-    base = describe_base(plan.blueprint, folder, checkpoint)
     write_text(folder.config, dump_yaml(settings.config), is_run_config)
     folder.note(defaults=settings.defaults)
-    return {"settings": asdict(settings), "base": base, **describe_data(plan.blueprint, plan.tasks)}
+    return settings
 
 
 def _require_room(plan: Plan, checkpoint: Checkpoint | None) -> list[str]:

@@ -26,16 +26,17 @@ class Checkpoint:
     state: dict[str, Any]
     sizes: dict[str, int]
     checksums: dict[str, int]  # empty in checkpoints from before there were any
+    settings: dict[str, Any] | None = None  # the run's config and defaults; format 1 has none
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         record = read_versioned(path / _RECORD, delete_advice(path), _FORMAT)
         with suppress(KeyError):
-            # Either key shows that there were checksums, so that one flipped bit cannot turn the check off.
-            is_older = record.keys().isdisjoint(("checksum", "checksums")) and "settings" not in record["state"]
+            # Any of these shows that there were checksums, so that one flipped bit cannot turn the check off.
+            is_older = record.keys().isdisjoint(("checksum", "checksums", "settings"))
             if is_older or record["checksum"] == _record_checksum(record):
                 files = record["sizes"], {} if is_older else record["checksums"]
-                return cls(path, record["step"], record["eval_loss"], record["state"], *files)
+                return cls(path, record["step"], record["eval_loss"], record["state"], *files, record.get("settings"))
         raise UserError(f"{path / _RECORD}: has changed since it was saved. {delete_advice(path)}")
 
     @property
@@ -74,7 +75,8 @@ def checksums(files: Iterable[Path]) -> dict[str, int]:
 
 def _record_checksum(record: dict[str, Any]) -> int:
     """The rest of a record is checked against the files."""
-    return zlib.crc32(to_json({key: record[key] for key in ("step", "eval_loss", "state")}).encode())
+    keys = ["step", "eval_loss", "state"] + ["settings"] * ("settings" in record)
+    return zlib.crc32(to_json({key: record[key] for key in keys}).encode())
 
 
 def delete_advice(checkpoint: Path) -> str:
@@ -108,7 +110,12 @@ class Checkpoints:
                 require_free(path)
 
     def add(
-        self, step: int, eval_loss: float | None, state: dict[str, Any], write: Callable[[Path], dict[str, int]]
+        self,
+        step: int,
+        eval_loss: float | None,
+        state: dict[str, Any],
+        write: Callable[[Path], dict[str, int]],
+        settings: dict[str, Any] | None = None,
     ) -> None:
         """`write` puts the tensors into the folder that it is given, and returns the checksums that it has already."""
         self.folder.mkdir(exist_ok=True)
@@ -121,6 +128,7 @@ class Checkpoints:
                 "sizes": {file.name: file.stat().st_size for file in files},
                 "checksums": known | checksums(file for file in files if file.name not in known),
                 "state": state,
+                "settings": settings,
             }
             write_versioned(draft / _RECORD, record | {"checksum": _record_checksum(record)}, _FORMAT)
 

@@ -26,6 +26,10 @@ REST = {
     "model": {"path": "a/b", "lora": {}},
     "tasks": {name: {"train": "a.txt"} for name in ("math", "chinese", "support", "plays")},
 }
+# Found in the source of vLLM 0.36.0, which the tests do not install.
+VLLM_OPTIONS = {
+    *("--enable-lora", "--lora-modules", "--max-lora-rank", "--enable-mixed-moe-lora-format", "--generation-config"),
+}
 each_page = pytest.mark.parametrize("name", PAGES)
 
 
@@ -80,6 +84,8 @@ def check_command(words):
             launch = parse_torchrun(rest)
             assert (launch.module, launch.training_script) == (True, "polymoe")
             check_polymoe(launch.training_script_args)
+        case ["vllm", "serve", _, *arguments]:
+            assert {word for word in arguments if word.startswith("--")} <= VLLM_OPTIONS
         case ["make", target, *_]:
             assert f"\n{target}:" in page("Makefile")
         case ["python", "-m", module, *_]:

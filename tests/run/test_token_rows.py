@@ -90,6 +90,19 @@ def test_rows_resume_and_export_also_where_they_are_tied_or_scaled(tmp_path, fam
     assert_as_trained(PeftModel.from_pretrained(base, tmp_path / "adapter"), project)
 
 
+@pytest.mark.slow
+def test_rows_train_in_fp32_beside_a_base_in_bf16(tmp_path):
+    project = base_with_chat_tokens(tmp_path)
+    project.train(*QUICK, LORA, "train.precision=bf16", "train.recompute=true", "monitor={every: 1, watch: [lm_head]}")
+    rows = stored(project, "run")["model.lm_head.token_rows.weight"]
+    assert (rows.dtype, bool(rows.all())) == (torch.float32, True)
+    export(tmp_path / "run", tmp_path / "adapter", adapter=True, bf16=True)
+    peft = PeftModel.from_pretrained(base := stock(tmp_path / "model"), tmp_path / "adapter")
+    before = stock(tmp_path / "model").lm_head.weight[END]
+    assert peft.merge_and_unload() is base
+    torch.testing.assert_close(base.lm_head.weight[END], before + rows[0])
+
+
 def test_a_healthy_base_trains_no_rows(project):
     bases.give_chat_template(project)
     project.train(*QUICK, LORA)

@@ -57,7 +57,7 @@ def test_a_stored_run_is_reported_evaluated_and_exported(name, tmp_path, command
     assert eval_losses(command, config, *as_then, "model={path: new}") == as_stored(line)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("search", "chats")])
+@pytest.mark.parametrize("name", [name for name in NAMES if "search" not in name and name != "chats"])
 def test_a_stored_run_resumes(name, tmp_path):
     expected = unpack(name, tmp_path)
     assert polymoe.train(tmp_path / "config.yaml", quiet=True)["status"] == "finished"
@@ -152,8 +152,9 @@ def test_a_stored_export_of_own_layers_loads(tmp_path, command):
     assert losses == as_stored(expected["history"][expected["step"]])
 
 
-def test_a_stored_study_has_its_trials_and_its_best_config_trains(tmp_path, command, monkeypatch):
-    expected = unpack("search", tmp_path)
+@pytest.mark.parametrize("name", ["search", pytest.param("format2-search", marks=pytest.mark.slow)])
+def test_a_stored_study_has_its_trials_and_its_best_config_trains(name, tmp_path, command, monkeypatch):
+    expected = unpack(name, tmp_path)
     (tmp_path / "run/best.yaml").unlink()
     status, output, errors = command("tune", tmp_path / "config.yaml")
     assert (status, errors) == (0, "")

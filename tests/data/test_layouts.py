@@ -36,6 +36,7 @@ LAYOUTS = {
         {"messages": [Q, A | {"tool_calls": [], "reasoning_content": "", "weight": "1"}]},
         {"prompt": [Q], "completion": [A]},
         {"prompt": json.dumps([Q]), "completion": json.dumps([A])},
+        {"prompt": json.dumps([Q], indent=1), "completion": A},
         {"prompt": [Q], "completion": "a"},
         {"prompt": "q", "completion": [A]},
         {"prompt": "q", "completion": "a"},
@@ -74,6 +75,11 @@ LAYOUTS = {
             "functions": [SCHEMA],
             "messages": [Q, {"role": "assistant", "function_call": FUNCTION}, RESULT | {"role": "function"}, A],
         },
+        {
+            "tools": [SCHEMA],
+            "messages": [Q, A | {"content": "", "tool_calls": [{"name": "f", "args": {"x": 1}}]}, RESULT, A],
+        },
+        {"tools": [SCHEMA], "prompt": "q", "completion": [{"role": "assistant", "function_call": FUNCTION}, RESULT, A]},
         {"tools": [SCHEMA], "messages": [Q, parts("assistant", tool_call=json.dumps(FUNCTION)), RESULT, A]},
         {
             "tools": json.dumps([SCHEMA]),
@@ -118,6 +124,9 @@ def test_unlabelled_prompts_have_the_same_layouts(write, record):
         ({"messages": [Q, A | {"tool_calls": [FUNCTION | {"arguments": "{x"}]}]}, "arguments of 'f'.* not valid JSON"),
         ({"messages": [Q, A | {"tool_calls": [{"arguments": {}}]}]}, "Give it a 'name'"),
         ({"conversations": sharegpt(("human", "q"), ("function_call", "f(1)"))}, "message 2: found 'f.1.' in the call"),
+        ({"messages": [Q, A | {"tool_calls": [{"name": "f", "with": {"x": 1}}]}]}, "Name that key 'arguments'"),
+        ({"messages": [Q, A | {"content": "", "function_calls": "f()"}]}, "found only 'function_calls'"),
+        ({"prompt": str([Q]), "completion": str([A])}, "not valid JSON"),
         ({"instruction": "q", "output": "a", "history": ["q"]}, r"\[question, answer\] pairs"),
     ],
 )

@@ -7,7 +7,7 @@ from itertools import compress
 import pytest
 
 from polymoe.errors import UserError
-from tests.data.real_templates import CHATS, FOLDER, NAMES, Family
+from tests.data.real_templates import CHATS, FOLDER, NAILS, NAMES, SEVEN, Family, assistant, user
 
 FOR_IMAGES = ("idefics2", "idefics3", "llava_next", "smolvlm")  # they take no plain text
 TEXT_NAMES = [name for name in NAMES if name not in FOR_IMAGES]
@@ -87,8 +87,7 @@ def check_targets(name, chat, encoded):
     written, text = "".join(run for _, run in turns), family(name).tokenizer.decode(encoded.example.tokens)
     assert all(run.endswith(tuple(family(name).stops)) for _, run in turns)
     assert not any(stop in run[:-1] for _, run in turns for stop in family(name).stops)
-    # Gemma 4 puts the text beside a call after its result, where it may be a turn of its own.
-    assert len(turns) == len(answers) or ("gemma" in name and "One moment." in written)
+    assert len(turns) == len(answers)
     for message in messages:
         if message["role"] != "assistant":
             assert message["content"] in text
@@ -96,7 +95,7 @@ def check_targets(name, chat, encoded):
     unseen = [m for m in answers if not all(word in written for word in [m.get("thinking", ""), *words_of(m)])]
     assert len(unseen) == encoded.unseen_reasoning
     assert answers[-1] not in unseen
-    assert all(word in written for m in unseen for word in words_of(m)[name == "gptoss" :])
+    assert all(word in written for m in unseen for word in words_of(m)["tool_calls" in m :])
 
     # The last answer follows the very prompt that inference gives, with thinking on only for reasoning.
     modes = [{}, THINKING] if "reasoning" in features(chat) else [{}]
@@ -117,6 +116,44 @@ def check_reply(name, chat):
     assert reply.reasoning == last.get("thinking", "")
     if "thinking" in last:
         assert transcript.reply_format.read(transcript.written.partition(last["thinking"])[0] + "Hm").answer == ""
+
+
+CALL, MORE = assistant("", None, NAILS), [user("Sky?"), assistant("blue")]
+GEMMA_CALL = '<|tool_call>call:stock{item:<|"|>nails<|"|>}<tool_call|><|tool_response>'
+V3_CALL = '<｜tool▁call▁begin｜>function<｜tool▁sep｜>stock\n```json\n{"item": "nails"}\n```<｜tool▁call▁end｜>'
+
+
+@pytest.mark.parametrize(
+    ("name", "turns", "expected"),
+    [
+        ("gemma4", [assistant("Wait.", None, NAILS), SEVEN, assistant("7")], [GEMMA_CALL, "7<turn|>"]),
+        (
+            "gemma4_v10",
+            [assistant("7", None, NAILS) | {"tool_responses": [{"name": "stock", "response": {"n": 7}}]}, *MORE],
+            [GEMMA_CALL, "7<turn|>", "blue<turn|>"],
+        ),
+        ("mistral_large_4", [assistant("a"), assistant("b")], ["a\n\nb</s>"]),
+        ("mistral_large_4", [CALL, assistant("c")], ['\n\nc[TOOL_CALLS]stock[ARGS]{"item": "nails"}</s>']),
+        ("mistral_large_4", [assistant("a"), assistant("b"), *MORE], ["a\n\nb</s>", "blue</s>"]),
+        ("glm5_2", [assistant("a"), assistant("b")], ["</think>a<|user|>", "</think>b<|user|>"]),
+        (
+            "deepseekv4_1_flash",
+            [assistant("w") | {"weight": 0}, assistant("b"), *MORE],
+            ["b<｜end▁of▁sentence｜>", "</think>blue<｜end▁of▁sentence｜>"],
+        ),
+        ("qwen2", [assistant(""), user(""), assistant("b"), *MORE], ["b<|im_end|>", "blue<|im_end|>"]),
+        ("deepseek_r1_distill", [assistant("why\n</think>\n\nb")], ["why\n</think>\n\nb<｜end▁of▁sentence｜>"]),
+        ("qwen3", [assistant("a"), user("r"), assistant("<think></think>")], ["<think>\n\n</think>\n\na<|im_end|>"]),
+    ],
+)
+def test_unusual_chats(name, turns, expected):
+    example = family(name).encode({"messages": [user("q"), *turns]}).example
+    assert [run for _, run in family(name).turns(example)] == expected
+
+
+def test_a_call_without_a_header_is_a_target_from_its_opener():
+    example = family("deepseekv3").encode({"messages": [user("q"), CALL, SEVEN, CALL, SEVEN, assistant("7")]}).example
+    assert [V3_CALL in run for _, run in family("deepseekv3").turns(example)] == [True, True, False]
 
 
 def without_known_differences(name, targets):

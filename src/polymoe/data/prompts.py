@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from polymoe.config import TaskConfig
 from polymoe.data.chat import Chat, Reply, ReplyFormat, is_answer
-from polymoe.data.chat.messages import split_reasoning
 from polymoe.data.drafts import Draft, Drafter
 from polymoe.data.encode import Encoder
 from polymoe.data.readers import open_source, read_prompts_file
@@ -71,11 +70,9 @@ class Prompts:
 
     def _last_turn(self, chat: Chat) -> tuple[str, str, ReplyFormat]:
         transcript, answer = self._encoder.template.transcribe(chat), [*filter(is_answer, chat.messages)][-1]
-        # A call has no text but what the template makes of it.
-        if "tool_calls" in answer:
-            reference = transcript.reply_format.read(transcript.written.removesuffix(transcript.stop)).answer
-        else:
-            _, reference = split_reasoning(answer["content"])
+        # The turn is read as a prediction is, which leaves out its reasoning and keeps its calls.
+        written = transcript.reply_format.read(transcript.written.removesuffix(transcript.stop)).answer
+        reference = answer["content"] if answer["content"].strip() == written.strip() else written
         return transcript.prompt, reference, transcript.reply_format
 
     def _next_turn(self, chat: Chat) -> tuple[str, str, ReplyFormat]:

@@ -19,7 +19,8 @@ REASONING_KEYS = (REASONING, "reasoning", "thinking")
 _ROLE_NAMES = {"human": "user", "gpt": "assistant", "observation": "tool", "function": "tool"}
 _CALLING_ROLE = "function_call"
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss_mask", "loss", "train", "training")
-_INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["'](\w+)["']\s*:""")
 
 Message = dict[str, Any]
 
@@ -40,13 +41,15 @@ def is_answer(message: Message) -> bool:
     """A turn of weight 0, such as a mistake, is only context."""
     if message["role"] != "assistant" or message.get("weight") == 0:
         return False
-    return bool(message["content"].strip()) or "tool_calls" in message or REASONING in message
+    return any(map(str.strip, split_reasoning(message["content"]))) or "tool_calls" in message or REASONING in message
 
 
-def split_reasoning(content: str) -> tuple[str, str]:
+def split_reasoning(content: str, is_opened: bool = False) -> tuple[str, str]:
     """The reasoning that a text starts with in <think> tags, if any, and the rest."""
-    inline = _INLINE_REASONING.match(content)
-    return (inline[1].strip(), content[inline.end() :]) if inline else ("", content)
+    reasoning, closed, rest = content.partition("</think>")
+    if closed and (is_opened or reasoning.lstrip().startswith("<think>")):
+        return reasoning.strip().removeprefix("<think>").lstrip(), rest.lstrip()
+    return "", content
 
 
 def read_chat(record: Record, messages: list[Message]) -> Chat:
@@ -83,22 +86,40 @@ def read_history(record: Record) -> list[Message]:
 
 
 def holds_messages(cell: Any, task: TaskConfig) -> bool:
-    """A table can hold a list only as JSON text."""
-    if isinstance(cell, str) and cell.startswith("[") and cell.endswith("}]"):
-        try:
-            cell = decode(cell)
-        except ValueError:
-            return False
-    if not (isinstance(cell, list) and cell):
-        return False
-    kinds = (task.role_key, task.content_key), (task.role_key, "tool_calls"), ("from", "value")
-    return all(isinstance(turn, dict) and any(a in turn and b in turn for a, b in kinds) for turn in cell)
+    """A table can hold a list only as text. One that starts like a list of messages counts, even if it is no JSON."""
+    if isinstance(cell, str):
+        start = _LIST_OF_OBJECTS.match(cell)
+        return start is not None and start[1] in (task.role_key, task.content_key, "from")
+    turns, bodies = _listed(cell), {task.content_key, "value", "tool_calls", "function_call"}
+    return (
+        isinstance(turns, list)
+        and bool(turns)
+        and all(
+            isinstance(turn, dict) and {task.role_key, "from"} & turn.keys() and bodies & turn.keys() for turn in turns
+        )
+    )
 
 
 def read_messages(record: Record, column: str, task: TaskConfig) -> list[Message]:
-    expected = "a list of messages, each with a role and content"
-    turns = _objects(record.cell(column), record.place, f"column {column!r}", expected)
-    return [_message(turn, task, f"{record.place}, message {number}") for number, turn in enumerate(turns, 1)]
+    expected, messages = "a list of messages, each with a role and content", []
+    for number, turn in enumerate(
+        _objects(_listed(record.cell(column)), record.place, f"column {column!r}", expected), 1
+    ):
+        place = f"{record.place}, message {number}"
+        message = _message(turn, task, place)
+        messages += _with_results_apart(message, place) if message.get("tool_responses") else [message]
+    return messages
+
+
+def _with_results_apart(message: Message, place: str) -> list[Message]:
+    """In Gemma's own layout, one message has the calls, their results and the answer to those."""
+    turns = [_without(message, "tool_responses") | {"content": ""}] if "tool_calls" in message else []
+    for result in _objects(message["tool_responses"], place, "'tool_responses'", "a list of results"):
+        response = result.get("response", "")
+        content = response if isinstance(response, str) else as_json(response)
+        turns.append(_without(result, "response") | {"role": "tool", "content": content})
+    answer = _without(message, "tool_responses", *("tool_calls", REASONING) * ("tool_calls" in message))
+    return turns + [answer] * bool(answer["content"].strip())
 
 
 def _message(turn: dict[str, Any], task: TaskConfig, place: str) -> Message:
@@ -131,6 +152,9 @@ def _message(turn: dict[str, Any], task: TaskConfig, place: str) -> Message:
         raise UserError(f"{place}: found {found} as the {content_key!r}. Put text there, or remove the record.")
     if not all(isinstance(thought, str) for thought in thoughts):
         raise UserError(f"{place}: found {reprlib.repr(thoughts)} as the reasoning. Put text there.")
+
+    if message.get("function_calls") and not content.strip():
+        raise UserError(f"{place}: found only 'function_calls'. Give the calls as 'tool_calls', or as the content.")
 
     message |= {"role": role, "content": content}
     if reasoning := "\n".join(dict.fromkeys(thought for thought in thoughts if thought.strip())):
@@ -189,10 +213,14 @@ def _call(call: dict[str, Any], place: str) -> dict[str, Any]:
     function = call["function"] if is_nested else _without(call, "type", "id")
     if not (isinstance(function.get("name"), str) and function["name"].strip()):
         raise UserError(f"{place}: found the call {reprlib.repr(call)}. Give it a 'name' and 'arguments'.")
-    given = function.get("arguments", function.get("parameters"))
+    given = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), None)
+    if not given and (
+        key := next((key for key in function if isinstance(function[key], dict) and function[key]), None)
+    ):
+        raise UserError(f"{place}: found {key!r} in the call of {function['name']!r}. Name that key 'arguments'.")
     arguments = _object(given or {}, place, f"the arguments of {function['name']!r}")
     outer = {key: value for key, value in call.items() if (is_nested or key == "id") and value is not None}
-    return outer | {"type": "function", "function": function | {"arguments": arguments}}
+    return outer | {"type": "function", "function": _without(function, *_ARGUMENT_KEYS) | {"arguments": arguments}}
 
 
 def _is_zero(weight: Any, key: str, place: str) -> bool:

@@ -50,8 +50,8 @@ class Check:
         """Never for a prompt with a turn of the assistant's, which must be located anyway."""
         return _shape(asked, asked.messages) in self._whole_prompts and _holds(prompt, asked.messages)
 
-    def history(self, asked: Chat, found: list[Found], turns: TurnFormat, knows_reasoning: bool) -> int:
-        """Returns how many turns have lost their reasoning by design."""
+    def history(self, asked: Chat, found: list[Found], turns: TurnFormat, knows_reasoning: bool) -> set[int]:
+        """Returns the turns that have lost their reasoning by design."""
         unseen = set()
         for piece, start, end in found:
             message = asked.messages[piece.message]
@@ -68,19 +68,20 @@ class Check:
             unseen.add(piece.message)
         if all(message["role"] != "assistant" for message in asked.messages):
             self._whole_prompts.add(_shape(asked, asked.messages))
-        return len(unseen)
+        return unseen
 
-    def last_turn(self, answered: Chat, turn: str, turns: TurnFormat) -> None:
-        answer, index = answered.messages[-1], len(answered.messages) - 1
-        shape = _shape(answered, [answer])
-        if shape in self._whole_answers and _holds(turn, [answer]):
+    def last_turn(self, answered: Chat, index: int, turn: str, turns: TurnFormat) -> None:
+        """`turn` is the rendering of the messages from `index` on."""
+        answers = answered.messages[index:]
+        shape = _shape(answered, answers)
+        if shape in self._whole_answers and _holds(turn, answers):
             return
         messages, pieces = add_marks(answered.messages, index)
         _, found = read_marks(self._renderer.render(answered._replace(messages=messages)), pieces)
         for piece, start, end in found:
             if start is None or end is None:
                 raise refusal(answered, piece, in_part=end is not None)
-        if REASONING in answer and not turns.lets_reason:
+        if REASONING in answers[-1] and not turns.lets_reason:
             raise UserError(
                 f"{answered.place}, message {index + 1}: has reasoning, but the chat template's generation prompt "
                 "rules that out. Remove the reasoning, or the record's 'chat_template_kwargs' that switch it off."

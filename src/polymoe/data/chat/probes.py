@@ -4,7 +4,7 @@ from typing import Any
 
 from polymoe.data.chat.messages import REASONING, Message
 
-ASKED, ASKED_AGAIN, ANSWERED, THOUGHT = "ZqAsked", "ZqAgain", "ZqAnswered", "ZqThought"
+ASKED, ASKED_AGAIN, ANSWERED, ANSWERED_AGAIN, THOUGHT = "ZqAsked", "ZqAgain", "ZqAnswered", "ZqMore", "ZqThought"
 TOOL, FUNCTION, VALUE, RETURNED = "ZqTool", "ZqFunction", "ZqValue", "ZqReturned"
 ARGUMENTS = {"key": VALUE}
 

@@ -32,6 +32,7 @@ class Renderer:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
         self._options = {*signature(tokenizer.apply_chat_template).parameters, "messages", "conversations"}
+        self._options -= {"documents"}
 
     @property
     def source(self) -> str:

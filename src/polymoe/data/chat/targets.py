@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from polymoe.data.chat.template import Span, Transcript
+from polymoe.data.chat.spans import Span
+from polymoe.data.chat.template import Transcript
 from polymoe.data.codec import TextCodec, Tokens
 from polymoe.data.store import Example
 

@@ -5,16 +5,16 @@ that stops it. The text is the prompt that inference gives the last answer, foll
 rendered a fixed number of times however long it is.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
-from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from polymoe.data.chat.marks import Found, add_marks, read_marks
-from polymoe.data.chat.messages import REASONING, TOOL_ROLES, Chat, Message, is_answer, split_reasoning
+from polymoe.data.chat.messages import REASONING, Chat, Message, is_answer, split_reasoning
 from polymoe.data.chat.omissions import Check, refusal
 from polymoe.data.chat.rendering import Renderer
 from polymoe.data.chat.replies import ReplyFormat
+from polymoe.data.chat.spans import Span, assistant_spans, first_messages
 from polymoe.data.chat.turn_format import TurnFormat, shared_length
 from polymoe.data.codec import AddedTokens
 from polymoe.data.records import as_json
@@ -26,14 +26,6 @@ if TYPE_CHECKING:
 # The two names that templates give the switch.
 _THINKING = {"enable_thinking": True, "thinking": True}
 _MAX_FORMATS = 64
-
-
-class Span(NamedTuple):
-    """The characters from `start` to `end` are targets, and the model stops at `end`."""
-
-    start: int
-    end: int
-    stop: str
 
 
 class Transcript(NamedTuple):
@@ -80,12 +72,13 @@ class ChatTemplate:
         """The chat must have an answer."""
         last = max(index for index, message in enumerate(chat.messages) if is_answer(message))
         whole, turns = self._adapted(chat, last)
-        asked, answered, answer = whole.until(last), whole.until(last + 1), whole.messages[last]
-        rendered = self._renderer.render(answered)
-        prompt = self._renderer.render(asked, prompt=True) if last else ""
-        start = self._start_of_last(answered, prompt, rendered, turns)
+        answered, answer = whole.until(last + 1), whole.messages[last]
+        first = first_messages(answered.messages, turns)[last]
+        asked, rendered = whole.until(first), self._renderer.render(answered)
+        prompt = self._renderer.render(asked, prompt=True) if first else ""
+        start = self._start_of_last(answered, first, prompt, rendered, turns)
         prompt = prompt or rendered[:start]
-        earlier, unseen = self._read_history(asked, prompt, turns) if last else ([], 0)
+        earlier, unseen = self._read_history(asked, prompt, turns) if first else ([], 0)
 
         turn = rendered[start:]
         if (block := turns.block) is not None and turns.leaves_open(prompt):
@@ -93,10 +86,10 @@ class ChatTemplate:
                 turn = block.closing + turn
             if not turns.renders_reasoning(answer):
                 turn = answer.get(REASONING, "") + turn
-                answered = answered._replace(messages=[*asked.messages, _without_reasoning(answer)])
-        self._check.last_turn(answered, prompt[-200:] + turn, turns)
+                answered = answered._replace(messages=[*answered.messages[:-1], _without_reasoning(answer)])
+        self._check.last_turn(answered, first, prompt[-200:] + turn, turns)
 
-        ending = turns.ending(answer)
+        ending = turns.ending(answered.messages[first:])
         written, found, rest = turn.rpartition(ending.stop) if ending.is_rendered else ("", "", "")
         if not found:
             written = turn + ending.unrendered
@@ -127,10 +120,10 @@ class ChatTemplate:
             return chat, turns
         switched = chat.variables if turns.lets_reason else _THINKING | dict(chat.variables)
         thinking = self._format(switched)
+        is_opened = thinking.leaves_open(thinking.after_user.prompt)
         messages = [
-            _with_reasoning_apart(message)
-            if thinking.renders_reasoning(message)
-            or (index == last and thinking.leaves_open(thinking.after_user.prompt))
+            _with_reasoning_apart(message, is_opened and thinking is turns)
+            if thinking.renders_reasoning(message) or (index == last and is_opened)
             else message
             for index, message in enumerate(chat.messages)
         ]
@@ -140,19 +133,19 @@ class ChatTemplate:
             return chat._replace(messages=messages, variables=switched), thinking
         return chat._replace(messages=messages), turns
 
-    def _start_of_last(self, answered: Chat, prompt: str, rendered: str, turns: TurnFormat) -> int:
+    def _start_of_last(self, answered: Chat, first: int, prompt: str, rendered: str, turns: TurnFormat) -> int:
         """Where `rendered` goes on from the prompt. The template may write the turns before it differently there."""
         if prompt and rendered.startswith(prompt):
             return len(prompt)
-        messages = answered.messages
-        if prompt and prompt.endswith(tail := turns.opening(messages[-2]["role"]).prompt):
+        if prompt and prompt.endswith(tail := turns.opening(answered.messages[first - 1]["role"]).prompt):
             base = len(prompt) - len(tail)
             if rendered.startswith(prompt[:base]):
                 return base + shared_length(tail, rendered[base:])
         found = self._locate(answered, rendered, prompt=False)
-        return next(
-            span.start for index, span in _spans(answered, rendered, found, turns) if index == len(messages) - 1
-        )
+        for index, span in assistant_spans(answered, rendered, found, turns):
+            if index == first and span is not None:
+                return span.start
+        raise refusal(answered, next(piece for piece, _, _ in found if piece.message >= first))
 
     def _read_history(self, asked: Chat, prompt: str, turns: TurnFormat) -> tuple[list[Span], int]:
         """The answers in the prompt, and how many have lost their reasoning. Refuses any other loss."""
@@ -161,8 +154,9 @@ class ChatTemplate:
             return [], 0
         found = self._locate(asked, prompt, prompt=True)
         unseen = self._check.history(asked, found, turns, self._knows_reasoning)
-        spans = _spans(asked, prompt, found, turns)
-        return [span for index, span in spans if is_answer(asked.messages[index])], unseen
+        spans = [item for item in assistant_spans(asked, prompt, found, turns) if is_answer(asked.messages[item[0]])]
+        moved = {index for index, span in spans if span is None}
+        return [span for _, span in spans if span is not None], len(unseen | moved)
 
     def _locate(self, chat: Chat, text: str, *, prompt: bool) -> list[Found]:
         # Some templates search the system message for switches, and so notice its marks.
@@ -179,61 +173,11 @@ class ChatTemplate:
         )
 
 
-def _spans(chat: Chat, text: str, found: list[Found], turns: TurnFormat) -> Iterator[tuple[int, Span]]:
-    """Each stretch that the assistant wrote, with its message. Only the template's own words are searched."""
-    placed = [(piece, end if start is None else start, end) for piece, start, end in found if end is not None]
-    placed.sort(key=lambda item: item[2])
-    runs = [(index, list(run)) for index, run in groupby(placed, lambda item: item[0].message)]
-    messages, low, previous, trailing = chat.messages, 0, "", ""
-    for number, (index, run) in enumerate(runs):
-        (_, first, _), (piece, _, last) = run[0], run[-1]
-        role = messages[index]["role"]
-        if role == "assistant":
-            # An empty message has no marks, but is rendered.
-            before = messages[index - 1]["role"] if index and previous not in TOOL_ROLES else previous
-            start = _start(text, low, first, before, trailing, turns)
-            high = runs[number + 1][1][0][1] if number + 1 < len(runs) else len(text)
-            calls = any(item[0].kind == "call" for item in run)
-            if (end := _end(text, last, high, calls, turns)) is None:
-                raise UserError(
-                    f"{chat.place}, message {index + 1}: the chat template does not show where this tool call ends. "
-                    "Put the call's result after it, or use another template."
-                )
-            low = end
-            yield index, Span(start, low, (turns.call_ending if calls else turns.text_ending).stop)
-        else:
-            low = last
-        previous, trailing = role, "" if role == "assistant" else piece.trailing
-
-
-def _start(text: str, low: int, high: int, previous_role: str, trailing: str, turns: TurnFormat) -> int:
-    """A turn starts after as much of the generation prompt as it has, somewhere from `low` to its first text."""
-    opening = turns.opening(previous_role)
-    if text.startswith(trailing + opening.shared, low):
-        low += len(trailing)
-    candidates = [(opening.shared, opening)] if previous_role in ("user", *TOOL_ROLES) else []
-    for words, opening in [*candidates, *[(turns.header, turns.after_user)] * bool(turns.header)]:
-        if (at := text.find(words, low, high)) >= 0:
-            start = at + len(words)
-            return start + shared_length(opening.prompt[len(opening.shared) :], text[start:high])
-    return low if previous_role == "assistant" else high
-
-
-def _end(text: str, low: int, high: int, calls: bool, turns: TurnFormat) -> int | None:
-    """A call that no result follows may end as a text does."""
-    for ending in (turns.call_ending, turns.text_ending) if calls else (turns.text_ending,):
-        if ending.landmark and (at := text.find(ending.landmark, low, high)) >= 0:
-            return at + ending.offset
-    closing = (turns.call_ending if calls else turns.text_ending).closing
-    if (closing or not calls) and (at := text.find(closing, low, high)) >= 0:
-        return at + len(closing)
-    return None if calls else low
-
-
-def _with_reasoning_apart(message: Message) -> Message:
+def _with_reasoning_apart(message: Message, is_opened: bool) -> Message:
+    """A model whose generation prompt opens the block writes no opening tag."""
     if message["role"] != "assistant" or REASONING in message:
         return message
-    reasoning, content = split_reasoning(message["content"])
+    reasoning, content = split_reasoning(message["content"], is_opened)
     return message | {"content": content} | ({REASONING: reasoning} if reasoning else {})
 
 

@@ -32,6 +32,7 @@ class Ending(NamedTuple):
     # In the history, the stop's place is `offset` characters into the next `landmark`.
     landmark: str
     offset: int = 0
+    after_stop: str = ""  # in the last turn's rendering
     unrendered: str = ""  # the end of `closing`, which only the next message brings
 
 
@@ -80,8 +81,15 @@ class TurnFormat:
     def opening(self, previous_role: str) -> Opening:
         return self.after_tool if previous_role in TOOL_ROLES else self.after_user
 
-    def ending(self, message: Message) -> Ending:
-        return self.call_ending if "tool_calls" in message else self.text_ending
+    def ending(self, turn: list[Message]) -> Ending:
+        return self.call_ending if any("tool_calls" in message for message in turn) else self.text_ending
+
+    @cached_property
+    def joins_answers(self) -> bool:
+        """Whether two answers in a row are one turn."""
+        text = self._render(QUESTION, ANSWER, ANSWER | {"content": probes.ANSWERED_AGAIN})
+        between, found, _ = after(text, probes.ANSWERED).partition(probes.ANSWERED_AGAIN)
+        return bool(found) and not between.strip()
 
     @cached_property
     def structure(self) -> set[str]:
@@ -187,7 +195,8 @@ class TurnFormat:
             # A base model's generation config lacks the end token. After that may come an EOS, or another header.
             stop = special[0] if only_last else special[-1]
         if stop is not None:
-            return Ending(stop, True, last.partition(stop)[0], stop)
+            closing, _, after_stop = last.partition(stop)
+            return Ending(stop, True, closing, stop, after_stop=after_stop)
         # The last turn has an end token of its own, as in gpt-oss.
         if own := [name for name in self._tokens.names_in(only_last) if name in stops or name in self._tokens.special]:
             stop = next((name for name in own if name in stops), own[0])

@@ -79,12 +79,12 @@ def build_monitor(
 
 
 def cover_balancing(
-    monitor: Monitor, model: LanguageModel, config: Config, uses_gradients: bool, free_bytes: int
+    monitor: Monitor, model: LanguageModel, config: Config, uses_gradients: bool, tokens: int, free_bytes: int
 ) -> str | None:
     """If balancing needs the tasks' gradients, its settings decide their mode. Returns a sentence on that."""
     if (scope := balanced_scope(config.balance, uses_gradients)) is None:
         return None
-    step = StepSize(len(config.tasks), config.train.tokens_per_step, model.choices_per_token)
+    step = StepSize(len(config.tasks), tokens, model.choices_per_token)
     catalog = monitor.coverage(scope, is_due=True).catalog
     keeping, others = choose_keeping(catalog, step, config.balance), choose_keeping(catalog, step, config.monitor)
     monitor.exact, monitor.buckets = keeping.exact, keeping.buckets

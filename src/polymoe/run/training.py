@@ -25,7 +25,7 @@ from polymoe.run.forecast import Forecast
 from polymoe.run.job import joined, shared_folder
 from polymoe.run.learner import Learner
 from polymoe.run.loop import Loop
-from polymoe.run.monitoring import build_monitor, cover_balancing
+from polymoe.run.monitoring import build_monitor, cover_balancing, largest_step
 from polymoe.run.resources import free_bytes, pools
 from polymoe.run.resume import require_same_on_all_ranks
 from polymoe.run.resume_base import describe_base
@@ -80,10 +80,11 @@ def _prepare(plan: Plan, folder: RunFolder, display: Display) -> Loop:
             with failing_together(world, "verifying the checkpoint"):
                 checkpoint.verify_contents(world.rank, world.size)
             model = SavedModel(folder, checkpoint, blueprint).place(placement, names)
-    monitor, mode = build_monitor(model, names, config.monitor, tokens=settings.tokens_per_step, seed=settings.seed)
+    tokens = largest_step(settings, tasks)
+    monitor, mode = build_monitor(model, names, config.monitor, tokens=tokens, seed=settings.seed)
     free = free_bytes(placement.device, world)
     with failing_together(world, "finding room for balancing"):
-        mode = cover_balancing(monitor, model, config, plan.method.uses_gradients, free) or mode
+        mode = cover_balancing(monitor, model, config, plan.method.uses_gradients, tokens, free) or mode
     loop = Loop(plan, Learner(model, settings, names, monitor), folder, display.print)
     model.parallel.named_parameters()  # puts away weights that are still gathered
     display.print(placement.describe(model.module, world.size, model.parallel.whole))

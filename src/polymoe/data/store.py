@@ -188,7 +188,7 @@ def write_store(folder: Path, items: Iterable[Encoded | Origin]) -> None:
             if example is not None:
                 sizes = (
                     len(example),
-                    np.count_nonzero(example.is_target),
+                    int(np.count_nonzero(example.is_target)),
                     max([example.tokens.max(), *example.ends.values()]),
                 )
                 row = (start, group, prompt, *sizes, truncated, unseen_reasoning)

@@ -150,7 +150,8 @@ class _Job:
                 yield draft
 
         for encoded in self._encoder.encode(drafts()):
-            yield from (encoded, *origins)
+            yield encoded
+            yield from origins
             origins.clear()
         # Otherwise the new tokens would be cached under the old content's name.
         if self._source.digest() != self.content:

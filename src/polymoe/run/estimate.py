@@ -20,8 +20,8 @@ from polymoe.run.sizes import TOP_K_NAMES
 ACTIVATIONS = "Activations"
 
 _FP32 = 4
-# Measured: the copies of attention's scores that a layer makes and drops in a forward pass.
-_PASSING_SCORES = 4
+# Measured: the copies of attention's scores that a layer makes and drops again, in either pass.
+_PASSING_SCORES = 2
 # Measured, for each pair of tasks and each group or expert: a step's Gram matrices, and one block's part in intervals.
 _GRAM_BYTES, _INTERVAL_BYTES = 280, 40
 
@@ -119,7 +119,7 @@ class Estimate:
         # A layer's backward pass needs about as much again as the layer has kept.
         inputs = layers * _FP32 * self._text.hidden_size
         kept = by_layer + inputs if self._config.train.recompute else layers * by_layer
-        return tokens * (kept + by_layer + 2 * passing)
+        return tokens * (kept + by_layer + passing)
 
     def _plain_heads(self) -> int:
         """Without a fused kernel, attention makes each head's scores. A CPU has none for dropout."""
@@ -154,7 +154,8 @@ class Estimate:
         row of the mask, and about one value for each output of a projection."""
         text, body = self._text, self._model.base_model
         outputs = sum(m.out_features for m in body.modules() if isinstance(m, nn.Linear))
-        scores = row * (2 * self._plain_heads() or is_masked)
+        copies = 2 if getattr(text, "attention_dropout", 0) else 1
+        scores = row * (copies * self._plain_heads() or is_masked)
         dense = text.num_hidden_layers * _FP32 * (4 * text.hidden_size + scores)
         return dense + self._width * (outputs + sum(map(self._kept_by_experts, self._blocks)))
 

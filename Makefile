@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-slow lint docs bench gpu
+.PHONY: install demo test test-faults test-slow lint docs bench gpu
 
 install: $(INSTALLED)
 
@@ -17,6 +17,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest -q -n 2
+
+# The slow tests of whole runs: kills, ranks, stored formats, exports and searches.
+test-faults: install
+	$(BIN)/pytest -q -n 2 -m slow $(addprefix tests/,run parallel tune evaluation balance monitor report models integrations)
 
 test-slow: install
 	$(BIN)/pytest -q -m slow

@@ -156,7 +156,7 @@ def test_an_example_that_cannot_fit_is_refused_with_a_length_that_does(project, 
     monkeypatch.setattr(training, "pools", lambda _: [host(32 * MIB, 32 * MIB)])
     with pytest.raises(TooLarge, match=rf"^tasks.sums: its longest {side} example has 2,005 tokens") as refusal:
         project.train("train.seq_len=null")
-    fitting = re.search(r"train.seq_len to cut such examples: about (\d+) tokens fit", str(refusal.value))[1]
+    fitting = re.search(r"train.seq_len to cut .* about ([\d,]+) tokens fit", str(refusal.value))[1].replace(",", "")
     forecast = forecast_of(project, f"train.seq_len={fitting}", pools=[[host(32 * MIB, 32 * MIB)]])
     assert (int(fitting) > 300, forecast.refusal(), forecast.warnings()) == (True, None, [])
     assert forecast_of(project, "train.seq_len=null").refusal() is None

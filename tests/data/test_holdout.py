@@ -151,3 +151,16 @@ def test_each_node_gets_the_lowest_that_it_is_connected_to(links):
         low, high = sorted([expected[left], expected[right]])
         expected = [low if root == high else root for root in expected]
     assert holdout._roots(30, *np.array(links, int).reshape(-1, 2).T).tolist() == expected
+
+
+def test_a_conversation_that_is_stored_once_for_each_answer_stays_on_one_side(write, prepare):
+    """All start with one greeting, which relates none of them."""
+
+    def chat(number, answers):
+        texts = ["Hi", "Hello", *(f"{kind}{number}.{turn}" for turn in range(answers) for kind in "qa")]
+        return {"messages": [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]}
+
+    path = write("a.jsonl", jsonl(*(chat(number, answers) for number in range(20) for answers in (1, 2, 3))))
+    task = prepare(path, tokenizer=byte_tokenizer(CHATML), holdout=0.2)
+    assert (len(task.eval), len(numbers(task.eval))) == (12, 4)
+    assert numbers(task.train) == set(range(20)) - numbers(task.eval)

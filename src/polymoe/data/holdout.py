@@ -1,7 +1,8 @@
 """Which records are held out for evaluation, decided for all tasks together so that none is trained on.
 
-Records are related if they have the same prompt or the same used cells, or are one record that tasks read differently.
-A cluster is a set of records that such relations connect. It is held out whole or not at all.
+Records are related if they have the same prompt or the same used cells, are one record that tasks read differently, or
+are chats of which one continues the other. A cluster is a set of records that such relations connect.
+It is held out whole or not at all.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence

@@ -31,6 +31,7 @@ _ROW = np.dtype(
 )
 _END = np.dtype([("position", "<i8"), ("token", "<i4")])
 # One for each record: its group, and a hash of all its cells, by which tasks that use other columns recognise it.
+# A chat has one more for each that it continues, or that continues it.
 _ORIGIN = np.dtype([("group", "<u8"), ("cells", "<u8")])
 _FILES: dict[str, np.dtype] = {
     "tokens.bin": np.dtype("<i4"),

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 
 from polymoe.config import TaskConfig
 from polymoe.data.cache import cached_store, tokenizer_digest
+from polymoe.data.chat import Chat
+from polymoe.data.chat.continuations import Continuations
 from polymoe.data.drafts import Draft, Drafter
 from polymoe.data.encode import Encoder
 from polymoe.data.holdout import count_overlap, held_rows
@@ -140,19 +142,22 @@ class _Job:
 
     def _encode(self) -> Iterator[Encoded | Origin]:
         logger.info("Tokenising %s", self._source.name)
-        origins: list[Origin] = []
+        origins, continuations = list[Origin](), Continuations()
 
         def drafts() -> Iterator[Draft]:
             for record in self._source.records():
                 draft = self._drafter.draft(record)
                 cells = hashlib.blake2b(repr(list(record.values.values())).encode(), digest_size=8)
                 origins.append(Origin(draft.group, int.from_bytes(cells.digest())))
+                if isinstance(draft.content, Chat):
+                    continuations.add(draft.content, draft.group)
                 yield draft
 
         for encoded in self._encoder.encode(drafts()):
             yield encoded
             yield from origins
             origins.clear()
+        yield from continuations.origins()
         # Otherwise the new tokens would be cached under the old content's name.
         if self._source.digest() != self.content:
             raise UserError(f"{self._key}: {self._source.name} changed while it was read. Run again once it is whole.")

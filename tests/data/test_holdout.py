@@ -164,3 +164,11 @@ def test_a_conversation_that_is_stored_once_for_each_answer_stays_on_one_side(wr
     task = prepare(path, tokenizer=byte_tokenizer(CHATML), holdout=0.2)
     assert (len(task.eval), len(numbers(task.eval))) == (12, 4)
     assert numbers(task.train) == set(range(20)) - numbers(task.eval)
+
+
+def test_a_task_that_writes_for_a_few_labels_takes_no_class_from_a_classifier(write, together):
+    path = write("a.jsonl", jsonl(*({"text": f"t{n}.", "label": ("pos", "neg")[n % 2]} for n in range(400))))
+    directions = ("{text}", "{label}"), ("{label}", "{text}")
+    classifier, writer = together(*({"train": path, "prompt": a, "response": b} for a, b in directions))
+    assert (len(classifier.eval), numbers(classifier.eval)) == (20, numbers(writer.eval))
+    assert {number % 2 for number in numbers(classifier.eval)} == {0, 1}

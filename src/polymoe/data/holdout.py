@@ -14,6 +14,7 @@ from polymoe.data.store import TokenStore
 
 MAX_HELD_OUT_RECORDS = 1000
 
+_MOST_ANSWERS = 64  # that are commonly sampled for one question
 _NO_HASHES = np.empty(0, np.uint64)
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
@@ -24,7 +25,7 @@ def held_rows(stores: Mapping[str, TokenStore], shares: Mapping[str, float]) -> 
     Tasks without a share have no say in the choice, so `polymoe eval` makes the same one without their sources.
     """
     splitting = {name: store for name, store in stores.items() if shares.get(name)}
-    by_prompt = {name for name, store in stores.items() if _has_separable_prompts(store)}
+    by_prompt = {name for name, store in stores.items() if _has_separable_prompts(store, shares.get(name, 0))}
     while True:
         clusters = _clusters(splitting, by_prompt)
         chosen, stuck = _choose(splitting, shares, clusters)
@@ -138,10 +139,10 @@ def _choose(
     return chosen, [name for name, picked in picks.items() if not len(picked)]
 
 
-def _has_separable_prompts(store: TokenStore) -> bool:
-    """Otherwise the task has one prompt or a few, which are instructions that both sides need."""
+def _has_separable_prompts(store: TokenStore, share: float) -> bool:
+    """Otherwise the task has one prompt or a few, which are instructions or labels that both sides need."""
     counts = _prompt_counts(store)
-    return len(counts) > 1 and counts.min() <= MAX_HELD_OUT_RECORDS
+    return len(counts) > 1 and counts.min() <= max(min(share * len(store), MAX_HELD_OUT_RECORDS), _MOST_ANSWERS)
 
 
 def _prompt_counts(store: TokenStore) -> np.ndarray:

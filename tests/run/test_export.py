@@ -13,6 +13,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer, GenerationC
 
 from polymoe.errors import UserError
 from polymoe.models import peft_format
+from polymoe.models.base_digest import weights_digest
 from polymoe.run import export as exporting
 from polymoe.run import export_files
 from polymoe.run.export import export
@@ -30,12 +31,12 @@ def exported(project, name="out", **options):
     return project.folder / name
 
 
-def train_as_earlier(project):
+def train_as_earlier(project, *overrides):
     """Earlier runs recorded nothing of their base, and left its config tied."""
     with pytest.MonkeyPatch.context() as earlier:
         earlier.setattr("polymoe.run.saved_model.save_origin", lambda *_: None)
         earlier.setattr("polymoe.models.loading.untie_head", lambda _: None)
-        project.train(*QUICK, "train.steps=1")
+        project.train(*QUICK, "train.steps=1", *overrides)
 
 
 @pytest.fixture(scope="module")
@@ -159,11 +160,61 @@ def test_a_config_with_an_infinite_setting_is_exported(tmp_path):
     assert stock(out).config.time_step_limit[1] == float("inf")
 
 
-@pytest.mark.slow
-def test_an_earlier_run_does_not_take_another_model_for_its_base(project):
-    train_as_earlier(project)
-    Project(project.folder, num_experts_per_tok=1)
-    assert_as_trained(stock(exported(project)), project)
+@pytest.mark.parametrize("upcycled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_earlier_run_takes_nothing_from_another_model_in_the_place_of_its_base(tmp_path, upcycled):
+    project, base = Project(tmp_path, "llama" if upcycled else "granitemoe"), tmp_path / "model"
+    (base / "LICENSE").write_text("terms")
+    train_as_earlier(project, *["model.upcycle={experts: 4}"] * upcycled)
+    own = exported(project, "own")
+    assert (own / "LICENSE").exists()
+    for number, (name, changes) in enumerate(
+        [
+            ("config.json", {"rms_norm_eps": 0.1}),
+            ("config.json", {"hidden_size": "wide"}),
+            ("generation_config.json", {"eos_token_id": 7, "do_sample": True}),
+        ]
+    ):
+        before = (base / name).read_bytes()
+        bases.edit_json(base / name, **changes)
+        assert "gone or changed" in export(tmp_path / "run", out := tmp_path / str(number)).notes[0]
+        assert not (out / "LICENSE").exists()
+        assert GenerationConfig.from_pretrained(out) == GenerationConfig.from_pretrained(own)
+        (base / name).write_bytes(before)
+
+
+def test_a_tensor_that_did_not_train_is_copied_only_while_all_of_it_is_unchanged(project):
+    bases.edit_weights(project, lambda w: w.update({"mtp.weight": torch.ones(1000)}))
+    project.train(*QUICK)
+    assert "mtp.weight" in stored_in(exported(project))
+    bases.edit_weights(project, lambda w: w["mtp.weight"][-1].zero_())
+    assert "mtp.weight" not in stored_in(exported(project, "changed"))
+    (project.folder / "model/model.safetensors").write_text("damaged")
+    assert "mtp.weight" not in stored_in(exported(project, "damaged"))
+
+
+@pytest.mark.parametrize("kind", [(LORA,), pytest.param((), marks=pytest.mark.slow)], ids=["lora", "full"])
+def test_a_base_whose_config_names_its_weights_is_exported(project, kind):
+    base = project.folder / "model"
+    (base / "model.safetensors").rename(base / "named.safetensors")
+    bases.edit_json(base / "config.json", transformers_weights="named.safetensors")
+    project.train(*QUICK, *kind)
+    out = exported(project)
+    assert layout_of(out) == layout_of(base)
+    assert_as_trained(stock(out), project)
+
+
+def test_a_digest_covers_the_weights_that_the_config_names_and_never_none(tmp_path):
+    bases.add_prediction_layer(project := Project(tmp_path, "deepseek_v3"))
+    base = project.folder / "model"
+    digest = weights_digest(str(base))
+    (base / "model.safetensors.index.json").rename(index := base / "named.safetensors.index.json")
+    with pytest.raises(UserError, match=r"has no weights in model\.safetensors or"):
+        weights_digest(str(base))
+    bases.edit_json(base / "config.json", transformers_weights=index.name)
+    assert weights_digest(str(base)) == digest
+    bases.edit_json(index, weight_map={})
+    with pytest.raises(UserError, match="has no weights in named"):
+        weights_digest(str(base))
 
 
 @pytest.mark.slow
@@ -211,12 +262,21 @@ def test_a_run_that_recorded_no_end_tokens_stops_at_those_of_its_tokenizer(proje
 def test_an_adapter_that_would_lose_a_setting_is_refused(project, command):
     project.train(*QUICK, LORA, "model.config={num_experts_per_tok: 4}")
     status, _, error = command("export", project.folder / "run", project.folder / "out", "--adapter")
-    assert (status, "model.config.num_experts_per_tok" in error, "merged" in error) == (2, True, True)
+    assert (status, "num_experts_per_tok from 2 to 4" in error, "merged" in error) == (2, True, True)
     assert not (project.folder / "out").exists()
     assert_as_trained(stock(exported(project)), project)
 
     project.train(*QUICK, LORA, "model.config={num_experts_per_tok: 2, attention_dropout: 0.3}", "output=harmless")
     assert command("export", project.folder / "harmless", project.folder / "adapter", "--adapter")[0] == 0
+
+
+def test_a_setting_that_transformers_moves_is_refused_before_weights_load(project, monkeypatch):
+    config = read_json(path := project.folder / "model/config.json")
+    bases.edit_json(path, rope_parameters=None, rope_theta=config["rope_parameters"]["rope_theta"])
+    project.train(*QUICK, LORA, "model.config={rope_theta: 100.0}")
+    monkeypatch.delattr(SavedModel, "load")
+    with pytest.raises(UserError, match=r"rope_theta from .* to 100\.0.* as a merged model"):
+        exported(project, adapter=True)
 
 
 def spoil_an_expert(monkeypatch):

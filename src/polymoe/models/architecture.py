@@ -125,8 +125,14 @@ def build_options(architecture: Any) -> dict[str, Any]:
     return {"attn_implementation": "sdpa" if model_class._supports_sdpa else "eager", "trust_remote_code": False}
 
 
+def build_skeleton(architecture: Any) -> Any:
+    """The stock model, on the meta device."""
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(copy.deepcopy(architecture), **build_options(architecture))
+
+
 def require_moe(architecture: Any) -> None:
     with blamed_on("model", "Correct the model's settings."), torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(architecture), **build_options(architecture))
+        skeleton = build_skeleton(architecture)
         replace_feed_forwards(skeleton, fill=False)
     require_blocks(skeleton, "model")

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,11 +18,15 @@ _NO_PART_OF_THE_MODEL = ("transformers_version", "architectures", "dtype", "torc
 def weights_digest(source: str) -> str:
     """Of the tensors as they are stored, so it depends neither on a run's precision and ranks, nor on the shards."""
     digests: dict[str, str] = {}
-    with blamed_on(f"model.path: cannot load weights from {source}", "Restore them."), ThreadPoolExecutor() as pool:
+    with blamed_on(f"model.path: cannot load weights from {source}", "Restore them."):
         for path in weight_files(source):
-            tensors = read_tensors(path)
-            digests |= zip(tensors, pool.map(_tensor_digest, tensors.values()), strict=True)
+            digests |= tensor_digests(read_tensors(path))
     return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
+
+
+def tensor_digests(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(tensors, pool.map(_tensor_digest, tensors.values()), strict=True))
 
 
 def _tensor_digest(tensor: Tensor) -> str:

@@ -13,6 +13,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
 
+from polymoe.errors import UserError
+
+WEIGHTS_SETTING = "transformers_weights"  # of a config: the file or index to load instead of the usual ones
+_USUAL_WEIGHTS = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, f"{WEIGHTS_NAME}.index.json")
+
 # Side files are known by name, since a model's folder may also hold code, weights in other formats and a user's data.
 TOKENIZER_FILES = (
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json", "vocab.json", "vocab.txt"),
@@ -44,14 +49,17 @@ def side_files(source: str) -> list[Path]:
 
 
 def weight_files(source: str) -> list[Path]:
-    """Those that transformers would load from a folder or a hub name."""
-    for name in (SAFE_WEIGHTS_NAME, WEIGHTS_NAME):
-        if whole := _find(source, name):
-            return [Path(whole)]
-        if index := _find(source, f"{name}.index.json"):
-            shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+    """Those that transformers would load from a folder or a hub name. There is at least one."""
+    named = json.loads(Path(str(cached_file(source, CONFIG_NAME))).read_bytes()).get(WEIGHTS_SETTING)
+    names = [named] if named else _USUAL_WEIGHTS
+    for name in names:
+        if (found := _find(source, name)) is None:
+            continue
+        if not name.endswith(".index.json"):
+            return [Path(found)]
+        if shards := sorted(set(json.loads(Path(found).read_bytes())["weight_map"].values())):
             return [Path(str(cached_file(source, shard))) for shard in shards]
-    return []
+    raise UserError(f"model.path: {source} has no weights in {' or '.join(names)}. Give a whole model's folder.")
 
 
 def _find(source: str, name: str) -> str | None:

@@ -8,11 +8,20 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING
 
+from polymoe.models.checkpoint_files import WEIGHTS_SETTING
+
 Values = dict[str, Any]
 _PREDICTION_LAYERS = re.compile(r"num_(nextn_predict|mtp)_(layers|modules)|mtp_num_(hidden_)?layers")
 _OF_TRAINING = re.compile(r".*(dropout|jitter|_loss_).*|initializer_range|output_router_logits|use_cache")
-# Loading fills these in or corrects them.
-_OF_LOADING = ("_name_or_path", "architectures", "dtype", "tie_word_embeddings", "transformers_version")
+# Loading and saving fill these in, correct them or drop them.
+_OF_LOADING = (
+    "_name_or_path",
+    "architectures",
+    "dtype",
+    "tie_word_embeddings",
+    "transformers_version",
+    WEIGHTS_SETTING,
+)
 
 
 def is_of_training(setting: str) -> bool:
@@ -28,10 +37,9 @@ def parse(config: Values) -> Any:
     return CONFIG_MAPPING[config["model_type"]].from_dict(own)
 
 
-def describes(config: Values, loaded: Any) -> bool:
-    if config.get("model_type") not in CONFIG_MAPPING:
-        return False
-    found, own = (json.loads(part.get_text_config().to_json_string(use_diff=False)) for part in (parse(config), loaded))
+def describes(base: Any, loaded: Any) -> bool:
+    """Whether a base's config is that of a model that was loaded from it, which may be only its text model."""
+    found, own = (json.loads(part.get_text_config().to_json_string(use_diff=False)) for part in (base, loaded))
     return all(key in _OF_LOADING or is_of_training(key) or own.get(key) == found[key] for key in found)
 
 

@@ -29,7 +29,7 @@ def building_only(share: Share) -> Iterator[None]:
 
 def read_share(source: str, share: Share) -> dict[str, Tensor] | None:
     """The checkpoint as if it had only these experts, mapped and not read. None if it is not in safetensors files."""
-    if not (files := weight_files(source)) or files[0].suffix != ".safetensors":
+    if (files := weight_files(source))[0].suffix != ".safetensors":
         return None
     tensors = {}
     for path in files:

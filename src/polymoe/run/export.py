@@ -14,7 +14,9 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from polymoe.config import load_config
 from polymoe.errors import UserError
 from polymoe.models import export_configs as configs
-from polymoe.models.architecture import build_options, load_architecture
+from polymoe.models.architecture import build_options, build_skeleton, load_architecture
+from polymoe.models.base_digest import architecture_changes, architecture_values
+from polymoe.models.checkpoint_files import WEIGHTS_SETTING
 from polymoe.models.loading import load
 from polymoe.models.lora import merge_lora
 from polymoe.models.own_format import save_own_files
@@ -26,7 +28,7 @@ from polymoe.models.token_rows import row_owners
 from polymoe.nn.lora import LoraAdapter
 from polymoe.run.export_check import Probe, checksums, failed_check, require_same_weights
 from polymoe.run.export_files import Layout, needs_fp32, write_generation_config, write_side_files
-from polymoe.run.origin import Base, read_origin
+from polymoe.run.origin import Base, matching_base, read_origin
 from polymoe.run.saved_model import SavedModel, find_base
 from polymoe.store.destination import filling
 from polymoe.store.full_disk import naming_full_disk
@@ -59,10 +61,17 @@ def _require_adapter(saved: SavedModel, run: Path) -> None:
     if layer_settings(architecture) is not None or saved.moves_correction_bias:
         raise _no_adapter(f"an adapter cannot hold the routers of {run}")
     if settings.config:
-        plain = load_architecture(settings.model_copy(update={"config": {}}))
-        for key in settings.config:
-            if not configs.is_of_training(key) and getattr(plain, key, None) != getattr(architecture, key, None):
-                raise _no_adapter(f"{run} was trained with model.config.{key}, which an adapter cannot give its base")
+        try:
+            plain = load_architecture(settings.model_copy(update={"config": {}}))
+        except UserError as error:
+            raise _no_adapter(f"the base of {run} does not load without the run's model.config") from error
+        # Whole configs, since transformers may keep a setting under another name than it was given.
+        before, after = architecture_values(plain), architecture_values(architecture)
+        for key, old, new in architecture_changes(before, after, all_keys=True):
+            if not configs.is_of_training(key.rpartition(".")[2]):
+                raise _no_adapter(
+                    f"the model.config of {run} changed {key} from {old!r} to {new!r}, which an adapter cannot do"
+                )
 
 
 def _no_adapter(reason: str) -> UserError:
@@ -79,13 +88,16 @@ class _Export:
         config = load_config(saved.folder.config)
         self.settings, self.tokenizer = config.model, saved.blueprint.tokenizer
         self.end_tokens, self.base = read_origin(saved.folder.model, self.tokenizer)
-        # An older full run has kept nothing of its base, and may find another model in its place.
-        self._is_base_known = self.base is not None or self.settings.lora is not None
         self.source = None
         if not self.settings.from_scratch:
             self.source = find_base(str(self.settings.path), config.output, saved.folder)
         if self.base is None and self.source is not None:
-            self.base = Base.find(self.source)
+            if self.settings.lora is None:
+                self.base = matching_base(self.source, self.settings, saved.blueprint.architecture, saved.folder.model)
+            else:  # loading the run checks it
+                self.base = Base.read(self.source)
+        if self.base is None and not self.settings.from_scratch:
+            self.notes.append(f"The base, {self.settings.path}, is gone or changed, so this has only what trained.")
 
     def write_adapter(self) -> Callable[[], None]:
         module, architecture, source = self.saved.load(torch.float32), self.saved.blueprint.architecture, self.source
@@ -163,21 +175,19 @@ class _Export:
 
     def _like_base(self, module: Any) -> tuple[Layout | None, dict[str, Any] | None]:
         """The base's layout and config, unless they cannot be true of the export."""
-        config = {} if self.base is None else self.base.config() | self.settings.config
-        if self.base is None or not (self._is_base_known or configs.describes(config, module.config)):
-            if not self.settings.from_scratch:
-                self.notes.append(f"The base, {self.settings.path}, is gone or changed, so this has only what trained.")
+        if self.base is None:
             return None, None
+        config = self.base.config() | self.settings.config
         stored = [name for shard in self.base.shards.values() for name in shard]
         names = StoredNames(module, stored)
         if not (others := [name for name in stored if name not in names.sources]):
             return Layout.like(self.base, names, {}, module), config
-        if self.settings.config and StoredNames(_skeleton(self.base.config()), others).sources:
+        if self.settings.config and StoredNames(build_skeleton(configs.parse(self.base.config())), others).sources:
             reason = "model.config gives the model other parts than its base has"
-        elif self.source is None or (tensors := self.base.tensors(self.source)) is None:
+        elif self.source is None or (tensors := self.base.tensors(self.source, others)) is None:
             reason = f"the base, {self.settings.path}, is gone or changed"
         else:
-            return Layout.like(self.base, names, {name: tensors[name] for name in others}, module), config
+            return Layout.like(self.base, names, tensors, module), config
         self.notes.append(f"Left out {len(others)} tensors that did not train, such as {others[0]}, because {reason}.")
         if CONFIG_MAPPING[config["model_type"]] is not type(module.config):
             return None, None  # what remains is the text model
@@ -185,6 +195,7 @@ class _Export:
         return Layout.like(self.base, names, {}, module), config
 
     def _make_true(self, config: dict[str, Any], module: Any) -> None:
+        config.pop(WEIGHTS_SETTING, None)  # an export has the usual file or index
         configs.set_dtype(config, str(self.dtype).removeprefix("torch."))
         configs.add_stop_tokens_to_config(config, self.end_tokens, module.config)
         if module.get_output_embeddings().weight is not module.get_input_embeddings().weight and configs.says_tied(
@@ -211,9 +222,3 @@ class _Export:
             return model_class.from_pretrained(source, dtype=torch.float32, experts_implementation="eager", **options)
         except (ValueError, RuntimeError, KeyError, TypeError) as error:
             raise failed_check(self.folder, f"transformers cannot load it ({str(error)[:300]})") from error
-
-
-def _skeleton(config: dict[str, Any]) -> Any:
-    parsed = configs.parse(config)
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(parsed, **build_options(parsed))

@@ -52,7 +52,7 @@ def test_a_stored_run_is_reported_evaluated_and_exported(name, tmp_path, command
     assert History.load(RunFolder(run).monitor_file()).evidence.num_steps == expected["step"]
     as_then = [f"train.seq_len={load_config(run / 'config.yaml').train.seq_len or 'null'}"]
     as_then += ["tasks.turns.special_tokens=keep"] * (name == "preformatted")
-    assert eval_losses(command, config, *as_then, "--checkpoint", run) == as_stored(line)
+    assert eval_losses(command, config, "--checkpoint", run) == as_stored(line)
     assert command("export", run, tmp_path / "new")[0] == 0
     assert eval_losses(command, config, *as_then, "model={path: new}") == as_stored(line)
 
@@ -87,12 +87,32 @@ def test_an_old_run_refuses_settings_that_are_given_now_and_an_edited_base(tmp_p
     assert "model.lora: found" in refusal("model.lora={}")
     assert "train.seq_len: found None" in refusal("train.seq_len=null")
     assert "train.balance_coefficient: found 0.02" in refusal("train.balance_coefficient=0.02")
+    assert "tasks.sums.eval: was removed" in refusal("tasks.sums.eval=null")
     edit(tmp_path / "model/config.json", '"rms_norm_eps": 1e-06', '"rms_norm_eps": 0.1')
     assert "its config.json has rms_norm_eps 0.1" in refusal()
     edit(tmp_path / "run/config.yaml", "steps: 6", "steps: 60")
     assert "train.steps, train.lr or the schedule was edited" in refusal("train.steps=60")
     edit(tmp_path / "run/config.yaml", "steps: 60", "steps: 2")
     assert "train.steps: found 2, but the run" in refusal("train.steps=2")
+
+
+def test_a_bare_generate_stays_off_in_an_old_run_that_evaluation_steers(tmp_path, command):
+    unpack("preformatted", tmp_path)
+    edit(tmp_path / "run/config.yaml", "target: null", "target: {loss: 0.001}")
+    edit(tmp_path / "config.yaml", "chat: false", "chat: false\n    target: {loss: 0.001}\n    generate:")
+    status, _, errors = command("train", tmp_path / "config.yaml", "--dry-run")
+    assert status == 0, errors
+
+
+def test_predict_and_inspect_read_special_tokens_as_the_old_run_did(tmp_path, command):
+    unpack("preformatted", tmp_path)
+    config, turns, run = tmp_path / "config.yaml", tmp_path / "turns.jsonl", ("--checkpoint", tmp_path / "run")
+    predict = ("predict", config, turns, tmp_path / "out.jsonl", "--task", "turns")
+    predict += ("tasks.turns.generate.max_new_tokens=1",)
+    assert "the name of a special token" in command(*predict)[2]
+    for arguments in (predict, (*predict, "tasks.turns.train=gone.jsonl"), ("inspect", config)):
+        status, _, errors = command(*arguments, *run)
+        assert status == 0, errors
 
 
 @pytest.mark.parametrize("has_cache", [True, False])

@@ -12,7 +12,8 @@ from polymoe.config import load_config
 from polymoe.store.files import atomic, discard, write_text
 from polymoe.store.folder import RunFolder
 from polymoe.store.search import SearchFolder
-from tests.run.conftest import stop_at
+from tests.run.conftest import edit, stop_at
+from tests.run.test_fixtures import unpack
 
 SHORT = ("train.steps=1", "monitor.every=0")
 GENERATE = "tasks.sums.generate.max_new_tokens=1"
@@ -54,6 +55,28 @@ def test_a_run_without_a_checkpoint_replaces_its_own_model_folder_unless_that_ha
     with pytest.raises(UserError, match="run/model: exists"):
         project.train(*SHORT)
     assert notes.read_text() == MINE
+
+
+@pytest.mark.parametrize("is_upgraded", [False, True])
+def test_a_model_folder_of_format_1_is_replaced_only_if_it_has_no_other_file(tmp_path, is_upgraded):
+    unpack("preformatted", tmp_path)
+    folder = RunFolder(tmp_path / "run")
+    shutil.rmtree(folder.checkpoints.folder)
+    if is_upgraded:
+        folder.note(defaults={})
+    folder.require_own_files()
+    put(folder.model / "notes.txt")
+    with pytest.raises(UserError, match="run/model: exists"):
+        folder.require_own_files()
+
+
+def test_a_copy_of_another_runs_files_is_not_a_failed_runs_own(tmp_path):
+    unpack("preformatted", tmp_path)
+    folder = RunFolder(failed_once(tmp_path / "here"))
+    shutil.copytree(tmp_path / "run/model", folder.model)
+    shutil.copy(tmp_path / "run/config.yaml", folder.config)
+    with pytest.raises(UserError, match="here/model: exists"):
+        folder.require_own_files()
 
 
 @pytest.mark.parametrize(
@@ -113,6 +136,17 @@ def test_predictions_replace_only_predictions(project, command):
         assert command("predict", project.config, prompts, out, GENERATE)[0] == 0
     assert command("eval", project.config, "--predictions", out, GENERATE)[0] == 0
     assert '"reference"' in out.read_text()
+    edit(out, '"reference"', '"grade": 1, "reference"')
+    assert command("predict", project.config, prompts, out, GENERATE)[0] == 2
+    assert '"grade"' in out.read_text()
+
+
+def test_graded_predictions_of_the_checkpoints_step_do_not_stop_a_resume(project):
+    settings = ("train.steps=2", "eval.every=1", "monitor.every=0", GENERATE)
+    project.train(*settings, callbacks=stop_at(1))
+    edit(graded := RunFolder(project.folder / "run").predictions(1), '"reference"', '"grade": 1, "reference"')
+    assert project.train(*settings)["status"] == "finished"
+    assert '"grade"' in graded.read_text()
 
 
 def test_reports_and_searches_replace_only_their_own(project):

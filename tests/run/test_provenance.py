@@ -94,6 +94,39 @@ def test_an_edit_is_refused_by_name(stopped, file, old, new, override, message):
     assert stopped.metrics()[-1]["step"] == 2
 
 
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [("tasks.sums.eval=null", "sums.eval: was removed"), ("tasks.words.eval=words.txt", "words.eval: was added")],
+)
+def test_an_eval_file_cannot_come_or_go(stopped, override, message):
+    with pytest.raises(UserError, match=message):
+        stopped.train(*LORA, override)
+
+
+def test_a_full_run_follows_its_renamed_base_but_not_another_model(tmp_path):
+    (tmp_path / "old").mkdir()
+    project, settings = Project(tmp_path / "old"), ("train.steps=1", "monitor.every=0", "model.tokenizer=.")
+    for file in (project.folder / "model").glob("token*"):
+        shutil.copy(file, project.folder)
+    project.train(*settings)
+    project.folder = project.folder.rename(tmp_path / "new")
+    project.config, stored = project.folder / "config.yaml", project.folder / "run/config.yaml"
+    for _ in range(2):  # the first writes the new places to the run's config
+        assert project.train(*settings)["status"] == "finished"
+
+    base = (project.folder / "model").rename(project.folder / "base")
+    edit(stored, "new/model", "new/base")
+    assert project.weights()
+    assert project.train(*settings, "model.path=./base")["status"] == "finished"
+    tensors = load_file(base / "model.safetensors")
+    save_file({name: tensor + 1 for name, tensor in tensors.items()}, base / "model.safetensors")
+    with pytest.raises(UserError, match=r"model\.path: the weights differ"):
+        project.train(*settings, "model.path=./base")
+    edit(stored, "new/base", "new/base/config.json")
+    with pytest.raises(UserError, match=r"model\.path was edited"):
+        project.weights()
+
+
 def test_one_changed_bit_of_an_embedding_row_is_refused(stopped):
     tensors = load_file(path := stopped.folder / "model/model.safetensors")
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}

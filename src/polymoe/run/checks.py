@@ -13,7 +13,7 @@ from polymoe.run.balancing import check_balance, configured_method
 from polymoe.run.defaults import Settings
 from polymoe.run.monitoring import check_watch
 from polymoe.run.resume import require_same_config
-from polymoe.run.resume_base import require_same_architecture, require_same_weights
+from polymoe.run.resume_base import require_same_architecture, require_same_origin, require_same_weights
 from polymoe.run.resume_data import require_same_data
 from polymoe.run.routers import check_correction, check_task_sets
 from polymoe.run.setup import Blueprint, Placement
@@ -77,6 +77,7 @@ def checkpoint_to_resume(plan: Plan, folder: RunFolder, read_weights: bool) -> t
         require_same_config(folder, checkpoint, plan.config)
         if read_weights:
             require_same_weights(plan.blueprint, checkpoint)
+            require_same_origin(plan.blueprint, folder, checkpoint)
         require_same_architecture(plan.blueprint, folder, checkpoint)
         notes = require_same_data(plan.config, plan.blueprint, plan.tasks, folder, checkpoint)
     folder.require_own_files(checkpoint)

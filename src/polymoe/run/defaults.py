@@ -1,6 +1,6 @@
 """What a run's defaults came to. It keeps those values when it resumes, whatever the defaults are by then."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -17,6 +17,8 @@ Values = dict[str, Any]  # nested, as in a config
 _SECTIONS = ("lora", "moe", "upcycle", "generate")
 # These go by the machine on which the run resumes, and by the memory that it is given there.
 _CHOSEN_AGAIN = (("output",), ("cache",), ("train", "device"), ("monitor", "mode"))
+# These decide what examples a task has.
+_OF_EXAMPLES = (("tasks",), ("train", "seq_len"), ("eval", "max_examples"))
 _OPEN = (None, "auto")
 
 
@@ -46,11 +48,15 @@ class Settings:
 
     def resolving(self, found: Values) -> "Settings":
         """Takes from `found` what each `auto` and each null came to."""
-        defaults: Values = {}
-        for path, value in _leaves(found):
-            if _at(self.config, path) in _OPEN:
-                defaults = _merged(defaults, reduce(lambda inner, key: {key: inner}, reversed(path), value))
-        return self.adding(defaults)
+        return self.adding(_selected(found, lambda path: _at(self.config, path) in _OPEN))
+
+    def of_examples(self) -> "Settings":
+        """For commands that only look at the run's model. Its precision, and whether to generate, are up to them."""
+
+        def is_kept(path: tuple[str, ...]) -> bool:
+            return path[-1] not in _SECTIONS and any(path[: len(start)] == start for start in _OF_EXAMPLES)
+
+        return Settings(self.config, _selected(self.defaults, is_kept))
 
     def keep(self, config: Config) -> Config:
         """`config`, with the run's own value wherever it still leaves the choice to polymoe."""
@@ -79,6 +85,14 @@ def _left_out(values: Values, given: Values) -> Values:
                 found[key] = inner
         elif key not in given and key not in _SECTIONS:
             found[key] = value
+    return found
+
+
+def _selected(values: Values, is_wanted: Callable[[tuple[str, ...]], bool]) -> Values:
+    found: Values = {}
+    for path, value in _leaves(values):
+        if is_wanted(path):
+            found = _merged(found, reduce(lambda inner, key: {key: inner}, reversed(path), value))
     return found
 
 

@@ -1,11 +1,13 @@
 """What the defaults came to in a run or a study of format 1, which stored its config but not what was left out."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from polymoe.config import Config, ModelConfig, TaskConfig
 from polymoe.data.readers import open_source
 from polymoe.data.records import plain_name
+from polymoe.errors import UserError
 from polymoe.models.architecture import load_architecture, load_tokenizer
 from polymoe.models.own_layers import layer_settings
 from polymoe.models.routers import stated_balance_coefficient
@@ -17,7 +19,8 @@ _SEQ_LEN = 512
 def changed_defaults(config: Config) -> dict[str, Any]:
     """Those that the stored config shows: examples were cut by default, and a bare section meant none."""
     model = {key: None for key in ("lora", "moe", "upcycle") if getattr(config.model, key) is None}
-    return {"model": model, "train": {"seq_len": _SEQ_LEN} if config.train.seq_len == _SEQ_LEN else {}}
+    tasks = {name: {"generate": None} for name, task in config.tasks.items() if task.generate is None}
+    return {"model": model, "tasks": tasks, "train": {"seq_len": _SEQ_LEN} if config.train.seq_len == _SEQ_LEN else {}}
 
 
 def former_meanings(config: Config, run: RunFolder | None, tasks: Mapping[str, TaskConfig]) -> dict[str, Any]:
@@ -44,5 +47,8 @@ def _is_chat(name: str, task: TaskConfig) -> bool:
         return False
     if task.prompt is not None or task.messages is not None:
         return True
-    first = next(open_source(task.train, task, f"tasks.{name}.train", []).records(), None)
-    return first is not None and "text" not in map(plain_name, first.values)
+    for source in filter(None, (task.train, task.eval)):
+        with suppress(UserError):  # `eval` and `predict` need no training data, and `train` reports this later
+            first = next(open_source(source, task, f"tasks.{name}", []).records(), None)
+            return first is not None and "text" not in map(plain_name, first.values)
+    return True

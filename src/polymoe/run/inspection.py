@@ -25,6 +25,7 @@ from polymoe.run.job import joined
 from polymoe.run.learner import Learner
 from polymoe.run.model_source import ModelSource
 from polymoe.run.monitoring import build_monitor, check_watch
+from polymoe.run.offline import with_kept_defaults
 from polymoe.run.resume import require_same_on_all_ranks
 from polymoe.store.checkpoints import MONITOR_FILE
 from polymoe.store.files import atomic, discard, write_text
@@ -46,6 +47,7 @@ def inspect(config: Config, run: Path | None = None, best: bool = False) -> Path
     ):
         with failing_together(world, "checking the config and tokenising"):
             source = ModelSource(config, run, best)
+            config = with_kept_defaults(config, source)
             saved, blueprint = source.saved, source.blueprint
             if not config.monitor.watch:
                 require_moe(blueprint.architecture)

@@ -16,6 +16,7 @@ from polymoe.models.language_model import LanguageModel
 from polymoe.models.own_layers import layer_settings
 from polymoe.parallel.lockstep import failing_together
 from polymoe.run.answers import Exam, Questions, require_writable, write_predictions
+from polymoe.run.defaults import Settings
 from polymoe.run.display import Display, open_display
 from polymoe.run.evaluation import Scores, evaluate_tasks
 from polymoe.run.job import joined
@@ -38,6 +39,7 @@ def evaluate_config(
     ):
         with failing_together(world, "checking the config and tokenising"):
             source = ModelSource(config, run, best)
+            config = with_kept_defaults(config, source)
             with display.waiting("Reading and tokenising the tasks"):
                 tasks = source.blueprint.tasks(config, eval_only=True)
             exam = Exam(config, source.blueprint, tasks)
@@ -58,6 +60,7 @@ def predict_file(
     with joined(config) as world, naming_full_disk(out), open_display(None, quiet=False) as display:
         with failing_together(world, "checking the config and the prompts"):
             source = ModelSource(config, run, best)
+            config = with_kept_defaults(config, source)
             sets = (layer_settings(source.blueprint.architecture) or {}).get("experts_by_task")
             tokenizer, stop_tokens = source.blueprint.tokenizer, source.blueprint.stop_tokens
             found = read_prompts(prompts, config.tasks, task, tokenizer, bool(sets), stop_tokens)
@@ -77,6 +80,13 @@ def predict_file(
             if world.rank == 0:
                 write_predictions(out, map(line, questions.prompts, replies))
         return len(replies)
+
+
+def with_kept_defaults(config: Config, source: ModelSource) -> Config:
+    """So that the tasks are read as the checkpoint's run read them."""
+    if (saved := source.saved) is None:
+        return config
+    return Settings.read(saved.folder, saved.checkpoint, config).of_examples().keep(config)
 
 
 def _place(source: ModelSource, config: Config, tasks: Sequence[str], display: Display) -> LanguageModel:

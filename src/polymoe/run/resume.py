@@ -7,13 +7,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from polymoe.config import Config, load_config
+from polymoe.config import Config, ModelConfig, load_config
 from polymoe.data import Task
 from polymoe.errors import UserError
 from polymoe.parallel.ranks import Ranks
 from polymoe.run.defaults import Settings
 from polymoe.run.optimizer import learning_rate
-from polymoe.run.resume_base import has_frozen_base, require_same_model_files
+from polymoe.run.resume_base import require_same_model_files
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.folder import RunFolder
 
@@ -63,10 +63,11 @@ def require_unedited(folder: RunFolder) -> None:
         return
     found = load_config(folder.config)
     started = Settings.read(folder, checkpoint, found).config
+    is_same_kind = ModelConfig(**started["model"]).from_scratch == found.model.from_scratch
     for key, old, new in _differences(_ordered(started), _ordered(found.model_dump(mode="json"))):
-        # The model may have moved. A frozen base is known by its digest, whatever its name.
-        has_moved = key in _MODEL_PLACES and old and new and Path(old).name == Path(new).name
-        if not (has_moved or _is_free(key, started) or (key == "model.path" and has_frozen_base(found.model))):
+        # A model and a tokenizer are known by their content, whatever their folders are called by now.
+        has_moved = key in _MODEL_PLACES and old and new and is_same_kind
+        if not (has_moved or _is_free(key, started)):
             raise UserError(
                 f"{folder.config}: {key} was edited to {new!r}, but {checkpoint.path} was trained with {old!r}. "
                 "Restore it. For other settings, start a new run with another output."

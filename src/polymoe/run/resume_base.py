@@ -5,6 +5,7 @@ from typing import Any
 
 from polymoe.errors import UserError
 from polymoe.models.base_digest import architecture_changes, architecture_values, weights_digest
+from polymoe.run.origin import Base, read_origin
 from polymoe.run.setup import Blueprint
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.folder import RunFolder, file_digests
@@ -54,6 +55,16 @@ def require_same_architecture(blueprint: Blueprint, folder: RunFolder, checkpoin
             f"model.path: its config.json has {key} {now!r}, but the run in {folder.path} was started with {before!r}. "
             + _FIX
         )
+
+
+def require_same_origin(blueprint: Blueprint, folder: RunFolder, checkpoint: Checkpoint) -> None:
+    """A full run resumes without its base's weights, but it cannot be pointed at another model's."""
+    path = str(blueprint.settings.path)
+    if checkpoint.settings is None or checkpoint.settings["config"]["model"]["path"] == path:
+        return
+    _, base = read_origin(folder.model, blueprint.tokenizer)
+    if base is not None and (found := Base.find(path)) is not None and found.checksum != base.checksum:
+        raise UserError(f"model.path: the weights differ from those that the run in {folder.path} began with. {_FIX}")
 
 
 def require_same_weights(blueprint: Blueprint, checkpoint: Checkpoint) -> None:

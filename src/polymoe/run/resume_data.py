@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from polymoe.config import Config
+from polymoe.config import Config, load_config
 from polymoe.data import Task
 from polymoe.data.cache import tokenizer_digest
 from polymoe.errors import UserError
@@ -31,6 +31,7 @@ def require_same_data(
     config: Config, blueprint: Blueprint, tasks: Sequence[Task], folder: RunFolder, checkpoint: Checkpoint
 ) -> list[str]:
     """Returns a note for each task that goes on with other examples."""
+    _require_same_eval_files(config, folder, checkpoint)
     saved, now, notes = checkpoint.state, describe_data(blueprint, tasks), []
     for task in tasks:
         sides = changed_sides(checkpoint, task)
@@ -47,6 +48,15 @@ def require_same_data(
         if sides:
             notes.append(_note(task.name, sides, config.tasks[task.name].eval is None) + doubt)
     return notes
+
+
+def _require_same_eval_files(config: Config, folder: RunFolder, checkpoint: Checkpoint) -> None:
+    """An eval file may move. One that comes or goes changes which records are held out."""
+    started = load_config(checkpoint.settings["config"] if checkpoint.settings else folder.config)
+    for name, task in config.tasks.items():
+        if (task.eval is None) != (started.tasks[name].eval is None):
+            change = "added, but the run in {} has none" if task.eval else "removed, but the run in {} has one"
+            raise UserError(f"tasks.{name}.eval: was {change.format(folder.path)}. {RESTORE}")
 
 
 def _note(task: str, sides: list[str], is_held_out: bool) -> str:

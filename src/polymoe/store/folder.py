@@ -18,7 +18,12 @@ from polymoe.store.metrics import MetricsFile
 
 _FORMAT = 2
 _PREDICTIONS = re.compile(r"step-(\d{8,})\.jsonl")
-_WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+# What format 1 wrote to `model`: two configs, and the files that a tokenizer saves.
+_FORMAT_1_MODEL_FILE = re.compile(
+    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|tekken)\.json"
+    r"|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model"
+    r"|(chat_template|additional_chat_templates/[^/]+)\.jinja"
+)
 
 
 class RunFolder:
@@ -53,7 +58,10 @@ class RunFolder:
         return read_versioned(self._manifest, fix, _FORMAT)
 
     def note(self, **values: Any) -> None:
-        write_versioned(self._manifest, self.manifest() | values | {"format": _FORMAT})
+        manifest = self.manifest()
+        if manifest["format"] == 1 and self.model.is_dir() and outputs.is_free(self.model, self._is_own_model):
+            manifest["model"] = file_digests(self.model)  # from format 2 on, it is known by nothing else
+        write_versioned(self._manifest, manifest | values | {"format": _FORMAT})
 
     def checkpoint(self, best: bool = False) -> Checkpoint:
         self.manifest()
@@ -96,8 +104,9 @@ class RunFolder:
             self.summary: outputs.is_versioned,
             self.report: outputs.is_report,
         }
+        first_unscored = step + 1 if after and after.state["scores"] else step
         for path in self.predictions(0).parent.glob("step-*"):
-            if (match := _PREDICTIONS.fullmatch(path.name)) and int(match[1]) >= step:
+            if (match := _PREDICTIONS.fullmatch(path.name)) and int(match[1]) >= first_unscored:
                 kinds[path] = outputs.is_predictions
         for path, is_own in kinds.items():
             outputs.require_free(path, is_own)
@@ -114,10 +123,12 @@ class RunFolder:
             self.note(model=file_digests(draft))
 
     def _is_own_model(self, path: Path) -> bool:
-        if (noted := self.manifest().get("model")) is not None:
-            return set(_files(path)) == set(noted) and file_digests(path) == noted
-        # Format 1 noted nothing. It wrote the config straight after this folder, which held no weights.
-        return outputs.is_run_config(self.config) and not any(name.endswith(_WEIGHT_FILES) for name in _files(path))
+        manifest, names = self.manifest(), _files(path)
+        if manifest["format"] == 1:  # It noted nothing, but wrote the config straight after this folder.
+            is_whole = {"config.json", "generation_config.json"} <= set(names)
+            return is_whole and all(map(_FORMAT_1_MODEL_FILE.fullmatch, names)) and outputs.is_run_config(self.config)
+        noted = manifest.get("model")
+        return noted is not None and set(names) == set(noted) and file_digests(path) == noted
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

@@ -15,6 +15,8 @@ from polymoe.errors import UserError
 IsOwn = Callable[[Path], bool]
 
 _RUN_CONFIG_KEYS = {b"model", b"tasks", b"train", b"eval", b"checkpoint", b"output", b"cache", b"  final_lr_ratio"}
+_PREDICTION_KEYS = {"task", "example", "prediction"}
+_ALL_PREDICTION_KEYS = _PREDICTION_KEYS | {"reasoning", "answer", "reference", "expected", "correct"}
 _HEAD_BYTES = 1 << 16
 _CHECKPOINT_FILE = re.compile(r"(__\d+_\d+\.distcp|\.metadata(\.tmp)?|monitor\.npz|checkpoint\.json(\.unfinished)?)")
 
@@ -64,8 +66,9 @@ def is_metrics(path: Path) -> bool:
 
 
 def is_predictions(path: Path) -> bool:
+    """Any other key is a user's, such as a grade."""
     with path.open("rb") as file:
-        return all(json.loads(line).keys() >= {"task", "example", "prediction"} for line in file)
+        return all(_PREDICTION_KEYS <= json.loads(line).keys() <= _ALL_PREDICTION_KEYS for line in file)
 
 
 def is_report(path: Path) -> bool:

@@ -1,27 +1,42 @@
 """What a checkpoint records of the run's base model and of its `model` folder, and the checks against that."""
 
 import json
+import zlib
+from contextlib import suppress
 from typing import Any
 
 from polymoe.errors import UserError
+from polymoe.models.architecture import blamed_on
 from polymoe.models.base_digest import architecture_changes, architecture_values, weights_digest
-from polymoe.run.origin import Base, read_origin
+from polymoe.models.checkpoint_files import bytes_of, read_tensors, weight_files
 from polymoe.run.setup import Blueprint
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.folder import RunFolder, file_digests
 
 _FIX = "Restore that model, or choose another output."
+_SAMPLED_VALUES = 64
 
 
 def describe_base(blueprint: Blueprint, folder: RunFolder, checkpoint: Checkpoint | None) -> dict[str, Any]:
     """For the checkpoints to come. Call it once the `model` folder is written, and `checkpoint` has been checked."""
     if checkpoint is not None and "base" in checkpoint.state:
         return checkpoint.state["base"]
+    is_new_full_run = checkpoint is None and blueprint.settings.lora is None and not blueprint.settings.from_scratch
     return {
         "architecture": json.dumps(architecture_values(blueprint.architecture)),
         "weights": weights_digest(str(blueprint.settings.path)) if has_frozen_base(blueprint.settings) else None,
+        "sample": _sample(str(blueprint.settings.path)) if is_new_full_run else None,
         "files": file_digests(folder.model),
     }
+
+
+def _sample(source: str) -> int | None:
+    """A checksum of the start of each tensor, which tells models apart. None if there are no weights to read."""
+    with suppress(UserError), blamed_on(source, _FIX):
+        tensors = {name: tensor for path in weight_files(source) for name, tensor in read_tensors(path).items()}
+        starts = (bytes_of(tensors[name].flatten()[:_SAMPLED_VALUES]) for name in sorted(tensors))
+        return zlib.crc32(b"".join(starts)) if tensors else None
+    return None
 
 
 def has_frozen_base(model: Any) -> bool:
@@ -62,8 +77,8 @@ def require_same_origin(blueprint: Blueprint, folder: RunFolder, checkpoint: Che
     path = str(blueprint.settings.path)
     if checkpoint.settings is None or checkpoint.settings["config"]["model"]["path"] == path:
         return
-    _, base = read_origin(folder.model, blueprint.tokenizer)
-    if base is not None and (found := Base.find(path)) is not None and found.checksum != base.checksum:
+    sample = checkpoint.state["base"].get("sample")
+    if sample is not None and _sample(path) not in (None, sample):
         raise UserError(f"model.path: the weights differ from those that the run in {folder.path} began with. {_FIX}")
 
 

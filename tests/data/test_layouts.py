@@ -113,6 +113,17 @@ def test_unlabelled_prompts_have_the_same_layouts(write, record):
     assert TOKENIZER.decode(prompts.items[0].tokens) == "<s>u:q</t><s>a:"
 
 
+def test_unlabelled_prompts_go_to_the_task_that_has_their_layout(write):
+    tasks = {
+        "plays": TaskConfig(train=write("plays.txt", "To be")),
+        "chats": TaskConfig(train=write("chats.jsonl", jsonl({"messages": [Q, A]}))),
+        "alpaca": TaskConfig(train=write("alpaca.jsonl", jsonl({"instruction": "q", "output": "a"}))),
+        "named": TaskConfig(train="absent.jsonl", prompt="Q: {prompt}", response="{a}"),
+    }
+    for name, record in {"chats": {"messages": [Q]}, "alpaca": {"instruction": "q"}, "named": {"prompt": "q"}}.items():
+        assert read_prompts(write("a.jsonl", jsonl(record)), tasks, None, TOKENIZER, by_task=False).task == name
+
+
 @pytest.mark.parametrize(
     ("record", "message"),
     [

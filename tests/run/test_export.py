@@ -270,6 +270,14 @@ def test_an_adapter_that_would_lose_a_setting_is_refused(project, command):
     assert command("export", project.folder / "harmless", project.folder / "adapter", "--adapter")[0] == 0
 
 
+def test_an_adapter_is_as_readable_as_its_other_files_and_has_no_card_of_the_base(project, tmp_path):
+    (project.folder / "model/README.md").write_text("base_model: another")
+    project.train(*QUICK, LORA)
+    exported(project, tmp_path / "out", adapter=True)
+    assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1
+    assert not (tmp_path / "out/README.md").exists()
+
+
 def test_a_setting_that_transformers_moves_is_refused_before_weights_load(project, monkeypatch):
     config = read_json(path := project.folder / "model/config.json")
     bases.edit_json(path, rope_parameters=None, rope_theta=config["rope_parameters"]["rope_theta"])

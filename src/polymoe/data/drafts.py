@@ -79,6 +79,16 @@ class Drafter:
             self._read = self._infer_layout(record)
         return self._read(record)
 
+    def layout(self, record: Record) -> str:
+        """The column by which a task that names none would know the record's layout."""
+        columns = {plain_name(column) for column in record.values}
+        if "text" not in columns and (name := next((name for name in _MESSAGES if name in columns), None)):
+            return name
+        for name, answer in (("prompt", "completion"), ("instruction", "output")):
+            if name in columns and (answer in columns or not self._is_answered):
+                return name
+        return "text" if columns - _METADATA == {"text"} else ""
+
     def _use(self, *templates: Template) -> None:
         self._templates = list(templates)
         if len(templates) == 2 and not self._is_answered:
@@ -87,17 +97,16 @@ class Drafter:
         self.columns = [self._messages] if self._messages else sorted(used, key=plain_name)
 
     def _infer_layout(self, record: Record) -> Callable[[Record], Draft]:
-        columns = {plain_name(column) for column in record.values}
-        if "text" not in columns and (name := next((name for name in _MESSAGES if name in columns), None)):
-            self._messages = name
+        if (layout := self.layout(record)) in _MESSAGES:
+            self._messages = layout
             self._use()
             return self._conversation
-        if "prompt" in columns and ("completion" in columns or not self._is_answered):
+        if layout == "prompt":
             self._use(Template("{prompt}", self._key), Template("{completion}", self._key))
             return self._completion
-        if "instruction" in columns and ("output" in columns or not self._is_answered):
+        if layout == "instruction":
             return self._alpaca
-        if columns - _METADATA == {"text"}:
+        if layout == "text":
             self._use(Template("{text}", self._key))
             return self._filled
         raise UserError(

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -131,6 +132,8 @@ def read_prompts(
     if not fitting:
         hint = " The file fits none of the tasks; --task NAME shows what another lacks." if len(set(errors)) > 1 else ""
         raise UserError(errors[0] + hint)
+    if len(fitting) > 1:
+        fitting = [each for each in fitting if each.is_in_own_layout()] or fitting
     if any(by_task or other.style != fitting[0].style for other in fitting[1:]):
         names = ", ".join(other.prompts.task for other in fitting)
         raise UserError(f"{path}: fits the prompts of several tasks ({names}). Choose one with --task NAME.")
@@ -149,6 +152,16 @@ class _Unlabelled:
         if first is None:
             raise UserError(f"{path}: holds no records. Add some prompts.")
         self._prompt(first)
+        self._layout = self._drafter.layout(first)
+
+    def is_in_own_layout(self) -> bool:
+        """A task that names no column reads any known layout, but a file in another than its own is hardly for it."""
+        if self._columns or not isinstance(self._task.train, Path):
+            return True
+        with suppress(UserError):  # predicting needs no training data
+            own = next(open_source(self._task.train, self._task, "", ()).records(), None)
+            return own is None or self._drafter.layout(own) == self._layout
+        return True
 
     def read(self) -> Prompts:
         items = self.prompts.items = [self._prompt(record) for record in self._records()]

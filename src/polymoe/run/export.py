@@ -3,6 +3,7 @@
 import copy
 import gc
 import json
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,6 +50,9 @@ def export(run: Path, folder: Path, *, adapter: bool = False, best: bool = False
         check = job.write_adapter() if adapter else job.write_model()
         gc.collect()  # the trained model refers to itself
         check()
+        # safetensors writes for the owner alone, and a server may run as another user.
+        for weights in draft.glob("*.safetensors"):
+            shutil.copymode(draft / "generation_config.json", weights)
     return Exported(saved.checkpoint.step, job.obstacle, job.notes)
 
 
@@ -116,6 +120,8 @@ class _Export:
         probe = Probe.of(module)
         save_adapter(module, self.draft, skeleton, source, self.dtype, to_serve=True)
         self._write_side_files(with_processor=True)
+        # The base's model card would tell a hub that this is a whole model, and name another base.
+        (self.draft / "README.md").unlink(missing_ok=True)
         if own_class is not type(module):
             self.notes.append(f"Load its base as {own_class.__name__}: AutoModelForCausalLM gives only the text model.")
         if new := sorted(set(self.end_tokens) - self.saved.blueprint.stop_tokens):

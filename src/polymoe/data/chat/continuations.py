@@ -18,7 +18,7 @@ class Continuations:
         self._whole, self._starts = array("Q"), array("Q")
 
     def add(self, chat: Chat, group: int) -> None:
-        so_far, hashes = hashlib.blake2b(digest_size=8), []
+        so_far, hashes = hashlib.blake2b(digest_size=8), list[int]()
         for message in chat.messages:
             calls = [call["function"] for call in message.get("tool_calls", ())]
             so_far.update(repr((message["role"], message["content"], calls)).encode())

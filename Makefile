@@ -40,6 +40,7 @@ bench: install
 	$(BIN)/python benchmarks/monitor.py
 	$(BIN)/python benchmarks/balance.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/chats.py
 	$(BIN)/python -m benchmarks.report
 	$(BIN)/python benchmarks/search.py
 	$(BIN)/python benchmarks/moe_layer.py --peer-shapes ''

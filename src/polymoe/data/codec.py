@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from polymoe.data.records import as_json
 
@@ -23,7 +23,7 @@ _NOTHING = "(?!)"
 
 class Tokens(NamedTuple):
     ids: list[int]
-    offsets: Sequence[tuple[int, int]] = ()
+    encoding: Encoding  # has the offsets, which are slow to hold for a whole batch. None from a slow tokenizer
 
 
 class AddedTokens:
@@ -79,18 +79,17 @@ class TextCodec:
         # Between all characters, since one name may hold another.
         return self._names.sub(lambda name: _ESCAPE.join(name[0]), value)
 
-    def tokenize(self, texts: list[str], offsets: bool = False) -> list[Tokens]:
+    def tokenize(self, texts: list[str]) -> list[Tokens]:
         """Nothing is put around them."""
         if not texts:
             return []
-        options = {"add_special_tokens": False, "return_attention_mask": False, "return_offsets_mapping": offsets}
         # verbose=False: a document may well be longer than the model's context.
-        encoded = self._tokenizer(texts, verbose=False, **options)
-        results = list(map(Tokens, encoded["input_ids"], encoded["offset_mapping"] if offsets else [()] * len(texts)))
+        encoded = self._tokenizer(texts, verbose=False, add_special_tokens=False, return_attention_mask=False)
+        results = list(map(Tokens, encoded["input_ids"], encoded.encodings or [None] * len(texts)))
         for index, text in enumerate(texts):
             if _ESCAPE in text:
                 encoding = self._unescaping.encode(text, add_special_tokens=False)
-                results[index] = Tokens(encoding.ids, encoding.offsets)
+                results[index] = Tokens(encoding.ids, encoding)
         return results
 
     def tokenize_whole(self, texts: list[str]) -> Iterator[list[int]]:

@@ -5,6 +5,7 @@ import reprlib
 from collections import Counter
 from collections.abc import Iterable
 from decimal import Decimal
+from json.encoder import encode_basestring
 from typing import Any, NamedTuple, Self
 
 from polymoe.errors import UserError, suggest
@@ -88,8 +89,10 @@ def utf8(text: str, place: str) -> bytes:
 
 def as_json(value: Any) -> str:
     """Like `json.dumps`, which cannot be told to leave numbers as they were written."""
+    if isinstance(value, str):
+        return encode_basestring(value)
     if isinstance(value, dict):
-        return "{" + ", ".join([f"{_ENCODER.encode(str(key))}: {as_json(item)}" for key, item in value.items()]) + "}"
+        return "{" + ", ".join([f"{encode_basestring(str(key))}: {as_json(item)}" for key, item in value.items()]) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(as_json, value)) + "]"
     if isinstance(value, Decimal):

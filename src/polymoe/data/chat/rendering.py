@@ -1,7 +1,7 @@
 """Runs the tokenizer's chat template, and gives it tools, calls and reasoning in the form that it takes."""
 
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from inspect import signature
 from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,8 +18,7 @@ if TYPE_CHECKING:
 # Some templates print today's date, which would change the tokens from one day to the next. transformers passes no
 # functions to a template, so a macro put before it takes the place of `strftime_now`.
 _DATE = datetime(2025, 1, 1)
-_DATE_FIELDS = "".join(f"|replace('%{code}', '{_DATE.strftime('%' + code)}')" for code in "aAbBcdeFHIjmMpSTxXyYzZ")
-_FIXED_CLOCK = "{% macro strftime_now(format) %}{{ format|replace('%-d', '1')" + _DATE_FIELDS + " }}{% endmacro %}\n"
+_DATE_FIELDS = {"%-d": "1"} | {f"%{code}": _DATE.strftime(f"%{code}") for code in "aAbBcdeFHIjmMpSTxXyYzZ"}
 
 
 class _CallForm(NamedTuple):
@@ -105,11 +104,17 @@ class Renderer:
             return ""
 
     def _apply(self, chat: Chat, messages: list[Message], tools: Any, prompt: bool) -> str:
-        template = _FIXED_CLOCK + self._tokenizer.get_chat_template(tools=tools)
+        template = _with_fixed_clock(self._tokenizer.get_chat_template(tools=tools))
         text = self._tokenizer.apply_chat_template(
             messages, tools, chat_template=template, add_generation_prompt=prompt, tokenize=False, **chat.variables
         )
         return restore_escapes(str(text))
+
+
+@lru_cache
+def _with_fixed_clock(template: str) -> str:
+    fields = "".join(f"|replace('{field}', '{text}')" for field, text in _DATE_FIELDS.items() if field in template)
+    return "{% macro strftime_now(format) %}{{ format" + fields + " }}{% endmacro %}\n" + template
 
 
 def _bare(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from operator import itemgetter
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from polymoe.data.store import Example
 def chat_examples(transcripts: list[Transcript], codec: TextCodec) -> Iterator[tuple[Example, int]]:
     """Each with the length of its prompt. That is tokenised alone, as at inference."""
     texts = [transcript.prompt for transcript in transcripts]
-    prompts = codec.tokenize(texts, offsets=any(transcript.earlier for transcript in transcripts))
+    prompts = codec.tokenize(texts)
     answers = codec.tokenize_after(texts, [transcript.written + transcript.rest for transcript in transcripts])
     ids, added = codec.added.ids, set(codec.added.ids.values())
     for transcript, prompt, answer in zip(transcripts, prompts, answers, strict=True):
@@ -32,11 +33,11 @@ def chat_examples(transcripts: list[Transcript], codec: TextCodec) -> Iterator[t
 
 def _in_tokens(spans: list[Span], tokens: Tokens, added: set[int]) -> Iterator[Span]:
     """A token across an edge is the turn's, unless it is an added one that has taken in some white space."""
-    ends = [end for _, end in tokens.offsets] if spans else []
+    offsets = tokens.encoding.offsets if spans else []
 
     def token_at(place: int, unless_added: bool) -> int:
-        index = bisect_right(ends, place)
-        is_across = index < len(ends) and tokens.offsets[index][0] < place
+        index = bisect_right(offsets, place, key=itemgetter(1))
+        is_across = index < len(offsets) and offsets[index][0] < place
         return index + (is_across and (tokens.ids[index] in added) == unless_added)
 
     return (Span(token_at(span.start, True), token_at(span.end, False), span.stop) for span in spans)

@@ -211,6 +211,8 @@ class TurnFormat:
 
 def shared_length(a: str, b: str) -> int:
     """That of the start that both have, in whole tags and words."""
+    if a in ("", b):
+        return len(a)
     length = 0
     for x, y in zip(_UNIT.finditer(a), _UNIT.finditer(b), strict=False):
         if x[0] != y[0]:

@@ -190,6 +190,15 @@ def test_the_choice_to_call_a_tool_is_a_target(prepare_chat):
     assert marked(prepare_chat(TOOL_CHAT, NO_HEADER)) == ['[q]«<call>name=f {"x": 1}<eos>»[2]«two<eos>»']
 
 
+def test_a_token_that_stands_between_two_calls_is_no_stop(prepare_chat):
+    template = (
+        "{% for m in messages %}<s>{{ m.role }}\n{% for c in m.tool_calls or [] %}{{ c.function.name }} "
+        "{{ c.function.arguments | tojson }}<call>{% else %}{{ m.content }}</t>{% endfor %}{% endfor %}"
+        "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+    )
+    assert marked(prepare_chat(TOOL_CHAT[:2], template)) == ['<s>user\nq</t><s>assistant\n«f {"x": 1}<call><eos>»']
+
+
 def test_turns_after_a_text_with_a_call_are_no_targets_where_eos_ends_the_chat(prepare_chat):
     template = WITH_CALLS.replace("{% endif %}", "{% else %}<eos>{% endif %}")
     assert marked(prepare_chat([*turns("q"), CALL | {"content": "so "}, RESULT, *turns(*"rb")], template)) == [

@@ -74,9 +74,12 @@ class TurnFormat:
         last, with_result = self._render(QUESTION, CALL), self._render(QUESTION, CALL, RESULT, prompt=True)
         # From their first appearance, since the result's header may name the function again.
         in_history = min((with_result.partition(word)[2] for word in own), key=len).partition(probes.RETURNED)[0]
-        # Where a text turn has no end token, the tags that close a call are none either.
+        # The tags that close a call end no turn if a second call may follow them, or if a text turn has no end token.
+        closing, two_calls = after(last, *own), self._render(QUESTION, CALL | {"tool_calls": CALL["tool_calls"] * 2})
+        between, second, _ = two_calls.partition(probes.VALUE)[2].partition(probes.FUNCTION)
+        goes_on = bool(second) and between.startswith(closing) and self.header not in between
         stops = self._stops | {self.text_ending.stop}
-        return self._ending(after(last, *own), in_history, stops, only_stops=not self.text_ending.is_rendered)
+        return self._ending(closing, in_history, stops, only_stops=goes_on or not self.text_ending.is_rendered)
 
     def opening(self, previous_role: str) -> Opening:
         return self.after_tool if previous_role in TOOL_ROLES else self.after_user

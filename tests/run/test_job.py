@@ -220,3 +220,15 @@ def test_one_ranks_failure_to_write_ends_the_job_without_a_checkpoint(project, m
     with pytest.raises(polymoe.UserError if how is fill_the_disk else RankFailed, match=expected):
         forked(partial(train_until, project, 0, partial(spoil_writing, how), *settings), 2)
     assert project.checkpoints() == []
+
+
+def message_of_each_rank(project):
+    with pytest.raises(polymoe.UserError) as raised:
+        train_until(project, 0, partial(spoil_writing, fill_the_disk), "train.steps=1")
+    return Ranks.world().gather(str(raised.value), "the messages")
+
+
+def test_all_ranks_name_the_same_full_disk(project):
+    first, second = forked(partial(message_of_each_rank, project), 2)
+    assert first == second
+    assert "run/checkpoints: cannot be written" in first

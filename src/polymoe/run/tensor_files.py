@@ -99,6 +99,8 @@ def _own_errors(rank: int = 0) -> Iterator[None]:
         if rank in wrapped.failures:
             raise wrapped.failures[rank][0] from None
         other, (error, _) = min(wrapped.failures.items())
+        if isinstance(error, UserError):  # any rank may be the first to end, so all give the same message
+            raise error from None
         raise LostRank(f"Rank {other} failed to write its part of a checkpoint: {error!r}") from None
 
 

@@ -14,8 +14,12 @@ from polymoe.config import TrainConfig, load_config
 from polymoe.data.encode import Encoder
 from polymoe.models.base_digest import architecture_changes, weights_digest
 from polymoe.run import optimizer, routers
+from polymoe.run.offline import evaluate_config
 from polymoe.run.setup import Placement
 from polymoe.store.checkpoints import Checkpoints
+from tests.data.conftest import byte_tokenizer
+from tests.data.test_chat import NO_END
+from tests.run.bases import edit_json
 from tests.run.conftest import At, Project, edit, stop_at
 from tests.tiny import tiny_model
 
@@ -125,6 +129,16 @@ def test_a_full_run_follows_its_renamed_base_but_not_another_model(tmp_path):
     edit(stored, "new/base", "new/base/config.json")
     with pytest.raises(UserError, match=r"model\.path was edited"):
         project.weights()
+
+
+@pytest.mark.parametrize("kind", ["model.lora=null", "model.lora.rank=2"])
+def test_a_checkpoint_is_evaluated_on_the_stop_tokens_that_it_was_trained_on(project, kind):
+    """As in GLM, only the generation config says that the model stops by opening the user's turn."""
+    byte_tokenizer(NO_END).save_pretrained(project.folder / "model")
+    edit_json(project.folder / "model/generation_config.json", eos_token_id=[0, 2], _from_model_config=False)
+    trained = project.train(kind, "train.steps=1", "monitor.every=0")["tasks"]["sums"]["after"]
+    scores = evaluate_config(load_config(project.config, [kind]), project.folder / "run")
+    assert scores["sums"]["loss"] == pytest.approx(trained, rel=1e-5)
 
 
 def test_one_changed_bit_of_an_embedding_row_is_refused(stopped):

@@ -100,12 +100,12 @@ def load_architecture(model: ModelConfig) -> Any:
     return architecture
 
 
-def load_stop_tokens(model: ModelConfig, architecture: Any) -> frozenset[int]:
+def load_stop_tokens(source: str | None, architecture: Any) -> frozenset[int]:
     """Those at which stock `generate` stops: the generation config's, or without that file the model config's."""
     settings = GenerationConfig.from_model_config(architecture)
-    if not model.from_scratch:
+    if source is not None:
         with suppress(OSError):
-            settings = GenerationConfig.from_pretrained(str(model.path))
+            settings = GenerationConfig.from_pretrained(source)
     ids = settings.eos_token_id
     return frozenset([] if ids is None else [ids] if isinstance(ids, int) else ids)
 

@@ -120,7 +120,7 @@ class SavedModel:
                 f"{folder.config}: the adapters' base, {config.model.path}, is gone. Set model.path there to its new "
                 "place."
             )
-        blueprint = Blueprint.read(config.model.model_copy(update=own_files), config.train.seed)
+        blueprint = Blueprint.read(config.model.model_copy(update=own_files), config.train.seed, str(folder.model))
         if has_frozen_base(config.model):
             require_same_architecture(blueprint, folder, checkpoint)
         return cls(folder, checkpoint, blueprint)

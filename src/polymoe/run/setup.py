@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -116,14 +116,14 @@ class Blueprint:
     architecture: Any
     tokenizer: Any
     seed: int
+    stop_tokens: frozenset[int]
 
     @classmethod
-    def read(cls, settings: ModelConfig, seed: int) -> "Blueprint":
-        return cls(settings, load_architecture(settings), load_tokenizer(settings), seed)
-
-    @cached_property
-    def stop_tokens(self) -> frozenset[int]:
-        return load_stop_tokens(self.settings, self.architecture)
+    def read(cls, settings: ModelConfig, seed: int, generation: str | None = None) -> "Blueprint":
+        """`generation` is the folder of the generation config, if that is not the model's own."""
+        architecture, own = load_architecture(settings), None if settings.from_scratch else settings.path
+        stop_tokens = load_stop_tokens(generation or own, architecture)
+        return cls(settings, architecture, load_tokenizer(settings), seed, stop_tokens)
 
     @property
     def context(self) -> int | None:

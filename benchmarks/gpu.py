@@ -17,7 +17,6 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT / "src"))  # polymoe need not be installed
 TESTED = "cuda|triton|BACKENDS|OWN_BACKWARD"  # words of the test files that use a GPU
 PARTS = ("tests", "demo", "G1", "G2", "G3", "step", "lora")
 LIBRARIES = ("torch", "triton", "transformers", "peft")
@@ -27,15 +26,11 @@ MAX_WORKERS = 12
 
 def test_commands():
     """The default backend comes first. A fault in a kernel ruins its process, so the backends share none."""
-    from polymoe.kernels.interface import _choose_backend
-
     files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if re.search(TESTED, path.read_text())]
     # Most of the tests' time is compilation, which spreads over the cores.
     workers = min((os.cpu_count() or 1) * 3 // 4, MAX_WORKERS) if find_spec("xdist") else 1
     spread = ["-n", str(workers), "--dist", "worksteal"] if workers > 1 else []
-    kinds = ["triton", "cuda and not triton"]
-    if torch.cuda.is_available() and _choose_backend("auto", torch.device("cuda"), torch.bfloat16) != "triton":
-        kinds.reverse()
+    kinds = ["cuda and not triton", "triton"]
     return [["-m", "pytest", "-q", "--tb=short", "-k", kind, *spread, *map(str, files)] for kind in kinds]
 
 

@@ -67,7 +67,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--all", action="store_true", help="also the monitor on grouped_mm, which is slow")
     options = parser.parse_args()
     torch.manual_seed(0)
     tokens, hidden, width, _, choices = shape = TINY if options.tiny else SHAPES[options.shape]
@@ -89,7 +88,7 @@ def main():
         with side(name) as implementation:
             step = partial(layer.step, implementation)
             row(name, step, kept=layer.kept_mib(implementation))
-            for mode in ("exact", "sketch") if name == FUSED or options.all else ():
+            for mode in ("exact", "sketch") if name == FUSED else ():
                 row(f"{name}, {TASKS} tasks, {mode}", monitored(layer, step, mode, options.tiny), plain=name)
 
 

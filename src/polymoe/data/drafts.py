@@ -1,6 +1,5 @@
 """A record to the text of its example, as the task's settings describe it."""
 
-import hashlib
 import re
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 from polymoe.config import TaskConfig
 from polymoe.data import records
 from polymoe.data.chat.messages import Chat, Message, holds_messages, read_chat, read_history, read_messages
-from polymoe.data.records import Record, as_json, listing, plain_name, too_long, utf8
+from polymoe.data.records import Record, as_json, listing, plain_name, short_hash, too_long, utf8
 from polymoe.data.template import Template, cell_text
 from polymoe.errors import UserError
 
@@ -180,5 +179,5 @@ def _of_chat(chat: Chat) -> Draft:
 def _draft(place: str, cells: str, size: int, content: Callable[[Rewrite], Content]) -> Draft:
     if size > records.MAX_RECORD_CHARS:
         raise too_long(place)
-    digest = hashlib.blake2b(utf8(cells, place), digest_size=8).digest()
-    return Draft(place, content(lambda cell: cell), cells, int.from_bytes(digest), content)
+    group = short_hash(utf8(cells, place))
+    return Draft(place, content(lambda cell: cell), cells, group, content)

@@ -1,6 +1,5 @@
 """Drafts to tokens and targets, a batch at a time."""
 
-import hashlib
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,6 +10,7 @@ from polymoe.config import TaskConfig
 from polymoe.data.chat import Chat, ChatTemplate, chat_examples, is_answer
 from polymoe.data.codec import AddedTokens, TextCodec
 from polymoe.data.drafts import Content, Draft, Pair
+from polymoe.data.records import short_hash
 from polymoe.data.store import Encoded, Example
 from polymoe.errors import UserError
 
@@ -144,7 +144,7 @@ class Encoder:
 
     def _pieces(self, tokens: np.ndarray, group: int) -> Iterator[Encoded]:
         """Each piece starts with the last token of the one before, so every token is predicted exactly once."""
-        whole = _digest(tokens)
+        whole = short_hash(tokens.tobytes())
         if len(tokens) < 2:
             yield Encoded(None, group, whole)
         for start in range(0, len(tokens) - 1, self._piece_len - 1):
@@ -153,7 +153,7 @@ class Encoder:
             yield Encoded(Example(piece, np.arange(len(piece)) > 0, ends), group, whole)
 
     def _limited(self, whole: _Whole, draft: Draft) -> Encoded:
-        example, prompt = whole.example, _digest(whole.example.tokens[: whole.prompt_length])
+        example, prompt = whole.example, short_hash(whole.example.tokens[: whole.prompt_length].tobytes())
         if self._seq_len is None and self._context and len(example) > self._context:
             raise UserError(
                 f"{draft.place}: has {len(example):,} tokens, but the model's context is {self._context:,}. "
@@ -166,10 +166,6 @@ class Encoder:
         ends = {at: token for at, token in example.ends.items() if at < len(is_target)}
         cut = Example(example.tokens[: self._seq_len], is_target, ends)
         return Encoded(cut, draft.group, prompt, len(cut) < len(example), whole.unseen_reasoning)
-
-
-def _digest(tokens: np.ndarray) -> int:
-    return int.from_bytes(hashlib.blake2b(tokens.tobytes(), digest_size=8).digest())
 
 
 def _batches(drafts: Iterable[Draft]) -> Iterator[list[Draft]]:

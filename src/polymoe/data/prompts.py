@@ -93,10 +93,8 @@ def eval_prompts(
     """One for each of the task's eval `examples`. In a conversation, the last assistant turn is the reference."""
     key, side = f"tasks.{name}", "train" if task.eval is None else "eval"
     drafter, prompts = Drafter(task, key), Prompts(name, task, tokenizer, stop_tokens)
-    source, numbers = (
-        open_source(getattr(task, side), task, f"{key}.{side}", drafter.columns),
-        examples.record_numbers(),
-    )
+    source = open_source(getattr(task, side), task, f"{key}.{side}", drafter.columns)
+    numbers = examples.record_numbers()
     wanted = set(numbers)
     for number, record in enumerate(islice(source.records(), numbers[-1] + 1)):
         # The first record settles the layout.
@@ -104,7 +102,8 @@ def eval_prompts(
             draft = drafter.draft(record)
             if isinstance(draft.content, str) and draft.content:
                 raise UserError(f"{key}.generate: the task has documents, which have no answer to score. Remove it.")
-            prompts.items += [prompts.prompt(record, draft, is_answered=True)] if number in wanted else []
+            if number in wanted:
+                prompts.items.append(prompts.prompt(record, draft, is_answered=True))
     return prompts
 
 

@@ -1,5 +1,6 @@
 """What every reader yields, and how its columns are looked up."""
 
+import hashlib
 import json
 import reprlib
 from collections import Counter
@@ -85,6 +86,11 @@ def utf8(text: str, place: str) -> bytes:
         raise UserError(
             f"{place}: found {text[error.start]!r}, which is half of a character. Complete or remove it."
         ) from None
+
+
+def short_hash(content: bytes) -> int:
+    """In 64 bits. The holdout goes by these, so another function would move it."""
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
 
 
 def as_json(value: Any) -> str:

@@ -1,6 +1,5 @@
 """The `tasks:` section of a config to token stores."""
 
-import hashlib
 import logging
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,6 +16,7 @@ from polymoe.data.drafts import Draft, Drafter
 from polymoe.data.encode import Encoder
 from polymoe.data.holdout import count_overlap, held_rows
 from polymoe.data.readers import open_source
+from polymoe.data.records import short_hash
 from polymoe.data.store import Encoded, Origin, TokenStore, empty_store
 from polymoe.errors import UserError
 
@@ -147,8 +147,7 @@ class _Job:
         def drafts() -> Iterator[Draft]:
             for record in self._source.records():
                 draft = self._drafter.draft(record)
-                cells = hashlib.blake2b(repr(list(record.values.values())).encode(), digest_size=8)
-                origins.append(Origin(draft.group, int.from_bytes(cells.digest())))
+                origins.append(Origin(draft.group, short_hash(repr(list(record.values.values())).encode())))
                 if isinstance(draft.content, Chat):
                     continuations.add(draft.content, draft.group)
                 yield draft

@@ -106,8 +106,12 @@ def load_stop_tokens(source: str | None, architecture: Any) -> frozenset[int]:
     if source is not None:
         with suppress(OSError):
             settings = GenerationConfig.from_pretrained(source)
-    ids = settings.eos_token_id
-    return frozenset([] if ids is None else [ids] if isinstance(ids, int) else ids)
+    return frozenset(token_list(settings.eos_token_id))
+
+
+def token_list(ids: int | list[int] | None) -> list[int]:
+    """An `eos_token_id` may have any of these forms."""
+    return [] if ids is None else [ids] if isinstance(ids, int) else ids
 
 
 def _refuse_quantised(values: dict[str, Any], place: str) -> None:

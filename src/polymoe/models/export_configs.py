@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING
 
+from polymoe.models.architecture import token_list
 from polymoe.models.checkpoint_files import WEIGHTS_SETTING
 
 Values = dict[str, Any]
@@ -88,8 +89,7 @@ def disclaim_prediction_layers(config: Values) -> None:
 
 
 def stop_tokens(settings: Values) -> list[int]:
-    tokens = settings.get("eos_token_id")
-    return [] if tokens is None else [tokens] if isinstance(tokens, int) else tokens
+    return token_list(settings.get("eos_token_id"))
 
 
 def add_stop_tokens(settings: Values, tokens: Collection[int]) -> None:

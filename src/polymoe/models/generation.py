@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
 from polymoe.kernels import RowContext
+from polymoe.models.architecture import token_list
 from polymoe.models.language_model import LanguageModel
 from polymoe.nn.context import AttachedContexts
 
@@ -23,8 +24,7 @@ def position_limit(architecture: Any) -> int | None:
 
 
 def end_tokens(model: LanguageModel) -> set[int]:
-    ids = model.module.generation_config.eos_token_id
-    return set() if ids is None else {ids} if isinstance(ids, int) else set(ids)
+    return set(token_list(model.module.generation_config.eos_token_id))
 
 
 def generate(

@@ -18,6 +18,7 @@ from rich.text import Text
 from polymoe.parallel.logs import RankLog, rank_log
 from polymoe.run.callbacks import Callback, RunState
 from polymoe.run.evaluation import Scores, generation_scores
+from polymoe.run.scoring import SHORTFALL_KEYS
 
 # Without a terminal there is no bar; a line is printed this often instead.
 _SECONDS_BETWEEN_LINES = 15
@@ -167,7 +168,7 @@ def scores_table(scores: Scores) -> Table:
 
 def _cut_columns(tasks: dict[str, dict[str, Any]]) -> dict[str, str]:
     """Titles and keys for what a limit did to the eval examples, if it did anything."""
-    columns = {"Truncated": "examples_truncated", "Dropped": "examples_dropped"}
+    columns = dict(zip(("Truncated", "Dropped"), SHORTFALL_KEYS, strict=True))
     return columns if any(task.get(key) for task in tasks.values() for key in columns.values()) else {}
 
 

@@ -14,11 +14,10 @@ from polymoe.models.language_model import LanguageModel
 from polymoe.run.answers import Exam
 from polymoe.run.batches import packed
 from polymoe.run.loss import TaskLosses, hidden_states, score_targets
-from polymoe.run.scoring import LOSS_KEYS
+from polymoe.run.scoring import LOSS_KEYS, SHORTFALL_KEYS
 
 # Examples are packed this many at a time, so that an eval set may exceed memory.
 _WINDOW = 2048
-_SHORTFALL_KEYS = ("examples_truncated", "examples_dropped")
 
 
 # `loss`, the mean over targets or None; `examples`; `tokens`, which counts targets; and the scores of generation.
@@ -70,7 +69,7 @@ def _score(losses: list[tuple[float, int]]) -> TaskScore:
 def _shortfall(store: TokenStore) -> TaskScore:
     """What a score does not cover, if anything."""
     counts = store.num_truncated, store.num_dropped
-    return dict(zip(_SHORTFALL_KEYS, counts, strict=True)) if any(counts) else {}
+    return dict(zip(SHORTFALL_KEYS, counts, strict=True)) if any(counts) else {}
 
 
 def generation_scores(score: TaskScore) -> dict[str, float | None]:
@@ -88,5 +87,5 @@ def eval_metrics(scores: Scores) -> dict[str, float]:
 def before_and_after(before: TaskScore, after: TaskScore) -> dict[str, Any]:
     """A task's part of the run's summary. A resumed run may have scores that it did not start with."""
     scores = {name: {"before": before.get(name), "after": value} for name, value in generation_scores(after).items()}
-    shortfall = {key: after[key] for key in _SHORTFALL_KEYS if key in after}
+    shortfall = {key: after[key] for key in SHORTFALL_KEYS if key in after}
     return {"before": before["loss"], "after": after["loss"]} | shortfall | ({"scores": scores} if scores else {})

@@ -204,9 +204,8 @@ class _Export:
         config.pop(WEIGHTS_SETTING, None)  # an export has the usual file or index
         configs.set_dtype(config, str(self.dtype).removeprefix("torch."))
         configs.add_stop_tokens_to_config(config, self.end_tokens, module.config)
-        if module.get_output_embeddings().weight is not module.get_input_embeddings().weight and configs.says_tied(
-            config
-        ):
+        is_tied = module.get_output_embeddings().weight is module.get_input_embeddings().weight
+        if not is_tied and configs.says_tied(config):
             configs.set_untied(config)
 
     def _dtypes(self, module: Any, wide: set[str]) -> dict[str, torch.dtype]:

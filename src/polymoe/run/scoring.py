@@ -11,8 +11,9 @@ from polymoe.data.prompts import Prompt
 from polymoe.errors import UserError
 from polymoe.run.user_code import load_callable
 
-# What every task has. A metric's scores go beside them.
-LOSS_KEYS = ("loss", "examples", "tokens", "examples_truncated", "examples_dropped")
+SHORTFALL_KEYS = ("examples_truncated", "examples_dropped")
+# What comes with a task's loss. A metric's scores go beside them.
+LOSS_KEYS = ("loss", "examples", "tokens", *SHORTFALL_KEYS)
 
 
 def find_answer(text: str, pattern: str | None) -> str | None:

@@ -66,7 +66,7 @@ def read_chat(record: Record, messages: list[Message]) -> Chat:
     tools = _objects(
         extras.get("tools", extras.get("functions", [])), record.place, "'tools'", "a list of tool schemas"
     )
-    tools = [tool if "name" not in tool else {"type": "function", "function": _without(tool, "type")} for tool in tools]
+    tools = [tool if "name" not in tool else {"type": "function", "function": without(tool, "type")} for tool in tools]
     variables = _object(extras.get("chat_template_kwargs", {}), record.place, "'chat_template_kwargs'")
     return Chat(record.place, messages, tools or None, variables)
 
@@ -113,12 +113,12 @@ def read_messages(record: Record, column: str, task: TaskConfig) -> list[Message
 
 def _with_results_apart(message: Message, place: str) -> list[Message]:
     """In Gemma's own layout, one message has the calls, their results and the answer to those."""
-    turns = [_without(message, "tool_responses") | {"content": ""}] if "tool_calls" in message else []
+    turns = [without(message, "tool_responses") | {"content": ""}] if "tool_calls" in message else []
     for result in _objects(message["tool_responses"], place, "'tool_responses'", "a list of results"):
         response = result.get("response", "")
         content = response if isinstance(response, str) else as_json(response)
-        turns.append(_without(result, "response") | {"role": "tool", "content": content})
-    answer = _without(message, "tool_responses", *("tool_calls", REASONING) * ("tool_calls" in message))
+        turns.append(without(result, "response") | {"role": "tool", "content": content})
+    answer = without(message, "tool_responses", *("tool_calls", REASONING) * ("tool_calls" in message))
     return turns + [answer] * bool(answer["content"].strip())
 
 
@@ -210,7 +210,7 @@ def _calls_in(value: Any, place: str) -> list[dict[str, Any]]:
 
 def _call(call: dict[str, Any], place: str) -> dict[str, Any]:
     is_nested = isinstance(call.get("function"), dict)
-    function = call["function"] if is_nested else _without(call, "type", "id")
+    function = call["function"] if is_nested else without(call, "type", "id")
     if not (isinstance(function.get("name"), str) and function["name"].strip()):
         raise UserError(f"{place}: found the call {reprlib.repr(call)}. Give it a 'name' and 'arguments'.")
     given = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), None)
@@ -220,7 +220,7 @@ def _call(call: dict[str, Any], place: str) -> dict[str, Any]:
         raise UserError(f"{place}: found {key!r} in the call of {function['name']!r}. Name that key 'arguments'.")
     arguments = _object(given or {}, place, f"the arguments of {function['name']!r}")
     outer = {key: value for key, value in call.items() if (is_nested or key == "id") and value is not None}
-    return outer | {"type": "function", "function": _without(function, *_ARGUMENT_KEYS) | {"arguments": arguments}}
+    return outer | {"type": "function", "function": without(function, *_ARGUMENT_KEYS) | {"arguments": arguments}}
 
 
 def _is_zero(weight: Any, key: str, place: str) -> bool:
@@ -259,5 +259,5 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, dict) else value
 
 
-def _without(values: dict[str, Any], *keys: str) -> dict[str, Any]:
+def without(values: dict[str, Any], *keys: str) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in keys}

@@ -54,11 +54,8 @@ def assistant_spans(chat: Chat, text: str, found: list[Found], turns: TurnFormat
                     "Put the call's result after it, or use another template."
                 )
             role, after_blank = messages[index - 1]["role"] if index else "", latest < index - 1
-            role = (
-                "assistant"
-                if number and messages[runs[number - 1][0]]["role"] == "assistant" and not after_blank
-                else role
-            )
+            if number and messages[runs[number - 1][0]]["role"] == "assistant" and not after_blank:
+                role = "assistant"
             start = _start(text, low, run[0].start, role, trailing, after_blank, turns)
             yield index, None if index <= latest else Span(start, end, ending.stop)
             rest = ending.stop + ending.after_stop
@@ -73,11 +70,8 @@ def _start(text: str, low: int, high: int, role: str, trailing: str, after_blank
 
     `role` and `trailing` are those of the message before. Blank messages have no marks, but have their headers.
     """
-    opening, is_asked, find = (
-        turns.opening(role),
-        role in ("user", *TOOL_ROLES),
-        text.rfind if after_blank else text.find,
-    )
+    opening, is_asked = turns.opening(role), role in ("user", *TOOL_ROLES)
+    find = text.rfind if after_blank else text.find
     if text.startswith(trailing + opening.shared, low):
         low += len(trailing)
     candidates = [(opening.shared, opening)] * is_asked + [(turns.header, turns.after_user)] * bool(turns.header)

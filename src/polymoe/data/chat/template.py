@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from polymoe.data.chat.marks import Found, add_marks, read_marks
-from polymoe.data.chat.messages import REASONING, Chat, Message, is_answer, split_reasoning
+from polymoe.data.chat.messages import REASONING, Chat, Message, is_answer, split_reasoning, without
 from polymoe.data.chat.omissions import Check, refusal
 from polymoe.data.chat.rendering import Renderer
 from polymoe.data.chat.replies import ReplyFormat
@@ -86,7 +86,7 @@ class ChatTemplate:
                 turn = block.closing + turn
             if not turns.renders_reasoning(answer):
                 turn = answer.get(REASONING, "") + turn
-                answered = answered._replace(messages=[*answered.messages[:-1], _without_reasoning(answer)])
+                answered = answered._replace(messages=[*answered.messages[:-1], without(answer, REASONING)])
         self._check.last_turn(answered, first, prompt[-200:] + turn, turns)
 
         ending = turns.ending(answered.messages[first:])
@@ -179,7 +179,3 @@ def _with_reasoning_apart(message: Message, is_opened: bool) -> Message:
         return message
     reasoning, content = split_reasoning(message["content"], is_opened)
     return message | {"content": content} | ({REASONING: reasoning} if reasoning else {})
-
-
-def _without_reasoning(message: Message) -> Message:
-    return {key: value for key, value in message.items() if key != REASONING}

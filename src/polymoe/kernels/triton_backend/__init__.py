@@ -17,8 +17,6 @@ from polymoe.kernels.context import GradientFactors
 from polymoe.kernels.rows import Call, Kept, Wanted
 from polymoe.kernels.triton_backend.factors import LazyFactors
 
-_INSTALL = "needs Triton. Run `pip install triton`"
-
 
 def forward(call: Call, kept: Kept | None) -> Tensor:
     check(call.x_NH)
@@ -44,8 +42,6 @@ def multiply_out(factors: GradientFactors, out: Tensor) -> None:
 @cache
 def _obstacle() -> str | None:
     """What keeps Triton from running on a GPU here. It builds its driver and its launchers from C at first use."""
-    if find_spec("triton") is None:
-        return _INSTALL
     # Asked outright, since a cache that another host has filled may hold the driver and lack a launcher.
     if not any(map(shutil.which, os.environ.get("CC", "gcc clang").split())):
         return "needs a C compiler. Install gcc or clang"
@@ -61,7 +57,7 @@ def _obstacle() -> str | None:
 def check(tensor: Tensor) -> None:
     """Refuses a tensor that the kernels cannot take."""
     if find_spec("triton") is None:
-        raise UserError(f"The 'triton' backend {_INSTALL}, or use backend='auto'.")
+        raise UserError("The 'triton' backend needs Triton. Run `pip install triton`, or use backend='auto'.")
     from polymoe.kernels.triton_backend.blocks import INTERPRETED
 
     if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):

@@ -20,7 +20,7 @@ test: install
 
 # The slow tests of whole runs: kills, ranks, stored formats, exports and searches.
 test-faults: install
-	$(BIN)/pytest -q -n 2 -m slow $(addprefix tests/,run parallel tune evaluation balance monitor report models integrations)
+	$(BIN)/pytest -q -n 2 -m slow $(addprefix tests/,run cli store ranks parallel tune evaluation balance monitor evidence report models integrations)
 
 test-slow: install
 	$(BIN)/pytest -q -m slow

@@ -14,7 +14,7 @@ from torchjd import aggregation, autojac
 
 import polymoe
 from polymoe.balance.balancer import build_method
-from polymoe.run.allocator import reusing_memory
+from polymoe.run.train.loop import reusing_memory
 
 
 class InFloat64(aggregation.Aggregator):

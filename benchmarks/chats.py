@@ -8,8 +8,8 @@ import time
 from transformers import AutoTokenizer
 
 from polymoe.config import TaskConfig
-from polymoe.data.drafts import Drafter
 from polymoe.data.encode import Encoder
+from polymoe.data.examples import Drafter
 from polymoe.data.records import Record
 
 TURNS, TURNS_IN_ALL = (2, 10, 100, 1000), 4000

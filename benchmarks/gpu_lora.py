@@ -21,10 +21,9 @@ from transformers import AutoModelForCausalLM, GraniteMoeConfig
 import polymoe
 from polymoe.config import MonitorConfig, TrainConfig
 from polymoe.data import Example, Sample, microbatches
-from polymoe.models.attention import WithoutCudnnAttention
-from polymoe.models.language_model import LanguageModel
-from polymoe.run.learner import Learner
-from polymoe.run.monitoring import build_monitor
+from polymoe.models.language_model import LanguageModel, WithoutCudnnAttention
+from polymoe.run.train.monitoring import build_monitor
+from polymoe.run.train.step import Learner
 
 RANK, LR, SEQ_LEN, TASKS = 8, 1e-4, 512, ["a", "b", "c", "d"]
 SIZES = [(4096, 1024), (4096, 4608), (16384, 18432)]  # tokens a step, and the positions that a microbatch may have

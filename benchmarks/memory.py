@@ -17,7 +17,7 @@ import psutil
 import polymoe
 from polymoe.config import dump_yaml, load_config
 from polymoe.data.demo_corpus import write_demo_corpus
-from polymoe.run.forecast import Forecast
+from polymoe.run.forecast.forecast import Forecast
 
 
 def scratch(family, **sizes):

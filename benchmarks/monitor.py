@@ -17,11 +17,11 @@ from polymoe.config import ModelConfig, MonitorConfig, TrainConfig
 from polymoe.data import IGNORE, Batch
 from polymoe.models.architecture import load_architecture
 from polymoe.models.loading import load_model
-from polymoe.run.allocator import reusing_memory
 from polymoe.run.demo import MODEL as DEMO
-from polymoe.run.learner import Learner
-from polymoe.run.monitoring import build_monitor
-from polymoe.run.setup import Placement
+from polymoe.run.placement import Placement
+from polymoe.run.train.loop import reusing_memory
+from polymoe.run.train.monitoring import build_monitor
+from polymoe.run.train.step import Learner
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # The model's settings, its tokens a step, and the length of an example.

@@ -14,7 +14,7 @@ from ranks import launch, limit_link, show, take_turns
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import polymoe
-from polymoe.parallel.ranks import InFlight
+from polymoe.ranks.collectives import InFlight
 
 MODEL = {
     "vocab_size": 1024,

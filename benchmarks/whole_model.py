@@ -62,12 +62,13 @@ def with_trainer(name):
     """The step that `polymoe train` runs."""
     from polymoe.config import ModelConfig, TrainConfig
     from polymoe.data import IGNORE, Batch
-    from polymoe.run.allocator import reusing_memory
-    from polymoe.run.learner import Learner
-    from polymoe.run.setup import Blueprint, Placement
+    from polymoe.run.model_spec import ModelSpec
+    from polymoe.run.placement import Placement
+    from polymoe.run.train.loop import reusing_memory
+    from polymoe.run.train.step import Learner
 
     settings = TrainConfig(lr=LR, warmup_steps=0, decay="constant", device="cpu")
-    module = Blueprint.read(ModelConfig(path=name, lora={"rank": RANK}), seed=0).build(torch.float32)
+    module = ModelSpec.read(ModelConfig(path=name, lora={"rank": RANK}), seed=0).build(torch.float32)
     learner = Learner(Placement.choose(settings).place(module), settings, ["text"])
     UNTIL_EXIT.enter_context(reusing_memory())
 

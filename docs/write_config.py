@@ -16,8 +16,8 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from polymoe.config import Config, yaml_text
-from polymoe.config.search import TuneConfig
 from polymoe.config.section import Section
+from polymoe.config.tune import TuneConfig
 
 PAGE = Path(__file__).with_name("config.md")
 

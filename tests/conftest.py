@@ -1,8 +1,11 @@
 import os
+import sys
 from importlib import import_module
 
 import pytest
 from hypothesis import settings
+
+from polymoe import cli
 
 # Test workers share the cores, and idle OpenMP threads spin. Tests of threading ask for their own count.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -23,3 +26,24 @@ def _seeded():
     import torch
 
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def project(tmp_path):
+    from tests.helpers.projects import Project
+
+    return Project(tmp_path)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command in this process, and returns its exit status, standard output and standard error."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["polymoe", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        return ending.value.code, *capsys.readouterr()
+
+    return run

@@ -17,7 +17,7 @@ from polymoe.config import Config, MoeConfig, load_config
 from polymoe.config.section import Section
 from polymoe.config.yaml_text import parse_yaml
 from polymoe.nn.moe.options import Options
-from polymoe.tune.plan import Plan
+from polymoe.tune.space import Plan
 from tests.manual import PAGES, ROOT, blocks, commands, inline_code, page, prose
 
 COMMANDS = typer.main.get_command(cli.app).commands

@@ -8,13 +8,13 @@ from transformers import AutoModelForCausalLM
 from polymoe.config import dump_yaml
 from polymoe.config.yaml_text import parse_yaml
 from polymoe.nn.block import find_blocks
-from tests.data.conftest import byte_tokenizer, jsonl
+from tests.helpers.projects import WORDS, Project
+from tests.helpers.ranks import run_ranks
+from tests.helpers.texts import byte_tokenizer, jsonl
+from tests.helpers.tiny import some_tokens, tiny_model
 from tests.integrations.test_trainer import make_trainer
 from tests.manual import PAGES, all_blocks, blocks, commands, page
 from tests.monitor.oracle import Text
-from tests.ranks import run_ranks
-from tests.run.conftest import WORDS, Project, command  # noqa: F401
-from tests.tiny import some_tokens, tiny_model
 
 # The tests that run each page's Python. One test runs all of a page's blocks; several run one each.
 RUN_BY = {
@@ -55,7 +55,7 @@ def test_the_readme_runs(tmp_path, monkeypatch):
     assert all(weight.grad is not None for weight in find_blocks(model)[0].experts.module.lora.parameters())
 
 
-def test_the_commands_that_fine_tune_a_model_run(tmp_path, monkeypatch, command):  # noqa: F811
+def test_the_commands_that_fine_tune_a_model_run(tmp_path, monkeypatch, command):
     """As written, but for a tiny model and a few short steps."""
     monkeypatch.chdir(tmp_path)
     tiny_model("granitemoe").save_pretrained("model")

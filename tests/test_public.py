@@ -15,11 +15,11 @@ import polymoe
 from docs.write_config import all_keys
 from polymoe import cli
 from polymoe.balance.method import Situation
-from polymoe.monitor.diagnosis import Comparison, Diagnosis, Window
+from polymoe.evidence.diagnosis import Comparison, Diagnosis, Window
+from polymoe.evidence.routing import Routing
 from polymoe.monitor.result import Conflict, StepResult
-from polymoe.monitor.routing import Routing
 from polymoe.nn.moe.options import Options
-from polymoe.run.callbacks import RunState
+from polymoe.run.output.callbacks import RunState
 
 PINNED = Path(__file__).with_name("public.txt")
 

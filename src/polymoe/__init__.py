@@ -7,19 +7,19 @@ if TYPE_CHECKING:
     from polymoe.balance.balancer import Balancer
     from polymoe.balance.method import BalanceMethod
     from polymoe.errors import UserError
-    from polymoe.evaluation.evaluator import evaluate
+    from polymoe.evaluation.evaluate import evaluate
     from polymoe.integrations.trainer import MonitorCallback
     from polymoe.kernels import experts
     from polymoe.models.backend import register
+    from polymoe.models.formats.peft import save_lora
     from polymoe.models.loading import load
     from polymoe.models.lora import add_lora, merge_lora
-    from polymoe.models.peft_format import save_lora
-    from polymoe.monitor.watcher import Monitor
+    from polymoe.monitor.monitor import Monitor
     from polymoe.nn.moe import MoE, Routers
-    from polymoe.parallel.plan import Parallel, parallelize
+    from polymoe.parallel.parallelize import Parallel, parallelize
     from polymoe.report import write_report
-    from polymoe.run.callbacks import Callback
-    from polymoe.run.training import train
+    from polymoe.run.output.callbacks import Callback
+    from polymoe.run.train.train import train
     from polymoe.tune.callbacks import OptunaCallback, RayCallback
 
 __version__ = "0.1.0"
@@ -51,24 +51,24 @@ __all__ = [
 _HOMES = {
     "BalanceMethod": "balance.method",
     "Balancer": "balance.balancer",
-    "Callback": "run.callbacks",
+    "Callback": "run.output.callbacks",
     "MoE": "nn.moe",
-    "Monitor": "monitor.watcher",
+    "Monitor": "monitor.monitor",
     "MonitorCallback": "integrations.trainer",
     "OptunaCallback": "tune.callbacks",
-    "Parallel": "parallel.plan",
+    "Parallel": "parallel.parallelize",
     "RayCallback": "tune.callbacks",
     "Routers": "nn.moe",
     "UserError": "errors",
     "add_lora": "models.lora",
-    "evaluate": "evaluation.evaluator",
+    "evaluate": "evaluation.evaluate",
     "experts": "kernels",
     "load": "models.loading",
     "merge_lora": "models.lora",
-    "parallelize": "parallel.plan",
+    "parallelize": "parallel.parallelize",
     "register": "models.backend",
-    "save_lora": "models.peft_format",
-    "train": "run.training",
+    "save_lora": "models.formats.peft",
+    "train": "run.train.train",
     "write_report": "report",
 }
 

@@ -18,10 +18,10 @@ from tests.balance.oracle import (
     net,
     split,
 )
+from tests.helpers.ranks import run_ranks
+from tests.helpers.tiny import randomize, tiny_model
 from tests.monitor.oracle import TASKS, Text
 from tests.parallel.parity import whole
-from tests.ranks import run_ranks
-from tests.tiny import randomize, tiny_model
 
 
 def reference(batch, method, per_expert=False, **options):

@@ -3,11 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from polymoe.config import TaskConfig
-from polymoe.data.drafts import Drafter
 from polymoe.data.encode import Encoder
+from polymoe.data.examples import Drafter
 from polymoe.data.records import Record
 from polymoe.errors import UserError
-from tests.data.conftest import CHATML, PAIR, TOKENIZER, byte_tokenizer, jsonl, marked
+from tests.helpers.texts import CHATML, PAIR, TOKENIZER, byte_tokenizer, jsonl, marked
 
 
 def test_the_response_and_eos_are_the_targets(write, prepare):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from polymoe.config import TaskConfig
 from polymoe.data import holdout, prepare_tasks
 from polymoe.errors import UserError
-from tests.data.conftest import CHATML, PAIR, TOKENIZER, byte_tokenizer, jsonl, marked
+from tests.helpers.texts import CHATML, PAIR, TOKENIZER, byte_tokenizer, jsonl, marked
 
 WORDS = [{"en": f"en{number}.", "de": f"de{number}.", "fr": f"fr{number}."} for number in range(200)]
 TO_GERMAN = {"prompt": "{en}", "response": "{de}"}

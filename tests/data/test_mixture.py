@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from polymoe.config import TaskConfig
 from polymoe.data import Mixture, prepare_tasks
 from polymoe.errors import UserError
-from tests.data.conftest import TOKENIZER, marked
+from tests.helpers.texts import TOKENIZER, marked
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from polymoe.data import Example, Sample, microbatches
-from tests.data.conftest import PAIR, TOKENIZER
+from tests.helpers.texts import PAIR, TOKENIZER
 
 
 def samples_of(lengths):

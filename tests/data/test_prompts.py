@@ -5,7 +5,7 @@ import pytest
 from polymoe import UserError
 from polymoe.config import TaskConfig
 from polymoe.data.prompts import eval_prompts, read_prompts
-from tests.data.conftest import CHATML, PAIR, TOKENIZER, byte_tokenizer, jsonl
+from tests.helpers.texts import CHATML, PAIR, TOKENIZER, byte_tokenizer, jsonl
 
 CHAT = byte_tokenizer(CHATML, bos=True)
 TURNS = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abcd", strict=True)]

@@ -3,7 +3,7 @@ from dataclasses import replace
 from rich.console import Console
 
 from polymoe.data import summarize
-from tests.data.conftest import CHATML, PAIR, TOKENIZER, byte_tokenizer, jsonl
+from tests.helpers.texts import CHATML, PAIR, TOKENIZER, byte_tokenizer, jsonl
 
 
 def printed(*tasks):

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from polymoe.config import TaskConfig
-from polymoe.data import cache, prepare_tasks
+from polymoe.data import prepare_tasks, token_store
 from polymoe.errors import UserError
-from tests.data.conftest import CHATML, PAIR, TOKENIZER, byte_tokenizer, jsonl, marked
+from tests.helpers.texts import CHATML, PAIR, TOKENIZER, byte_tokenizer, jsonl, marked
 
 
 def numbered(count):
@@ -21,14 +21,14 @@ def numbers(store):
 @pytest.fixture
 def builds(monkeypatch):
     """One item for each time that a source is tokenised."""
-    folders, write_store = [], cache.write_store
+    folders, write_store = [], token_store.write_store
 
     def counted(folder, items):
         folders.append(folder)
         time.sleep(0.02)
         write_store(folder, items)
 
-    monkeypatch.setattr(cache, "write_store", counted)
+    monkeypatch.setattr(token_store, "write_store", counted)
     return folders
 
 
@@ -174,8 +174,8 @@ def test_a_failed_build_leaves_no_entry(write, prepare, tmp_path):
 
 
 def test_a_file_that_changes_while_it_is_read_is_refused(write, prepare, monkeypatch):
-    write_store = cache.write_store
-    monkeypatch.setattr(cache, "write_store", lambda *args: (write("a.csv", numbered(4)), write_store(*args)))
+    write_store = token_store.write_store
+    monkeypatch.setattr(token_store, "write_store", lambda *args: (write("a.csv", numbered(4)), write_store(*args)))
     with pytest.raises(UserError, match="changed while it was read"):
         prepare(write("a.csv", numbered(3)), **PAIR)
 

@@ -6,7 +6,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import polymoe
-from tests.ranks import run_ranks
+from tests.helpers.ranks import run_ranks
 
 
 def images():

@@ -8,9 +8,9 @@ from torch.utils.data import IterableDataset, TensorDataset
 
 import polymoe
 from polymoe import UserError
-from polymoe.parallel.ranks import LostRank, Ranks
+from polymoe.ranks.collectives import LostRank, Ranks
+from tests.helpers.ranks import run_ranks
 from tests.parallel.parity import HIDDEN, Net
-from tests.ranks import run_ranks
 
 FIVE = [{"id": number, "label": 0} for number in range(5)]
 

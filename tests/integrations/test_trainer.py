@@ -10,9 +10,9 @@ from datasets import Dataset
 from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening, Trainer, TrainingArguments
 
 import polymoe
-from tests.data.conftest import TOKENIZER
-from tests.ranks import run_ranks
-from tests.tiny import tiny_model
+from tests.helpers.ranks import run_ranks
+from tests.helpers.texts import TOKENIZER
+from tests.helpers.tiny import tiny_model
 
 TASKS = ["math", "数学"]
 ROWS = [

@@ -19,9 +19,8 @@ from triton.backends.compiler import GPUTarget
 
 from polymoe.kernels.activations import NAMED, Gated, resolve_activation
 from polymoe.kernels.function import Settings, _call
-from polymoe.kernels.routing import Routing
-from polymoe.kernels.rows import Kept, Wanted, kept_widths
-from polymoe.kernels.triton_backend import fold, outer, pairs, passes, plan, project, tiles
+from polymoe.kernels.rows import Kept, Routing, Wanted, kept_widths
+from polymoe.kernels.triton_backend import fold, outer, pairs, passes, project, row_tables, tiles
 from polymoe.kernels.triton_backend.factors import LazyFactors
 from polymoe.kernels.weights import WEIGHT_NAMES
 
@@ -120,7 +119,7 @@ def main(capability, scenes, sample):
                 facts = {"scene": scene, "kernel": compiled.name, "tile": tile, "is_first": number == 0}
                 print(json.dumps(facts | describe(compiled) | {"constants": constants}), flush=True)
 
-    for module in (fold, outer, pairs, plan, project):
+    for module in (fold, outer, pairs, row_tables, project):
         module.launch = compile_instead
     for scene in scenes:
         SCENES[scene]()

@@ -89,7 +89,7 @@ def test_inputs_and_weights_with_any_strides():
 
 def test_offsets_are_right_at_row_524288_of_width_4096():
     """Each kernel starts at the row whose offset is 2³¹. On a CPU, the pages before it are never touched."""
-    from polymoe.kernels.triton_backend import fold, outer, pairs, plan, project, tiles
+    from polymoe.kernels.triton_backend import fold, outer, pairs, project, row_tables, tiles
 
     first, count, wide, narrow, device = 524_288, 5, 4096, 16, TRITON_DEVICE
 
@@ -107,12 +107,14 @@ def test_offsets_are_right_at_row_524288_of_width_4096():
     table = row_R.new_tensor([[0, first, first + count]])
     tile = tiles.Tile(16, 64, 64, 4, 2) if device == "cuda" else tiles.Tile(16, wide, wide, 4, 2)
     choices = tiles.Choices((tile,), (tile,), (tile,), tile)
-    last_rows = plan.Plan(choices, table, row_R, torch.ones(first + count, device=device), row_R[first:, None].clone())
+    last_rows = row_tables.Plan(
+        choices, table, row_R, torch.ones(first + count, device=device), row_R[first:, None].clone()
+    )
     weight = torch.randn(1, narrow, wide, device=device).half()
 
     for rows in (Rows(wide_rows), Rows(wide_rows, row_R)):
         close(project.Product(last_rows, rows, weight).plain()[first:], x @ weight[0].float().T)
-    close(plan.sum_by_token(wide_rows, last_rows.row_NK), x)
+    close(row_tables.sum_by_token(wide_rows, last_rows.row_NK), x)
 
     bounds, gradient = table[:, 1:].long(), small.T @ x
     factors = LazyFactors("down", 0, narrow_rows, Rows(wide_rows, row_R), bounds[:, 1:])

@@ -8,12 +8,12 @@ from torch import nn
 
 import polymoe
 from polymoe.kernels.triton_backend.factors import LazyFactors, Rows
-from polymoe.monitor import exact, sketch
 from polymoe.monitor.catalog import Slot, Unit
+from polymoe.monitor.gram import exact, sketch
+from tests.helpers.ranks import run_ranks
 from tests.kernels.cases import TRITON_DEVICE, needs_cuda, needs_triton
 from tests.kernels.interpreter import interpret_without_a_gpu
 from tests.monitor.oracle import TASKS, assert_grams, task_gradients
-from tests.ranks import run_ranks
 
 pytestmark = needs_triton
 GROUPS = 3  # and one more for padding

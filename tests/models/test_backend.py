@@ -12,7 +12,7 @@ import polymoe
 from polymoe.kernels.activations import NAMED
 from polymoe.nn.block import is_experts
 from polymoe.nn.stacked_experts import activation_name
-from tests.tiny import MOE_FAMILIES, gradients, some_tokens, tiny_model
+from tests.helpers.tiny import MOE_FAMILIES, gradients, some_tokens, tiny_model
 
 
 @pytest.mark.parametrize("family", MOE_FAMILIES)

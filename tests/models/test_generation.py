@@ -5,7 +5,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import polymoe
 from polymoe.models.generation import generate
 from polymoe.models.language_model import LanguageModel
-from tests.tiny import MOE_FAMILIES, VOCAB, randomize, some_tokens, tiny_model
+from tests.helpers.tiny import MOE_FAMILIES, VOCAB, randomize, some_tokens, tiny_model
 
 PROMPTS = [row[:length] for row, length in zip(some_tokens(5, 9).tolist(), (3, 9, 1, 6, 6), strict=True)]
 ENDS = list(range(0, VOCAB, 6))  # so many that answers end after different numbers of tokens

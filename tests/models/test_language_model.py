@@ -5,7 +5,7 @@ from polymoe.models.generation import generate
 from polymoe.models.language_model import LanguageModel
 from polymoe.models.routers import watch_routers
 from polymoe.nn.block import Block, Part
-from tests.tiny import MOE_FAMILIES, some_tokens, tiny_model
+from tests.helpers.tiny import MOE_FAMILIES, some_tokens, tiny_model
 
 
 def second_document_is_isolated(model):

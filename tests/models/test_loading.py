@@ -9,7 +9,7 @@ from polymoe import UserError
 from polymoe.config import ModelConfig
 from polymoe.models.architecture import load_architecture, load_tokenizer
 from polymoe.models.loading import load_model
-from tests.tiny import some_tokens, tiny_model
+from tests.helpers.tiny import some_tokens, tiny_model
 
 
 def load(path, seed=0, **settings):

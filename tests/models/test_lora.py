@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import polymoe
-from tests.tiny import MOE_FAMILIES, gradients, randomize, some_tokens, tiny_model
+from tests.helpers.tiny import MOE_FAMILIES, gradients, randomize, some_tokens, tiny_model
 
 
 def logits(model):

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import polymoe
-from polymoe.monitor import pooling
+from polymoe.monitor.gram import across_ranks
+from tests.helpers.tiny import VOCAB, randomize, tiny_model
 from tests.monitor.oracle import TASKS, Text, assert_grams, task_gradients
-from tests.tiny import VOCAB, randomize, tiny_model
 
 TEXT = Text(task_ids=(0, 1, 2, 0, 1, 2, 1, 0, 0, 1, 2), width=7)
 NAMES = [*TASKS, "absent"]
@@ -65,7 +65,7 @@ class Case:
     recompute: bool = False
     is_reentrant: bool = False
     implementation: str = "polymoe"
-    round_values: int = pooling._ROUND_VALUES
+    round_values: int = across_ranks._ROUND_VALUES
 
     def build(self):
         torch.manual_seed(0)
@@ -114,7 +114,7 @@ class Case:
             else:
                 parallel.backward(loss_of, batches, record)
                 norms.append(parallel.finish())
-            with mock.patch.object(pooling, "_ROUND_VALUES", self.round_values):
+            with mock.patch.object(across_ranks, "_ROUND_VALUES", self.round_values):
                 results.append(monitor.finish())
             assert all(weight.requires_grad or weight.grad is None for weight in model.parameters())
             model.zero_grad()

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 import polymoe
 from polymoe.nn.block import is_experts
-from tests.tiny import VOCAB
+from tests.helpers.tiny import VOCAB
 
 TASKS = ["a", "b", "c"]
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from polymoe.monitor.history import Group, History
+from polymoe.evidence.history import Group, History
 
 
 def unit_vectors(cosine, size):

@@ -9,13 +9,13 @@ import torch.distributed as dist
 from torch import nn
 
 import polymoe
-from polymoe.monitor import pooling
-from polymoe.monitor.watcher import NotAttributable
-from polymoe.parallel.ranks import Ranks
+from polymoe.monitor.gram import across_ranks
+from polymoe.monitor.monitor import NotAttributable
+from polymoe.ranks.collectives import Ranks
+from tests.helpers.ranks import run_ranks
+from tests.helpers.tiny import some_tokens, tiny_model
 from tests.monitor.cases import NAMES, TEXT, Case, Own, assert_same, deal, numbers, row_losses
 from tests.monitor.oracle import assert_grams, task_gradients
-from tests.ranks import run_ranks
-from tests.tiny import some_tokens, tiny_model
 
 
 @contextmanager
@@ -85,7 +85,7 @@ def little_is_sent():
     assert 0 < most(16, exact=True) - 4 * 16 * 2 * 256 < slack  # the factors
     assert 0 < most(2048, exact=True) - halves * gradient < slack  # the sums
     assert 0 < most(512, tasks=(dist.get_rank(),), exact=True) - 2 * gradient < slack  # those of the rank's own task
-    with mock.patch.object(pooling, "_ROUND_VALUES", 10_000):
+    with mock.patch.object(across_ranks, "_ROUND_VALUES", 10_000):
         for rows in (512, 2048):
             assert max(bytes_sent(rows, exact=True)) <= 4 * 2 * 10_000
     (unmeasured,) = bytes_sent(16, every=0)

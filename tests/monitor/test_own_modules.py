@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import polymoe
-from polymoe.monitor import exact
+from polymoe.monitor.gram import exact
 from tests.monitor.oracle import TASKS, assert_grams, measure, task_gradients
 
 TASK_IDS = torch.tensor([0, 1, 2, 1, 0, 2])

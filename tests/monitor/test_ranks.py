@@ -6,9 +6,9 @@ from itertools import product
 import pytest
 from torch.nn.parallel import DistributedDataParallel
 
+from tests.helpers.ranks import run_ranks
+from tests.helpers.tiny import MOE_FAMILIES
 from tests.monitor.cases import Case, run_all
-from tests.ranks import run_ranks
-from tests.tiny import MOE_FAMILIES
 
 
 def check(size, jobs):

@@ -5,12 +5,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 import polymoe
-from polymoe.monitor import sketch
 from polymoe.monitor.budget import StepSize, kept_bytes
 from polymoe.monitor.catalog import Catalog
-from polymoe.monitor.ledger import Buckets, Ledger
+from polymoe.monitor.gram import sketch
+from polymoe.monitor.gram.accumulator import Buckets, Ledger
+from tests.helpers.tiny import tiny_model
 from tests.monitor.oracle import TASKS, Text, measure
-from tests.tiny import tiny_model
 
 
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(1, 300), st.sampled_from([8, 1 << 18]))

@@ -9,8 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import polymoe
 from polymoe.kernels import interface
+from tests.helpers.tiny import MOE_FAMILIES, VOCAB, gradients, randomize, tiny_model
 from tests.monitor.oracle import TASKS, Text, assert_grams, gram_of, measure, task_gradients
-from tests.tiny import MOE_FAMILIES, VOCAB, gradients, randomize, tiny_model
 
 EVERYTHING = ["", "*"]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]

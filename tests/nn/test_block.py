@@ -5,7 +5,7 @@ from torch.utils.checkpoint import checkpoint
 from polymoe.kernels import RowContext
 from polymoe.nn.block import find_blocks
 from polymoe.nn.context import AttachedContexts, checkpoint_contexts, context_of
-from tests.tiny import tiny_model
+from tests.helpers.tiny import tiny_model
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,10 @@ from torch import nn
 
 import polymoe
 from polymoe.kernels import cpu
-from polymoe.parallel.overlap import KINDS
+from polymoe.parallel.exchange.overlap import KINDS
+from tests.helpers.ranks import run_ranks
+from tests.helpers.tiny import some_tokens, tiny_model
 from tests.parallel.parity import HIDDEN, Net, net_batches, treacherous_exchanges
-from tests.ranks import run_ranks
-from tests.tiny import some_tokens, tiny_model
 
 
 def split_layer(overlap="none", dropout=0.0, **options):

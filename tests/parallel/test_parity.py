@@ -6,12 +6,12 @@ import torch
 from torch import nn
 
 import polymoe
-from polymoe.parallel.overlap import KINDS
+from polymoe.parallel.exchange.overlap import KINDS
+from tests.helpers.ranks import run_ranks
+from tests.helpers.tiny import MOE_FAMILIES, VOCAB, randomize, tiny_model
 from tests.kernels.cases import TRITON_DEVICE, needs_triton
 from tests.kernels.interpreter import interpret_without_a_gpu
 from tests.parallel.parity import HIDDEN, Net, assert_parity, net_batches, treacherous_exchanges
-from tests.ranks import run_ranks
-from tests.tiny import MOE_FAMILIES, VOCAB, randomize, tiny_model
 
 OPTIONS = {"expert_bias": True, "correction_bias": True, "correction_rate": 0.05, "z_coefficient": 0.01}
 

@@ -12,10 +12,10 @@ from polymoe.models import loading
 from polymoe.models.architecture import load_architecture
 from polymoe.nn.block import find_blocks
 from polymoe.nn.share import split_weights
-from tests.models.test_own_layers import save_dense
+from tests.helpers.ranks import run_ranks
+from tests.helpers.tiny import MOE_FAMILIES, tiny_model
+from tests.models.test_upcycling import save_dense
 from tests.parallel.parity import Net, net_batches, whole
-from tests.ranks import run_ranks
-from tests.tiny import MOE_FAMILIES, tiny_model
 
 
 def clipped():

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from polymoe.monitor.diagnosis import diagnose
+from polymoe.evidence.diagnosis import diagnose
 from tests.report.browser import Page, start_browser
 from tests.report.folders import small_history
 

@@ -5,8 +5,8 @@ import json
 import numpy as np
 
 from polymoe.config import dump_yaml
-from polymoe.monitor.history import Group, History
-from polymoe.monitor.routing import WINDOWS
+from polymoe.evidence.history import Group, History
+from polymoe.evidence.routing import WINDOWS
 from polymoe.store.checkpoints import MONITOR_FILE
 from polymoe.store.files import write_versioned
 from polymoe.store.folder import RunFolder

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from polymoe.monitor.diagnosis import diagnose
-from polymoe.monitor.history import History
+from polymoe.evidence.diagnosis import diagnose
+from polymoe.evidence.history import History
 from polymoe.report.colours import SCALES, cosine_position, shade
 from polymoe.report.heatmaps import heatmap_images
 from tests.report.folders import TASKS, moe_groups, small_history

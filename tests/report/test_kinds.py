@@ -5,8 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
-from polymoe.monitor.history import History
-from polymoe.report import payload, write_report
+from polymoe.evidence.history import History
+from polymoe.report import figures as payload
+from polymoe.report import write_report
 from tests.report.folders import (
     TASKS,
     bare_folder,

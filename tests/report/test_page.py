@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from selenium.webdriver import Keys
 
-from polymoe.monitor.findings import CLEAR_DIVERGENCE, findings
-from polymoe.monitor.intervals import CONFLICT, VERDICTS
+from polymoe.evidence.findings import CLEAR_DIVERGENCE, findings
+from polymoe.evidence.intervals import CONFLICT, VERDICTS
 from polymoe.report import write_report
 from tests.report.folders import TASKS, training_folder
 

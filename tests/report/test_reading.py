@@ -8,13 +8,10 @@ import numpy as np
 import pytest
 
 from polymoe.errors import UserError
-from polymoe.monitor.history import History
+from polymoe.evidence.history import History
 from polymoe.report import write_report
-from polymoe.report.losses import loss_findings, lowest_losses, summarize_losses
-from polymoe.report.metrics import MAX_POINTS, read_metrics
-from polymoe.report.overview import facts
-from polymoe.report.scores import summarize_scores
-from polymoe.report.source import read_runs
+from polymoe.report.overview import facts, loss_findings, lowest_losses, summarize_losses, summarize_scores
+from polymoe.report.runs import MAX_POINTS, read_metrics, read_runs
 from polymoe.store.files import write_versioned
 from polymoe.store.folder import RunFolder
 from tests.report.folders import add_checkpoint, bare_folder, training_folder, write_summary

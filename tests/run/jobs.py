@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from polymoe.run.tensor_files import load_tensors
+from polymoe.run.checkpoint.tensor_files import load_tensors
 from polymoe.store.folder import RunFolder
-from tests.run.conftest import Project
+from tests.helpers.projects import Project
 
 
 def steady_project(folder, family="granitemoe", **changes):

@@ -12,17 +12,16 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 from polymoe.errors import UserError
-from polymoe.models import peft_format
-from polymoe.models.base_digest import weights_digest
+from polymoe.models.formats import export_layout, peft
+from polymoe.models.formats.weight_files import weights_digest
 from polymoe.run import export as exporting
-from polymoe.run import export_files
+from polymoe.run.checkpoint.saved_model import SavedModel
 from polymoe.run.export import export
-from polymoe.run.saved_model import SavedModel
-from polymoe.store.destination import filling
-from tests.data.conftest import CHATML, byte_tokenizer
-from tests.run import bases
-from tests.run.bases import END, LORA, QUICK, assert_as_trained, layout_of, read_json, stock, stored_in
-from tests.run.conftest import Project, stop_at
+from polymoe.store.files import filling
+from tests.helpers import bases
+from tests.helpers.bases import END, LORA, QUICK, assert_as_trained, layout_of, read_json, stock, stored_in
+from tests.helpers.projects import Project, stop_at
+from tests.helpers.texts import CHATML, byte_tokenizer
 from tests.run.jobs import steady_project, stored
 
 
@@ -34,7 +33,7 @@ def exported(project, name="out", **options):
 def train_as_earlier(project, *overrides):
     """Earlier runs recorded nothing of their base, and left its config tied."""
     with pytest.MonkeyPatch.context() as earlier:
-        earlier.setattr("polymoe.run.saved_model.save_origin", lambda *_: None)
+        earlier.setattr("polymoe.run.checkpoint.saved_model.save_origin", lambda *_: None)
         earlier.setattr("polymoe.models.loading.untie_head", lambda _: None)
         project.train(*QUICK, "train.steps=1", *overrides)
 
@@ -288,12 +287,12 @@ def test_a_setting_that_transformers_moves_is_refused_before_weights_load(projec
 
 
 def spoil_an_expert(monkeypatch):
-    write = export_files.write_weights
+    write = export_layout.write_weights
 
     def spoilt(folder, shards, values):
         write(folder, shards, lambda key: values(key) + (1e-6 if "layers.1.block_sparse_moe.out" in key else 0))
 
-    monkeypatch.setattr(export_files, "write_weights", spoilt)
+    monkeypatch.setattr(export_layout, "write_weights", spoilt)
 
 
 def spoil_the_config(monkeypatch):
@@ -301,8 +300,8 @@ def spoil_the_config(monkeypatch):
 
 
 def spoil_the_adapter(monkeypatch):
-    fused = peft_format._fused
-    monkeypatch.setattr(peft_format, "_fused", lambda *args: ((n, (a, b.roll(1, 1))) for n, (a, b) in fused(*args)))
+    fused = peft._fused
+    monkeypatch.setattr(peft, "_fused", lambda *args: ((n, (a, b.roll(1, 1))) for n, (a, b) in fused(*args)))
 
 
 @pytest.mark.parametrize("spoil", [spoil_an_expert, spoil_the_config, spoil_the_adapter])

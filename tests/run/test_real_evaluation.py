@@ -12,8 +12,8 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from polymoe.config import dump_yaml, load_config
-from polymoe.run import offline
-from tests.ranks import run_ranks
+from polymoe.run.evaluate import commands
+from tests.helpers.ranks import run_ranks
 from tests.run.test_real_model import MODEL
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif("POLYMOE_TASKS" not in os.environ, reason="set POLYMOE_TASKS")]
@@ -26,8 +26,8 @@ TASKS = {
 
 def _measure(config, *overrides):
     """The scores, the bytes of this rank's experts, and its peak resident bytes."""
-    with mock.patch.object(offline, "evaluate_tasks", wraps=offline.evaluate_tasks) as spy:
-        scores = offline.evaluate_config(load_config(config, overrides))
+    with mock.patch.object(commands, "evaluate_tasks", wraps=commands.evaluate_tasks) as spy:
+        scores = commands.evaluate_config(load_config(config, overrides))
     weights = [weight for block in spy.call_args.args[0].blocks for weight in block.experts.module.parameters()]
     held = sum(weight.untyped_storage().nbytes() for weight in weights)
     return scores, held, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

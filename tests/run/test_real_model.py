@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 
 import polymoe
 from polymoe.config import load_config
+from polymoe.run.evaluate.commands import evaluate_config
 from polymoe.run.export import export
-from polymoe.run.offline import evaluate_config
-from polymoe.run.setup import Blueprint
+from polymoe.run.model_spec import ModelSpec
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif("POLYMOE_TASKS" not in os.environ, reason="set POLYMOE_TASKS")]
 
@@ -75,7 +75,7 @@ def test_a_short_run_lowers_every_loss_and_its_exports_agree(config, tmp_path):
     summary = polymoe.train(config)
     assert all(task["after"] < task["before"] for task in summary["tasks"].values())
     after = {name: task["after"] for name, task in summary["tasks"].items()}
-    tasks = Blueprint.read(config.model, seed=0).tasks(config)
+    tasks = ModelSpec.read(config.model, seed=0).tasks(config)
 
     export(config.output, tmp_path / "merged")
     export(config.output, tmp_path / "adapter", adapter=True)

@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 
 import polymoe
 from polymoe.config import load_config
+from polymoe.run.evaluate.commands import evaluate_config
 from polymoe.run.export import export
-from polymoe.run.offline import evaluate_config
-from polymoe.run.setup import Blueprint
+from polymoe.run.model_spec import ModelSpec
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif("POLYMOE_TASKS" not in os.environ, reason="set POLYMOE_TASKS")]
 
@@ -46,7 +46,7 @@ def test_it_starts_at_the_dense_loss_learns_and_exports(tmp_path, options, stock
     assert export(config.output, tmp_path / "out")[1] is None
     stock = AutoModelForCausalLM.from_pretrained(tmp_path / "out", experts_implementation="eager")
     assert stock.config.model_type == stock_type
-    for task in Blueprint.read(config.model, seed=0).tasks(config):
+    for task in ModelSpec.read(config.model, seed=0).tasks(config):
         losses, exported = summary["tasks"][task.name], stock_loss(stock, task.eval)
         print(task.name, "dense", dense[task.name]["loss"], losses, "exported", exported)
         assert losses["before"] == pytest.approx(dense[task.name]["loss"], abs=1e-4)

@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 import polymoe
 from polymoe.nn.block import find_blocks, stacked_weights
 from polymoe.run.export import export
-from tests.run.bases import LORA, QUICK, assert_as_trained, read_json, stock, stored_in
-from tests.run.conftest import Project
-from tests.tiny import tiny_model
+from tests.helpers.bases import LORA, QUICK, assert_as_trained, read_json, stock, stored_in
+from tests.helpers.projects import Project
+from tests.helpers.tiny import tiny_model
 
 ONE_BY_ONE = "gate_proj", "up_proj", "down_proj"
 # What its classes call the experts' module, and the tensors below that: for each expert, or else for all.

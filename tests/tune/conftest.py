@@ -3,12 +3,11 @@ from contextlib import contextmanager
 
 import pytest
 
-import tests.ranks  # noqa: F401  (it tells the fork server what to import)
+import tests.helpers.ranks  # noqa: F401  (it tells the fork server what to import)
 from polymoe.config import dump_yaml, load_config
 from polymoe.tune import local
-from polymoe.tune.plan import Plan
+from polymoe.tune.space import Plan
 from polymoe.tune.study import open_study
-from tests.run.conftest import command  # noqa: F401
 from tests.run.jobs import steady_project
 
 # The config's own rate is the upper end, so the first trial is hard to beat.

@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.helpers.processes import wait_until
 from tests.manual import blocks
-from tests.processes import wait_until
 from tests.run.jobs import assert_close_runs
 from tests.tune.conftest import RATES, polymoe_command, study_of, trials_of
 

@@ -14,10 +14,10 @@ import torch.distributed as dist
 import polymoe
 from polymoe.config import load_config
 from polymoe.config.yaml_text import parse_yaml
-from polymoe.run.learner import Learner
+from polymoe.run.train.step import Learner
+from tests.helpers.processes import wait_until
+from tests.helpers.ranks import run_ranks
 from tests.manual import blocks
-from tests.processes import wait_until
-from tests.ranks import run_ranks
 from tests.tune.conftest import RATES, polymoe_command, study_of, trials_of
 
 

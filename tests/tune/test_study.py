@@ -8,9 +8,9 @@ import polymoe
 from polymoe import UserError
 from polymoe.config import load_config
 from polymoe.tune.results import importance, write_results
-from polymoe.tune.storage import without_password
+from polymoe.tune.study import without_password
+from tests.helpers.projects import stop_at
 from tests.report.conftest import browser, show  # noqa: F401
-from tests.run.conftest import stop_at
 from tests.tune.conftest import RATES, plan_of, study_of, trials_of
 
 MANY = "tune.trials=100"

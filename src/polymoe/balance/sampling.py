@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
-from polymoe.monitor.evidence import Array
+from polymoe.evidence.sums import Array
 
 
 def debiased_gram(gram_GG: Array, examples_T2: Array) -> Array:

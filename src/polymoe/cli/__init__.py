@@ -11,11 +11,11 @@ import typer
 from polymoe import __version__
 from polymoe.cli.arguments import Best, Commands, ConfigFile, Overrides, require_run
 from polymoe.cli.evaluation import evaluate, predict
-from polymoe.cli.ranks import Nproc, fail, is_rank, on_ranks
+from polymoe.cli.processes import Nproc, fail, is_rank, on_ranks
 from polymoe.cli.search import Ray, train_on_ray, tune
 from polymoe.config import Config, load_config
 from polymoe.errors import UserError
-from polymoe.parallel.launch import RankFailed
+from polymoe.ranks.launch import RankFailed
 
 app = typer.Typer(
     cls=Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -57,7 +57,7 @@ def train(
     if dry_run and (ray is not None or is_rank()):
         raise UserError("--dry-run: it plans for this host alone. Run it with --nproc, without --ray or torchrun.")
     if dry_run:
-        from polymoe.run.dry_run import dry_run as show_plan
+        from polymoe.run.forecast.dry_run import dry_run as show_plan
 
         show_plan(settings, nproc)
     elif ray is None:
@@ -67,7 +67,7 @@ def train(
 
 
 def _train(config: Config) -> None:
-    from polymoe.run import training
+    from polymoe.run.train import train as training
 
     training.train(config)
 
@@ -90,7 +90,7 @@ def inspect(
 
 
 def _inspect(config: Config, run: Path | None, best: bool) -> None:
-    from polymoe.run import inspection
+    from polymoe.run import inspect as inspection
 
     inspection.inspect(config, run, best)
 

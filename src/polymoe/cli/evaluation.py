@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from polymoe.cli.arguments import Best, ConfigFile, Overrides, require_run
-from polymoe.cli.ranks import Nproc, on_ranks
+from polymoe.cli.processes import Nproc, on_ranks
 from polymoe.config import Config, load_config
 from polymoe.store.files import to_json
 
@@ -30,13 +30,13 @@ def evaluate(
     if scores is not None and json:
         print(to_json({"tasks": scores}))
     elif scores is not None:
-        from polymoe.run.display import plain_console, scores_table
+        from polymoe.run.output.console import plain_console, scores_table
 
         plain_console().print(scores_table(scores))
 
 
 def _evaluate(config: Config, *args: Any) -> dict[str, Any]:
-    from polymoe.run.offline import evaluate_config
+    from polymoe.run.evaluate.commands import evaluate_config
 
     return evaluate_config(config, *args)
 
@@ -59,6 +59,6 @@ def predict(
 
 
 def _predict(config: Config, *args: Any) -> int:
-    from polymoe.run.offline import predict_file
+    from polymoe.run.evaluate.commands import predict_file
 
     return predict_file(config, *args)

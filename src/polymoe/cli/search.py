@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from polymoe.cli.arguments import ConfigFile, Overrides
-from polymoe.cli.ranks import Nproc, is_rank
+from polymoe.cli.processes import Nproc, is_rank
 from polymoe.config import Config, load_config
 from polymoe.errors import UserError, require
-from polymoe.tune.plan import Plan
+from polymoe.tune.space import Plan
 
 Ray = Annotated[
     str | None,

@@ -9,9 +9,9 @@ import numpy as np
 from polymoe.config import TaskConfig
 from polymoe.data.chat import Chat, ChatTemplate, chat_examples, is_answer
 from polymoe.data.codec import AddedTokens, TextCodec
-from polymoe.data.drafts import Content, Draft, Pair
+from polymoe.data.examples import Content, Draft, Pair
 from polymoe.data.records import short_hash
-from polymoe.data.store import Encoded, Example
+from polymoe.data.token_store import Encoded, Example
 from polymoe.errors import UserError
 
 if TYPE_CHECKING:

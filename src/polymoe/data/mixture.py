@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from polymoe.data.store import Example
 from polymoe.data.tasks import Task
+from polymoe.data.token_store import Example
 from polymoe.errors import UserError
 
 _STATE_VERSION = 1

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from polymoe.config import TaskConfig
 from polymoe.data.chat import Chat, Reply, ReplyFormat, is_answer
-from polymoe.data.drafts import Draft, Drafter
 from polymoe.data.encode import Encoder
+from polymoe.data.examples import Draft, Drafter, cell_text
 from polymoe.data.readers import open_source, read_prompts_file
 from polymoe.data.records import Record
-from polymoe.data.store import TokenStore
-from polymoe.data.template import cell_text
+from polymoe.data.token_store import TokenStore
 from polymoe.errors import UserError, suggest
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from polymoe.data.store import Example
 from polymoe.data.tasks import Task
+from polymoe.data.token_store import Example
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

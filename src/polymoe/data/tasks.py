@@ -9,15 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from polymoe.config import TaskConfig
-from polymoe.data.cache import cached_store, tokenizer_digest
 from polymoe.data.chat import Chat
-from polymoe.data.chat.continuations import Continuations
-from polymoe.data.drafts import Draft, Drafter
 from polymoe.data.encode import Encoder
-from polymoe.data.holdout import count_overlap, held_rows
+from polymoe.data.examples import Draft, Drafter
+from polymoe.data.holdout import Continuations, count_overlap, held_rows
 from polymoe.data.readers import open_source
 from polymoe.data.records import short_hash
-from polymoe.data.store import Encoded, Origin, TokenStore, empty_store
+from polymoe.data.token_store import Encoded, Origin, TokenStore, cached_store, empty_store, tokenizer_digest
 from polymoe.errors import UserError
 
 if TYPE_CHECKING:

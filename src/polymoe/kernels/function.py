@@ -9,8 +9,7 @@ from torch import Tensor
 from polymoe.kernels import cpu, grouped, memory, triton_backend
 from polymoe.kernels.activations import ActivationLike, resolve_activation
 from polymoe.kernels.context import GradientSink
-from polymoe.kernels.routing import Routing
-from polymoe.kernels.rows import Call, Kept, Wanted, kept_widths
+from polymoe.kernels.rows import Call, Kept, Routing, Wanted, kept_widths
 from polymoe.kernels.weights import WEIGHT_NAMES, unflatten
 
 BACKENDS = {"cpu": cpu, "grouped_mm": grouped, "triton": triton_backend}

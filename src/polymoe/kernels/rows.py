@@ -1,4 +1,4 @@
-"""The experts' forward and backward on rows that are already gathered. Backends supply the matrix products.
+"""Sorts (token, choice) pairs into rows, and runs the experts on them. Backends supply the matrix products.
 
 Backward needs only the input, the pre-activation and LoRA's rank-sized intermediates (after SonicMoE,
 arXiv 2512.14080). The routing weight is applied before the down projection, so the experts' outputs are never kept.
@@ -12,8 +12,27 @@ from torch import Tensor
 
 from polymoe.kernels.activations import Activation
 from polymoe.kernels.context import GradientFactors, GradientSink
-from polymoe.kernels.routing import Routing
 from polymoe.kernels.weights import Projection
+
+
+class Routing(NamedTuple):
+    choice_R: Tensor  # each row's place in the flattened [N, K]; skipped choices come last
+    ends_EG: Tensor  # where the rows of each (expert, group) stop
+
+    def row_of_choice(self) -> Tensor:
+        row_R = torch.arange(len(self.choice_R), device=self.choice_R.device)
+        return torch.empty_like(row_R).scatter_(0, self.choice_R, row_R)
+
+
+def sort_rows(expert_NK: Tensor, num_experts: int, group_N: Tensor | None, num_groups: int) -> Routing:
+    num_keys = num_experts * num_groups
+    # Ids below and above the range all become `num_experts`, which sorts last.
+    key_NK = expert_NK.long().clamp(-1, num_experts).int().remainder_(num_experts + 1) * num_groups
+    if group_N is not None:
+        key_NK = torch.where(group_N[:, None] < 0, num_keys, key_NK + group_N[:, None].int())
+    key_R, choice_R = key_NK.flatten().sort(stable=True)
+    ends = torch.searchsorted(key_R, torch.arange(num_keys, device=key_R.device, dtype=key_R.dtype), right=True)
+    return Routing(choice_R, ends.view(num_experts, num_groups))
 
 
 class Products(Protocol):

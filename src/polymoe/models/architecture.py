@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -19,9 +20,24 @@ from transformers.integrations.mistral import convert_tekken_tokenizer, resolve_
 
 from polymoe.config import ModelConfig
 from polymoe.errors import UserError, suggest
-from polymoe.models.moe_check import require_blocks
-from polymoe.models.own_format import unwrap_config
-from polymoe.models.own_layers import SETTINGS, replace_feed_forwards, settings_from
+from polymoe.models.formats.native import unwrap_config
+from polymoe.models.upcycling import SETTINGS, replace_feed_forwards, settings_from
+from polymoe.nn.block import Block, find_blocks
+
+
+def require_blocks(model: nn.Module, place: str) -> list[Block]:
+    if blocks := find_blocks(model):
+        return blocks
+    name = type(model).__name__
+    if any("expert" in f"{path}{type(module).__name__}".lower() for path, module in model.named_modules()):
+        raise UserError(
+            f"{place}: {name} computes its experts itself instead of through transformers' experts interface, so "
+            "polymoe cannot reach them. Choose another family, such as GraniteMoe, Mixtral, Qwen3-MoE or OLMoE."
+        )
+    raise UserError(
+        f"{place}: {name} is a dense model, with no Mixture-of-Experts layers. Choose an MoE, such as "
+        "ibm-granite/granite-3.1-1b-a400m-instruct, or make it one with model.upcycle: {} in a config."
+    )
 
 
 @contextmanager

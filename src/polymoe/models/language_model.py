@@ -1,26 +1,78 @@
 """A transformers causal language model, seen as the two functions that training needs."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from polymoe.errors import UserError
 from polymoe.kernels import RowContext
 from polymoe.models.architecture import blamed_on
-from polymoe.models.attention import WithoutCudnnAttention
-from polymoe.models.head import Head
 from polymoe.models.loading import frozen_fingerprint
-from polymoe.models.own_layers import layer_settings, own_layers
+from polymoe.models.upcycling import layer_settings, own_layers
 from polymoe.nn.block import find_blocks
 from polymoe.nn.context import AttachedContexts, checkpoint_contexts
 from polymoe.nn.isolation import isolates_documents, probe_document
 from polymoe.nn.moe import Routers
-from polymoe.parallel.plan import Parallel, parallelize
-from polymoe.parallel.ranks import Ranks
+from polymoe.parallel.parallelize import Parallel, parallelize
+from polymoe.ranks.collectives import Ranks
+
+
+class WithoutCudnnAttention(AbstractContextManager[None]):
+    """On Hopper, PyTorch prefers cuDNN, which plans anew for every shape, and packing and decoding keep making new
+    ones. Its backward can also give NaN under a mask (pytorch/pytorch#196678).
+
+    It enters `inner` too, and like the context of a recomputation it can be entered more than once.
+    """
+
+    def __init__(self, inner: AbstractContextManager[object] | None = None) -> None:
+        self._inner = inner or nullcontext()
+        self._were_enabled: list[bool] = []
+
+    def __enter__(self) -> None:
+        self._inner.__enter__()
+        self._were_enabled.append(torch.backends.cuda.cudnn_sdp_enabled())
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def __exit__(self, *exception: object) -> None:
+        torch.backends.cuda.enable_cudnn_sdp(self._were_enabled.pop())
+        self._inner.__exit__(None, None, None)
+
+
+class _BodyOutput:
+    """Stands in for any family's model output: the hidden states, and nothing in every other field."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.last_hidden_state = hidden
+
+    def __getitem__(self, index: int) -> Tensor:
+        return (self.last_hidden_state,)[index]
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
+class _SkippedBody(nn.Module):
+    def forward(self, *_: Any, inputs_embeds: Tensor, **__: Any) -> _BodyOutput:
+        return _BodyOutput(inputs_embeds)
+
+
+class Head:
+    """Hidden states to logits. Families scale, cap or trim their logits in their own `forward`, so this runs that
+    very code, on a shallow copy of the model whose body passes its input through."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = copy.copy(model)
+        self._model._modules = {
+            name: _SkippedBody() if child is model.base_model else child for name, child in model.named_children()
+        }
+
+    def __call__(self, hidden_NH: Tensor) -> Tensor:
+        return self._model.forward(inputs_embeds=hidden_NH[None], return_dict=True).logits.squeeze(0)
 
 
 def _task_numbers(architecture: Any, tasks: Sequence[str]) -> Tensor:

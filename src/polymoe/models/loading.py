@@ -3,12 +3,17 @@
 import copy
 import hashlib
 import os
-from contextlib import suppress
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.initialization import no_init_weights
 
@@ -16,14 +21,47 @@ from polymoe.config import ModelConfig
 from polymoe.errors import UserError
 from polymoe.models.architecture import blamed_on, build_options, load_architecture
 from polymoe.models.backend import IMPLEMENTATION, register
+from polymoe.models.formats.native import load_own_weights, save_own_model
+from polymoe.models.formats.weight_files import weight_files
 from polymoe.models.lora import add_lora
-from polymoe.models.own_format import load_own_weights, save_own_model
-from polymoe.models.own_layers import layer_settings, own_layers, replace_feed_forwards
-from polymoe.models.own_share import building_only, read_share
-from polymoe.nn.block import find_blocks
-from polymoe.nn.share import Share, share_of, split_weights
-from polymoe.parallel.ranks import Ranks
+from polymoe.models.upcycling import layer_settings, own_layers, replace_feed_forwards
+from polymoe.nn.block import find_blocks, is_experts
+from polymoe.nn.share import Share, keep_share, share_of, split_weights
 from polymoe.parallel.splitting import keep_shares
+from polymoe.ranks.collectives import Ranks
+
+_ONE_EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+
+
+@contextmanager
+def building_only(share: Share) -> Iterator[None]:
+    """Experts modules are cut down as they join a model, while transformers still has them on the meta device."""
+
+    def cut(_parent: nn.Module, _name: str, module: nn.Module | None) -> None:
+        if module is not None and is_experts(module) and share_of(module) is None:
+            keep_share(module, share)
+
+    with register_module_module_registration_hook(cut):
+        yield
+
+
+def read_share(source: str, share: Share) -> dict[str, Tensor] | None:
+    """The checkpoint as if it had only these experts, mapped and not read. None if it is not in safetensors files."""
+    if (files := weight_files(source))[0].suffix != ".safetensors":
+        return None
+    tensors = {}
+    for path in files:
+        with safe_open(path, "pt") as file:
+            for key in file.keys():  # noqa: SIM118
+                if number := _ONE_EXPERT.search(key):
+                    if 0 <= (own := int(number[0]) - share.first) < share.size:
+                        tensors[_ONE_EXPERT.sub(str(own), key)] = file.get_tensor(key)
+                    continue
+                tensor = file.get_tensor(key)
+                is_stack = tensor.ndim > 1 and len(tensor) == share.total and (".experts." in key or tensor.ndim == 3)
+                tensors[key] = tensor[share.held] if is_stack else tensor
+    return tensors
+
 
 _FINGERPRINT_SAMPLES = 256
 

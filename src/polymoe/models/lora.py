@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 from torch import nn
 
 from polymoe.errors import UserError
+from polymoe.models.architecture import require_blocks
 from polymoe.models.backend import IMPLEMENTATION, register
-from polymoe.models.moe_check import require_blocks
 from polymoe.models.token_rows import merge_token_rows
 from polymoe.nn.block import is_experts, stacked_weights
 from polymoe.nn.lora import LoraAdapter, LoraLinear
 from polymoe.nn.share import share_of
-from polymoe.parallel.plan import parallel_of
+from polymoe.parallel.parallelize import parallel_of
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from polymoe.monitor.capture.layers import known_weights
 from polymoe.monitor.catalog import Catalog, Unit
-from polymoe.monitor.layers import known_weights
-from polymoe.monitor.ledger import is_folded
+from polymoe.monitor.gram.accumulator import is_folded
 
 MIN_BUCKETS = 256
 _FP32_BYTES = 4

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from polymoe.errors import UserError
-from polymoe.monitor.evidence import Array
+from polymoe.evidence.sums import Array
 
 
 class Halves:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polymoe.monitor.routing import Routing
+from polymoe.evidence.routing import Routing
 
 
 class Conflict(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polymoe.parallel.ranks import Ranks
+from polymoe.ranks.collectives import Ranks
 
 _BUCKET_BYTES = 32 << 20
 

@@ -1,7 +1,5 @@
-"""Keeps ranks together that do different work: in their forward passes through a model whose layers need them all,
-and when one of them fails."""
+"""Keeps ranks with unequal work together in their forward passes through a model whose layers need them all."""
 
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -11,36 +9,12 @@ from torch import nn
 
 from polymoe.errors import UserError
 from polymoe.nn.share import share_of
-from polymoe.parallel.ranks import LostRank, Ranks
+from polymoe.ranks.collectives import LostRank, Ranks
+from polymoe.ranks.failures import failing_together, share_failure
 
 
 class _Over(BaseException):
     """No `Exception`, which the user's function around the model might catch."""
-
-
-@contextmanager
-def failing_together(world: Ranks, what: str) -> Iterator[None]:
-    """If the block raises on one rank, it does on all, so that none goes on to wait for that one."""
-    try:
-        yield
-    except LostRank:
-        raise
-    except Exception as error:
-        _share_failure(world, what, error)
-        raise
-    _share_failure(world, what, None)
-
-
-def _share_failure(world: Ranks, what: str, error: Exception | None) -> None:
-    """Raises on the ranks that have no error of their own, if another has."""
-    own: Exception | None = None
-    if isinstance(error, UserError):
-        own = UserError(str(error))
-    elif error is not None:
-        own = LostRank(f"Rank {world.rank} failed in {what}:\n{''.join(traceback.format_exception(error)).rstrip()}")
-    failures = [failure for failure in world.gather(own, f"the other ranks to finish {what}") if failure is not None]
-    if failures and error is None:
-        raise failures[0]
 
 
 @contextmanager
@@ -63,9 +37,9 @@ def in_lockstep(world: Ranks, modules: Sequence[nn.Module], idle: Callable[[], o
         # In the middle of an exchange the others hear nothing but this process ending.
         if not isinstance(error, LostRank) and not meetings.is_exchanging:
             meetings.give_up()
-            _share_failure(world, what, error)
+            share_failure(world, what, error)
         raise
-    _share_failure(world, what, None)
+    share_failure(world, what, None)
 
 
 class _Meetings:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from polymoe.errors import UserError
-from polymoe.parallel.ranks import Ranks
+from polymoe.ranks.collectives import Ranks
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

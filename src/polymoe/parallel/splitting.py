@@ -10,10 +10,10 @@ from polymoe.nn.moe import MoE
 from polymoe.nn.moe.dispatch import dispatch_locally
 from polymoe.nn.moe.experts import ExpertList
 from polymoe.nn.share import Share, keep_share, share_of, split_weights
-from polymoe.parallel.exchange import Exchange
-from polymoe.parallel.overlap import Overlap
-from polymoe.parallel.ranks import Ranks
-from polymoe.parallel.shared import MovedSharedExpert, can_move, dispatch_with_overlap
+from polymoe.parallel.exchange.dispatch import Exchange
+from polymoe.parallel.exchange.overlap import Overlap
+from polymoe.parallel.exchange.shared_expert import MovedSharedExpert, can_move, dispatch_with_overlap
+from polymoe.ranks.collectives import Ranks
 
 
 def all_blocks(model: nn.Module) -> list[Block]:

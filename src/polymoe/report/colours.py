@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from polymoe.monitor.evidence import Array
+from polymoe.evidence.sums import Array
 
 SCALES = {
     "cosine": [(178, 24, 43), (239, 138, 98), (247, 247, 247), (103, 169, 207), (33, 102, 172)],

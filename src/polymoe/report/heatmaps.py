@@ -7,15 +7,14 @@ from math import ceil
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from polymoe.monitor.diagnosis import diagnose
-from polymoe.monitor.evidence import Array
-from polymoe.monitor.findings import describe
-from polymoe.monitor.history import History
-from polymoe.monitor.intervals import NO_CLEAR_EFFECT, NOT_ENOUGH_DATA
-from polymoe.monitor.phrases import count
-from polymoe.monitor.routing import WINDOWS, Routing
+from polymoe.evidence.diagnosis import diagnose
+from polymoe.evidence.findings import count, describe
+from polymoe.evidence.history import History
+from polymoe.evidence.intervals import NO_CLEAR_EFFECT, NOT_ENOUGH_DATA
+from polymoe.evidence.routing import WINDOWS, Routing
+from polymoe.evidence.sums import Array
 from polymoe.report.colours import cosine_position, shade
-from polymoe.report.routing import divergence_verdicts
+from polymoe.report.figures import divergence_verdicts
 
 _LINE, _MARGIN, _MAX_LABEL, _MIN_WIDTH = 16, 8, 20, 440
 # Up to this many rows, over all layers, each is tall enough for its task's name.

@@ -11,21 +11,17 @@ from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 from polymoe import __version__
 from polymoe.errors import UserError
-from polymoe.monitor.findings import CLEAR_DIVERGENCE
-from polymoe.report import wording
-from polymoe.report.gradients import clearest_experts
-from polymoe.report.losses import lowest_losses, summarize_losses
-from polymoe.report.metrics import MAX_POINTS
-from polymoe.report.overview import all_findings, differences, facts
-from polymoe.report.payload import build_payload, to_script_text
-from polymoe.report.scores import summarize_scores
-from polymoe.report.source import Run, read_runs, run_of_monitor
+from polymoe.evidence.findings import CLEAR_DIVERGENCE
+from polymoe.report import overview
+from polymoe.report.figures import build_payload, clearest_experts, to_script_text
+from polymoe.report.overview import all_findings, differences, facts, lowest_losses, summarize_losses, summarize_scores
+from polymoe.report.runs import MAX_POINTS, Run, read_runs, run_of_monitor
 from polymoe.store.files import atomic, make_folder
 from polymoe.store.folder import RunFolder
-from polymoe.store.outputs import is_report
+from polymoe.store.ownership import is_report
 
 if TYPE_CHECKING:
-    from polymoe.monitor.watcher import Monitor
+    from polymoe.monitor.monitor import Monitor
 
     Source = str | Path | Monitor
 
@@ -96,7 +92,7 @@ def render_page(template: str, scripts: Sequence[str], payload: Any, **values: A
     environment = Environment(
         loader=FunctionLoader(_asset), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"loss": wording.loss, "percent": wording.percent, "signed": wording.signed}
+    environment.filters |= {"loss": overview.loss, "percent": overview.percent, "signed": overview.signed}
     return environment.get_template(template).render(
         payload=to_script_text(payload),
         script=script,

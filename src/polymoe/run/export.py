@@ -4,35 +4,85 @@ import copy
 import gc
 import json
 import shutil
+import zlib
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
+from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from polymoe.config import load_config
 from polymoe.errors import UserError
-from polymoe.models import export_configs as configs
 from polymoe.models.architecture import build_options, build_skeleton, load_architecture
-from polymoe.models.base_digest import architecture_changes, architecture_values
-from polymoe.models.checkpoint_files import WEIGHTS_SETTING
+from polymoe.models.formats import config_files as configs
+from polymoe.models.formats.base_checkpoint import Base
+from polymoe.models.formats.export_layout import Layout, needs_fp32, write_generation_config, write_side_files
+from polymoe.models.formats.native import save_own_files
+from polymoe.models.formats.peft import apply_adapter, save_adapter
+from polymoe.models.formats.stock import NoStockClass, to_stock
+from polymoe.models.formats.stored_names import StoredNames
+from polymoe.models.formats.weight_files import WEIGHTS_SETTING, architecture_changes, architecture_values, bytes_of
 from polymoe.models.loading import load
 from polymoe.models.lora import merge_lora
-from polymoe.models.own_format import save_own_files
-from polymoe.models.own_layers import layer_settings, own_layers
-from polymoe.models.peft_format import apply_adapter, save_adapter
-from polymoe.models.stock import NoStockClass, to_stock
-from polymoe.models.stored_names import StoredNames
-from polymoe.models.token_rows import row_owners
+from polymoe.models.token_rows import row_owners, trained_tokens
+from polymoe.models.upcycling import layer_settings, own_layers
 from polymoe.nn.lora import LoraAdapter
-from polymoe.run.export_check import Probe, checksums, failed_check, require_same_weights
-from polymoe.run.export_files import Layout, needs_fp32, write_generation_config, write_side_files
-from polymoe.run.origin import Base, matching_base, read_origin
-from polymoe.run.saved_model import SavedModel, find_base
-from polymoe.store.destination import filling
-from polymoe.store.full_disk import naming_full_disk
+from polymoe.nn.moe import Routers
+from polymoe.run.checkpoint.origin import matching_base, read_origin
+from polymoe.run.checkpoint.saved_model import SavedModel, find_base
+from polymoe.store.files import filling, naming_full_disk
+
+# Several short texts, since rounding may tip a token over to another expert, which changes the rest of its text.
+_PROBE_SHAPE = 8, 6
+_TOLERANCE = 2e-4  # of a token's largest logit
+
+
+class Probe(NamedTuple):
+    tokens: Tensor
+    logits: Tensor
+
+    @classmethod
+    def of(cls, model: Any) -> "Probe":
+        size, rows = model.config.get_text_config().vocab_size, trained_tokens(model)
+        tokens = torch.randint(size, _PROBE_SHAPE, generator=torch.Generator().manual_seed(0))
+        if rows:
+            tokens[:, 1] = torch.tensor(rows * len(tokens))[: len(tokens)]
+        return cls(tokens, _logits(model, tokens))
+
+    def require_same(self, model: Any, folder: Path) -> None:
+        difference = (_logits(model, self.tokens) - self.logits).abs().amax(dim=-1)
+        if (error := (difference / self.logits.abs().amax(dim=-1).clamp(min=1e-12)).median()) > _TOLERANCE:
+            raise failed_check(folder, f"its logits differ from the trained model's by {error:.2%}")
+
+
+@torch.no_grad()
+def _logits(model: Any, tokens: Tensor) -> Tensor:
+    tasks = torch.zeros(len(tokens), dtype=torch.long)
+    with Routers(model).record(tasks) if own_layers(model) else nullcontext():
+        logits = model.eval()(input_ids=tokens, use_cache=False, return_dict=True).logits
+    return logits.float().nan_to_num(0, 0, 0)
+
+
+def checksums(model: Any) -> dict[str, int]:
+    """A probe reaches only some experts, and these reach all."""
+    return {name: zlib.crc32(bytes_of(tensor.float())) for name, tensor in model.state_dict().items()}
+
+
+def require_same_weights(model: Any, expected: dict[str, int], folder: Path) -> None:
+    found = checksums(model)
+    if wrong := [name for name in expected | found if expected.get(name) != found.get(name)]:
+        raise failed_check(folder, f"{wrong[0]} does not load as it was trained ({len(wrong)} such weights in all)")
+
+
+def failed_check(folder: Path, fault: str) -> UserError:
+    return UserError(
+        f"{folder}: the export failed its check and was removed: {fault}. If the base or the run's files were "
+        "changed after training, restore them."
+    )
 
 
 class Exported(NamedTuple):
@@ -57,7 +107,7 @@ def export(run: Path, folder: Path, *, adapter: bool = False, best: bool = False
 
 
 def _require_adapter(saved: SavedModel, run: Path) -> None:
-    settings, architecture = saved.blueprint.settings, saved.blueprint.architecture
+    settings, architecture = saved.spec.settings, saved.spec.architecture
     if settings.lora is None:
         raise _no_adapter(f"{run} trained all weights and has no adapter")
     if settings.from_scratch:
@@ -90,21 +140,21 @@ class _Export:
         self.obstacle: str | None = None
         self.notes: list[str] = []
         config = load_config(saved.folder.config)
-        self.settings, self.tokenizer = config.model, saved.blueprint.tokenizer
+        self.settings, self.tokenizer = config.model, saved.spec.tokenizer
         self.end_tokens, self.base = read_origin(saved.folder.model, self.tokenizer)
         self.source = None
         if not self.settings.from_scratch:
             self.source = find_base(str(self.settings.path), config.output, saved.folder)
         if self.base is None and self.source is not None:
             if self.settings.lora is None:
-                self.base = matching_base(self.source, self.settings, saved.blueprint.architecture, saved.folder.model)
+                self.base = matching_base(self.source, self.settings, saved.spec.architecture, saved.folder.model)
             else:  # loading the run checks it
                 self.base = Base.read(self.source)
         if self.base is None and not self.settings.from_scratch:
             self.notes.append(f"The base, {self.settings.path}, is gone or changed, so this has only what trained.")
 
     def write_adapter(self) -> Callable[[], None]:
-        module, architecture, source = self.saved.load(torch.float32), self.saved.blueprint.architecture, self.source
+        module, architecture, source = self.saved.load(torch.float32), self.saved.spec.architecture, self.source
         if len(row_owners(module)) > 1 and getattr(architecture, "tie_word_embeddings", False):
             raise _no_adapter(f"PEFT would tie the trained rows of the head, since the config of {source} says tied")
         for adapter in (part for part in module.modules() if isinstance(part, LoraAdapter)):
@@ -124,7 +174,7 @@ class _Export:
         (self.draft / "README.md").unlink(missing_ok=True)
         if own_class is not type(module):
             self.notes.append(f"Load its base as {own_class.__name__}: AutoModelForCausalLM gives only the text model.")
-        if new := sorted(set(self.end_tokens) - self.saved.blueprint.stop_tokens):
+        if new := sorted(set(self.end_tokens) - self.saved.spec.stop_tokens):
             self.notes.append(
                 f"The base does not stop at {', '.join(self.tokenizer.convert_ids_to_tokens(new))}. Generate with the "
                 "adapter's own generation_config.json, as docs/export.md shows."

@@ -10,7 +10,7 @@ from typing import Any
 
 from polymoe.errors import UserError
 from polymoe.store.files import atomic, clear_drafts, discard, read_versioned, to_json, write_versioned
-from polymoe.store.outputs import is_checkpoint_file, require_free
+from polymoe.store.ownership import is_checkpoint_file, require_free
 
 _NAME = re.compile(r"step-(\d{8,})")
 _RECORD, _FORMAT = "checkpoint.json", 2

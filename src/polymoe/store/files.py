@@ -1,5 +1,6 @@
-"""Writes that are either whole or absent after a crash, and JSON that carries its format's version."""
+"""One message for a full disk, whichever library was writing."""
 
+import errno
 import json
 import math
 import os
@@ -11,10 +12,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from polymoe.errors import UserError
-from polymoe.store.outputs import IsOwn, is_versioned, require_free
+from polymoe.store.ownership import IsOwn, is_versioned, require_free
 
 FORMAT = 1
 _DRAFT = re.compile(r"(.+\.polymoe-[0-9a-f]{12}\.unfinished)(\.lock)?", re.DOTALL)
@@ -134,3 +135,87 @@ def read_versioned(path: Path, fix: str, newest: int = FORMAT) -> dict[str, Any]
 def require_known_format(version: int, source: object, newest: int = FORMAT) -> None:
     if version > newest:
         raise UserError(f"{source}: has format {version}, and this polymoe reads up to {newest}. Upgrade polymoe.")
+
+
+_LOCK = ".polymoe-export.lock"
+# Readers take a folder for a model or an adapter once it has these.
+_LAST = ("config.json", "adapter_config.json")
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """Yields a draft, whose files are in `folder` once the block has ended well. Refuses a second writer."""
+    _require_empty(folder)
+    make_folder(folder.parent)
+    is_new = not folder.exists()
+    with _alone(folder, folder.with_name(f".{folder.name}{_LOCK}") if is_new else folder / _LOCK):
+        _require_empty(folder)
+        with atomic(folder) if is_new else _moving_in(folder) as draft:
+            draft.mkdir()
+            yield draft
+
+
+def _require_empty(folder: Path) -> None:
+    def is_content(path: Path) -> bool:
+        return not is_draft(path) and path.name not in (_LOCK, "lost+found")
+
+    if os.path.lexists(folder) and (not folder.is_dir() or any(map(is_content, folder.iterdir()))):
+        raise UserError(f"{folder}: exists and is not an empty folder. Choose another, or remove it.")
+
+
+@contextmanager
+def _alone(folder: Path, path: Path) -> Iterator[None]:
+    lock = FileLock(path, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"{folder}: another export is writing it. Wait for that, or choose another folder.") from None
+    except OSError as error:
+        raise UserError(f"{folder}: cannot be written ({error.strerror}). Choose another folder.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows keeps an open file, and filelock removes it there
+            path.unlink()
+        lock.release()
+
+
+@contextmanager
+def _moving_in(folder: Path) -> Iterator[Path]:
+    """The folder itself stays: a mount point cannot be replaced, and a shell may be in it."""
+    with draft_beside(folder / "export") as draft:
+        yield draft
+        for written in draft.rglob("*"):
+            sync(written)
+        _require_empty(folder)
+        for path in sorted(draft.iterdir(), key=lambda path: path.name in _LAST):
+            path.rename(folder / path.name)
+        sync(folder)
+
+
+_REASONS = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+
+
+class DiskFull(UserError, OSError):
+    pass
+
+
+@contextmanager
+def naming_full_disk(place: object) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        if (reason := _reason(error)) is None:
+            raise
+        raise DiskFull(
+            f"{place}: cannot be written ({reason}). Free some space, and run the same command again."
+        ) from error
+
+
+def _reason(error: BaseException | None) -> str | None:
+    """PyTorch hides the system's error behind one of its own, and libraries in Rust keep only its text."""
+    if error is None:
+        return None
+    return next((reason for reason in _REASONS if reason in str(error)), None) or _reason(error.__context__)

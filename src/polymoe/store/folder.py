@@ -1,20 +1,74 @@
-"""A run folder: its files, and the lock that keeps it to one process."""
+"""A run folder: its files, its metrics, the files of its search, and the lock that keeps it to one process."""
 
 import hashlib
+import json
 import os
 import re
+import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from polymoe.errors import UserError
-from polymoe.store import outputs
+from polymoe.store import ownership
 from polymoe.store.checkpoints import MONITOR_FILE, Checkpoint, Checkpoints
-from polymoe.store.files import atomic, clear_drafts, discard, make_folder, read_versioned, write_versioned
-from polymoe.store.metrics import MetricsFile
+from polymoe.store.files import (
+    atomic,
+    clear_drafts,
+    discard,
+    make_folder,
+    read_versioned,
+    sync,
+    to_json,
+    write_versioned,
+)
+from polymoe.store.ownership import is_best_config, is_metrics, is_report, require_free
+
+
+class MetricsFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def append(self, step: int, metrics: dict[str, Any]) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(to_json({"step": step, **metrics}) + "\n")
+
+    def line(self, step: int) -> dict[str, Any]:
+        """Empty if it is missing or damaged."""
+        with suppress(OSError, ValueError), self.path.open("rb") as file:
+            return next((json.loads(line) for line in file if line.startswith(b'{"step": %d,' % step)), {})
+        return {}
+
+    def sync(self) -> None:
+        sync(self.path)
+
+    def rewind(self, last_step: int) -> int:
+        """Drops what follows `last_step`, and a line torn by a crash. Those steps are about to be repeated.
+
+        Returns the last step that is left, or -1.
+        """
+        if last_step < 0:
+            require_free(self.path, is_metrics)
+        self.path.touch()
+        with self.path.open("r+b") as file:
+            end, kept = 0, -1
+            for number, line in enumerate(file, start=1):
+                if not line.endswith(b"\n") or last_step < 0:
+                    break
+                try:
+                    step = int(json.loads(line)["step"])
+                except (ValueError, KeyError, TypeError):
+                    raise UserError(f"{self.path}, line {number}: damaged. Repair or delete the line.") from None
+                if step <= last_step:
+                    end, kept = end + len(line), step
+                if step >= last_step:
+                    break
+            file.truncate(end)
+        return kept
+
 
 _FORMAT = 2
 _PREDICTIONS = re.compile(r"step-(\d{8,})\.jsonl")
@@ -59,7 +113,7 @@ class RunFolder:
 
     def note(self, **values: Any) -> None:
         manifest = self.manifest()
-        if manifest["format"] == 1 and self.model.is_dir() and outputs.is_free(self.model, self._is_own_model):
+        if manifest["format"] == 1 and self.model.is_dir() and ownership.is_free(self.model, self._is_own_model):
             manifest["model"] = file_digests(self.model)  # from format 2 on, it is known by nothing else
         write_versioned(self._manifest, manifest | values | {"format": _FORMAT})
 
@@ -80,7 +134,7 @@ class RunFolder:
         """Whether a run may write here. It changes nothing."""
         if self._manifest.exists():
             self.manifest()
-            outputs.require_free(self._manifest, outputs.is_manifest)
+            ownership.require_free(self._manifest, ownership.is_manifest)
             return
         ours = (self.config, self.log, self.summary, self.model, self.tensorboard, self.metrics.path)
         if taken := next((path for path in (*ours, self.checkpoints.folder, self.report) if path.exists()), None):
@@ -96,26 +150,26 @@ class RunFolder:
 
     def require_own_files(self, after: Checkpoint | None = None) -> None:
         """Refuses now what would be refused once a run, going on from this checkpoint, came to write it."""
-        step, kinds = after.step if after else -1, dict[Path, outputs.IsOwn]()
+        step, kinds = after.step if after else -1, dict[Path, ownership.IsOwn]()
         if after is None:
-            kinds = {self.model: self._is_own_model, self.metrics.path: outputs.is_metrics}
+            kinds = {self.model: self._is_own_model, self.metrics.path: ownership.is_metrics}
         kinds |= {
-            self.config: outputs.is_run_config,
-            self.summary: outputs.is_versioned,
-            self.report: outputs.is_report,
+            self.config: ownership.is_run_config,
+            self.summary: ownership.is_versioned,
+            self.report: ownership.is_report,
         }
         first_unscored = step + 1 if after and after.state["scores"] else step
         for path in self.predictions(0).parent.glob("step-*"):
             if (match := _PREDICTIONS.fullmatch(path.name)) and int(match[1]) >= first_unscored:
-                kinds[path] = outputs.is_predictions
+                kinds[path] = ownership.is_predictions
         for path, is_own in kinds.items():
-            outputs.require_free(path, is_own)
+            ownership.require_free(path, is_own)
         self.checkpoints.require_free_after(step)
 
     @contextmanager
     def writing_model(self) -> Iterator[Path]:
         """Yields the folder that becomes `model`. A user's model may look just like it, so its files are noted."""
-        outputs.require_free(self.model, self._is_own_model)
+        ownership.require_free(self.model, self._is_own_model)
         discard(self.model)
         with atomic(self.model) as draft:
             draft.mkdir()
@@ -126,7 +180,7 @@ class RunFolder:
         manifest, names = self.manifest(), _files(path)
         if manifest["format"] == 1:  # It noted nothing, but wrote the config straight after this folder.
             is_whole = {"config.json", "generation_config.json"} <= set(names)
-            return is_whole and all(map(_FORMAT_1_MODEL_FILE.fullmatch, names)) and outputs.is_run_config(self.config)
+            return is_whole and all(map(_FORMAT_1_MODEL_FILE.fullmatch, names)) and ownership.is_run_config(self.config)
         noted = manifest.get("model")
         return noted is not None and set(names) == set(noted) and file_digests(path) == noted
 
@@ -160,3 +214,40 @@ def file_digests(folder: Path) -> dict[str, str]:
 
 def _files(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+
+
+class SearchFolder:
+    def __init__(self, output: Path) -> None:
+        self.path = output / "search"
+        self.best = output / "best.yaml"
+        self.report = output / "search.html"
+        self.journal = self.path / "study.jsonl"
+        self.debug = self.path / "debug"
+        self._manifest = self.path / "search.json"
+
+    def open(self) -> str:
+        """Creates the folder if need be. The result marks, in a shared study, the trials that belong to it."""
+        taken = next((path for path in (self.best, self.report, self.journal, self.debug) if path.exists()), None)
+        if taken and not self._manifest.exists():
+            raise UserError(f"output: a new search would overwrite {taken}. Move it, or choose another output.")
+        require_free(self.best, is_best_config)
+        require_free(self.report, is_report)
+        make_folder(self.path / "locks")
+        with self.lock("search"):
+            if not self._manifest.exists():
+                write_versioned(self._manifest, {"id": secrets.token_hex(8)})
+        return str(read_versioned(self._manifest, "Restore it from a copy, or choose another output.")["id"])
+
+    def lock(self, name: object) -> BaseFileLock:
+        """The system releases it when its process dies."""
+        return FileLock(self.path / "locks" / str(name))
+
+    def trial(self, number: int) -> RunFolder:
+        return RunFolder(self.path / f"trial-{number}")
+
+    def trial_numbers(self) -> set[int]:
+        names = (path.name.removeprefix("trial-") for path in self.path.glob("trial-*"))
+        return {int(name) for name in names if name.isdecimal()}
+
+    def error(self, number: int) -> Path:
+        return self.trial(number).path / "error.txt"

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from polymoe.errors import UserError, suggest
-from polymoe.report.metrics import read_metrics
-from polymoe.run.callbacks import Callback, RunState
+from polymoe.report.runs import read_metrics
+from polymoe.run.output.callbacks import Callback, RunState
 from polymoe.store.folder import RunFolder
 
 if TYPE_CHECKING:

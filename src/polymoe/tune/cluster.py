@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from polymoe.config import Config
 from polymoe.errors import UserError, suggest
-from polymoe.parallel.launch import RankFailed, loopback_only
+from polymoe.ranks.launch import RankFailed, loopback_only
 from polymoe.store.files import make_folder
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class Cluster:
         """Like `launch`. If a worker dies, all start again, and the function is expected to resume."""
         from ray.train import TrainingFailedError
 
-        from polymoe.parallel.ranks import LostRank
+        from polymoe.ranks.collectives import LostRank
 
         restarts = 0
         while True:
@@ -75,7 +75,7 @@ class Cluster:
 
 
 def _be_rank(function: Callable[[], T]) -> T:
-    from polymoe.parallel.ranks import LostRank, Ranks
+    from polymoe.ranks.collectives import LostRank, Ranks
 
     try:
         return function()
@@ -170,7 +170,7 @@ def train(address: str, ranks: int, config: Config) -> None:
 
 
 def _train(config: Config, console: Any) -> None:
-    from polymoe.run import training
+    from polymoe.run.train import train as training
 
     with redirect_stdout(_Sender(console)):
         training.train(config)

@@ -12,9 +12,8 @@ from typing import Any, TypeVar
 
 from polymoe.config import Config
 from polymoe.errors import UserError
-from polymoe.parallel.children import children
-from polymoe.parallel.launch import RankFailed, launch
-from polymoe.tune.plan import Plan
+from polymoe.ranks.launch import RankFailed, children, launch
+from polymoe.tune.space import Plan
 from polymoe.tune.study import open_study
 
 T = TypeVar("T")
@@ -93,7 +92,7 @@ def _work(plan: Plan, devices: Devices) -> None:
 def _be_rank(plan: Plan, number: int, config: Config) -> Any:
     import torch
 
-    from polymoe.parallel.ranks import Ranks
+    from polymoe.ranks.collectives import Ranks
     from polymoe.tune.trial import run_trial
 
     if "OMP_NUM_THREADS" not in os.environ:

@@ -21,9 +21,9 @@ from ray.tune.search import Searcher
 
 from polymoe.config import Config
 from polymoe.errors import UserError
-from polymoe.parallel.launch import RankFailed
+from polymoe.ranks.launch import RankFailed
 from polymoe.tune.cluster import Cluster
-from polymoe.tune.plan import REDUCTION, Plan
+from polymoe.tune.space import REDUCTION, Plan
 from polymoe.tune.study import Study, open_study
 
 # Tune insists on some resource. A CPU would be idle, and missing for the ranks.

@@ -11,11 +11,11 @@ from typing import Any
 
 from polymoe.config import load_config
 from polymoe.errors import UserError
-from polymoe.parallel.launch import RankFailed
-from polymoe.report.trials import ranked
+from polymoe.ranks.launch import RankFailed
+from polymoe.report.search_page import ranked
 from polymoe.store.folder import RunFolder
 from polymoe.tune import local
-from polymoe.tune.plan import Plan
+from polymoe.tune.space import Plan
 from polymoe.tune.study import Study, open_study
 
 # Runs a function on the ranks of one trial.
@@ -26,7 +26,7 @@ def search(plan: Plan, ray_address: str | None) -> None:
     with open_study(plan) as study, ExitStack() as stack:
         if ray_address is None and study.has_work():
             local.start_importing()  # while this process does the same
-        from polymoe.tune.board import following
+        from polymoe.tune.results import following
 
         plan = _as_begun(study)
         is_new = _require_same_search(study)
@@ -59,7 +59,7 @@ def _prepare(plan: Plan, ray_address: str | None, stack: ExitStack) -> Callable[
 def _check_space(plan: Plan) -> None:
     """What the schema cannot know."""
     from polymoe.models.architecture import load_architecture
-    from polymoe.run.trackers import require_wandb
+    from polymoe.run.output.trackers import require_wandb
 
     if plan.config.wandb.project is not None:
         require_wandb()
@@ -85,7 +85,7 @@ def _rehearse(plan: Plan, run_job: RunJob) -> None:
 
 def _definition(plan: Plan) -> dict[str, Any]:
     """What all trials of a study must share."""
-    from polymoe.run.defaults import Settings
+    from polymoe.run.checkpoint.settings import Settings
 
     settings = plan.settings.model_dump(mode="json")
     return {
@@ -99,8 +99,8 @@ def _definition(plan: Plan) -> dict[str, Any]:
 
 def _as_begun(study: Study) -> Plan:
     """Gives the study's plan the defaults that its first trials had."""
-    from polymoe.run.defaults import Settings
-    from polymoe.run.format1_settings import changed_defaults
+    from polymoe.run.checkpoint.format1_settings import changed_defaults
+    from polymoe.run.checkpoint.settings import Settings
 
     if (stored := study.definition()) is not None:
         is_format_1 = stored["format"] == 1
@@ -134,7 +134,7 @@ def _comparable(definition: dict[str, Any]) -> dict[str, Any]:
 
 def _require_same_search(study: Study) -> bool:
     """Returns whether there is none yet."""
-    from polymoe.run.resume import changed_setting
+    from polymoe.run.checkpoint.resume import changed_setting
 
     if (stored := study.definition()) is None:
         return True
@@ -166,7 +166,7 @@ def _conclude(study: Study) -> None:
 
 def debug(plan: Plan) -> None:
     """Repeats the last failed trial, or else runs one with the config's own values. The study stays as it is."""
-    from polymoe.parallel.logs import debugging
+    from polymoe.ranks.logs import debugging
     from polymoe.tune.trial import run_trial
 
     with open_study(plan) as study:

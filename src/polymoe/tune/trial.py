@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from polymoe.config import Config, load_config
 from polymoe.errors import UserError, suggest
-from polymoe.run.callbacks import Callback, RunState
-from polymoe.run.training import train
+from polymoe.run.output.callbacks import Callback, RunState
+from polymoe.run.train.train import train
 from polymoe.store.folder import RunFolder
 from polymoe.tune.callbacks import AtEvaluations, last_values
 

@@ -5,8 +5,8 @@ from polymoe import UserError
 from polymoe.nn.context import checkpoint_contexts
 from polymoe.nn.moe import MoE, Routers
 from polymoe.nn.moe.correction import update_correction_bias
+from tests.helpers.tiny import gradients, some_tokens, tiny_model
 from tests.nn.moe.small import LOSSES, assert_identical
-from tests.tiny import gradients, some_tokens, tiny_model
 
 DEEPSEEK = {"scores": "sigmoid", "correction_bias": True, "groups": 4, "top_groups": 2, "scale": 2.5}
 # A family, changes to its config, and the options that match it.

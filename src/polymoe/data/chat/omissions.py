@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Hashable, Iterator
 
-from polymoe.data.chat.marks import Found, Piece, add_marks, read_marks
 from polymoe.data.chat.messages import REASONING, Chat, Message
 from polymoe.data.chat.rendering import Renderer
+from polymoe.data.chat.spans import Found, Piece, add_marks, read_marks
 from polymoe.data.chat.turn_format import TurnFormat
 from polymoe.errors import UserError
 

@@ -1,23 +1,26 @@
-"""A conversation to its text and targets, by one rule for any chat template.
+"""A conversation to its text, tokens and targets, by one rule for any chat template.
 
 The targets are all that the model must write at inference: from the end of its generation prompt through the token
 that stops it. The text is the prompt that inference gives the last answer, followed by that answer, so a chat is
 rendered a fixed number of times however long it is.
 """
 
-from collections.abc import Collection, Mapping
+from bisect import bisect_right
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from polymoe.data.chat.marks import Found, add_marks, read_marks
+import numpy as np
+
 from polymoe.data.chat.messages import REASONING, Chat, Message, is_answer, split_reasoning, without
 from polymoe.data.chat.omissions import Check, refusal
 from polymoe.data.chat.rendering import Renderer
-from polymoe.data.chat.replies import ReplyFormat
-from polymoe.data.chat.spans import Span, assistant_spans, first_messages
-from polymoe.data.chat.turn_format import TurnFormat, shared_length
-from polymoe.data.codec import AddedTokens
+from polymoe.data.chat.spans import Found, Span, add_marks, assistant_spans, first_messages, read_marks
+from polymoe.data.chat.turn_format import ReplyFormat, TurnFormat, shared_length
+from polymoe.data.codec import AddedTokens, TextCodec, Tokens
 from polymoe.data.records import as_json
+from polymoe.data.token_store import Example
 from polymoe.errors import UserError
 
 if TYPE_CHECKING:
@@ -179,3 +182,34 @@ def _with_reasoning_apart(message: Message, is_opened: bool) -> Message:
         return message
     reasoning, content = split_reasoning(message["content"], is_opened)
     return message | {"content": content} | ({REASONING: reasoning} if reasoning else {})
+
+
+def chat_examples(transcripts: list[Transcript], codec: TextCodec) -> Iterator[tuple[Example, int]]:
+    """Each with the length of its prompt. That is tokenised alone, as at inference."""
+    texts = [transcript.prompt for transcript in transcripts]
+    prompts = codec.tokenize(texts)
+    answers = codec.tokenize_after(texts, [transcript.written + transcript.rest for transcript in transcripts])
+    ids, added = codec.added.ids, set(codec.added.ids.values())
+    for transcript, prompt, answer in zip(transcripts, prompts, answers, strict=True):
+        tokens, last = prompt.ids + answer, len(prompt.ids) - 1
+        for _ in range(transcript.written.count(transcript.stop)):
+            last = tokens.index(ids[transcript.stop], last + 1)
+        turns = [*_in_tokens(transcript.earlier, prompt, added), Span(len(prompt.ids), last, transcript.stop)]
+
+        is_target, ends = np.zeros(len(tokens), bool), dict[int, int]()
+        for start, end, stop in turns:
+            ends.pop(start, None)  # a turn that the next one continues has no stop
+            is_target[start : end + 1], ends[end] = True, ids[stop]
+        yield Example(np.array(tokens), is_target, ends), len(prompt.ids)
+
+
+def _in_tokens(spans: list[Span], tokens: Tokens, added: set[int]) -> Iterator[Span]:
+    """A token across an edge is the turn's, unless it is an added one that has taken in some white space."""
+    offsets = tokens.encoding.offsets if spans else []
+
+    def token_at(place: int, unless_added: bool) -> int:
+        index = bisect_right(offsets, place, key=itemgetter(1))
+        is_across = index < len(offsets) and offsets[index][0] < place
+        return index + (is_across and (tokens.ids[index] in added) == unless_added)
+
+    return (Span(token_at(span.start, True), token_at(span.end, False), span.stop) for span in spans)

@@ -8,8 +8,8 @@ from polymoe.kernels.rows import Call, Kept, Wanted
 from polymoe.kernels.triton_backend.epilogues import FUSED
 from polymoe.kernels.triton_backend.factors import LazyFactors, Rows
 from polymoe.kernels.triton_backend.outer import fill_gradient
-from polymoe.kernels.triton_backend.plan import Plan, make_plan, sum_by_token
 from polymoe.kernels.triton_backend.project import Product
+from polymoe.kernels.triton_backend.row_tables import Plan, make_plan, sum_by_token
 from polymoe.kernels.weights import Projection
 
 

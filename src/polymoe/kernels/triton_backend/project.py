@@ -12,7 +12,7 @@ from polymoe.kernels.memory import is_transposed
 from polymoe.kernels.triton_backend.blocks import add_inner_products, place_in_bands, row_starts, wrapped
 from polymoe.kernels.triton_backend.epilogues import FUSED, STRIP, activate, pull_back
 from polymoe.kernels.triton_backend.factors import Rows
-from polymoe.kernels.triton_backend.plan import Plan
+from polymoe.kernels.triton_backend.row_tables import Plan
 from polymoe.kernels.triton_backend.tiles import Tile, fitted, launch, side_for
 
 _RANK_STEP = 32

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from polymoe import kernels
 from polymoe.errors import UserError
 from polymoe.kernels.activations import resolve_activation
-from polymoe.kernels.routing import sort_rows
+from polymoe.kernels.rows import sort_rows
 from polymoe.nn.block import stacked_weights
 from polymoe.nn.context import context_of
 from polymoe.nn.moe.options import Options

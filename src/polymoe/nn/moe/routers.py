@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from polymoe.errors import UserError
-from polymoe.nn.balance_loss import Reduction
 from polymoe.nn.context import AttachedRecording, checkpoint_contexts
+from polymoe.nn.load_balancing import Reduction
 from polymoe.nn.moe.correction import update_correction_bias
 from polymoe.nn.moe.labels import Labels
 from polymoe.nn.moe.layer import MoE

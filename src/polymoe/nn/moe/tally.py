@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from polymoe.nn.balance_loss import weigh_gradient
+from polymoe.nn.load_balancing import weigh_gradient
 from polymoe.nn.moe.layer import MoE
 from polymoe.nn.moe.pools import wide_float
 from polymoe.nn.moe.recording import Run

@@ -1,0 +1,154 @@
+"""polymoe's adapters as files that stock PEFT and vLLM load, and a reader of those files that needs neither."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from polymoe.errors import UserError
+from polymoe.models.formats.stored_names import expert_naming
+from polymoe.models.token_rows import row_owners, trained_rows, trained_tokens
+from polymoe.nn.block import find_blocks, is_experts, stacked_weights
+from polymoe.nn.lora import LoraAdapter, LoraLinear
+from polymoe.nn.share import share_of
+from polymoe.parallel.gradients import is_sharded
+
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_PREFIX, _ROWS = "base_model.model.", ".token_adapter.trainable_tokens_delta"
+# In these families vLLM looks for an adapter on each expert, under the checkpoint's names, and PEFT fuses them as it
+# loads. The names are those of the block, and of the gate, up and down projections.
+_ONE_BY_ONE = {
+    "mixtral": ("block_sparse_moe", "w1", "w3", "w2"),
+    "qwen2_moe": ("mlp", "gate_proj", "up_proj", "down_proj"),
+}
+_ONE_EXPERT = re.compile(r"(.+)\.\w+\.experts\.(\d+)\.(\w+)")
+
+Factors = Iterator[tuple[str, tuple[Tensor, Tensor]]]
+
+
+def save_lora(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Saves the adapters from `add_lora` for `peft.PeftModel.from_pretrained`."""
+    save_adapter(model, Path(folder), model, getattr(model, "name_or_path", None))
+
+
+def save_adapter(
+    model: Any, folder: Path, base: Any, source: str | None, dtype: torch.dtype | None = None, to_serve: bool = False
+) -> None:
+    """`base` is of the class that the files are to fit: the model's own, or one that holds it as its text model.
+
+    `to_serve` chooses the layout that vLLM reads by default. PEFT computes the same from it, but with other factors.
+    """
+    adapter = next((module for module in model.modules() if isinstance(module, LoraAdapter)), None)
+    if adapter is None:
+        raise UserError("save_lora: this model has no adapters from add_lora.")
+    if is_sharded(adapter.a) or any(map(share_of, model.modules())):
+        raise UserError("save_lora: this rank has only a part of the adapters. Gather them as docs/parallel.md shows.")
+    in_base = _names_in(base, model)
+    linears = {name: module.lora for name, module in model.named_modules() if isinstance(module, LoraLinear)}
+    factors: dict[str, tuple[Tensor, Tensor]] = {in_base(name): (lora.a, lora.b) for name, lora in linears.items()}
+    modules, parameters = [in_base(name) for name in linears], []
+    naming = _ONE_BY_ONE.get(str(expert_naming(getattr(getattr(base, "config", None), "model_type", None))))
+    for name, experts in (block.experts for block in find_blocks(model) if hasattr(block.experts.module, "lora")):
+        # vLLM silently skips experts that are not under the checkpoint's name for the block.
+        place = re.sub(r"mlp(?=\.experts$)", naming[0], in_base(name)) if naming else in_base(name)
+        if to_serve and naming:
+            factors.update(_one_by_one(place, experts, naming))
+            modules += [f"{in_base(name)}.{projection}" for projection in naming[1:]]
+        else:
+            factors.update(_fused(place, experts))
+            parameters += [f"{in_base(name)}.{attribute}" for attribute in _adapted(experts)]
+
+    is_causal = type(base).__name__.endswith(("ForCausalLM", "ForConditionalGeneration"))
+    config: dict[str, Any] = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM" if is_causal else None,
+        "base_model_name_or_path": source,
+        "r": adapter.rank,
+        "lora_alpha": adapter.alpha,
+        "target_modules": modules,
+        "target_parameters": parameters or None,
+    }
+    tensors = {
+        f"{name}.lora_{letter}.weight": factor
+        for name, pair in factors.items()
+        for letter, factor in zip("AB", pair, strict=True)
+    }
+    if owners := row_owners(model):
+        config["trainable_token_indices"] = {in_base(name): trained_tokens(model) for name in owners}
+    copies = {
+        _PREFIX + key: tensor.detach().to("cpu", dtype, copy=True).contiguous() for key, tensor in tensors.items()
+    }
+    # These replace the base's rows, so rounding them would lose the change.
+    copies |= {_PREFIX + in_base(name) + _ROWS: trained_rows(owner).cpu() for name, owner in owners.items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(copies, folder / _WEIGHTS, metadata={"format": "pt"})
+    (folder / _CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
+def _names_in(base: Any, model: Any) -> Callable[[str], str]:
+    """From a module's name in `model` to that in `base`. With whole names as targets, PEFT refuses another class."""
+    if type(base) is type(model):
+        return str
+    ours, theirs = (next(n for n, part in m.named_modules() if part is m.get_decoder()) + "." for m in (model, base))
+    return lambda name: re.sub(f"^{re.escape(ours)}", theirs, name)
+
+
+def _adapted(experts: Any) -> list[str]:
+    return [key for key, _ in experts.named_parameters(recurse=False) if key in experts.lora]
+
+
+def _fused(name: str, experts: Any) -> Factors:
+    """PEFT wraps the module once per parameter, the last one outermost. It flattens A by (expert, rank) but B by
+    (rank, expert)."""
+    for depth, attribute in enumerate(reversed(_adapted(experts))):
+        lora = experts.lora[attribute]
+        yield name + ".base_layer" * depth, (lora.a.flatten(0, 1), lora.b.permute(1, 2, 0).flatten(1))
+
+
+def _one_by_one(name: str, experts: Any, naming: tuple[str, ...]) -> Factors:
+    (_, gate, up, down), first, second = naming, experts.lora.gate_up_proj, experts.lora.down_proj
+    for number in range(len(first.a)):
+        for projection, b in zip((gate, up), first.b[number].chunk(2), strict=True):
+            yield f"{name}.{number}.{projection}", (first.a[number], b)
+        yield f"{name}.{number}.{down}", (second.a[number], second.b[number])
+
+
+@torch.no_grad()
+def apply_adapter(base: Any, folder: Path) -> None:
+    """Merges such files into a stock model by PEFT's rules."""
+    config, tensors = json.loads((folder / _CONFIG).read_bytes()), load_file(folder / _WEIGHTS)
+    rank, scale = config["r"], config["lora_alpha"] / config["r"]
+    for key, tensor in tensors.items():
+        name = key.removeprefix(_PREFIX)
+        if name.endswith(_ROWS):
+            name = name.removesuffix(_ROWS)
+            base.get_submodule(name).weight[config["trainable_token_indices"][name]] = tensor.float()
+        elif name.endswith(".lora_A.weight"):
+            a, b = tensor.float(), tensors[key.replace(".lora_A.", ".lora_B.")].float()
+            weight = _adapted_weight(base, name.removesuffix(".lora_A.weight"))
+            if weight.ndim == 3:
+                a, b = a.unflatten(0, (-1, rank)), b.unflatten(1, (rank, -1)).permute(2, 0, 1)
+            weight.add_(b @ a, alpha=scale)
+
+
+def _adapted_weight(base: Any, name: str) -> Tensor:
+    """A view as [out, in], or as [experts, out, in]."""
+    if match := _ONE_EXPERT.fullmatch(name):
+        layer, number, projection = match.groups()
+        first, second = (
+            side.matrix[int(number)] for side in stacked_weights(base.get_submodule(f"{layer}.mlp.experts"))
+        )
+        place = next(naming.index(projection) for naming in _ONE_BY_ONE.values() if projection in naming)
+        return (*first.chunk(2), second)[place - 1]
+    module = base.get_submodule(name.removesuffix(".base_layer"))
+    if not is_experts(module):
+        return module.weight
+    sides = {side.attribute: side.matrix for side in stacked_weights(module)}
+    inner, outer = (sides[key] for key, _ in module.named_parameters(recurse=False) if key in sides)
+    return inner if name.endswith(".base_layer") else outer

@@ -1,0 +1,1 @@
+"""Gets each group's weight gradients out of autograd."""

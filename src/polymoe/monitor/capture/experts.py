@@ -1,0 +1,144 @@
+"""Hooks on experts modules: they count each task's choices, and on a measured step get the kernel's factors."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
+
+from polymoe.evidence.history import Group, spans
+from polymoe.evidence.sums import Array
+from polymoe.kernels import GradientFactors, RowContext
+from polymoe.monitor import refusals
+from polymoe.monitor.capture.hooks import tensors_in
+from polymoe.monitor.capture.tracer import Tracer
+from polymoe.monitor.catalog import Catalog, Slot
+from polymoe.monitor.labels import Labels
+from polymoe.nn.context import AttachedContexts, context_of
+from polymoe.nn.stacked_experts import IMPLEMENTATION, experts_forward
+
+
+class ChoiceCounts:
+    """One step's counts. They stay on the device until the step ends."""
+
+    def __init__(self, routed: Sequence[Group], num_halves: int) -> None:
+        self._routed, self._num_halves = routed, num_halves
+        self._counts: dict[tuple[str, bool], Tensor] = {}
+
+    def add(self, name: str, num_experts: int, group_N: Tensor, expert_NK: Tensor) -> None:
+        # One more row for padding, and a column on either side for ids that the kernel skips.
+        shape = self._num_halves + 1, num_experts + 2
+        if (place := (name, torch.is_grad_enabled())) not in self._counts:
+            self._counts[place] = torch.zeros(shape, dtype=torch.int64, device=expert_NK.device)
+        key = (group_N[:, None] * shape[1] + 1 + expert_NK.long().clamp(-1, num_experts)).flatten()
+        self._counts[place].view(-1).scatter_add_(0, key, torch.ones_like(key))
+
+    def read(self) -> Array:
+        """[T, 2, all layers' experts]"""
+        sizes = [group.num_experts for group in self._routed]
+        device = next((counts.device for counts in self._counts.values()), None)
+        counts_GE = torch.zeros(self._num_halves, sum(sizes), dtype=torch.int64, device=device)
+        for group, columns in zip(self._routed, spans(sizes), strict=True):
+            # A pass without gradients is a reference model's, unless it is the only one, as in reentrant checkpointing.
+            if (counts := self._counts.get((group.name, True), self._counts.get((group.name, False)))) is not None:
+                counts_GE[:, columns] = counts[:-1, 1:-1]
+        return counts_GE.unflatten(0, (self._num_halves // 2, 2)).cpu().numpy()
+
+
+@dataclass(frozen=True)
+class _Sink:
+    slots: dict[str, Slot]
+    tracer: ref[Tracer]  # the graph holds the sink, and may outlive the step
+
+    def wants(self, weight: str) -> bool:
+        return weight in self.slots and (tracer := self.tracer()) is not None and not tracer.is_paused
+
+    def receive(self, factors: GradientFactors, out: Tensor | None) -> bool:
+        slot, start, tracer = self.slots[factors.weight], 0, self.tracer()
+        assert tracer is not None
+        tracer.ledger.has_backward = True
+        if tracer.ledger.fused.take(slot, factors):
+            return False
+        for expert, (*ends_G, padding_end) in enumerate(factors.ends.tolist(), start=factors.first_expert):
+            if ends_G[-1] > start:
+                left_RO, right_RI = (rows[start : ends_G[-1]].float() for rows in (factors.left, factors.right))
+                counts_G = [end - begin for begin, end in pairwise([start, *ends_G])]
+                tracer.ledger.sums[slot.unit].add_product(slot, expert, left_RO, right_RI, counts_G)
+            start = padding_end
+        return False
+
+
+class ExpertHooks:
+    """Without a tracer, they only count."""
+
+    def __init__(
+        self, catalog: Catalog, counts: ChoiceCounts, labels: Labels, tracer: Tracer | None, refused: list[str]
+    ) -> None:
+        self._refused = refused
+        self._misfits: set[nn.Module] = set()
+        self.labels, self._catalog, self._counts, self._tracer = labels, catalog, counts, tracer
+        self._autograd = ModuleTracker()
+        self._attached: list[AttachedContexts | None] = []
+
+    def attach(self, stack: ExitStack) -> None:
+        for block in self._catalog.blocks:
+            module = block.experts.module
+            if block.layer is not None:
+                check = partial(self._check_layout, module)
+                stack.enter_context(block.layer.module.register_forward_pre_hook(check, with_kwargs=True))
+            stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
+            stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            backend = getattr(getattr(module, "config", None), "_experts_implementation", IMPLEMENTATION)
+            is_on_kernel = backend == IMPLEMENTATION or module in self._catalog.layout.split
+            if self._tracer is not None and not is_on_kernel and module in self._catalog.kernel_slots:
+                own = vars(module).get("forward")
+                stack.callback(*((delattr, module, "forward") if own is None else (setattr, module, "forward", own)))
+                module.forward = partial(experts_forward, module)
+
+    def _check_layout(
+        self, experts: nn.Module, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """The experts get flat rows, so only their layer's input shows whether the batch comes first."""
+        x = next((tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()), None)
+        if x is not None and x.ndim > 2 and not self.labels.leads(x):
+            self._refuse(layer, experts, x)
+
+    def _refuse(self, module: nn.Module, experts: nn.Module, x: Tensor) -> None:
+        self._misfits.add(experts)
+        self._refused.append(refusals.not_the_microbatch(self._catalog.names[module], x, self.labels.shape))
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._attached.append(None)
+        tracer, name = self._tracer, self._catalog.names[module]
+        if tracer is not None and tracer.is_paused:
+            return
+        ids = [tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_floating_point() and tensor.ndim == 2]
+        if not ids or module in self._misfits:
+            return
+        expert_NK, is_on_kernel = ids[0], module in self._catalog.kernel_slots
+        is_reordered = tracer is not None and tracer.is_reordered
+        if is_reordered or (groups := self.labels.for_experts(len(expert_NK), expert_NK.device)) is None:
+            if is_on_kernel:
+                self._refuse(module, module, tensors_in((args, kwargs))[0])
+            return
+        group_N, counted_N = groups
+        if not self._autograd.is_bw:  # else this is a recomputation
+            self._counts.add(name, self._catalog.num_experts[name], counted_N, expert_NK)
+        if tracer is not None and is_on_kernel:
+            # Padding is computed as it would be without the monitor: only the caller may ask to skip it.
+            context = context_of(module) or RowContext()
+            group_N = group_N if context.groups is None else group_N.masked_fill(context.groups < 0, -1)
+            sink = _Sink(self._catalog.kernel_slots[module], ref(tracer))
+            context = replace(context, groups=group_N, num_groups=self.labels.padding + 1, sink=sink)
+            self._attached[-1] = attached = AttachedContexts({module: context})
+            attached.__enter__()
+
+    def _leave(self, *_: object) -> None:
+        if self._attached and (attached := self._attached.pop()) is not None:
+            attached.__exit__()

@@ -1,0 +1,294 @@
+"""Follows a forward pass through the modules, and decides where each use of a watched weight is attributed.
+
+That is at the innermost module that owns the weight and whose outputs have a row for each token or sample. Usually it
+is the layer itself. A table of positions, a head that borrows the embedding's weight, or an expert that gets only some
+tokens is passed up to the module around it.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+
+from polymoe.monitor import refusals
+from polymoe.monitor.capture.fsdp import GatheredWeights
+from polymoe.monitor.capture.hooks import Listener, replace_at, tap, tensors_in
+from polymoe.monitor.capture.layers import attribute_layer, known_weights
+from polymoe.monitor.capture.replay import Replay
+from polymoe.monitor.gram.accumulator import Ledger
+from polymoe.monitor.labels import Labels
+from polymoe.parallel.gradients import is_sharded
+
+_VIEWS = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "Alias")
+_FSDP_INPUTS = "RegisterPostBackwardFunction"  # hands all of a unit's inputs on, in their order
+_GATHERS = ("IndexBackward0", "IndexSelectBackward0", "GatherBackward0")
+
+
+class WeightFinder:
+    """Finds the watched weights that tensors were computed from, through nodes that it has not met before."""
+
+    def __init__(self, watched: Collection[Tensor]) -> None:
+        self._watched = watched
+        self._met: set[Any] = set()
+
+    def restart(self, boundary: Iterable[Tensor] = ()) -> None:
+        """Nodes are let go as soon as possible: those of a recomputation hold its activations."""
+        self._met = {tensor.grad_fn for tensor in boundary}
+
+    def behind(self, tensors: Iterable[Tensor]) -> set[Tensor]:
+        found, waiting = set(), [tensor.grad_fn for tensor in tensors]
+        while waiting:
+            node = waiting.pop()
+            if node is None or node in self._met:
+                continue
+            if (weight := _weight_of(node)) is not None:
+                if weight in self._watched:
+                    found.add(weight)
+                continue
+            self._met.add(node)
+            waiting += _inputs(node)
+        return found
+
+
+def _inputs(node: Any) -> Iterator[Any]:
+    return (source for source, _ in node.next_functions)
+
+
+def _weight_of(node: Any) -> Tensor | None:
+    """Autocast reuses one cast for all uses of a weight, so the cast stands for the weight."""
+    return getattr(next(_inputs(node)) if node.name() == "ToCopyBackward0" else node, "variable", None)
+
+
+def is_gathered(tensor: Tensor) -> bool:
+    """Whether its rows were picked by an index, from anything but a table of weights."""
+    node, place = tensor.grad_fn, tensor.output_nr
+    while node is not None and node.name().startswith((*_VIEWS, _FSDP_INPUTS)):
+        node, place = node.next_functions[place]
+    if node is None or node.name() not in _GATHERS:
+        return False
+    return not isinstance(_weight_of(next(_inputs(node))), nn.Parameter)
+
+
+@dataclass
+class _Call:
+    module: nn.Module
+    inputs: list[Tensor]
+    is_reordered: bool  # its rows may have the microbatch's number, but not its order
+    has_rows: bool
+    replay: Replay
+    open_weights: set[Tensor] = field(default_factory=set)  # used in here, and not yet attributed
+    claims: list[set[Tensor]] = field(default_factory=list)  # of the modules inside
+
+
+class _Site:
+    """A listener that can be dropped. The graph may outlive `record`, and must not keep activations alive."""
+
+    def __init__(self, listen: Listener) -> None:
+        self.listen: Listener | None = listen
+
+    def __call__(self, gradients: Sequence[Tensor | None]) -> None:
+        if self.listen is not None:
+            self.listen(gradients)
+
+
+class Tracer:
+    def __init__(self, model: nn.Module, ledger: Ledger, labels: Labels, gathered: GatheredWeights) -> None:
+        self.labels, self.is_paused, self._gathered = labels, False, gathered
+        self._model, self.ledger, self._catalog = model, ledger, ledger.catalog
+        self._watched = self._catalog.traced_weights
+        self._finder, self._upstream = WeightFinder(self._watched), WeightFinder(self._catalog.slots)
+        self._calls: list[_Call | None] = []
+        self._sites: WeakSet[_Site] = WeakSet()
+        self._own_experts = {
+            expert
+            for block in self._catalog.blocks
+            if isinstance(block.experts.module, nn.ModuleList) or block.experts.module in self._catalog.layout.split
+            for expert in block.experts.module.children()
+        }
+
+    def attach(self, stack: ExitStack) -> None:
+        for module in self._catalog.names:
+            if module in self._catalog.traced or refusals.mixes_samples(module):
+                stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(self._leave, prepend=True, always_call=True))
+            if getattr(module, "belongs_to_no_task", False):
+                stack.enter_context(module.register_forward_pre_hook(self._excuse))
+        for weight in self._watched:
+            if not is_sharded(weight):
+                self._watch(stack, weight)
+        self._gathered.attach(stack, partial(self._watch, stack))
+        stack.callback(self._close)
+
+    def _watch(self, stack: ExitStack, weight: Tensor) -> None:
+        if not weight.requires_grad:
+            stack.callback(weight.requires_grad_().requires_grad_, False)
+            stack.enter_context(weight.register_post_accumulate_grad_hook(_drop_gradient))
+        stack.enter_context(weight.register_hook(partial(self._audit, weight)))
+
+    def _close(self) -> None:
+        self.is_paused = True
+        self._upstream.restart()
+        for site in list(self._sites):
+            site.listen = None
+
+    def _tap(self, listen: Listener, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        def deliver(gradients: Sequence[Tensor | None]) -> None:
+            if not self.is_paused:
+                self.ledger.has_backward = True
+                listen(gradients)
+
+        self._sites.add(site := _Site(deliver))
+        return tap(site, tensors)
+
+    @property
+    def is_reordered(self) -> bool:
+        return any(call is not None and call.is_reordered for call in self._calls[-1:])
+
+    def _audit(self, weight: Tensor, gradient: Tensor | None) -> None:
+        if not self.is_paused and gradient is not None:
+            self.ledger.has_backward = True
+            self.ledger.audit.differentiated(self._catalog.slots[weight], gradient)
+
+    def _excuse(self, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """A loss on a weight alone is audited like padding, which also belongs to no task."""
+        if self.is_paused or not torch.is_grad_enabled() or args[0] not in self._watched:
+            return None
+        slot = self._catalog.slots[args[0]]
+
+        def listen(gradients: Sequence[Any]) -> None:
+            self.ledger.add_whole(slot, self.labels.padding, gradients[0])
+
+        return *self._tap(listen, args[:1]), *args[1:]
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        parent, is_reordered = self._calls[-1] if self._calls else None, self.is_reordered
+        self._calls.append(None)
+        if self.is_paused or not torch.is_grad_enabled():
+            return None
+        inputs = [tensor for tensor in tensors_in((args, kwargs)) if not isinstance(tensor, nn.Parameter)]
+        if parent is None:
+            self._finder.restart(inputs)
+        else:
+            parent.open_weights |= self._finder.behind(inputs)
+        self._check_independence(module, inputs, kwargs)
+        is_reordered = is_reordered or module in self._own_experts or self._looks_reordered(module, inputs)
+        has_rows = not is_reordered and sum(map(self.labels.note, inputs)) > 0
+        # PEFT's inner wrapper of the experts gives another result without the outer one, so it cannot be replayed.
+        if self._catalog.names[module].endswith(".base_layer") and hasattr(module, "base_layer"):
+            has_rows = False
+        if module in self._catalog.inputs:
+            args, kwargs = self._tap_input(module, (args, kwargs), is_reordered)
+        device = inputs[0].device if inputs else next(self._model.parameters()).device
+        replay = Replay(module, args, kwargs, device)
+        self._calls[-1] = _Call(module, inputs, is_reordered, has_rows or parent is None, replay)
+        return args, kwargs
+
+    def _looks_reordered(self, module: nn.Module, inputs: list[Tensor]) -> bool:
+        if not inputs or (groups := self.labels.of(inputs[0].shape)) is None:
+            return False
+        first = inputs[0]
+        if groups.ndim == 1 and is_gathered(first):
+            return True
+        # Equal sizes hide a transposition from the shape.
+        for dim in range(min(groups.ndim, first.ndim - 2)):
+            if first.shape[dim] == first.shape[dim + 1] > 1 and 0 < first.stride(dim) < first.stride(dim + 1):
+                return True
+        is_square = first.ndim > 2 and first.shape[0] == first.shape[1] > 1
+        return is_square and not getattr(getattr(module, "self_attn", module), "batch_first", True)
+
+    def _check_independence(self, module: nn.Module, inputs: list[Tensor], kwargs: dict[str, Any]) -> None:
+        name = self._catalog.names[module]
+        if refusals.mixes_samples(module) and (weights := self._upstream.behind(inputs)):
+            first = min(self._catalog.slots[weight].name for weight in weights)
+            self.ledger.refusals.append(refusals.sample_mixing(name, first))
+        is_packed = self.labels.mixes_tasks and refusals.is_language_model(module)
+        if is_packed and not refusals.has_own_mask(module, kwargs):
+            self.ledger.packed.add(name)
+            if fault := refusals.packing_fault(name, module, kwargs, self.labels):
+                self.ledger.refusals.append(fault)
+
+    def _tap_input(self, module: nn.Module, arguments: Any, is_reordered: bool) -> Any:
+        group, tensors = self._catalog.inputs[module], tensors_in(arguments)
+        place = next((place for place, tensor in enumerate(tensors) if tensor.is_floating_point()), None)
+        if place is None:
+            return arguments
+        # Even if this rank refuses: its backward pass must go as far as the others'.
+        x = tensors[place] if tensors[place].requires_grad else tensors[place].detach().requires_grad_()
+        groups = None if is_reordered or not self.labels.leads(x) else self.labels.of_tokens(x.shape[:-1].numel())
+        if groups is None:
+            self.ledger.refusals.append(refusals.not_the_microbatch(group.name, x, self.labels.shape))
+            return replace_at(arguments, {place: x})
+
+        def listen(gradients: Sequence[Any]) -> None:
+            self.ledger.add_input(group, groups.to(gradients[0].device), gradients[0].flatten(0, -2))
+
+        (tapped,) = self._tap(listen, [x])
+        return replace_at(arguments, {place: tapped})
+
+    def _leave(self, module: nn.Module, _: object, output: Any) -> Any:
+        if not self._calls or (call := self._calls.pop()) is None:
+            return None
+        parent, outputs = self._calls[-1] if self._calls else None, tensors_in(output)
+        call.open_weights |= self._finder.behind(outputs)
+        if parent is None:
+            self._finder.restart()
+        if call.open_weights and call.has_rows:
+            output = self._claim(call, output, outputs, is_outermost=parent is None)
+        if parent is not None:
+            parent.open_weights |= call.open_weights
+            parent.claims += call.claims
+        return output
+
+    def _claim(self, call: _Call, output: Any, outputs: list[Tensor], is_outermost: bool) -> Any:
+        found = {place: self.labels.of(tensor.shape) for place, tensor in enumerate(outputs) if tensor.requires_grad}
+        groups = {place: group for place, group in found.items() if group is not None}
+        weights = call.open_weights.intersection(call.module.parameters())
+        # The outermost module is the last chance. If its other outputs get a gradient too, the audit will tell.
+        if not weights or not groups or (len(groups) < len(found) and not is_outermost):
+            return output
+        call.open_weights -= weights
+        for inner in call.claims:
+            inner -= weights
+        call.claims.append(weights)
+
+        module, replay = call.module, call.replay
+        if weights <= known_weights(module) and call.inputs:
+            listen = partial(self._attribute_layer, module, weights, call.inputs[0].detach(), groups[0])
+        else:
+            replay.detach()
+            listen = partial(self._attribute_by_replay, module, weights, replay, groups)
+        return replace_at(
+            output, dict(zip(groups, self._tap(listen, [outputs[place] for place in groups]), strict=True))
+        )
+
+    def _attribute_layer(
+        self, module: nn.Module, weights: set[Tensor], x: Tensor, groups: Tensor, gradients: Sequence[Any]
+    ) -> None:
+        if weights:
+            attribute_layer(self.ledger, module, weights, x, groups, gradients[0])
+
+    def _attribute_by_replay(
+        self, module: nn.Module, weights: set[Tensor], replay: Replay, groups: dict[int, Tensor], gradients: Any
+    ) -> None:
+        if not weights:
+            return
+        if self._catalog.layout.needs_other_ranks(module):
+            first = min(self._catalog.slots[weight].name for weight in weights)
+            self.ledger.refusals.append(refusals.needs_other_ranks(self._catalog.names[module], first))
+            return
+        self.is_paused = True
+        try:
+            replay.attribute(self.ledger, list(weights), groups, gradients)
+        except Exception as error:  # the user's own code, and the training step must survive it
+            self.ledger.refusals.append(refusals.not_repeatable(self._catalog.names[module], error))
+        finally:
+            self.is_paused = False
+
+
+def _drop_gradient(frozen: Tensor) -> None:
+    frozen.grad = None

@@ -1,0 +1,1 @@
+"""Adds those gradients up, exactly or in a sketch, and gives their Gram matrices."""

@@ -1,0 +1,118 @@
+"""Sums a step's gradients and counts over the ranks, which must come before any inner product.
+
+Every piece of a unit, such as one expert's matrix, is sent to one rank. Each rank is then left with disjoint pieces,
+whose Gram matrices add.
+"""
+
+import heapq
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from polymoe.errors import UserError
+from polymoe.evidence.sums import Array
+from polymoe.monitor.gram.group_sums import Parcel, Sums
+from polymoe.ranks.collectives import Ranks
+
+# A rank sends at most twice this many values at a time, and receives as many.
+_ROUND_VALUES = 1 << 23
+_WHAT = "the monitor's gradients"
+
+_Addressed = tuple[int, Parcel]  # with the number of its piece
+
+
+def pool(ranks: Ranks, units: Sequence[Sums], num_halves: int, device: torch.device) -> None:
+    """Every rank gives its own sums for the same units."""
+    pieces = [(sums, piece, size) for sums in units for piece, size in enumerate(sums.piece_sizes())]
+    limit, ones = max(_ROUND_VALUES // ranks.size, 1), [1] * ranks.size
+
+    def parcels(number: int) -> Iterator[_Addressed]:
+        sums, piece, _ = pieces[number]
+        return ((number, parcel) for parcel in sums.give_away(piece, limit))
+
+    owned = _deal([size for _, _, size in pieces], ranks.size)
+    owned[ranks.rank] = []
+    queues = [chain.from_iterable(map(parcels, numbers)) for numbers in owned]
+    while True:
+        messages = [_pack(queue, limit, device) for queue in queues]
+        sent = [sum(map(len, message)) for message in messages]
+        sizes_P3 = torch.tensor([(len(m[0]), size, any(sent)) for m, size in zip(messages, sent, strict=True)])
+        header_sizes, received, are_sending = ranks.exchange(sizes_P3.to(device), ones, ones, _WHAT).wait().T.tolist()
+        if not any(are_sending):
+            return
+        arrived = ranks.exchange(torch.cat(list(chain(*messages)))[:, None], sent, received, _WHAT).wait()
+        for message, header_size in zip(arrived.flatten().split(received), header_sizes, strict=True):
+            for number, parcel in _unpack(message, header_size, num_halves):
+                sums, piece, _ = pieces[number]
+                sums.take(piece, parcel)
+
+
+def _deal(sizes: Sequence[int], num_ranks: int) -> list[list[int]]:
+    """Each piece goes to the rank that has the least so far."""
+    loads, owned = [(0, rank) for rank in range(num_ranks)], [list[int]() for _ in range(num_ranks)]
+    for number, size in enumerate(sizes):
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + size, rank))
+        owned[rank].append(number)
+    return owned
+
+
+def _pack(queue: Iterator[_Addressed], limit: int, device: torch.device) -> list[Tensor]:
+    """The parts of one message, in fp32. The first has the bits of the integers that describe the others."""
+    header, values, size = list[int](), list[Tensor](), 0
+    for number, (kind, start, counts_G, values_V) in queue:
+        header += [number, len(values_V), kind, start, *counts_G]
+        values.append(values_V.to(device))
+        if (size := size + len(values_V)) >= limit:
+            break
+    return [torch.tensor(header, dtype=torch.int32, device=device).view(torch.float32), *values]
+
+
+def _unpack(message: Tensor, header_size: int, num_halves: int) -> Iterator[_Addressed]:
+    headers = message[:header_size].view(torch.int32).view(-1, 4 + num_halves).tolist()
+    parts = message[header_size:].split([size for _, size, *_ in headers])
+    for (number, _, kind, start, *counts_G), values_V in zip(headers, parts, strict=True):
+        yield number, Parcel(kind, start, counts_G, values_V)
+
+
+class Tally(NamedTuple):
+    examples_T2: Array
+    counts_T2E: Array
+    weight_T: Array  # an example's factor in the loss
+    shares_samples: bool  # between tasks, as in `record_losses`
+    has_refusal: bool
+
+    def over(self, world: Ranks, settings: Mapping[str, object]) -> "Tally":
+        """All ranks' together. Their `settings` must be equal."""
+        examples_T, checksum_P = self.examples_T2.sum(axis=1), np.zeros(world.size)
+        checksum_P[world.rank] = zlib.crc32(repr(settings).encode())
+        weight_T = np.where(examples_T > 0, self.weight_T, 0) * examples_T
+        parts = [self.examples_T2, self.counts_T2E, weight_T, [self.shares_samples, self.has_refusal], checksum_P]
+        message = torch.from_numpy(np.concatenate(parts, axis=None, dtype=np.float64))  # exact for any count
+        totals = world.sum(message, "the monitor's counts").split([np.size(part) for part in parts])
+        examples, counts, weight_T, (shares_samples, has_refusal), checksum_P = (part.numpy() for part in totals)
+        if (checksum_P != checksum_P[0]).any():
+            require_same(world, settings)
+        examples_T2 = examples.astype(np.int64).reshape(-1, 2)
+        return Tally(
+            examples_T2,
+            counts.astype(np.int64).reshape(self.counts_T2E.shape),
+            weight_T / examples_T2.sum(axis=1).clip(min=1),
+            bool(shares_samples),
+            bool(has_refusal),
+        )
+
+
+def require_same(world: Ranks, settings: Mapping[str, object]) -> None:
+    first, *others = world.gather(settings, "the monitor's settings")
+    for rank, other in enumerate(others, start=1):
+        for key in (key for key in first if repr(first[key]) != repr(other[key])):
+            raise UserError(
+                f"Monitor: found {key}={first[key]!r:.200} on rank 0, but {other[key]!r:.200} on rank {rank}. Make, "
+                "restore and finish the monitor in the same way on every rank."
+            )

@@ -1,0 +1,140 @@
+"""The ways to hide an exchange, and which of them apply at the moment.
+
+Paired passes run one microbatch's forward pass and the previous one's backward pass by turns. Each has a thread, but
+only one runs, and it yields where it would otherwise wait for an exchange. So the model's code stays as it is, and the
+order of collectives does not depend on timing.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from polymoe.errors import UserError, suggest
+from polymoe.parallel.exchange.routes import MAX_CHUNKS
+
+T = TypeVar("T")
+
+
+class _Abandoned(Exception):
+    """The other pass has failed."""
+
+
+class _Baton:
+    def __init__(self) -> None:
+        self._forward_thread = threading.current_thread()
+        self._turns = threading.Semaphore(0), threading.Semaphore(0)
+        self._one_has_ended = self._one_has_failed = False
+
+    @property
+    def _side(self) -> int:
+        return int(threading.current_thread() is not self._forward_thread)
+
+    def take(self) -> None:
+        self._turns[self._side].acquire()
+        if self._one_has_failed:
+            raise _Abandoned
+
+    def pass_on(self) -> None:
+        if self._one_has_failed:
+            raise _Abandoned
+        if not self._one_has_ended:
+            self._turns[1 - self._side].release()
+            self.take()
+
+    def run(self, function: Callable[[], T]) -> T:
+        try:
+            return function()
+        except BaseException:
+            self._one_has_failed = True
+            raise
+        finally:
+            self._one_has_ended = True
+            self._turns[1 - self._side].release()
+
+
+class Pairing:
+    def __init__(self) -> None:
+        self._baton: _Baton | None = None
+        # One lasting thread, since each new one would start its own team of OpenMP threads.
+        self._backward_thread = ThreadPoolExecutor(1, "polymoe-backward")
+
+    def pause(self) -> None:
+        """Lets the other pass run up to its next exchange, if there is another."""
+        if self._baton is not None:
+            self._baton.pass_on()
+
+    def run(self, forward: Callable[[], T], loss: Tensor) -> T:
+        """Backward goes first. Forward stays on this thread, with its autocast and other thread-local settings."""
+        baton = self._baton = _Baton()
+        stream = torch.cuda.current_stream(loss.device) if loss.is_cuda else None
+
+        def run_backward() -> None:
+            if stream is not None:
+                torch.cuda.set_device(stream.device)
+                torch.cuda.set_stream(stream)
+            # On autograd's own CUDA thread, a paused pass would block any backward call inside `forward`.
+            with torch.autograd.set_multithreading_enabled(False):
+                loss.backward()
+
+        def run_forward() -> T:
+            baton.take()
+            return forward()
+
+        backward = self._backward_thread.submit(baton.run, run_backward)
+        try:
+            return baton.run(run_forward)
+        finally:
+            error, self._baton = backward.exception(), None
+            if error is not None and not isinstance(error, _Abandoned):
+                raise error from None
+
+
+HIDING = ("shared", "chunks", "weights", "paired")
+KINDS = (*HIDING, "resend")
+# An expert's part of a chunk needs this many rows and multiply-adds, or a fast link loses more than a slow one gains.
+_MIN_ROWS, _MIN_WORK = 512, 1 << 28
+# Where only a step's first and last microbatch are chunked, smaller chunks cost as little.
+_MIN_ROWS_AT_ENDS, _MIN_WORK_AT_ENDS = 96, 1 << 25
+
+
+class Overlap:
+    """One for all layers of a model."""
+
+    def __init__(self, setting: str | Sequence[str], shard: bool, place: str) -> None:
+        names = {setting} if isinstance(setting, str) else set(setting)
+        for name in names - {"auto", "none", *KINDS}:
+            raise UserError(f"{place}: found {name!r}. {suggest(str(name), ['auto', 'none', *KINDS])}")
+        if "none" in names and len(names) > 1:
+            raise UserError(f"{place}: found 'none' beside other kinds. Give it alone.")
+        self._place, self._asked = place, names & set(KINDS)
+        self._kinds = self._asked | set(HIDING if "auto" in names else ())
+        if shard:
+            self.rule_out_pairing("sharding, which holds a layer's whole weights for one pass at a time")
+        self.pairing = Pairing()
+        self.is_suspended = False
+        self.paired_passes = 0  # of the two of the microbatch that is running
+
+    def uses(self, kind: str) -> bool:
+        return kind in self._kinds and not self.is_suspended
+
+    def chunks(self, rows_per_expert: float, expert_size: int) -> int:
+        if not self.uses("chunks"):
+            return 1
+        most = min(rows_per_expert / _MIN_ROWS, rows_per_expert * expert_size / _MIN_WORK)
+        fitting = MAX_CHUNKS if most >= MAX_CHUNKS else 2 if most >= 2 else 1
+        halves_fit = rows_per_expert >= 2 * max(_MIN_ROWS_AT_ENDS, _MIN_WORK_AT_ENDS / max(expert_size, 1))
+        if "chunks" in self._asked or (self.paired_passes == 1 and halves_fit):
+            return max(fitting, 2)
+        return 1 if self.paired_passes == 2 else fitting
+
+    def rule_out_pairing(self, reason: str) -> None:
+        if "paired" in self._asked:
+            raise UserError(f"{self._place}: 'paired' cannot work with {reason}. Leave it out, or use 'auto'.")
+        self._kinds.discard("paired")
+
+    def rule_out_recomputation(self) -> None:
+        self.rule_out_pairing("recomputation, which would run two forward passes through one layer at once")

@@ -1,0 +1,243 @@
+"""`polymoe.parallelize`."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
+from functools import partial
+from itertools import chain
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from polymoe.errors import UserError
+from polymoe.nn.moe import MoE
+from polymoe.nn.share import share_of, split_weights
+from polymoe.parallel.exchange.overlap import Overlap
+from polymoe.parallel.gradients import drop_unused, is_sharded, local_part, sum_gradients, total_norm
+from polymoe.parallel.lockstep import in_lockstep
+from polymoe.parallel.mesh import Mesh
+from polymoe.parallel.splitting import check_splittable, split_experts
+from polymoe.parallel.state_dict import as_part_of_whole, describe_in_state_dict, refuse_partial_saves
+
+if TYPE_CHECKING:
+    from polymoe.parallel.sharding import Sharding
+
+T = TypeVar("T")
+_PLAN = "polymoe_parallel"
+
+
+def parallelize(
+    model: nn.Module,
+    experts: int = 1,
+    *,
+    shard: bool = False,
+    overlap: str | Sequence[str] = "auto",
+    exchange_dropout: float = 0.0,
+    seed: int = 0,
+    device: torch.device | str | None = None,
+    timeout: timedelta | None = None,
+) -> "Parallel":
+    """Spreads `model` over the ranks of the default process group, in place. Without a group it changes nothing.
+
+    Call it on every rank, after `add_lora` and before making the optimizer. See docs/parallel.md.
+
+    Args:
+        experts: how many ranks each layer's experts are split over.
+        shard: also shard weights, gradients and optimizer state with FSDP2, instead of replicating them.
+        overlap: "auto", "none", or a list from "shared", "chunks", "weights", "paired", "resend" and "auto".
+        exchange_dropout: the chance that a training step keeps every token on its own rank, drawn from `seed`.
+        device: where the rank's part of the model goes. By default it stays where it is.
+        timeout: for the exchanges. By default PyTorch's.
+    """
+    if parallel_of(model) is not None:
+        raise UserError("parallelize: this model is spread over the ranks already. Call it once.")
+    if not 0 <= exchange_dropout <= 1:
+        raise UserError(f"parallelize: found exchange_dropout={exchange_dropout!r}. Give a probability.")
+    hiding = Overlap(overlap, shard, "parallelize: overlap")
+    device = torch.device(device or next((weight.device for weight in model.parameters()), "cpu"))
+    mesh = Mesh(experts, device.type, timeout)
+    check_splittable(model, experts, "parallelize: experts")
+    if exchange_dropout and experts > 1 and any(isinstance(m, MoE) and m.pools.restricts for m in model.modules()):
+        raise UserError("exchange_dropout would give tokens to experts of other tasks or types. Set it to 0.")
+    return Parallel(model, mesh, hiding, device, shard, exchange_dropout, seed)
+
+
+def parallel_of(model: nn.Module) -> "Parallel | None":
+    return next(filter(None, (getattr(module, _PLAN, None) for module in model.modules())), None)
+
+
+class Parallel:
+    """What a training loop owes to a model on many ranks.
+
+        parallel.backward(loss_of, microbatches)  # or call loss_of(batch).backward() for each
+        norm = parallel.finish(max_norm=1.0)
+        optimizer.step()
+
+    Gradients are summed over ranks, so divide each loss by the whole step's count, which `sum` gives.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        mesh: Mesh,
+        overlap: Overlap,
+        device: torch.device,
+        shard: bool,
+        exchange_dropout: float,
+        seed: int,
+    ) -> None:
+        self._model, self.mesh, self.overlap, self.device = model, mesh, overlap, device
+        self._exchange_dropout, self._seed = exchange_dropout, seed
+        self._exchanges = split_experts(model, mesh.experts, overlap) if mesh.experts.size > 1 else {}
+        names = {weight: name for name, weight in model.named_parameters()}
+        self._split = {names[weight]: part for part in self._exchanges for weight in split_weights(part).values()}
+        for name, tensor in chain(model.named_parameters(), model.named_buffers()):
+            ranks = mesh.replicas if name in self._split else mesh.world
+            ranks.copy_first(tensor.detach(), f"the first rank's {name}")
+        self.sharding: Sharding | None = None
+        if shard and mesh.world.size > 1:
+            from polymoe.parallel import sharding  # FSDP takes a second to import
+
+            self.sharding = sharding.Sharding(model, mesh, device)
+        else:
+            model.to(device)
+        for part in self._exchanges:
+            if not isinstance(part, nn.ModuleList) and (share := share_of(part)) is not None:
+                describe_in_state_dict(part, share, mesh)
+        if self.needs_all_ranks:
+            refuse_partial_saves(model)
+        self.step = 0
+        if mesh.world.size > 1:
+            setattr(model, _PLAN, self)
+
+    def __reduce__(self) -> Any:
+        """A copy of a replicated model is a plain model."""
+        return type(None), ()
+
+    @property
+    def step(self) -> int:
+        """Finished steps, which decide exchange dropout. Set it when resuming."""
+        return self._step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self._step = step
+        draw = np.random.SeedSequence([self._seed, step], spawn_key=[0]).generate_state(1)[0] / 2**32
+        for exchange in self._exchanges.values():
+            exchange.is_dropped = draw < self._exchange_dropout
+
+    @property
+    def needs_all_ranks(self) -> bool:
+        """Whether every rank must take part in every pass."""
+        return bool(self._exchanges) or self.sharding is not None
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Over all ranks. It suits the `reduce` of `Routers`."""
+        return self.mesh.world.sum(tensor.detach().clone())
+
+    def backward(
+        self,
+        loss_of: Callable[[T], Tensor],
+        microbatches: Sequence[T],
+        record: Callable[[T], AbstractContextManager[Any]] = lambda _: nullcontext(),
+    ) -> None:
+        """Runs `loss_of(batch).backward()` inside `with record(batch)` for each, pairing the passes where it can."""
+        if self.needs_all_ranks:
+            counts = torch.tensor([len(microbatches), -len(microbatches)], device="cpu")
+            most, minus_least = self.mesh.world.max(counts, "the number of microbatches").tolist()
+            if most != -minus_least:
+                raise UserError(
+                    f"backward: the ranks have {-minus_least} to {most} microbatches. Fill up with ones of padding, "
+                    "since every rank takes part in every pass."
+                )
+
+        def forward(batch: T) -> Tensor | None:
+            for exchange in self._exchanges.values():
+                exchange.passes.clear()
+            with record(batch):
+                loss = loss_of(batch)
+                if any(exchange.is_recomputed for exchange in self._exchanges.values()):
+                    self.overlap.rule_out_recomputation()
+                if self._exchanges and self.overlap.uses("paired"):
+                    return loss
+                loss.backward()
+                return None
+
+        waiting: Tensor | None = None
+        try:
+            for number, batch in enumerate(microbatches, start=1):
+                self.overlap.paired_passes = self.overlap.uses("paired") * ((number > 1) + (number < len(microbatches)))
+                run = partial(forward, batch)
+                waiting = run() if waiting is None else self.overlap.pairing.run(run, waiting)
+        finally:
+            self.overlap.paired_passes = 0
+        if waiting is not None:
+            waiting.backward()
+
+    @torch.no_grad()
+    def finish(self, max_norm: float | None = None) -> Tensor:
+        """Ends a step's backward passes: sums the gradients, clips them, and returns their norm before clipping."""
+        mesh, by_copies = self.mesh, defaultdict[int, list[Tensor]](list)
+        weights = {name: weight for name, weight in self.named_parameters().items() if weight.requires_grad}
+        for ranks, is_split in ((mesh.world, False), (mesh.replicas, True)):
+            own = {name: weight for name, weight in weights.items() if (name in self._split) == is_split}
+            sharded = {name: weight for name, weight in own.items() if is_sharded(weight)}
+            sum_gradients(ranks, [weight for name, weight in own.items() if name not in sharded])
+            if self.sharding is not None:
+                drop_unused(ranks, sharded, self.sharding.used)
+            for name, weight in own.items():
+                if weight.grad is not None:
+                    by_copies[1 if name in sharded else ranks.size].append(local_part(weight.grad))
+        if self.sharding is not None:
+            self.sharding.used.clear()
+        norm = total_norm(mesh.world, by_copies, self.device)
+        if max_norm is not None and (gradients := list(chain(*by_copies.values()))):
+            torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
+        self.step += 1
+        return norm
+
+    def state_dict(self, optimizer: torch.optim.Optimizer | None = None) -> dict[str, Tensor]:
+        """Views of the weights and of the optimizer's state, for `torch.distributed.checkpoint` to save or to fill,
+        on any number of ranks."""
+        state = {f"model.{name}": tensor for name, tensor in self._model.state_dict().items()}
+        moments = {} if optimizer is None else optimizer.state
+        for name, weight in self.named_parameters().items():
+            for key, value in moments.get(weight, {}).items():
+                if isinstance(value, Tensor):
+                    state[f"optimizer.{name}.{key}"] = self.whole(name, value) if value.shape == weight.shape else value
+        return state
+
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        """Those that the optimizer has, never the gathered ones."""
+        if self.sharding is not None:
+            self.sharding.reshard()
+        return dict(self._model.named_parameters())
+
+    def whole(self, name: str, like_weight: Tensor) -> Tensor:
+        """A tensor that is laid out like this weight, as a checkpoint is to see it."""
+        is_stack = name in self._split and not isinstance(self._split[name], nn.ModuleList)
+        return as_part_of_whole(self.mesh, like_weight) if is_stack else like_weight
+
+    def call(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Runs a pass that does not go through the model's own `forward`, such as one of its parts alone."""
+        return function(*args, **kwargs) if self.sharding is None else self.sharding.call(function, *args, **kwargs)
+
+    @contextmanager
+    def in_lockstep(self, idle: Callable[[], object]) -> Iterator[None]:
+        """For passes without backward, in any number on each rank. `idle` runs one on anything."""
+        modules = list(self._exchanges) if self.sharding is None else self.sharding.units
+        with in_lockstep(self.mesh.world, modules, idle):
+            yield
+        self.named_parameters()
+
+    @contextmanager
+    def without_overlap(self) -> Iterator[None]:
+        """Every module then runs where the model calls it, and each backward pass directly after its forward pass."""
+        before, self.overlap.is_suspended = self.overlap.is_suspended, True
+        try:
+            yield
+        finally:
+            self.overlap.is_suspended = before

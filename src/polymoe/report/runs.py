@@ -1,0 +1,217 @@
+"""What a run folder has to tell, read without its lock."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, repeat
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from pydantic_core import from_json  # several times as fast as `json`, and a long run has hundreds of megabytes
+
+from polymoe.config.yaml_text import parse_yaml
+from polymoe.errors import UserError
+from polymoe.evidence.diagnosis import Diagnosis, diagnose
+from polymoe.evidence.history import History
+from polymoe.evidence.sums import Array
+from polymoe.store.files import read_versioned
+from polymoe.store.folder import RunFolder
+
+MAX_POINTS = 200
+_CHUNK_LINES = 2_000
+# The file has null for whatever is not finite, which leaves infinity free to mark a key that a line lacks.
+_ABSENT = np.inf
+
+
+class Curve(NamedTuple):
+    """The steps that have the key. A value that was not finite is NaN."""
+
+    steps: Array
+    values: Array
+
+    def finite(self) -> "Curve":
+        keep = np.isfinite(self.values)
+        return Curve(self.steps[keep], self.values[keep])
+
+    def averaged(self) -> "Curve":
+        """Means of neighbours, each placed at its middle step."""
+        steps, values = self.finite()
+        if len(steps) <= MAX_POINTS:
+            return Curve(steps, values)
+        bounds = np.arange(MAX_POINTS + 1) * len(steps) // MAX_POINTS
+        return Curve(steps[(bounds[:-1] + bounds[1:]) // 2], np.add.reduceat(values, bounds[:-1]) / np.diff(bounds))
+
+    def sampled(self) -> "Curve":
+        """Evenly spaced values, with the first and the last."""
+        steps, values = self.finite()
+        keep = np.linspace(0, len(steps) - 1, min(len(steps), MAX_POINTS)).round().astype(int)
+        return Curve(steps[keep], values[keep])
+
+
+class Metrics(NamedTuple):
+    curves: dict[str, Curve]
+    last_step: int | None
+
+    def by_task(self, key: str) -> dict[str, Curve]:
+        prefix = f"{key}/"
+        return {name.removeprefix(prefix): curve for name, curve in self.curves.items() if name.startswith(prefix)}
+
+
+def read_metrics(path: Path, prefixes: tuple[str, ...]) -> Metrics:
+    """Keeps the keys that start with one of `prefixes`. A run that has yet to write the file has no curves."""
+    parts: dict[str, list[Curve]] = defaultdict(list)
+    records, lines_read, last_step = _records(path), 0, None
+    while chunk := list(islice(records, _CHUNK_LINES)):
+        merged: dict[str, Any] = {}
+        for record in chunk:
+            merged |= record
+        keys = ["step", *(key for key in merged if key.startswith(prefixes))]
+        table = np.empty((len(chunk), len(keys)))
+        for row, record in enumerate(chunk):
+            try:
+                table[row] = list(map(record.get, keys, repeat(_ABSENT)))
+            except (TypeError, ValueError, OverflowError):
+                raise _damaged(path, lines_read + row + 1) from None
+        for key, values in zip(keys[1:], table.T[1:], strict=True):
+            present = values != _ABSENT
+            parts[key].append(Curve(table[present, 0], values[present]))
+        lines_read, last_step = lines_read + len(chunk), chunk[-1]["step"]
+    curves = {key: Curve(*map(np.concatenate, zip(*pieces, strict=True))) for key, pieces in parts.items()}
+    return Metrics(curves, last_step)
+
+
+def _records(path: Path) -> Iterator[dict[str, Any]]:
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, start=1):
+            if not line.endswith(b"\n"):  # being written, or torn by a crash
+                return
+            try:
+                record = from_json(line)
+            except ValueError:
+                raise _damaged(path, number) from None
+            if not isinstance(record, dict) or not isinstance(record.get("step"), int):
+                raise _damaged(path, number)
+            yield record
+
+
+def _damaged(path: Path, line: int) -> UserError:
+    return UserError(f"{path}, line {line}: damaged. Repair or delete the line.")
+
+
+LOSS_KEYS = ("train/loss", "eval/loss")
+MONITOR_KEYS = ("routing/", "monitor/grad_norm/", "balance/")
+_KEYS = (*LOSS_KEYS, *MONITOR_KEYS, "train/target_share/", "inspect/loss/", "eval/")
+
+
+class Ending(NamedTuple):
+    status: str
+    losses: dict[str, float]  # on the eval examples, at the last step
+    scores: dict[str, float]  # of generated text, by their keys in the metrics
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    name: str
+    settings: dict[str, Any]  # the config, by dotted key
+    metrics: Metrics
+    ending: Ending | None  # None while the run goes on, after a crash, and where no summary is written
+    is_inspection: bool
+    diagnosis: Diagnosis | None
+    monitor_step: int | None
+
+    @property
+    def tasks(self) -> list[str]:
+        logged = [task for key in ("eval/loss", "train/loss", "inspect/loss") for task in self.metrics.by_task(key)]
+        return list(dict.fromkeys([*(self.diagnosis.tasks if self.diagnosis else ()), *logged]))
+
+
+def run_of_monitor(history: History, name: str) -> Run:
+    return Run(name, {}, Metrics({}, history.step), None, False, diagnose(history), history.step)
+
+
+def read_runs(paths: Sequence[Path]) -> list[Run]:
+    """A folder that is given twice counts once."""
+    folders = {path.resolve(): RunFolder(path) for path in paths}
+    for folder in folders.values():
+        folder.manifest()
+    return [_read(folder, name) for folder, name in zip(folders.values(), _names(list(folders)), strict=True)]
+
+
+def _names(paths: list[Path]) -> list[str]:
+    """The shortest end of each path that no other path has."""
+
+    def name(path: Path) -> str:
+        # An inspection's own name says only which weights it was of.
+        length = 3 if path.parent == RunFolder(path.parent.parent).inspection else 1
+        while any(other != path and other.parts[-length:] == path.parts[-length:] for other in paths):
+            length += 1
+        return Path(*path.parts[-length:]).as_posix()
+
+    return [name(path) for path in paths]
+
+
+def _read(folder: RunFolder, name: str) -> Run:
+    try:
+        # Before the metrics, so that in a live run it is never ahead of them.
+        history = _history(folder)
+        metrics = read_metrics(folder.metrics.path, _KEYS)
+        settings, ending = _settings(folder.config), _ending(folder.summary, metrics.last_step)
+    except OSError as error:
+        raise UserError(f"{error.filename or folder.path}: cannot be read ({error.strerror}).") from None
+    is_inspection = bool(metrics.by_task("inspect/loss"))
+    diagnosis = diagnose(history) if history else None
+    if diagnosis and is_inspection:
+        diagnosis = diagnosis.without_windows()
+    return Run(name, settings, metrics, ending, is_inspection, diagnosis, history.step if history else None)
+
+
+def _history(folder: RunFolder) -> History | None:
+    def load() -> History | None:
+        path = folder.monitor_file()
+        return History.load(path) if path else None
+
+    # A live run may prune a checkpoint between our finding it and reading it. By then there is a newer one.
+    try:
+        return load() or load()
+    except (FileNotFoundError, UserError):
+        return load()
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    """Not validated, since another release may have written the config."""
+    if not path.exists():
+        return {}
+    config = parse_yaml(path.read_text(encoding="utf-8", errors="replace"), str(path))
+    if not isinstance(config, dict):
+        raise UserError(f"{path}: damaged. Restore it from a copy.")
+    return dict(_flatten(config, ""))
+
+
+def _flatten(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", value
+
+
+def _ending(path: Path, last_step: int | None) -> Ending | None:
+    if not path.exists():
+        return None
+    fix = "Delete it: the report can do without."
+    summary = read_versioned(path, fix)
+    try:
+        if summary["step"] != last_step:  # left by an earlier stop
+            return None
+        tasks = summary["tasks"].items()
+        scores = {f"eval/{key}/{name}": score for name, task in tasks for key, score in task.get("scores", {}).items()}
+        return Ending(str(summary["status"]), _final_values(summary["tasks"]), _final_values(scores))
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise UserError(f"{path}: damaged. {fix}") from None
+
+
+def _final_values(pairs: dict[str, Any]) -> dict[str, float]:
+    return {name: float("nan" if pair["after"] is None else pair["after"]) for name, pair in pairs.items()}

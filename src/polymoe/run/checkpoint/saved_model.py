@@ -1,0 +1,173 @@
+"""The model's part of a run folder: its definition, and the weights that a checkpoint holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+from polymoe.config import load_config
+from polymoe.data import Task
+from polymoe.errors import UserError
+from polymoe.models.language_model import LanguageModel
+from polymoe.models.loading import frozen_fingerprint, untie_head
+from polymoe.models.lora import has_lora
+from polymoe.models.routers import store_biases_as_buffers
+from polymoe.models.token_rows import ROWS, add_token_rows, trained_tokens, untrained_tokens
+from polymoe.nn.share import Share, share_of, split_weights
+from polymoe.ranks.collectives import Ranks
+from polymoe.ranks.failures import failing_together
+from polymoe.run.checkpoint.base_model import has_frozen_base, require_same_architecture, require_same_weights
+from polymoe.run.checkpoint.origin import save_origin
+from polymoe.run.checkpoint.resume import moved_along, require_unedited
+from polymoe.run.checkpoint.tensor_files import load_tensors, stored_shapes
+from polymoe.run.model_spec import ModelSpec
+from polymoe.run.placement import Placement
+from polymoe.run.train.optimizer import trainable
+from polymoe.store.checkpoints import Checkpoint
+from polymoe.store.folder import RunFolder
+
+
+def model_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Everything but the base under LoRA, and a tied weight once. Some families keep state in frozen parameters."""
+    weights = trainable(module) if has_lora(module) else dict(module.named_parameters())
+    persistent = module.state_dict().keys()
+    buffers = {name: buffer for name, buffer in module.named_buffers() if name in persistent}
+    return {f"model.{name}": tensor.detach() for name, tensor in (weights | buffers).items()}
+
+
+def placed_tensors(model: LanguageModel) -> dict[str, Tensor]:
+    """The same as parts of whole tensors, so that a checkpoint fits any number of ranks."""
+    model.parallel.named_parameters()  # puts away weights that are still gathered
+    return {key: model.parallel.whole(key.removeprefix("model."), t) for key, t in model_tensors(model.module).items()}
+
+
+def optimizer_tensors(model: LanguageModel, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    return {key: t for key, t in model.parallel.state_dict(optimizer).items() if key.startswith("optimizer.")}
+
+
+def _shares(module: nn.Module) -> dict[str, Share]:
+    """Of the stacks of experts. A list of experts needs none, since its members keep their names."""
+    return {
+        f"model.{place}.{name}": share
+        for place, experts in module.named_modules()
+        if (share := share_of(experts)) is not None and not isinstance(experts, nn.ModuleList)
+        for name in split_weights(experts)
+    }
+
+
+def require_same_base(module: nn.Module, fingerprint: str, checkpoint: Checkpoint) -> None:
+    if has_lora(module) and fingerprint != checkpoint.state["frozen_weights"]:
+        raise UserError(
+            f"model.path: the weights differ from those that the adapters in {checkpoint.path} were trained on. "
+            "Restore that model, or choose another output."
+        )
+
+
+def save_model_folder(folder: RunFolder, module: Any, spec: ModelSpec, tasks: Sequence[Task]) -> None:
+    with folder.writing_model() as draft:
+        module.config.save_pretrained(draft)
+        spec.tokenizer.save_pretrained(draft)
+        # Unlike save_pretrained, this does not refuse the contradictory settings that some published models have.
+        module.generation_config.to_json_file(draft / "generation_config.json")
+        save_origin(draft, spec, tasks)
+
+
+def learn_untrained_tokens(module: Any, tokenizer: Any, tasks: Sequence[Task]) -> None:
+    """For a new run. Under LoRA, frees the rows of the added tokens that the tasks teach and the base never learnt."""
+    if has_lora(module):
+        ends = {token for task in tasks for token in task.train.end_tokens}
+        taught = {token for task in tasks for token in task.train.target_tokens}
+        if tokens := untrained_tokens(module, ends | (taught & set(tokenizer.added_tokens_decoder))):
+            add_token_rows(module, tokens)
+
+
+def describe_token_rows(module: Any, tokenizer: Any) -> str | None:
+    names = ", ".join(tokenizer.convert_ids_to_tokens(trained_tokens(module)))
+    return f"The base never learnt {names}, so these rows of the embedding and the head train too." if names else None
+
+
+def find_base(path: str, old_output: Path, folder: RunFolder) -> str | None:
+    for candidate in (path, moved_along(path, old_output, folder.path)):
+        if not Path(candidate).is_absolute() or Path(candidate).exists():
+            return candidate
+    return None
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """A run's model at one checkpoint. Only LoRA needs anything from outside the run folder: its base."""
+
+    folder: RunFolder
+    checkpoint: Checkpoint
+    spec: ModelSpec
+
+    @classmethod
+    def open(cls, run: Path, best: bool = False) -> "SavedModel":
+        folder = RunFolder(run.absolute())
+        checkpoint = folder.checkpoint(best)
+        require_unedited(folder)
+        config = load_config(folder.config)
+        own_files: dict[str, Any] = {"tokenizer": str(folder.model)}
+        if not has_frozen_base(config.model):
+            own_files |= {"path": str(folder.model / "config.json"), "config": {}}
+        elif (base := find_base(str(config.model.path), config.output, folder)) is not None:
+            own_files["path"] = base
+        else:
+            raise UserError(
+                f"{folder.config}: the adapters' base, {config.model.path}, is gone. Set model.path there to its new "
+                "place."
+            )
+        spec = ModelSpec.read(config.model.model_copy(update=own_files), config.train.seed, str(folder.model))
+        if has_frozen_base(config.model):
+            require_same_architecture(spec, folder, checkpoint)
+        return cls(folder, checkpoint, spec)
+
+    @property
+    def moves_correction_bias(self) -> bool:
+        return self.checkpoint.state.get("moves_correction_bias", False)
+
+    def load(self, dtype: torch.dtype) -> Any:
+        """The whole model, on the CPU of this process alone."""
+        self.checkpoint.verify_contents()
+        require_same_weights(self.spec, self.checkpoint)
+        module = self._adapt(self.spec.build(dtype, blank=self.spec.settings.lora is None))
+        require_same_base(module, frozen_fingerprint(module), self.checkpoint)
+        load_tensors(model_tensors(module), self.checkpoint)
+        return module
+
+    def place(self, placement: Placement, tasks: Sequence[str] = ()) -> LanguageModel:
+        """On all ranks together. Each reads only its own share. Call `verify_contents` on the checkpoint first."""
+        is_full = self.spec.settings.lora is None
+        module = placement.build(self.spec, blank=is_full)
+        with failing_together(Ranks.world(), "loading the checkpoint"):
+            self._adapt(module)
+            if is_full:  # before placing, which tries the model out
+                load_tensors(model_tensors(module), self.checkpoint, _shares(module))
+                # A family's constructor may freeze a weight that `from_pretrained` lets train.
+                stored = stored_shapes(self.checkpoint)
+                for name, weight in module.named_parameters():
+                    weight.requires_grad_(f"optimizer.{name}.step" in stored)
+        model = placement.place(module, tasks)
+        if not is_full:
+            with failing_together(Ranks.world(), "loading the adapters"):
+                require_same_base(module, model.fingerprint, self.checkpoint)
+                load_tensors(placed_tensors(model), self.checkpoint)
+        return model
+
+    def _adapt(self, module: Any) -> Any:
+        """Gives a newly built model the parts that the checkpoint has."""
+        module.generation_config = GenerationConfig.from_pretrained(self.folder.model)
+        if self.moves_correction_bias:
+            store_biases_as_buffers(module)
+        stored = stored_shapes(self.checkpoint)
+        head = next(name for name, part in module.named_modules() if part is module.get_output_embeddings())
+        if f"model.{head}.weight" in stored:  # a tied weight is stored once, as the embedding
+            untie_head(module)
+        if (key := f"model.{head}.{ROWS}.tokens") in stored:
+            load_tensors(tokens := {key: torch.empty(stored[key], dtype=torch.long)}, self.checkpoint)
+            add_token_rows(module, tokens[key].tolist())
+        return module

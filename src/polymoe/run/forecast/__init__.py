@@ -1,0 +1,1 @@
+"""Estimates a run's memory and disk before it loads weights."""

@@ -1,0 +1,235 @@
+"""Whether a run will fit its memory and its disk, and use its devices well.
+
+An estimate warns. A run is refused when what it certainly needs, or one example alone, exceeds all that there is.
+"""
+
+import math
+import shutil
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from polymoe.config import Config
+from polymoe.data import Task
+from polymoe.errors import UserError
+from polymoe.run.forecast.memory import ACTIVATIONS, TOP_K_NAMES, Estimate, Part
+from polymoe.run.forecast.resources import Pool
+from polymoe.run.placement import Placement
+from polymoe.run.train.plan import Plan
+from polymoe.store.checkpoints import Checkpoint
+from polymoe.store.folder import RunFolder
+
+
+def misfits(text_config: Any, experts: int) -> Iterator[str]:
+    """For warnings only: a family may ignore any of these settings."""
+    sizes = {name: value for name, value in vars(text_config).items() if isinstance(value, int) and value > 0}
+    for name in TOP_K_NAMES:
+        if sizes.get(name, 0) > experts:
+            yield _misfit(name, sizes[name], f"exceeds the {experts} experts", "Lower it")
+    if (heads := sizes.get("num_attention_heads")) is None:
+        return
+    if heads % (groups := sizes.get("num_key_value_heads", heads)):
+        divisors = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
+        fault = f"does not divide num_attention_heads, {heads}"
+        yield _misfit("num_key_value_heads", groups, fault, f"Choose from {divisors}")
+    # Rotary positions turn a head's values in pairs.
+    step = heads * (2 if getattr(text_config, "rope_parameters", None) else 1)
+    if "head_dim" not in sizes and (hidden := sizes.get("hidden_size", 0)) % step:
+        fault = f"does not give {heads} heads {'one width' if hidden % heads else 'an even width'}"
+        yield _misfit("hidden_size", hidden, fault, f"Make it a multiple of {step}, or change num_attention_heads")
+
+
+def _misfit(name: str, value: int, fault: str, fix: str) -> str:
+    return f"model.config.{name} is {value}, which {fault}. Most families fail on that. {fix}."
+
+
+class TooLarge(UserError):
+    """The run cannot fit in memory. Other settings may."""
+
+
+class Demand(NamedTuple):
+    """What some ranks ask of the pool that they share."""
+
+    pool: Pool
+    ranks: int
+    parts: list[Part]
+
+    @property
+    def size(self) -> float:
+        return self.ranks * sum(part.size for part in self.parts)
+
+    @property
+    def least(self) -> float:
+        return self.ranks * sum(part.least for part in self.parts)
+
+
+class Disk(NamedTuple):
+    checkpoint: int  # the size of one
+    at_once: int  # checkpoints that may exist together
+    free: float
+    used: int  # by this run's checkpoints so far
+    last: int  # by the one that must stay until the next is whole
+
+    @property
+    def growth(self) -> int:
+        return max(self.at_once * self.checkpoint - self.used, 0)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    config: Config
+    placement: Placement
+    tasks: Sequence[Task]
+    ranks: int
+    steps_left: int
+    parts: list[Part]
+    demands: list[Demand]
+    disk: Disk
+    misfits: list[str]
+    estimate: Estimate
+
+    @classmethod
+    def make(cls, plan: Plan, checkpoint: Checkpoint | None, pools_by_rank: Sequence[Sequence[Pool]]) -> "Forecast":
+        config, placement, tasks = plan.config, plan.placement, plan.tasks
+        ranks, step = len(pools_by_rank), checkpoint.step if checkpoint else 0
+        estimate = Estimate(plan, ranks)
+        parts, has_gpu = estimate.parts(), placement.device.type == "cuda"
+        pools = {pool.key: pool for own in pools_by_rank for pool in own}
+        demands = [
+            Demand(pools[key], users, [part for part in parts if not has_gpu or part.on_host == pools[key].on_host])
+            for key, users in Counter(pool.key for own in pools_by_rank for pool in own).items()
+        ]
+        disk = _disk(config, estimate.checkpoint_bytes, checkpoint)
+        # A published model has run as it is, and so has one with a checkpoint.
+        is_untried = config.model.config and checkpoint is None
+        odd = misfits(plan.spec.architecture.get_text_config(), estimate.most_experts) if is_untried else ()
+        steps_left = config.train.steps - step
+        return cls(config, placement, tasks, ranks, steps_left, parts, demands, disk, list(odd), estimate)
+
+    def refusal(self) -> UserError | None:
+        """A finished run only writes its report again."""
+        if not self.steps_left:
+            return None
+        for demand in self.demands:
+            if demand.least > demand.pool.ceiling:
+                certain = [part._replace(size=part.least) for part in demand.parts]
+                return TooLarge(
+                    f"model: would run out of memory. {_who(demand).capitalize()} at least {in_units(demand.least)}, "
+                    f"and {demand.pool.name} has {in_units(demand.pool.ceiling)} in all. {_advice(certain)}"
+                )
+            if refusal := self._too_long(demand):
+                return refusal
+        disk = self.disk
+        if disk.checkpoint > disk.free + disk.used - disk.last:
+            smaller = "add model.lora" if self.config.model.lora is None else "lower model.lora.rank"
+            return UserError(
+                f"output: a checkpoint takes {in_units(disk.checkpoint)}, and the disk of {self.config.output} has "
+                f"{in_units(disk.free)} free. Free some space, {smaller}, or choose an output on another disk."
+            )
+        return None
+
+    def _too_long(self, demand: Demand) -> TooLarge | None:
+        """No microbatch is smaller than one example, so the run would fail at whichever step draws it."""
+        alone, settings, pool = self.estimate.alone, self.config.train, demand.pool
+        others = [part for part in demand.parts if part.name != ACTIVATIONS]
+        longest = max(self.estimate.longest_examples(), key=lambda it: alone(it.tokens, it.is_trained), default=None)
+        if longest is None or len(others) == len(demand.parts):
+            return None
+        size = alone(longest.tokens, longest.is_trained)
+        state = demand.ranks * sum(part.least for part in others if not part.on_host)
+        # The estimate may be too high, so a length that the user has chosen gets the benefit of the doubt.
+        if state + size / (2 if settings.seq_len else 1) <= pool.ceiling:
+            return None
+        room = pool.free / demand.ranks - sum(part.size for part in others)
+        fitting = bisect_right(range(1, longest.tokens), room, key=lambda tokens: alone(tokens, longest.is_trained))
+        recompute = "train.recompute=true, or set " if longest.is_trained and not settings.recompute else ""
+        return TooLarge(
+            f"tasks.{longest.task}: its longest {'training' if longest.is_trained else 'eval'} example has "
+            f"{longest.tokens:,} tokens. With it the run needs about {in_units(state + size)}, and {pool.name} has "
+            f"{in_units(pool.ceiling)} in all. Set {recompute}train.seq_len to cut such examples"
+            + (f": about {fitting:,} tokens fit." if fitting > 1 else ".")
+        )
+
+    def warnings(self) -> list[str]:
+        if not self.steps_left:
+            return []
+        found = [*self.misfits, *self._memory(), *self._space(), *self._precision(), *self._idle_ranks()]
+        return [f"Warning: {text}" for text in found]
+
+    def examples_per_step(self) -> float:
+        weighted = sum(task.weight * task.train.lengths.mean() for task in self.tasks)
+        length = weighted / sum(task.weight for task in self.tasks)
+        # A step ends before the first example that would overfill it, which leaves about half an example's room.
+        return max(self.config.train.tokens_per_step / length - 0.5, 1)
+
+    def _memory(self) -> Iterator[str]:
+        """Once for the hosts and once for the GPUs, however many there are."""
+        for on_host in (True, False):
+            short = [d for d in self.demands if d.pool.on_host == on_host and d.size > d.pool.free]
+            if demand := max(short, key=lambda demand: demand.size - demand.pool.free, default=None):
+                yield (
+                    f"{_who(demand)} about {in_units(demand.size)} of memory, and {demand.pool.name} has "
+                    f"{in_units(demand.pool.free)} free. {_advice(demand.parts)}"
+                )
+
+    def _space(self) -> Iterator[str]:
+        if self.disk.growth > self.disk.free:
+            lower = "lower checkpoint.keep, " if self.config.checkpoint.keep > 1 else ""
+            yield (
+                f"up to {self.disk.at_once} checkpoints at once need {in_units(self.disk.growth)} more, and the disk "
+                f"of {self.config.output} has {in_units(self.disk.free)} free. Free some space, {lower}or choose an "
+                "output on another disk."
+            )
+
+    def _precision(self) -> Iterator[str]:
+        device, bf16 = self.placement.device, self.placement.bf16
+        if device.type == "cuda":
+            is_native = torch.cuda.get_device_capability(device) >= (8, 0)
+        else:
+            is_native = any(torch.cpu.get_capabilities().get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
+        if bf16 and not is_native and device.type in ("cpu", "cuda"):
+            yield f"{device} has no instructions for bf16, which makes it slow. For speed, set train.precision=fp32."
+        if not bf16 and is_native and device.type == "cuda":
+            yield f"fp32 leaves the tensor cores of {device} idle. For speed, set train.precision=bf16."
+
+    def _idle_ranks(self) -> Iterator[str]:
+        if (examples := round(self.examples_per_step())) < self.ranks:
+            yield (
+                f"a step has about {examples} example{'s' * (examples > 1)}, so some of the {self.ranks} ranks get "
+                "none. Raise train.tokens_per_step, or start fewer ranks."
+            )
+
+
+def in_units(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
+def _who(demand: Demand) -> str:
+    return "training needs" if demand.ranks == 1 else f"{demand.ranks} ranks need"
+
+
+def _advice(parts: Sequence[Part]) -> str:
+    largest = sorted((part for part in parts if part.advice and part.size), key=lambda part: -part.size)[:2]
+    sizes = ", ".join(f"{part.name} {in_units(part.size)}" for part in largest)
+    changes = dict.fromkeys(change for part in largest for change in part.advice)
+    return f"A rank's largest parts: {sizes}. To shrink them: {'; or '.join(changes)}."
+
+
+def _disk(config: Config, size: int, last: Checkpoint | None) -> Disk:
+    folder, steps, done = RunFolder(config.output).checkpoints, config.train.steps, last.step if last else 0
+    # An evaluation saves if it is the best so far, and the last step always does.
+    saves = sum((steps - 1) // n - done // n for n in (config.checkpoint.every, config.eval.every) if n) + 1
+    # Besides the last few, there may be the best one and the one that is being written.
+    count = min(len(folder.all()) + (saves if done < steps else 0), config.checkpoint.keep + 2)
+    usage = shutil.disk_usage(next(path for path in (folder.folder, *folder.folder.parents) if path.exists()))
+    free = usage.free if usage.total else math.inf  # some network file systems report no size
+    return Disk(size, count, free, _bytes_in(folder.folder), sum(last.sizes.values()) if last else 0)
+
+
+def _bytes_in(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.glob("step-*/*"))

@@ -1,0 +1,224 @@
+"""One rank's memory in training, by part, from a model without weights. docs/sizing.md has the formulas."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from polymoe.data.tasks import DEFAULT_WIDTH
+from polymoe.evidence.sums import MAX_BLOCKS
+from polymoe.models.upcycling import layer_settings, own_layers
+from polymoe.monitor.budget import StepSize
+from polymoe.monitor.catalog import Catalog
+from polymoe.nn.block import Block, find_blocks, stacked_weights
+from polymoe.run.train.loss import chunk_targets
+from polymoe.run.train.monitoring import balanced_scope, choose_keeping, largest_step, less_to_keep
+from polymoe.run.train.plan import Plan
+
+ACTIVATIONS = "Activations"
+
+TOP_K_NAMES = ("top_k", "num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts")
+_FP32 = 4
+# Measured: the copies of attention's scores that a layer makes and drops again, in either pass.
+_PASSING_SCORES = 2
+# Measured, for each pair of tasks and each group or expert: a step's Gram matrices, and one block's part in intervals.
+_GRAM_BYTES, _INTERVAL_BYTES = 280, 40
+
+
+class Part(NamedTuple):
+    name: str
+    size: float  # in bytes, for one rank
+    advice: Sequence[str]  # what would shrink it, such as "lower train.seq_len"
+    least: float = 0  # how much of it is certainly needed, at the same moment as the others' `least`
+    on_host: bool = False  # even when the rank has a GPU
+
+
+class Longest(NamedTuple):
+    task: str
+    is_trained: bool
+    tokens: int
+
+
+class Estimate:
+    def __init__(self, plan: Plan, ranks: int) -> None:
+        placement, skeleton, config = plan.placement, plan.spec.skeleton(), plan.config
+        self._config, self._placement, self._model, self._ranks = config, placement, skeleton, ranks
+        self._tasks, self._uses_gradients = plan.tasks, plan.method.uses_gradients
+        self._text, self._blocks = skeleton.config.get_text_config(), find_blocks(skeleton)
+        self._routed = {weight for block in self._blocks for weight in block.experts.module.parameters()}
+        self._learning = [weight for weight in skeleton.parameters() if weight.requires_grad]
+        self._frozen = [weight for weight in skeleton.parameters() if not weight.requires_grad]
+        self._is_sharded = placement.parallel.shard and ranks > 1
+        self._on_cpu, self._width = placement.device.type != "cuda", 2 if placement.bf16 else _FP32
+        self._base_width = placement.base_dtype(config.model).itemsize
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """The weights that train, and two moments for each."""
+        return 3 * _FP32 * _count(self._learning)
+
+    @property
+    def choices(self) -> int:
+        """Experts for each token."""
+        return max(map(self._choices, self._blocks))
+
+    @property
+    def most_experts(self) -> int:
+        return max(block.num_experts for block in self._blocks)
+
+    def parts(self) -> list[Part]:
+        parts = [*self._state(), *self._passes(), *self._task_gradients()]
+        # Loading is over before the other parts exist, so only its excess counts.
+        on_host = sum(part.size for part in parts if part.on_host or self._on_cpu)
+        parts.append(Part("Loading", max(self._loaded() - on_host, 0), ["start fewer ranks on a host"], on_host=True))
+        return [part for part in parts if part.size]
+
+    def _state(self) -> list[Part]:
+        model, learning = self._config.model, _FP32 * self._held(self._learning)
+        # Further ranks on one host's CPU would draw on the same memory.
+        more = "" if self._ranks > 1 else ", on several hosts" if self._on_cpu else ", with more ranks"
+        spread = [] if self._is_sharded else [f"set parallel.shard=true{more}"]
+        if self._placement.parallel.experts < self._ranks and not self._is_sharded:
+            spread.append("raise parallel.experts")
+        fewer = ["add model.lora" if model.lora is None else "lower model.lora.rank"]
+        narrower = ["set train.precision=bf16"] if self._base_width == _FP32 and model.lora else []
+        frozen, copy = self._base_width * self._held(self._frozen), self.checkpoint_bytes / self._ranks
+        # On a CPU, frozen weights may be mapped from their files, and the gradients are gone when a save begins.
+        # Elsewhere, a weight outside the experts may never get a gradient.
+        is_mapped = self._on_cpu and not model.from_scratch
+        certain_gradients = 0 if self._on_cpu else _FP32 * self._held(self._routed.intersection(self._learning))
+        return [
+            Part("Frozen weights", frozen, narrower + spread, 0 if is_mapped else frozen),
+            Part("Trained weights", learning, fewer + spread, learning),
+            Part("Gradients", learning, fewer + spread, certain_gradients),
+            Part("AdamW's moments", 2 * learning, fewer + spread, 2 * learning),
+            Part("Copy for a checkpoint", copy, fewer, copy, on_host=True),
+        ]
+
+    def longest_examples(self) -> list[Longest]:
+        """Each task's, of its training data and of its eval data, where that needs a microbatch to itself."""
+        found = [
+            Longest(task.name, is_trained, int(store.lengths.max(initial=0)))
+            for task in self._tasks
+            for store, is_trained in ((task.train, True), (task.eval, False))
+        ]
+        return [longest for longest in found if longest.tokens > self._config.train.microbatch_tokens]
+
+    def alone(self, tokens: int, is_trained: bool) -> float:
+        """The activations of one example. It needs no mask, unless some layers see only a window."""
+        is_masked = any(getattr(self._text, name, None) for name in ("sliding_window", "attention_chunk_size"))
+        return self._activations(tokens, tokens, is_masked, is_trained)
+
+    def _activations(self, tokens: int, row: int, is_masked: bool = True, is_trained: bool = True) -> float:
+        layers = self._text.num_hidden_layers
+        by_layer = self._kept_for_a_token(row, is_masked) / layers
+        passing = _PASSING_SCORES * _FP32 * row * self._plain_heads()
+        if not is_trained:
+            return tokens * (by_layer + passing)
+        # A layer's backward pass needs about as much again as the layer has kept.
+        inputs = layers * _FP32 * self._text.hidden_size
+        kept = by_layer + inputs if self._config.train.recompute else layers * by_layer
+        return tokens * (kept + by_layer + passing)
+
+    def _plain_heads(self) -> int:
+        """Without a fused kernel, attention makes each head's scores. A CPU has none for dropout."""
+        text = self._text
+        is_plain = text._attn_implementation == "eager" or (self._on_cpu and getattr(text, "attention_dropout", 0))
+        return getattr(text, "num_attention_heads", 1) if is_plain else 0
+
+    def _passes(self) -> list[Part]:
+        settings, layers = self._config.train, self._text.num_hidden_layers
+        longest = max(int(task.train.lengths.max()) for task in self._tasks)
+        tokens = max(min(settings.microbatch_tokens, math.ceil(settings.tokens_per_step / self._ranks)), longest)
+        recompute = [] if settings.recompute else ["set train.recompute=true"]
+
+        together = min(tokens, settings.microbatch_tokens)
+        packed = self._activations(together, min(max(settings.seq_len or DEFAULT_WIDTH, longest), together))
+        alone = max((self.alone(it.tokens, it.is_trained) for it in self.longest_examples()), default=0)
+        cut = "lower train.seq_len" if settings.seq_len else "set train.seq_len"
+        shorter = [cut if alone > packed or longest >= settings.microbatch_tokens else "lower train.microbatch_tokens"]
+        chunk = min(tokens, chunk_targets(self._on_cpu))
+        logits = chunk * self._text.vocab_size * (self._width + _FP32)
+        copies = self._width * self._split(self._learning) if self._placement.bf16 else 0
+        return [
+            Part(ACTIVATIONS, max(packed, alone), shorter + recompute),
+            Part("Logits", logits, shorter),
+            Part("One gradient, before it is added", _FP32 * max(self._split([w]) for w in self._learning), []),
+            Part("bf16 copies", copies / (layers if settings.recompute else 1), recompute),
+            Part("Gathered weights", self._gathered() if self._is_sharded else 0, ["raise parallel.experts"]),
+        ]
+
+    def _kept_for_a_token(self, row: int, is_masked: bool) -> float:
+        """In all layers. Families differ, so this goes by the usual layer: two norms that keep two tensors each, a
+        row of the mask, and about one value for each output of a projection."""
+        text, body = self._text, self._model.base_model
+        outputs = sum(m.out_features for m in body.modules() if isinstance(m, nn.Linear))
+        copies = 2 if getattr(text, "attention_dropout", 0) else 1
+        scores = row * (copies * self._plain_heads() or is_masked)
+        dense = text.num_hidden_layers * _FP32 * (4 * text.hidden_size + scores)
+        return dense + self._width * (outputs + sum(map(self._kept_by_experts, self._blocks)))
+
+    def _kept_by_experts(self, block: Block) -> float:
+        total, choices, parts = block.num_experts, self._choices(block), self._placement.parallel.experts
+        _, num_out, num_in = stacked_weights(block.experts.module)[0].matrix.shape
+        reach = 1 - math.comb(total - total // parts, choices) / math.comb(total, choices)
+        return reach * parts * num_in + choices * num_out
+
+    def _choices(self, block: Block) -> int:
+        """Families have many names for it. Only running the model would tell for certain."""
+        owners = [vars(self._text)]
+        owners += [vars(layer.options) for layer in own_layers(self._model).values()]
+        owners += [vars(part.module) for part in (block.router, block.layer) if part is not None]
+        values = (owner.get(name) for owner in reversed(owners) for name in TOP_K_NAMES)
+        return min(next((value for value in values if isinstance(value, int)), 2), block.num_experts)
+
+    def _gathered(self) -> float:
+        """Those outside the layers, and one layer's, each with its gradient."""
+        ends = (self._model.get_input_embeddings(), self._model.get_output_embeddings())
+        outer = {weight for end in ends if end is not None for weight in end.parameters()}
+        return sum(
+            (2 * _FP32 if weight.requires_grad else self._base_width)
+            * self._split([weight])
+            / (1 if weight in outer else self._text.num_hidden_layers)
+            for weight in self._model.parameters()
+        )
+
+    def _task_gradients(self) -> list[Part]:
+        config, settings = self._config, self._config.monitor
+        step = StepSize(len(self._tasks), largest_step(config.train, self._tasks), self.choices)
+        catalog = Catalog(self._model, settings.watch, (), balanced_scope(config.balance, self._uses_gradients))
+        balanced, others = choose_keeping(catalog, step, config.balance), choose_keeping(catalog, step, settings)
+        advice = "set monitor.mode=sketch" if settings.mode == "exact" else "lower monitor.memory_gib"
+        return [
+            Part("Balancing", balanced.size, less_to_keep(config.balance, balanced.exact)),
+            Part("Monitor", others.size if settings.every else 0, [advice]),
+            self._evidence(catalog),
+        ]
+
+    def _evidence(self, catalog: Catalog) -> Part:
+        """It grows with the square of the tasks: a sum for each pair, each group or expert, and each block of steps."""
+        every, pairs = self._config.monitor.every, math.comb(len(self._tasks) + 1, 2)
+        blocks = min(self._config.train.steps // every, MAX_BLOCKS) if every else 0
+        cells = [group.num_cells for group in catalog.groups]
+        kept = _FP32 * blocks * sum(cells) * pairs
+        # A checkpoint and the report take a copy, and intervals are worked out for one group at a time.
+        working = pairs * (_GRAM_BYTES * sum(cells) + _INTERVAL_BYTES * blocks * (max(cells) + 4))
+        return Part("Monitor's evidence", 2 * kept + working if blocks else 0, ["set monitor.every=0"], kept, True)
+
+    def _loaded(self) -> float:
+        """Random and upcycled weights are made whole before they are cut."""
+        is_whole = self._config.model.from_scratch or layer_settings(self._model.config) is not None
+        width = _FP32 if self._config.model.from_scratch else self._base_width
+        return width * (_count if is_whole else self._split)(self._model.parameters())
+
+    def _split(self, weights: Iterable[Tensor]) -> float:
+        """How many of these values a rank computes with."""
+        return sum(w.numel() / (self._placement.parallel.experts if w in self._routed else 1) for w in weights)
+
+    def _held(self, weights: Iterable[Tensor]) -> float:
+        return _count(weights) / self._ranks if self._is_sharded else self._split(weights)
+
+
+def _count(weights: Iterable[Tensor]) -> int:
+    return sum(weight.numel() for weight in weights)

@@ -1,0 +1,1 @@
+"""Where a run reports: the console, TensorBoard and W&B, and callbacks."""

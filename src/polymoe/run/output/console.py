@@ -1,0 +1,192 @@
+"""What a run shows: its messages, progress bar and tables, on the console and in the log."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.file_proxy import FileProxy
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+from polymoe.ranks.logs import RankLog, rank_log
+from polymoe.run.evaluate.predictions import SHORTFALL_KEYS
+from polymoe.run.evaluate.tasks import Scores, generation_scores
+from polymoe.run.output.callbacks import Callback, RunState
+
+# Without a terminal there is no bar; a line is printed this often instead.
+_SECONDS_BETWEEN_LINES = 15
+
+Step = TypeVar("Step")
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit. But Ctrl-C also ends a `tee`, and the run has yet to save."""
+        self.quiet = True
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), self.file.fileno())
+
+
+def plain_console(file: IO[str] | None = None, width: int | None = None) -> Console:
+    """Task names and paths are users' text, never markup."""
+    return _Console(file=file, width=width, markup=False, emoji=False, highlight=False)
+
+
+class Display(Callback):
+    """Only rank 0 has the console."""
+
+    def __init__(self, log: RankLog, quiet: bool) -> None:
+        self.log, self._console, self._log = log, plain_console(log.console), plain_console(log.file, width=120)
+        self._console.quiet = quiet or log.rank > 0
+        columns = (BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
+        self.bar = Progress(
+            *columns,
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            disable=not self._console.is_terminal,
+        )
+
+    def print(self, message: RenderableType) -> None:
+        self._log.print(message, soft_wrap=isinstance(message, str))
+        with suppress(OSError):  # a closed terminal
+            self._console.print(message, soft_wrap=isinstance(message, str))
+
+    def print_from_signal_handler(self, message: str) -> None:
+        """Not `print`, which the signal may have interrupted. The reader may be gone, too."""
+        with suppress(OSError, AttributeError):
+            os.write(self.log.errors.fileno(), f"\n{message}\n".encode())
+
+    @contextmanager
+    def uncaptured(self) -> Iterator[None]:
+        """For prints that are meant for the user. Those of other ranks stay in their logs."""
+        with ExitStack() as stack:
+            if self.log.rank == 0:
+                stack.enter_context(self.log.uncaptured())
+                if self.bar.live.is_started and not self._console.quiet:
+                    above_bar: Any = FileProxy(self._console, self.log.console)
+                    stack.enter_context(redirect_stdout(above_bar))
+            yield
+
+    @contextmanager
+    def waiting(self, status: str | None = None) -> Iterator[None]:
+        """On a terminal, shows the status, and lets other libraries show their downloads."""
+        with ExitStack() as stack:
+            if not self._console.quiet and (errors := plain_console(self.log.errors)).is_terminal:
+                stack.enter_context(self.log.uncaptured())
+                if status is not None:
+                    stack.enter_context(errors.status(status))
+            yield
+
+    def on_start(self, run: RunState) -> None:
+        self._task = self.bar.add_task("", total=run.config.train.steps, completed=run.step)
+        self._first_step, self._started, self._last_line = run.step, time.monotonic(), 0.0
+        self.bar.start()
+
+    def on_step(self, run: RunState, metrics: dict[str, float]) -> None:
+        now, place = time.monotonic(), f"step {run.step}/{run.config.train.steps}"
+        if run.step == 0:
+            self._started = now
+        else:
+            left = (now - self._started) / (run.step - self._first_step) * (run.config.train.steps - run.step)
+            status = (
+                f"loss {metrics['train/loss']:.4f}  {metrics['train/tokens_per_second']:,.0f} tokens/s  "
+                f"{timedelta(seconds=round(left))} left"
+            )
+            self.bar.update(self._task, completed=run.step, description=status)
+            if now - self._last_line > _SECONDS_BETWEEN_LINES:
+                self._last_line = now
+                (self._log if self._console.is_terminal else self).print(f"{place}  {status}")
+        if "train/skipped" in metrics:
+            self.print(f"{place}  skipped: the loss or its gradient is not finite")
+        losses = [f"{name} {metrics[key]:.4f}" for name in run.config.tasks if (key := f"eval/loss/{name}") in metrics]
+        if losses:
+            self.print(f"{place}  eval loss: {'  '.join(losses)}")
+        scores = [(*key.split("/", 2)[1:], value) for key, value in metrics.items() if key.startswith("eval/")]
+        for kind in dict.fromkeys(score[0] for score in scores if score[0] != "loss"):
+            values = [f"{score[1]} {score[2]:.4f}" for score in scores if score[0] == kind]
+            self.print(f"{place}  {kind}: {'  '.join(values)}")
+
+    def on_end(self, run: RunState, summary: dict[str, Any]) -> None:
+        self.bar.stop()
+        cuts = _cut_columns(summary["tasks"])
+        table = _table("Eval loss before", "After", "Change", *cuts)
+        for name, task in summary["tasks"].items():
+            table.add_row(Text(name), *_change(task), *_counts(task, cuts))
+        self.print(table)
+        table = _table("Score", "Before", "After", "Change", *cuts)
+        for name, task in summary["tasks"].items():
+            for kind, score in task.get("scores", {}).items():
+                table.add_row(Text(name), Text(kind), *_change(score), *_counts(task, cuts))
+        if table.rows:
+            self.print(table)
+        self.print(f"{summary['status'].capitalize()} at step {run.step}. The run is in {summary['output']}")
+
+    def track(self, steps: Sequence[Step]) -> Iterator[Step]:
+        """The bar, or a line now and then, for steps that are not training."""
+        last_line = time.monotonic()
+        with self.bar:
+            for number, step in enumerate(self.bar.track(steps, description=""), start=1):
+                yield step
+                if not self._console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                    last_line = time.monotonic()
+                    self.print(f"step {number}/{len(steps)}")
+
+    def show_findings(self, findings: Sequence[str], report: Path) -> None:
+        self.print("\n".join(["", *(f"- {finding}" for finding in findings), "", f"The report is {report}"]))
+
+
+@contextmanager
+def open_display(log_path: Path | None, quiet: bool) -> Iterator[Display]:
+    """On every rank, with rank 0's path. Without one, the log waits for `display.log.move_to`."""
+    with rank_log(log_path) as log:
+        display = Display(log, quiet)
+        try:
+            yield display
+        finally:
+            with suppress(OSError):
+                display.bar.stop()
+
+
+def scores_table(scores: Scores) -> Table:
+    kinds = dict.fromkeys(kind for score in scores.values() for kind in generation_scores(score))
+    cuts = _cut_columns(scores)
+    table = _table("Eval loss", "Examples", "Target tokens", *kinds, *cuts)
+    for name, score in scores.items():
+        others = [*(_loss(score.get(kind)) for kind in kinds), *_counts(score, cuts)]
+        table.add_row(Text(name), _loss(score["loss"]), f"{score['examples']:,}", f"{score['tokens']:,}", *others)
+    return table
+
+
+def _cut_columns(tasks: dict[str, dict[str, Any]]) -> dict[str, str]:
+    """Titles and keys for what a limit did to the eval examples, if it did anything."""
+    columns = dict(zip(("Truncated", "Dropped"), SHORTFALL_KEYS, strict=True))
+    return columns if any(task.get(key) for task in tasks.values() for key in columns.values()) else {}
+
+
+def _counts(task: dict[str, Any], columns: dict[str, str]) -> list[str]:
+    return [f"{task.get(key, 0):,}" for key in columns.values()]
+
+
+def _change(pair: dict[str, Any]) -> tuple[str, str, str]:
+    before, after = pair["before"], pair["after"]
+    return _loss(before), _loss(after), "-" if before is None or after is None else f"{after - before:+.4f}"
+
+
+def _table(*number_columns: str) -> Table:
+    table = Table("Task", box=box.SIMPLE_HEAD)
+    for title in number_columns:
+        table.add_column(title, justify="right")
+    return table
+
+
+def _loss(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}"

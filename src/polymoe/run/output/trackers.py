@@ -1,0 +1,74 @@
+"""Mirrors the metrics and the monitor's heatmaps to TensorBoard and to Weights & Biases."""
+
+import secrets
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+from torch.utils.tensorboard import SummaryWriter
+
+from polymoe.config import Config
+from polymoe.errors import UserError, missing_extra
+from polymoe.report.heatmaps import heatmap_images
+from polymoe.run.output.callbacks import Callback, RunState
+from polymoe.store.files import write_text
+from polymoe.store.folder import RunFolder
+
+
+def require_wandb() -> ModuleType:
+    try:
+        return import_module("wandb")
+    except ImportError:
+        raise missing_extra("wandb", "wandb", "wandb.project") from None
+
+
+class Trackers(Callback):
+    def __init__(self, config: Config, folder: RunFolder, first_step: int) -> None:
+        self._wandb = None if config.wandb.project is None else _WeightsAndBiases(config, folder)
+        # Hides what an earlier process wrote past its last checkpoint.
+        self._writer = SummaryWriter(str(folder.tensorboard), purge_step=first_step, flush_secs=10)
+
+    def on_step(self, run: RunState, metrics: dict[str, float]) -> None:
+        for key, value in metrics.items():
+            self._writer.add_scalar(key, value, run.step)
+        if self._wandb is not None:
+            self._wandb.run.log({"step": run.step, **metrics})
+
+    def on_checkpoint(self, run: RunState, path: Path) -> None:
+        images = heatmap_images(run.monitor.history)
+        for tag, image in images.items():
+            self._writer.add_image(tag, image, run.step, dataformats="HWC")
+        self._writer.flush()
+        if self._wandb is not None:
+            pictures = {f"heatmaps/{tag}": self._wandb.image(image) for tag, image in images.items()}
+            self._wandb.run.log({"step": run.step, **pictures})
+
+    def close(self, error: BaseException | None) -> None:
+        """`error` is what ends the run, if anything does."""
+        try:
+            self._writer.close()
+        finally:
+            if self._wandb is not None:
+                self._wandb.run.finish(**({} if error is None else {"exit_code": 1}))
+
+
+class _WeightsAndBiases:
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        wandb = require_wandb()
+        if not folder.wandb_id.exists():
+            write_text(folder.wandb_id, secrets.token_hex(8))
+        try:
+            self.run = wandb.init(
+                project=config.wandb.project,
+                name=folder.path.name,
+                id=folder.wandb_id.read_text(encoding="utf-8").strip(),
+                resume="allow",
+                reinit="create_new",  # a run that the caller has open stays the caller's
+                dir=folder.path,
+                config=config.model_dump(mode="json"),
+            )
+        except wandb.Error as error:
+            raise UserError(f"wandb.project: W&B did not start ({error}). Log in, or set WANDB_MODE=offline.") from None
+        self.image = wandb.Image
+        # W&B's own step cannot go back, as it must when a run resumes from its last checkpoint.
+        self.run.define_metric("*", step_metric="step")

@@ -1,0 +1,1 @@
+"""`polymoe train`: the plan, the loop, and the step with its parts."""

@@ -1,0 +1,94 @@
+"""Cross-entropy per task, from logits that exist only for target positions and a chunk at a time."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from polymoe.data import IGNORE, Batch
+from polymoe.kernels import RowContext
+from polymoe.models.language_model import LanguageModel
+from polymoe.nn.load_balancing import Reduction
+
+# Enough that the head's product is bound by arithmetic, not by reading its weight.
+_CHUNK_TARGETS_CPU = 256
+_CHUNK_TARGETS_GPU = 2048
+
+
+# `Monitor.record`, with task ids and example ids.
+Record = Callable[[Tensor, Tensor], AbstractContextManager[None]]
+
+
+def unrecorded(task_ids: Tensor, example_ids: Tensor) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+class TaskLosses:
+    """Sums over targets. They stay on the device until they are read."""
+
+    def __init__(self, num_tasks: int, device: torch.device) -> None:
+        self.loss_T = torch.zeros(
+            num_tasks, dtype=torch.float32 if device.type == "mps" else torch.float64, device=device
+        )
+        self.targets_T = torch.zeros_like(self.loss_T)
+
+    def add(self, task_N: Tensor, loss_N: Tensor) -> None:
+        is_task_TN = torch.arange(len(self.loss_T), device=task_N.device)[:, None] == task_N
+        self.loss_T += torch.where(is_task_TN, loss_N, 0).sum(dim=1, dtype=self.loss_T.dtype)
+        self.targets_T += is_task_TN.sum(dim=1)
+
+    def read(self, reduce: Reduction = lambda local: local) -> list[tuple[float, int]]:
+        """Each task's summed loss and its number of targets."""
+        return [
+            (loss, int(targets)) for loss, targets in reduce(torch.stack([self.loss_T, self.targets_T], 1)).tolist()
+        ]
+
+
+def chunk_targets(on_cpu: bool) -> int:
+    """The most targets whose logits exist at once."""
+    return _CHUNK_TARGETS_CPU if on_cpu else _CHUNK_TARGETS_GPU
+
+
+def hidden_states(model: LanguageModel, batch: Batch) -> Tensor:
+    """[tokens, hidden]. The experts skip padding."""
+    context = RowContext(groups=batch.task_ids.flatten().clamp(max=0))
+    with model.labelled(batch.task_ids, batch.position_ids):
+        return model.hidden(batch.input_ids, batch.position_ids, context).flatten(0, 1)
+
+
+def score_targets(
+    model: LanguageModel,
+    hidden_NH: Tensor,
+    batch: Batch,
+    losses: TaskLosses,
+    weight_N: Tensor | None = None,
+    record: Record = unrecorded,
+) -> Tensor:
+    """Adds each target's loss to `losses`.
+
+    With a `weight_N` for each position, each chunk's weighted loss is backpropagated through the head at once, so that
+    no logits are kept or recomputed. The result is then the gradient for `hidden_NH`, for the caller to pass on.
+    """
+    label_N, task_N = batch.labels.flatten(), batch.task_ids.flatten()
+    grad_NH = torch.zeros_like(hidden_NH)
+    num_chunks = -(-batch.num_targets // chunk_targets(hidden_NH.is_cpu))
+    targets = (label_N == IGNORE).argsort(stable=True)[: batch.num_targets]  # unlike nonzero, never waits for a GPU
+    for chunk in targets.chunk(num_chunks) if num_chunks else ():
+        rows = hidden_NH.detach()[chunk].requires_grad_(weight_N is not None)
+        weight_N1 = None if weight_N is None else weight_N[chunk, None]
+        with record(task_N[None, chunk], batch.example_ids.flatten()[None, chunk]):
+            losses.add(task_N[chunk], _cross_entropy(model.logits(rows), label_N[chunk, None], weight_N1))
+        if rows.grad is not None:
+            grad_NH[chunk] = rows.grad
+    return grad_NH
+
+
+def _cross_entropy(logits_NV: Tensor, label_N1: Tensor, weight_N1: Tensor | None) -> Tensor:
+    """The gradient, softmax minus one-hot, is built in place: autograd would need two more tensors of this size."""
+    log_probabilities_NV = logits_NV.detach().log_softmax(dim=-1, dtype=torch.float32)
+    loss_N1 = -log_probabilities_NV.gather(1, label_N1)
+    if weight_N1 is not None:
+        grad_NV = log_probabilities_NV.exp_().scatter_(1, label_N1, torch.expm1(-loss_N1)).mul_(weight_N1)
+        logits_NV.backward(grad_NV.to(logits_NV.dtype))
+    return loss_N1[:, 0]

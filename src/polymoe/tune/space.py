@@ -1,0 +1,118 @@
+"""What is to be searched: the config and its checked space, and the config of each trial."""
+
+import copy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from polymoe.config import Config
+from polymoe.config.load import checked, keeping_left_out, locate
+from polymoe.config.tune import Dimension, TuneConfig
+from polymoe.errors import UserError, suggest
+from polymoe.store.folder import RunFolder, SearchFolder
+
+Values = dict[str, Any]  # by dotted key
+
+# Of the trials that reach a comparison, one in so many goes on, for so many times as long.
+REDUCTION = 3
+_NOT_SEARCHABLE = ("output", "cache", "tune", "ray", "train.device")
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    settings: TuneConfig
+    home: Path  # the config file's folder, to which paths in the space are relative too
+    ranks: int
+    is_format_1: bool = False  # of the study, once that is open
+
+    @classmethod
+    def of(cls, config: Config, file: Path, ranks: int) -> "Plan":
+        if not (config.tune and isinstance(config.tune, dict)):
+            raise UserError(
+                f"{file}: tune: no such section. Add one, such as "
+                "tune: {space: {train.lr: {low: 1e-5, high: 1e-3, log: true}}}"
+            )
+        home = file.absolute().parent
+        settings = checked(TuneConfig, config.tune, home, f"{file}: tune.")
+        plan = cls(config.model_copy(update={"tune": None}), settings, home, ranks)
+        for key in settings.space:
+            plan._check_key(key, f"{file}: tune.space")
+        space = {key: plan._typed(key, f"{file}: tune.space: ") for key in settings.space}
+        return replace(plan, settings=settings.model_copy(update={"space": space}))
+
+    @property
+    def folder(self) -> SearchFolder:
+        return SearchFolder(self.config.output)
+
+    @property
+    def prunes(self) -> bool:
+        """Among several objectives there is no order to prune by."""
+        return self.settings.prune and len(self.settings.objective) == 1
+
+    @property
+    def first_comparison(self) -> int:
+        return self.settings.prune_after or max(self.config.train.steps // 10, 1)
+
+    def configure(self, values: Values, prefix: str = "") -> Config:
+        settings = self.config.model_dump(mode="json")
+        for key, value in values.items():
+            section, name = locate(settings, key, prefix + key)
+            section[name] = copy.deepcopy(value)
+        return keeping_left_out(self.config, checked(Config, settings, self.home, prefix))
+
+    def trial_config(self, number: int, values: Values) -> Config:
+        own = {"output": str(self.folder.trial(number).path), "checkpoint.keep": 1}
+        return self.like_first_trials(self.configure(values | own))
+
+    def like_first_trials(self, config: Config, run: RunFolder | None = None) -> Config:
+        """With what null meant for them. That depends on the model and the tasks, which may be searched too."""
+        if not self.is_format_1:
+            return config
+        from polymoe.run.checkpoint.format1_settings import former_meanings
+        from polymoe.run.checkpoint.settings import Settings
+
+        tasks = config.tasks if run is None else self.config.tasks
+        return Settings(config.model_dump(mode="json"), former_meanings(config, run, tasks)).keep(config)
+
+    def own_values(self) -> Values:
+        """The config's own, where they lie in the space. The first trial has them, as the one to beat."""
+        own = {}
+        for key, dimension in self.settings.space.items():
+            value = _read(self.config, key)
+            if dimension.choices is not None:
+                if same := [choice for choice in dimension.choices if _read(self.corner(key, choice), key) == value]:
+                    own[key] = same[0]
+            elif isinstance(value, int | float) and dimension.corners[0] <= value <= dimension.corners[1]:
+                own[key] = value
+        return own
+
+    def corner(self, key: str, value: Any, prefix: str = "") -> Config:
+        """The other keys of the space are set too, since one may be valid only with another."""
+        others = {name: dimension.corners[0] for name, dimension in self.settings.space.items()}
+        return self.configure(others | {key: value}, prefix)
+
+    def _check_key(self, key: str, place: str) -> None:
+        if any(f"{key}.".startswith(f"{name}.") for name in _NOT_SEARCHABLE):
+            raise UserError(f"{place}: {key} cannot differ between trials. Remove it from the space.")
+        if outer := next((name for name in self.settings.space if key.startswith(f"{name}.")), None):
+            raise UserError(f"{place}: {key} is a part of {outer}, which is searched too. Keep one.")
+        if key.startswith("tasks.") and not any(f"{key}.".startswith(f"tasks.{name}.") for name in self.config.tasks):
+            name = key.split(".")[1]
+            raise UserError(f"{place}: {key}: there is no task {name!r}. {suggest(name, self.config.tasks)}")
+
+    def _typed(self, key: str, prefix: str) -> Dimension:
+        """The schema, not the way that its ends are written, says whether a range is of whole numbers."""
+        dimension = self.settings.space[key]
+        corners = [_read(self.corner(key, value, prefix), key) for value in dimension.corners]
+        if dimension.choices is not None:
+            return dimension
+        if not all(isinstance(value, int | float) and not isinstance(value, bool) for value in corners):
+            raise UserError(f"{prefix}{key}: found a range, but this setting is no number. Give a list of choices.")
+        kind = int if all(isinstance(value, int) for value in corners) else float
+        return dimension.model_copy(update={"low": kind(corners[0]), "high": kind(corners[1])})
+
+
+def _read(config: Config, key: str) -> Any:
+    section, name = locate(config.model_dump(mode="json"), key, key)
+    return section.get(name)

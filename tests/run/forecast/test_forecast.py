@@ -1,0 +1,286 @@
+"""The checks before a run, and `--dry-run`."""
+
+import math
+import re
+import shutil
+from contextlib import nullcontext
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from polymoe import Monitor, UserError
+from polymoe.config import load_config
+from polymoe.models.language_model import LanguageModel
+from polymoe.ranks.collectives import Ranks
+from polymoe.run import model_spec
+from polymoe.run.forecast import dry_run, resources
+from polymoe.run.forecast.forecast import Forecast, TooLarge, misfits
+from polymoe.run.forecast.memory import Estimate
+from polymoe.run.forecast.resources import Pool, free_bytes, pools
+from polymoe.run.train import train
+from polymoe.run.train.plan import check_run
+from tests.helpers.projects import SUMS, At, Project, stop_at
+from tests.helpers.ranks import run_ranks
+from tests.helpers.texts import jsonl
+from tests.helpers.tiny import MOE_FAMILIES, tiny_model
+from tests.run.jobs import stored
+
+CPU, MIB = torch.device("cpu"), 2**20
+
+
+def host(free=2**40, ceiling=2**40):
+    return Pool(("host",), "this host", True, free, ceiling)
+
+
+def forecast_of(project, *overrides, ranks=1, pools=None, **placed):
+    config = load_config(project.config, overrides)
+    plan = check_run(config, ranks, nullcontext())
+    plan = plan._replace(placement=replace(plan.placement, **placed))
+    return Forecast.make(plan, None, pools or [[host()]] * ranks)
+
+
+def sizes(forecast):
+    return {part.name: part.size for part in forecast.parts}
+
+
+def forbid_weights(monkeypatch):
+    def load(*arguments, load_model=model_spec.load_model, **options):
+        assert options["blank"]
+        assert torch.get_default_device().type == "meta"
+        return load_model(*arguments, **options)
+
+    monkeypatch.setattr(model_spec, "load_model", load)
+
+
+def set_free_disk(monkeypatch, free):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=2**40, free=free))
+
+
+def test_a_dry_run_shows_the_plan_without_weights_ranks_or_a_folder(project, command, monkeypatch):
+    forbid_weights(monkeypatch)
+    monkeypatch.setattr("polymoe.cli.processes.launch", None)
+    status, output, errors = command("train", project.config, "parallel.experts=2", "--dry-run", "--nproc", 2)
+    assert (status, errors, (project.folder / "run").exists()) == (0, "", False)
+    total = sum(weight.numel() for weight in tiny_model("granitemoe").parameters())
+    expected = [f"Training {total:,} of {total:,} parameters", "There are 2 ranks. Experts are split over 2", "⟦"]
+    expected += ["AdamW's moments", "for 2 ranks", "for a checkpoint", "a new run would start"]
+    assert [text for text in expected if text not in output] == []
+
+
+def test_a_dry_run_tells_what_the_run_then_does(project, command):
+    def plan(*overrides):
+        status, output, errors = command("train", project.config, *overrides, "--dry-run")
+        return errors if status else output
+
+    epochs = re.search(r"Expected epochs: sums ([\d.]+), words ([\d.]+)\.", plan()).groups()
+    project.train(callbacks=stop_at(3))
+    files = {path: path.stat().st_mtime_ns for path in (project.folder / "run").rglob("*")}
+    assert "would resume after step 3." in plan()
+    assert plan("train.lr=0.5").startswith("error: train.lr: found 0.5, but the run")
+    assert files == {path: path.stat().st_mtime_ns for path in (project.folder / "run").rglob("*")}
+    project.train()
+    assert "has finished already" in plan()
+    reached = [project.metrics()[-1][f"train/epochs/{name}"] for name in ("sums", "words")]
+    assert reached == pytest.approx(list(map(float, epochs)), rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["parallel.experts=2"], "parallel.experts: found 2, which does not divide the number of ranks, 1"),
+        (["parallel.experts=3", "--nproc", 3], "parallel.experts: found 3, which does not divide the 4 experts"),
+        (["output=."], "would overwrite its config.yaml"),
+        (["output=words.txt/run"], "words.txt is no writable folder"),
+        (["--ray", "auto"], "--dry-run: it plans for this host alone"),
+    ],
+)
+def test_a_dry_run_refuses_what_the_run_would(project, command, arguments, message):
+    status, _, errors = command("train", project.config, *arguments, "--dry-run")
+    assert (status, message in errors) == (2, True)
+
+
+@pytest.mark.parametrize("lora", ["model.lora=null", "model.lora.rank=2"])
+def test_the_state_and_the_checkpoint_are_estimated_exactly(project, lora):
+    forecast, runs = forecast_of(project, lora), []
+    project.train(lora, "train.steps=1", callbacks=[At(1, runs.append)])
+    for name, learns in (("Trained weights", True), ("Frozen weights", False)):
+        assert sizes(forecast).get(name, 0) == sum(
+            w.nbytes for w in runs[0].model.parameters() if w.requires_grad == learns
+        )
+    saved = sum(tensor.nbytes for name, tensor in stored(project, "run").items() if not name.endswith(".step"))
+    assert forecast.disk.checkpoint == forecast.demands[0].least / 2 == saved
+
+
+def test_splitting_and_sharding_divide_the_state(project):
+    weights = dict(tiny_model("granitemoe").named_parameters())
+    routed, total = (sum(w.nbytes for name, w in weights.items() if part in name) for part in (".experts.", ""))
+    for setting, held in {"experts=1": total, "experts=2": total - routed / 2, "shard=true": total / 4}.items():
+        assert sizes(forecast_of(project, f"parallel.{setting}", ranks=4))["AdamW's moments"] == 2 * held
+
+
+@pytest.mark.parametrize(
+    "family", [f if f in ("ernie4_5_moe", "gpt_oss") else pytest.param(f, marks=pytest.mark.slow) for f in MOE_FAMILIES]
+)
+def test_every_family_has_an_estimate_with_its_number_of_choices(tmp_path, family):
+    name = "moe_k" if family == "ernie4_5_moe" else "num_experts_per_tok"
+    config = load_config(Project(tmp_path, family, **{name: 3}).config, ["model.lora.rank=2"])
+    plan = check_run(config, 1, nullcontext())
+    estimate = Estimate(plan, 1)
+    assert list(misfits(plan.spec.architecture.get_text_config(), estimate.most_experts)) == []
+    assert estimate.choices == LanguageModel(plan.spec.build(torch.float32)).choices_per_token == 3
+    assert all(0 <= part.least <= part.size < math.inf for part in estimate.parts())
+
+
+def test_only_what_cannot_fit_is_refused_and_before_weights_load(project, monkeypatch, command):
+    least = forecast_of(project).demands[0].least
+    with monkeypatch.context() as patch:
+        forbid_weights(patch)
+        for module in (train, dry_run):
+            patch.setattr(module, "pools", lambda _: [host(0, least - 1)])
+        with pytest.raises(TooLarge, match=r"^model: would run out of memory\. .* add model\.lora"):
+            project.train()
+        status, output, errors = command("train", project.config, "--dry-run")
+        assert (status, "AdamW's moments" in output, "would run out of memory" in errors) == (2, True, True)
+    monkeypatch.setattr(train, "pools", lambda _: [host(0, least)])
+    assert project.train("train.steps=1")["status"] == "finished"
+    assert "Warning: training needs about" in (project.folder / "run/log.txt").read_text()
+    monkeypatch.setattr(train, "pools", lambda _: [host(0, 0)])
+    assert project.train("train.steps=1")["status"] == "finished"  # it has nothing left to train
+
+
+@pytest.mark.parametrize(("file", "side"), [("sums.jsonl", "training"), ("sums_eval.jsonl", "eval")])
+def test_an_example_that_cannot_fit_is_refused_with_a_length_that_does(project, monkeypatch, file, side):
+    (project.folder / file).write_text(jsonl(*SUMS, {"q": "1+" * 1000, "a": "many"}))
+    forbid_weights(monkeypatch)
+    monkeypatch.setattr(train, "pools", lambda _: [host(32 * MIB, 32 * MIB)])
+    with pytest.raises(TooLarge, match=rf"^tasks.sums: its longest {side} example has 2,005 tokens") as refusal:
+        project.train("train.seq_len=null")
+    fitting = re.search(r"train.seq_len to cut .* about ([\d,]+) tokens fit", str(refusal.value))[1].replace(",", "")
+    forecast = forecast_of(project, f"train.seq_len={fitting}", pools=[[host(32 * MIB, 32 * MIB)]])
+    assert (int(fitting) > 300, forecast.refusal(), forecast.warnings()) == (True, None, [])
+    assert forecast_of(project, "train.seq_len=null").refusal() is None
+
+
+@pytest.mark.parametrize(("family", "growth"), [("granitemoe", 2), ("gpt_oss", 4)])
+def test_only_plain_attention_grows_with_the_square_of_an_example(tmp_path, family, growth):
+    estimate = forecast_of(Project(tmp_path, family, attention_dropout=0.0)).estimate
+    assert estimate.alone(20_000, True) / estimate.alone(10_000, True) == pytest.approx(growth, rel=0.01)
+
+
+def test_the_estimate_counts_the_evidence_on_every_pair_of_many_tasks(project):
+    many = [f"tasks.t{number}={{train: sums.jsonl, text: '{{q}}'}}" for number in range(38)]
+    forecast = forecast_of(project, *many, "train.steps=1000")
+    (part,) = [part for part in forecast.parts if part.name == "Monitor's evidence"]
+    kept = Monitor(tiny_model("granitemoe"), list(forecast.config.tasks)).history.evidence.products_BCP.nbytes
+    assert part.least == kept < part.size
+    assert part.name not in sizes(forecast_of(project, "monitor.every=0", "train.steps=1000"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "context"),
+    [({}, 100), ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 80}, 320)],
+)
+def test_the_context_is_the_models_own_with_its_scaling(tmp_path, changes, context):
+    rope = {"rope_type": "default", "rope_theta": 1e4} | changes
+    project = Project(tmp_path, max_position_embeddings=100, rope_parameters=rope)
+    (tmp_path / "sums.jsonl").write_text(jsonl(*SUMS, {"q": "1+" * 200, "a": "many"}))
+    with pytest.raises(UserError, match=rf"sums.jsonl, line 21: has 405 tokens, .* context is {context}\."):
+        forecast_of(project, "train.seq_len=null")
+
+
+def test_ranks_add_up_on_a_host_and_not_on_their_own_gpus(project, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    gpus = [[host(), Pool((number,), f"cuda:{number}", False, 2**40 * number, 2**40)] for number in range(2)]
+    forecast = forecast_of(project, ranks=2, pools=gpus, device=torch.device("cuda:0"))
+    shared, first, second = forecast.demands
+    assert (shared.ranks, first.ranks, first.size) == (2, 1, second.size)
+    assert shared.least == forecast.disk.checkpoint
+    assert shared.size / 2 + first.size == sum(sizes(forecast).values())
+    memory, precision = forecast.warnings()
+    assert ("cuda:0 has 0.0 MiB free" in memory, precision.endswith("train.precision=bf16.")) == (True, True)
+
+
+def test_the_disk_must_hold_one_checkpoint_and_should_hold_all(project, monkeypatch):
+    size = forecast_of(project).disk.checkpoint
+    set_free_disk(monkeypatch, size - 1)
+    with pytest.raises(UserError, match=r"^output: a checkpoint takes .* add model\.lora, .* another disk"):
+        project.train()
+    set_free_disk(monkeypatch, 3 * size)
+    (warning,) = forecast_of(project).warnings()
+    assert re.search(r"up to 4 checkpoints .* lower checkpoint\.keep", warning)
+    assert (
+        forecast_of(project, "checkpoint.keep=1").warnings() == forecast_of(project, "train.steps=2").warnings() == []
+    )
+    # What a killed save has left is cleared before the next one.
+    project.train(callbacks=stop_at(1))
+    folder = project.folder / "run/checkpoints"
+    shutil.copytree(folder / "step-00000001", folder / "step-00000002.unfinished")
+    set_free_disk(monkeypatch, 0)
+    assert project.train(callbacks=stop_at(2))["step"] == 2
+
+
+def test_a_slow_dtype_and_idle_ranks_are_named(project, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
+    slow, idle = forecast_of(project, "train.precision=bf16", "train.tokens_per_step=30", ranks=4).warnings()
+    assert slow.endswith("set train.precision=fp32.")
+    assert "some of the 4 ranks get none. Raise train.tokens_per_step" in idle
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True})
+    assert forecast_of(project, "train.precision=bf16", ranks=4).warnings() == []
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ({"num_key_value_heads": 3}, r"num_key_value_heads is 3, which does not divide .* Choose from 1, 2, 4\.$"),
+        ({"num_experts_per_tok": 5}, "num_experts_per_tok is 5, which exceeds the 4 experts"),
+        ({"num_attention_heads": 3}, r"hidden_size is 32, which does not give 3 heads one width\. .* multiple of 6,"),
+        ({"hidden_size": 36}, r"hidden_size is 36, which does not give 4 heads an even width\. .* multiple of 8,"),
+        ({"intermediate_size": 33}, None),
+    ],
+)
+def test_a_size_that_the_model_fails_on_is_named_before(project, sizes, message):
+    model = {"model_type": "olmoe", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    model |= {"num_attention_heads": 4, "num_experts": 4, "num_experts_per_tok": 2} | sizes
+    tokenizer = load_config(project.config).model.path
+    overrides = ["model.path=null", f"model.tokenizer={tokenizer}", f"model.config={model}", "train.steps=1"]
+    with pytest.raises(UserError, match="fails on a short text") if message else nullcontext():
+        project.train(*overrides)
+    warnings = forecast_of(project, *overrides).warnings()
+    assert [bool(re.search(rf"^Warning: model\.config\.{message}", text)) for text in warnings] == [True] * bool(
+        message
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "limit", "usage", "prefix", "unlimited"),
+    [
+        ("0:", "memory.max", "memory.current", "", "max"),
+        ("4:memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_", 2**63 - 4096),
+    ],
+    ids=["v2", "v1"],
+)
+def test_the_limit_of_an_enclosing_cgroup_counts(tmp_path, monkeypatch, line, limit, usage, prefix, unlimited):
+    (tmp_path / "membership").write_text(f"1:cpu:/\n{line}:/job/step\n")
+    for name, value in {"job": 64 * MIB, "job/step": unlimited}.items():
+        (group := tmp_path / line.partition(":")[2] / name).mkdir(parents=True)
+        (group / limit).write_text(f"{value}\n")
+        (group / usage).write_text(f"{30 * MIB}\n")
+        (group / "memory.stat").write_text(f"{prefix}active_file {MIB}\n{prefix}inactive_file {5 * MIB}\n")
+    monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
+    assert [pool.name for pool in pools(CPU)] == ["this host", "this job's cgroup"]
+    assert free_bytes(CPU, Ranks()) == 40 * MIB
+
+
+def share_and_refuse(project):
+    resources.pools = train.pools = lambda _: [host(100, 1.5 * least)]
+    least = forecast_of(project).demands[0].least * 0.75  # a rank's, with half of the checkpoint's copy
+    with pytest.raises(TooLarge, match="2 ranks need at least"):
+        project.train()
+    return free_bytes(CPU, Ranks.world())
+
+
+def test_the_ranks_of_a_host_share_its_memory_and_refuse_together(project):
+    assert run_ranks(2, share_and_refuse, project) == [50, 50]

@@ -149,7 +149,7 @@ class Loop:
         self.mixture.load_state_dict(saved["mixture"])
         if "balance" in saved:  # else it was written before there was anything but the sum
             self._balancing.load_state_dict(saved["balance"])
-        self.learner.routers.restore_shares(saved["expert_shares"])
+        self.learner.routers.load_state_dict(saved)
         self.state.step, self._before, self._scores = checkpoint.step, saved["scores_before"], saved["scores"]
         changed = [task.name for task in self.tasks if "eval" in changed_sides(checkpoint, task)]
         if changed and not self._is_finished():
@@ -238,7 +238,7 @@ class Loop:
             "balance": self._balancing.state_dict(),
             **self.digests,
             "frozen_weights": self.learner.model.fingerprint,
-            "expert_shares": self.learner.routers.saved_shares(),
+            **self.learner.routers.state_dict(),
             "moves_correction_bias": bool(self.config.train.correction_rate),
             "scores_before": self._before,
             "scores": self._scores,

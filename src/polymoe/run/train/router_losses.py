@@ -1,9 +1,10 @@
 """What a training step owes to the routers: auxiliary losses, correction biases and their metrics."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,7 +36,7 @@ def check_task_sets(config: Config) -> None:
             raise UserError(f"model: experts_by_task has {name!r}, which is no task. {suggest(name, config.tasks)}")
 
 
-class RouterDuties(ABC):
+class RouterLosses(ABC):
     """By default, all that lasts between steps is in the model's buffers."""
 
     coefficient: float
@@ -56,14 +57,14 @@ class RouterDuties(ABC):
     def finish(self, update: bool) -> dict[str, float]:
         """After the optimizer. A skipped step updates nothing."""
 
-    def saved_shares(self) -> list[list[float]] | None:
-        return None
+    def state_dict(self) -> dict[str, Any]:
+        return {"expert_shares": None}
 
-    def restore_shares(self, shares: list[list[float]] | None) -> None:
-        assert shares is None
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        assert state["expert_shares"] is None
 
 
-class StockRouters(RouterDuties):
+class StockRouters(RouterLosses):
     """Those of a transformers family."""
 
     def __init__(self, model: LanguageModel, settings: TrainConfig) -> None:
@@ -99,14 +100,15 @@ class StockRouters(RouterDuties):
             self._balance.shares_LE = None  # they may come from scores that were not finite
         return metrics
 
-    def saved_shares(self) -> list[list[float]] | None:
-        return None if self._balance.shares_LE is None else self._balance.shares_LE.tolist()
+    def state_dict(self) -> dict[str, Any]:
+        return {"expert_shares": None if self._balance.shares_LE is None else self._balance.shares_LE.tolist()}
 
-    def restore_shares(self, shares: list[list[float]] | None) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        shares = state["expert_shares"]
         self._balance.shares_LE = None if shares is None else torch.tensor(shares, device=self._model.device)
 
 
-class OwnRouters(RouterDuties):
+class OwnRouters(RouterLosses):
     """Those of `polymoe.MoE`."""
 
     def __init__(self, model: LanguageModel, settings: TrainConfig) -> None:

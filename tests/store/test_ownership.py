@@ -11,8 +11,8 @@ from polymoe import UserError
 from polymoe.config import load_config
 from polymoe.store.files import atomic, discard, write_text
 from polymoe.store.folder import RunFolder, SearchFolder
+from tests.helpers.fixtures import unpack
 from tests.helpers.projects import edit, stop_at
-from tests.run.checkpoint.test_fixtures import unpack
 
 SHORT = ("train.steps=1", "monitor.every=0")
 GENERATE = "tasks.sums.generate.max_new_tokens=1"
@@ -58,7 +58,7 @@ def test_a_run_without_a_checkpoint_replaces_its_own_model_folder_unless_that_ha
 
 @pytest.mark.parametrize("is_upgraded", [False, True])
 def test_a_model_folder_of_format_1_is_replaced_only_if_it_has_no_other_file(tmp_path, is_upgraded):
-    unpack("preformatted", tmp_path)
+    unpack("format1-preformatted", tmp_path)
     folder = RunFolder(tmp_path / "run")
     shutil.rmtree(folder.checkpoints.folder)
     if is_upgraded:
@@ -70,7 +70,7 @@ def test_a_model_folder_of_format_1_is_replaced_only_if_it_has_no_other_file(tmp
 
 
 def test_a_copy_of_another_runs_files_is_not_a_failed_runs_own(tmp_path):
-    unpack("preformatted", tmp_path)
+    unpack("format1-preformatted", tmp_path)
     folder = RunFolder(failed_once(tmp_path / "here"))
     shutil.copytree(tmp_path / "run/model", folder.model)
     shutil.copy(tmp_path / "run/config.yaml", folder.config)

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -14,17 +13,10 @@ from polymoe.store.folder import RunFolder
 from polymoe.tune import search
 from polymoe.tune.space import Plan
 from polymoe.tune.study import open_study
+from tests.helpers.fixtures import NAMES, unpack
 from tests.helpers.projects import At, edit, stop_at
 
-FIXTURES = Path(__file__).parents[2] / "fixtures"
-NAMES = sorted(path.stem for path in FIXTURES.glob("*.json"))
 TOLERANCE = {"rel": 1e-4, "abs": 1e-5}
-
-
-def unpack(name, folder):
-    with tarfile.open(FIXTURES / f"{name}.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    return json.loads((FIXTURES / f"{name}.json").read_text())
 
 
 def eval_losses(command, *arguments):
@@ -43,7 +35,7 @@ def assert_history(run, expected):
         assert {key: json.loads(text)[key] for key in line} == pytest.approx(line, **TOLERANCE)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "chats"])
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "format1-chats"])
 def test_a_stored_run_is_reported_evaluated_and_exported(name, tmp_path, command):
     expected = unpack(name, tmp_path)
     run, config, line = tmp_path / expected["run"], tmp_path / "config.yaml", expected["history"][expected["step"]]
@@ -51,13 +43,13 @@ def test_a_stored_run_is_reported_evaluated_and_exported(name, tmp_path, command
     assert f"{line['eval/loss/sums']:.2f}" in page.partition("<main>")[2].partition("</main>")[0]
     assert History.load(RunFolder(run).monitor_file()).evidence.num_steps == expected["step"]
     as_then = [f"train.seq_len={load_config(run / 'config.yaml').train.seq_len or 'null'}"]
-    as_then += ["tasks.turns.special_tokens=keep"] * (name == "preformatted")
+    as_then += ["tasks.turns.special_tokens=keep"] * (name == "format1-preformatted")
     assert eval_losses(command, config, "--checkpoint", run) == as_stored(line)
     assert command("export", run, tmp_path / "new")[0] == 0
     assert eval_losses(command, config, *as_then, "model={path: new}") == as_stored(line)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if "search" not in name and name != "chats"])
+@pytest.mark.parametrize("name", [name for name in NAMES if "search" not in name and name != "format1-chats"])
 def test_a_stored_run_resumes(name, tmp_path):
     expected = unpack(name, tmp_path)
     assert polymoe.train(tmp_path / "config.yaml", quiet=True)["status"] == "finished"
@@ -66,7 +58,7 @@ def test_a_stored_run_resumes(name, tmp_path):
     assert f"Resuming after step {expected['step']}." in (tmp_path / "run/log.txt").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("name", ["defaults-full", pytest.param("upcycled", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["format1-defaults-full", pytest.param("format1-upcycled", marks=pytest.mark.slow)])
 def test_old_defaults_outlast_a_crash_and_the_first_new_checkpoint(name, tmp_path):
     expected, config = unpack(name, tmp_path), tmp_path / "config.yaml"
     with pytest.raises(ZeroDivisionError):
@@ -77,7 +69,7 @@ def test_old_defaults_outlast_a_crash_and_the_first_new_checkpoint(name, tmp_pat
 
 
 def test_an_old_run_refuses_settings_that_are_given_now_and_an_edited_base(tmp_path, command):
-    unpack("defaults-full", tmp_path)
+    unpack("format1-defaults-full", tmp_path)
 
     def refusal(*overrides):
         status, _, errors = command("train", tmp_path / "config.yaml", *overrides, "--dry-run")
@@ -97,7 +89,7 @@ def test_an_old_run_refuses_settings_that_are_given_now_and_an_edited_base(tmp_p
 
 
 def test_a_bare_generate_stays_off_in_an_old_run_that_evaluation_steers(tmp_path, command):
-    unpack("preformatted", tmp_path)
+    unpack("format1-preformatted", tmp_path)
     edit(tmp_path / "run/config.yaml", "target: null", "target: {loss: 0.001}")
     edit(tmp_path / "config.yaml", "chat: false", "chat: false\n    target: {loss: 0.001}\n    generate:")
     status, _, errors = command("train", tmp_path / "config.yaml", "--dry-run")
@@ -105,7 +97,7 @@ def test_a_bare_generate_stays_off_in_an_old_run_that_evaluation_steers(tmp_path
 
 
 def test_predict_and_inspect_read_special_tokens_as_the_old_run_did(tmp_path, command):
-    unpack("preformatted", tmp_path)
+    unpack("format1-preformatted", tmp_path)
     config, turns, run = tmp_path / "config.yaml", tmp_path / "turns.jsonl", ("--checkpoint", tmp_path / "run")
     predict = ("predict", config, turns, tmp_path / "out.jsonl", "--task", "turns")
     predict += ("tasks.turns.generate.max_new_tokens=1",)
@@ -117,7 +109,7 @@ def test_predict_and_inspect_read_special_tokens_as_the_old_run_did(tmp_path, co
 
 @pytest.mark.parametrize("has_cache", [True, False])
 def test_an_old_run_goes_on_with_corrected_tokens_and_says_so(tmp_path, has_cache):
-    expected, folder = unpack("chats", tmp_path), RunFolder(tmp_path / "run")
+    expected, folder = unpack("format1-chats", tmp_path), RunFolder(tmp_path / "run")
     if not has_cache:
         shutil.rmtree(tmp_path / "cache")
     old = folder.checkpoint()
@@ -140,12 +132,12 @@ def test_an_old_run_goes_on_with_corrected_tokens_and_says_so(tmp_path, has_cach
 @pytest.mark.parametrize(
     ("name", "has_cache", "file", "old", "new"),
     [
-        ("chats", True, "chats.jsonl", "a 0", "a 7"),
-        ("chats", True, "prices.jsonl", "2", "3"),
-        ("chats", False, "letters.txt", "a a a a", "a a a b"),
-        ("chats", False, "prices.jsonl", "}", '}\n{"price": 5}'),
-        ("chats", False, "model/chat_template.jinja", "> {{", "> = {{"),
-        ("defaults-lora", False, "sums.jsonl", '"a": "8"', '"a": "9"'),
+        ("format1-chats", True, "chats.jsonl", "a 0", "a 7"),
+        ("format1-chats", True, "prices.jsonl", "2", "3"),
+        ("format1-chats", False, "letters.txt", "a a a a", "a a a b"),
+        ("format1-chats", False, "prices.jsonl", "}", '}\n{"price": 5}'),
+        ("format1-chats", False, "model/chat_template.jinja", "> {{", "> = {{"),
+        ("format1-defaults-lora", False, "sums.jsonl", '"a": "8"', '"a": "9"'),
     ],
 )
 def test_an_edit_of_an_old_runs_data_is_refused(tmp_path, name, has_cache, file, old, new):
@@ -159,20 +151,20 @@ def test_an_edit_of_an_old_runs_data_is_refused(tmp_path, name, has_cache, file,
 
 
 def test_new_trials_of_an_old_search_have_its_balance_loss(tmp_path):
-    unpack("search", tmp_path)
+    unpack("format1-search", tmp_path)
     with open_study(Plan.of(load_config(tmp_path / "config.yaml"), tmp_path / "config.yaml", 1)) as study:
         assert search._as_begun(study).trial_config(2, {}).train.balance_coefficient == 0.01
 
 
-def test_a_stored_export_of_own_layers_loads(tmp_path, command):
-    expected = unpack("upcycled", tmp_path)
+def test_a_stored_native_export_loads(tmp_path, command):
+    expected = unpack("format1-upcycled", tmp_path)
     assert json.loads((tmp_path / "export/config.json").read_text())["model_type"] == "polymoe"
     assert isinstance(polymoe.load(tmp_path / "export").model.layers[0].mlp, polymoe.MoE)
     losses = eval_losses(command, tmp_path / "config.yaml", "model={path: export}")
     assert losses == as_stored(expected["history"][expected["step"]])
 
 
-@pytest.mark.parametrize("name", ["search", pytest.param("format2-search", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["format1-search", pytest.param("format2-search", marks=pytest.mark.slow)])
 def test_a_stored_study_has_its_trials_and_its_best_config_trains(name, tmp_path, command, monkeypatch):
     expected = unpack(name, tmp_path)
     (tmp_path / "run/best.yaml").unlink()
@@ -187,7 +179,7 @@ def test_a_stored_study_has_its_trials_and_its_best_config_trains(name, tmp_path
 
 @pytest.mark.slow
 def test_a_stored_search_goes_on(tmp_path, command):
-    expected = unpack("search", tmp_path)
+    expected = unpack("format1-search", tmp_path)
     assert command("tune", tmp_path / "config.yaml", "tune.trials=3")[0] == 0
     assert sorted(path.name for path in tmp_path.glob("run/search/trial-*")) == ["trial-0", "trial-1", "trial-2"]
     assert_history(tmp_path / expected["run"], expected["history"])

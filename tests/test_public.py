@@ -29,7 +29,8 @@ HANDED_OUT = [polymoe.Parallel, RunState, Situation, StepResult, Conflict, Diagn
 INTERNAL = {
     "Balancer": "method",
     "Monitor": "coverage current_step model start_step unbalanced_buckets",
-    "Parallel": "device in_lockstep mesh named_parameters needs_all_ranks overlap sharding whole without_overlap",
+    "Parallel": "device in_lockstep mesh named_parameters needs_all_ranks overlap reshard sharding whole "
+    "without_overlap",
 }
 
 

@@ -34,7 +34,7 @@ class Layout:
         self.sharded_units: list[nn.Module] = [] if not parallel or not parallel.sharding else parallel.sharding.units
         self.split = {module for module in model.modules() if share_of(module) is not None}
         if parallel is not None:
-            parallel.named_parameters()  # an evaluation may have left gathered weights in their place
+            parallel.reshard()  # an evaluation may have left gathered weights in their place
         self.check()
 
     def check(self) -> None:
@@ -71,7 +71,7 @@ class Layout:
             with self.parallel.without_overlap():
                 return self.parallel.call(run)
         finally:
-            self.parallel.named_parameters()
+            self.parallel.reshard()
             for weight in learning:
                 weight.requires_grad_()
 

@@ -1,5 +1,6 @@
 """Sums gradients over the ranks that hold the same weights, and takes their norm with each weight counted once."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -66,7 +67,7 @@ def add_to_gradient(ranks: Ranks, weight: Any, part: Tensor | None, is_averaged:
 
 
 def drop_unused(ranks: Ranks, sharded: Mapping[str, Tensor], used_here: set[str]) -> None:
-    """The same for weights whose gradients FSDP has summed, with zeros from the ranks that did not use them."""
+    """FSDP sums zeros for a weight that no rank used. This drops them, so that the optimizer passes it over."""
     if sharded:
         for weight, is_used in zip(
             sharded.values(), _used_anywhere(ranks, [n in used_here for n in sharded]), strict=True
@@ -88,8 +89,12 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         yield bucket
 
 
-def total_norm(world: Ranks, by_copies: Mapping[int, Sequence[Tensor]], device: torch.device) -> Tensor:
-    """`by_copies` has this rank's gradients, by the number of ranks that hold the same values."""
+def total_norm(world: Ranks, groups: Sequence[tuple[int, Sequence[Tensor]]], device: torch.device) -> Tensor:
+    """`groups` has this rank's weights, each group with the number of ranks that hold the same values."""
+    by_copies = defaultdict[int, list[Tensor]](list)
+    for copies, weights in groups:
+        if gradients := [local_part(weight.grad) for weight in weights if weight.grad is not None]:
+            by_copies[copies] += gradients
     norms = {copies: torch.nn.utils.get_total_norm(gradients).to(device) for copies, gradients in by_copies.items()}
     zero = torch.zeros((), device=device)
     if world.size == 1:

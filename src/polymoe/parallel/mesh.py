@@ -1,4 +1,4 @@
-"""All ranks as a grid: each row holds every expert once, and each column holds copies of the same experts."""
+"""Arranges all ranks as a grid: each row holds every expert once, and each column holds copies of the same experts."""
 
 from datetime import timedelta
 from functools import cached_property
@@ -24,7 +24,10 @@ def check_expert_ranks(experts: int, world_size: int, place: str) -> None:
 
 
 class Mesh:
-    """Neighbouring ranks share the experts, so that tokens take the fastest links. Making one is collective."""
+    """Each axis is a `Ranks`: `experts` is this rank's row, `replicas` is its column, and `world` is the whole grid.
+
+    Neighbouring ranks share the experts, so that tokens take the fastest links. Making a mesh is collective.
+    """
 
     def __init__(self, experts: int = 1, device_type: str = "cpu", timeout: timedelta | None = None) -> None:
         self.world, self._device_type = Ranks.world(), device_type
@@ -44,7 +47,7 @@ class Mesh:
 
     @cached_property
     def experts_by_replicas(self) -> "DeviceMesh":
-        """In this order, since a weight is split into experts first and only then sharded."""
+        """The axes have this order, since a weight is split into experts first and only then sharded."""
         from torch.distributed.device_mesh import DeviceMesh
 
         groups, names = [self.experts.group, self.replicas.group], ("experts", "replicas")

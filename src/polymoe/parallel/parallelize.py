@@ -1,6 +1,5 @@
-"""`polymoe.parallelize`."""
+"""Spreads a model over the ranks, and gives its training loop the backward passes, gradient sums and state."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
@@ -16,7 +15,7 @@ from polymoe.errors import UserError
 from polymoe.nn.moe import MoE
 from polymoe.nn.share import share_of, split_weights
 from polymoe.parallel.exchange.overlap import Overlap
-from polymoe.parallel.gradients import drop_unused, is_sharded, local_part, sum_gradients, total_norm
+from polymoe.parallel.gradients import drop_unused, is_sharded, sum_gradients, total_norm
 from polymoe.parallel.lockstep import in_lockstep
 from polymoe.parallel.mesh import Mesh
 from polymoe.parallel.splitting import check_splittable, split_experts
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
     from polymoe.parallel.sharding import Sharding
 
 T = TypeVar("T")
-_PLAN = "polymoe_parallel"
+_ATTRIBUTE = "polymoe_parallel"
 
 
 def parallelize(
@@ -56,21 +55,21 @@ def parallelize(
         raise UserError("parallelize: this model is spread over the ranks already. Call it once.")
     if not 0 <= exchange_dropout <= 1:
         raise UserError(f"parallelize: found exchange_dropout={exchange_dropout!r}. Give a probability.")
-    hiding = Overlap(overlap, shard, "parallelize: overlap")
+    kinds = Overlap(overlap, shard, "parallelize: overlap")
     device = torch.device(device or next((weight.device for weight in model.parameters()), "cpu"))
     mesh = Mesh(experts, device.type, timeout)
     check_splittable(model, experts, "parallelize: experts")
     if exchange_dropout and experts > 1 and any(isinstance(m, MoE) and m.pools.restricts for m in model.modules()):
         raise UserError("exchange_dropout would give tokens to experts of other tasks or types. Set it to 0.")
-    return Parallel(model, mesh, hiding, device, shard, exchange_dropout, seed)
+    return Parallel(model, mesh, kinds, device, shard, exchange_dropout, seed)
 
 
 def parallel_of(model: nn.Module) -> "Parallel | None":
-    return next(filter(None, (getattr(module, _PLAN, None) for module in model.modules())), None)
+    return next(filter(None, (getattr(module, _ATTRIBUTE, None) for module in model.modules())), None)
 
 
 class Parallel:
-    """What a training loop owes to a model on many ranks.
+    """A training loop takes the steps of a model on many ranks through this object.
 
         parallel.backward(loss_of, microbatches)  # or call loss_of(batch).backward() for each
         norm = parallel.finish(max_norm=1.0)
@@ -78,6 +77,8 @@ class Parallel:
 
     Gradients are summed over ranks, so divide each loss by the whole step's count, which `sum` gives.
     """
+
+    step = 0  # The finished steps decide exchange dropout, so set this when resuming.
 
     def __init__(
         self,
@@ -91,7 +92,9 @@ class Parallel:
     ) -> None:
         self._model, self.mesh, self.overlap, self.device = model, mesh, overlap, device
         self._exchange_dropout, self._seed = exchange_dropout, seed
-        self._exchanges = split_experts(model, mesh.experts, overlap) if mesh.experts.size > 1 else {}
+        self._exchanges = (
+            split_experts(model, mesh.experts, overlap, self._drops_exchanges) if mesh.experts.size > 1 else {}
+        )
         names = {weight: name for name, weight in model.named_parameters()}
         self._split = {names[weight]: part for part in self._exchanges for weight in split_weights(part).values()}
         for name, tensor in chain(model.named_parameters(), model.named_buffers()):
@@ -109,25 +112,19 @@ class Parallel:
                 describe_in_state_dict(part, share, mesh)
         if self.needs_all_ranks:
             refuse_partial_saves(model)
-        self.step = 0
         if mesh.world.size > 1:
-            setattr(model, _PLAN, self)
+            setattr(model, _ATTRIBUTE, self)
 
     def __reduce__(self) -> Any:
         """A copy of a replicated model is a plain model."""
         return type(None), ()
 
-    @property
-    def step(self) -> int:
-        """Finished steps, which decide exchange dropout. Set it when resuming."""
-        return self._step
-
-    @step.setter
-    def step(self, step: int) -> None:
-        self._step = step
-        draw = np.random.SeedSequence([self._seed, step], spawn_key=[0]).generate_state(1)[0] / 2**32
-        for exchange in self._exchanges.values():
-            exchange.is_dropped = draw < self._exchange_dropout
+    def _drops_exchanges(self) -> bool:
+        """Every rank and every layer gets the same answer in a step."""
+        if not self._exchange_dropout:
+            return False
+        draw = np.random.SeedSequence([self._seed, self.step], spawn_key=[0]).generate_state(1)[0] / 2**32
+        return draw < self._exchange_dropout
 
     @property
     def needs_all_ranks(self) -> bool:
@@ -135,7 +132,7 @@ class Parallel:
         return bool(self._exchanges) or self.sharding is not None
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Over all ranks. It suits the `reduce` of `Routers`."""
+        """Returns the sum over all ranks. It suits the `reduce` of `Routers`."""
         return self.mesh.world.sum(tensor.detach().clone())
 
     def backward(
@@ -167,41 +164,38 @@ class Parallel:
                 return None
 
         waiting: Tensor | None = None
-        try:
-            for number, batch in enumerate(microbatches, start=1):
-                self.overlap.paired_passes = self.overlap.uses("paired") * ((number > 1) + (number < len(microbatches)))
+        for number, batch in enumerate(microbatches, start=1):
+            with self.overlap.microbatch(number, len(microbatches)):
                 run = partial(forward, batch)
                 waiting = run() if waiting is None else self.overlap.pairing.run(run, waiting)
-        finally:
-            self.overlap.paired_passes = 0
         if waiting is not None:
             waiting.backward()
 
     @torch.no_grad()
     def finish(self, max_norm: float | None = None) -> Tensor:
         """Ends a step's backward passes: sums the gradients, clips them, and returns their norm before clipping."""
-        mesh, by_copies = self.mesh, defaultdict[int, list[Tensor]](list)
         weights = {name: weight for name, weight in self.named_parameters().items() if weight.requires_grad}
-        for ranks, is_split in ((mesh.world, False), (mesh.replicas, True)):
-            own = {name: weight for name, weight in weights.items() if (name in self._split) == is_split}
-            sharded = {name: weight for name, weight in own.items() if is_sharded(weight)}
-            sum_gradients(ranks, [weight for name, weight in own.items() if name not in sharded])
+        groups: list[tuple[int, list[nn.Parameter]]] = []  # with the number of ranks that hold the same values
+        for ranks, is_split in ((self.mesh.world, False), (self.mesh.replicas, True)):
+            on_axis = {name: weight for name, weight in weights.items() if (name in self._split) == is_split}
+            sharded = {name: weight for name, weight in on_axis.items() if is_sharded(weight)}
+            replicated = [weight for name, weight in on_axis.items() if name not in sharded]
+            sum_gradients(ranks, replicated)
             if self.sharding is not None:
                 drop_unused(ranks, sharded, self.sharding.used)
-            for name, weight in own.items():
-                if weight.grad is not None:
-                    by_copies[1 if name in sharded else ranks.size].append(local_part(weight.grad))
+            groups += [(1, list(sharded.values())), (ranks.size, replicated)]
         if self.sharding is not None:
             self.sharding.used.clear()
-        norm = total_norm(mesh.world, by_copies, self.device)
-        if max_norm is not None and (gradients := list(chain(*by_copies.values()))):
-            torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1))
+        norm = total_norm(self.mesh.world, groups, self.device)
+        if max_norm is not None:
+            for _, group in groups:  # one call cannot take tensors of several meshes
+                nn.utils.clip_grads_with_norm_(group, max_norm, norm)
         self.step += 1
         return norm
 
     def state_dict(self, optimizer: torch.optim.Optimizer | None = None) -> dict[str, Tensor]:
-        """Views of the weights and of the optimizer's state, for `torch.distributed.checkpoint` to save or to fill,
-        on any number of ranks."""
+        """Returns views of the weights and of the optimizer's state, for `torch.distributed.checkpoint` to save or
+        to fill, on any number of ranks."""
         state = {f"model.{name}": tensor for name, tensor in self._model.state_dict().items()}
         moments = {} if optimizer is None else optimizer.state
         for name, weight in self.named_parameters().items():
@@ -210,14 +204,18 @@ class Parallel:
                     state[f"optimizer.{name}.{key}"] = self.whole(name, value) if value.shape == weight.shape else value
         return state
 
-    def named_parameters(self) -> dict[str, nn.Parameter]:
-        """Those that the optimizer has, never the gathered ones."""
+    def reshard(self) -> None:
+        """Puts the sharded weights back where a pass without backward has left gathered ones."""
         if self.sharding is not None:
             self.sharding.reshard()
+
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        """Returns the weights that the optimizer has, never the gathered ones."""
+        self.reshard()
         return dict(self._model.named_parameters())
 
     def whole(self, name: str, like_weight: Tensor) -> Tensor:
-        """A tensor that is laid out like this weight, as a checkpoint is to see it."""
+        """Returns a tensor that is laid out like this weight as a checkpoint is to see it."""
         is_stack = name in self._split and not isinstance(self._split[name], nn.ModuleList)
         return as_part_of_whole(self.mesh, like_weight) if is_stack else like_weight
 
@@ -227,17 +225,12 @@ class Parallel:
 
     @contextmanager
     def in_lockstep(self, idle: Callable[[], object]) -> Iterator[None]:
-        """For passes without backward, in any number on each rank. `idle` runs one on anything."""
+        """Inside, each rank may run any number of passes without backward. `idle` runs one on anything."""
         modules = list(self._exchanges) if self.sharding is None else self.sharding.units
         with in_lockstep(self.mesh.world, modules, idle):
             yield
-        self.named_parameters()
+        self.reshard()
 
-    @contextmanager
-    def without_overlap(self) -> Iterator[None]:
+    def without_overlap(self) -> AbstractContextManager[None]:
         """Every module then runs where the model calls it, and each backward pass directly after its forward pass."""
-        before, self.overlap.is_suspended = self.overlap.is_suspended, True
-        try:
-            yield
-        finally:
-            self.overlap.is_suspended = before
+        return self.overlap.suspended()

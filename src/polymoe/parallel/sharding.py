@@ -1,4 +1,4 @@
-"""FSDP2 around a model: experts over the ranks that hold the same ones, and everything else over all ranks."""
+"""Shards a model with FSDP2: experts over the ranks that hold the same ones, and everything else over all ranks."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -25,7 +25,9 @@ class Sharding:
         lists = [module for module in experts if share_of(module) and isinstance(module, nn.ModuleList)]
         split = [module for module in experts if share_of(module) and module not in lists]
         uses = _count_uses(model)
-        layers = [layer for layer in _layers(model, set(experts)) if layer not in split and _owns(layer, uses)]
+        layers = [
+            layer for layer in _layers(model, set(experts)) if layer not in split and _has_no_tied_weight(layer, uses)
+        ]
         self.units: list[Any] = [*split, *layers, model]
         self.used: set[str] = set()  # the weights that got a gradient on this rank
         self._watched: set[Tensor] = set()
@@ -45,15 +47,15 @@ class Sharding:
             self._shard(unit, mesh=world)
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """As if it were the model's `forward`, whose hooks gather the outermost weights."""
-        own = vars(self._model)
-        before = {"forward": own["forward"]} if "forward" in own else {}
-        own["forward"] = function
+        """Runs the function as if it were the model's `forward`, whose hooks gather the outermost weights."""
+        attributes = vars(self._model)
+        before = {"forward": attributes["forward"]} if "forward" in attributes else {}
+        attributes["forward"] = function
         try:
             return self._model(*args, **kwargs)
         finally:
-            del own["forward"]
-            own.update(before)
+            del attributes["forward"]
+            attributes.update(before)
 
     def reshard(self) -> None:
         """A pass without backward leaves the outermost unit's weights gathered."""
@@ -107,7 +109,7 @@ def _count_uses(module: nn.Module) -> Counter[nn.Parameter]:
     return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
 
 
-def _owns(layer: nn.Module, uses: Counter[nn.Parameter]) -> bool:
+def _has_no_tied_weight(layer: nn.Module, uses: Counter[nn.Parameter]) -> bool:
     """A weight that is tied to one elsewhere must be in the outermost unit."""
     return all(count == uses[weight] for weight, count in _count_uses(layer).items())
 
@@ -118,7 +120,7 @@ def _even_dimension(parts: int, weight: Tensor) -> Shard:
 
 
 def _layers(module: nn.Module, experts: set[nn.Module]) -> Iterator[nn.Module]:
-    """The members of the outermost lists that have experts in them."""
+    """Yields the members of the outermost lists that have experts in them."""
     if module in experts or experts.isdisjoint(module.modules()):
         return
     for child in module.children():

@@ -1,5 +1,6 @@
 """Splits a model's experts over ranks, and gives each layer its exchange."""
 
+from collections.abc import Callable
 from functools import partial
 
 from torch import nn
@@ -10,7 +11,7 @@ from polymoe.nn.moe import MoE
 from polymoe.nn.moe.dispatch import dispatch_locally
 from polymoe.nn.moe.experts import ExpertList
 from polymoe.nn.share import Share, keep_share, share_of, split_weights
-from polymoe.parallel.exchange.dispatch import Exchange
+from polymoe.parallel.exchange.exchange import Exchange
 from polymoe.parallel.exchange.overlap import Overlap
 from polymoe.parallel.exchange.shared_expert import MovedSharedExpert, can_move, dispatch_with_overlap
 from polymoe.ranks.collectives import Ranks
@@ -42,12 +43,16 @@ def keep_shares(model: nn.Module, part: int, parts: int) -> None:
         assert share_of(experts) == share
 
 
-def split_experts(model: nn.Module, ranks: Ranks, overlap: Overlap) -> dict[nn.Module, Exchange]:
+def split_experts(
+    model: nn.Module, ranks: Ranks, overlap: Overlap, is_dropped: Callable[[], bool]
+) -> dict[nn.Module, Exchange]:
     keep_shares(model, ranks.rank, ranks.size)
     exchanges = {}
     for number, block in enumerate(all_blocks(model)):
         (name, experts), share = block.experts, Share.of(_count(block), ranks.rank, ranks.size)
-        exchanges[experts] = experts.forward = exchange = Exchange(experts, share, name, number, ranks, overlap)
+        exchanges[experts] = experts.forward = exchange = Exchange(
+            experts, share, name, number, ranks, overlap, is_dropped
+        )
         layer = block.layer and block.layer.module
         shared = next((part.module for part in block.shared if can_move(part.module)), None)
         if isinstance(layer, MoE):

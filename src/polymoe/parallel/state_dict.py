@@ -14,7 +14,7 @@ from polymoe.parallel.mesh import Mesh
 
 
 def as_part_of_whole(mesh: Mesh, share: Tensor) -> Tensor:
-    """A DTensor on the same memory. `share` may itself be sharded over the replicas."""
+    """Returns a DTensor on the same memory. `share` may itself be sharded over the replicas."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
     whole = torch.empty(len(share) * mesh.experts.size, *share.shape[1:], device="meta")
@@ -41,12 +41,12 @@ def _loading(share: Share, experts: nn.Module, state: dict[str, Any], prefix: st
         value = state.get(prefix + name)
         if value is None or len(value) != share.total:
             continue
-        own = value.to_local() if isinstance(value, DTensor) else value[share.held]
+        local = value.to_local() if isinstance(value, DTensor) else value[share.held]
         if isinstance(weight, DTensor) and isinstance(value, DTensor):
-            own = DTensor.from_local(
-                own, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride()
+            local = DTensor.from_local(
+                local, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride()
             )
-        state[prefix + name] = own
+        state[prefix + name] = local
 
 
 def refuse_partial_saves(model: nn.Module) -> None:

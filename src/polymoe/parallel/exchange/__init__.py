@@ -1,1 +1,1 @@
-"""The all-to-all that brings tokens to experts on other ranks, and the ways to hide it."""
+"""An exchange is two all-to-alls: dispatch takes tokens to their experts' ranks, and combine brings results back."""

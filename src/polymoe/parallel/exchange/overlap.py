@@ -1,4 +1,4 @@
-"""The ways to hide an exchange, and which of them apply at the moment.
+"""Decides which ways to overlap an all-to-all with computation apply at the moment, and runs paired passes.
 
 Paired passes run one microbatch's forward pass and the previous one's backward pass by turns. Each has a thread, but
 only one runs, and it yields where it would otherwise wait for an exchange. So the model's code stays as it is, and the
@@ -6,8 +6,9 @@ order of collectives does not depend on timing.
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -18,58 +19,86 @@ from polymoe.parallel.exchange.routes import MAX_CHUNKS
 
 T = TypeVar("T")
 
+_AUTO_KINDS = ("shared", "chunks", "weights", "paired")
+KINDS = (*_AUTO_KINDS, "resend")
+# An expert's part of a chunk needs this many rows and multiply-adds, or a fast link loses more than a slow one gains.
+_MIN_ROWS, _MIN_WORK = 512, 1 << 28
+# Where only a step's first and last microbatch are chunked, smaller chunks cost as little.
+_MIN_ROWS_AT_ENDS, _MIN_WORK_AT_ENDS = 96, 1 << 25
 
-class _Abandoned(Exception):
-    """The other pass has failed."""
 
+class Overlap:
+    """All layers of a model share one."""
 
-class _Baton:
-    def __init__(self) -> None:
-        self._forward_thread = threading.current_thread()
-        self._turns = threading.Semaphore(0), threading.Semaphore(0)
-        self._one_has_ended = self._one_has_failed = False
+    def __init__(self, setting: str | Sequence[str], shard: bool, place: str) -> None:
+        names = {setting} if isinstance(setting, str) else set(setting)
+        for name in names - {"auto", "none", *KINDS}:
+            raise UserError(f"{place}: found {name!r}. {suggest(str(name), ['auto', 'none', *KINDS])}")
+        if "none" in names and len(names) > 1:
+            raise UserError(f"{place}: found 'none' beside other kinds. Give it alone.")
+        self._place, self._asked = place, names & set(KINDS)
+        self._kinds = self._asked | set(_AUTO_KINDS if "auto" in names else ())
+        if shard:
+            self.rule_out_pairing("sharding, which holds a layer's whole weights for one pass at a time")
+        self.pairing = Pairing()
+        self.is_suspended = False
+        self._paired_passes = 0
 
-    @property
-    def _side(self) -> int:
-        return int(threading.current_thread() is not self._forward_thread)
-
-    def take(self) -> None:
-        self._turns[self._side].acquire()
-        if self._one_has_failed:
-            raise _Abandoned
-
-    def pass_on(self) -> None:
-        if self._one_has_failed:
-            raise _Abandoned
-        if not self._one_has_ended:
-            self._turns[1 - self._side].release()
-            self.take()
-
-    def run(self, function: Callable[[], T]) -> T:
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        before, self.is_suspended = self.is_suspended, True
         try:
-            return function()
-        except BaseException:
-            self._one_has_failed = True
-            raise
+            yield
         finally:
-            self._one_has_ended = True
-            self._turns[1 - self._side].release()
+            self.is_suspended = before
+
+    @contextmanager
+    def microbatch(self, number: int, total: int) -> Iterator[None]:
+        """A step's first forward pass and its last backward pass have no partner. `number` counts from 1."""
+        self._paired_passes = self.uses("paired") * ((number > 1) + (number < total))
+        try:
+            yield
+        finally:
+            self._paired_passes = 0
+
+    def uses(self, kind: str) -> bool:
+        return kind in self._kinds and not self.is_suspended
+
+    def chunks(self, rows_per_expert: float, expert_size: int) -> int:
+        if not self.uses("chunks"):
+            return 1
+        most = min(rows_per_expert / _MIN_ROWS, rows_per_expert * expert_size / _MIN_WORK)
+        fitting = MAX_CHUNKS if most >= MAX_CHUNKS else 2 if most >= 2 else 1
+        halves_fit = rows_per_expert >= 2 * max(_MIN_ROWS_AT_ENDS, _MIN_WORK_AT_ENDS / max(expert_size, 1))
+        if "chunks" in self._asked or (self._paired_passes == 1 and halves_fit):
+            return max(fitting, 2)
+        return 1 if self._paired_passes == 2 else fitting
+
+    def rule_out_pairing(self, reason: str) -> None:
+        if "paired" in self._asked:
+            raise UserError(f"{self._place}: 'paired' cannot work with {reason}. Leave it out, or use 'auto'.")
+        self._kinds.discard("paired")
+
+    def rule_out_recomputation(self) -> None:
+        self.rule_out_pairing("recomputation, which would run two forward passes through one layer at once")
 
 
 class Pairing:
+    """Runs a forward pass and a backward pass by turns."""
+
     def __init__(self) -> None:
-        self._baton: _Baton | None = None
+        self._turns: _Turns | None = None
         # One lasting thread, since each new one would start its own team of OpenMP threads.
         self._backward_thread = ThreadPoolExecutor(1, "polymoe-backward")
 
     def pause(self) -> None:
         """Lets the other pass run up to its next exchange, if there is another."""
-        if self._baton is not None:
-            self._baton.pass_on()
+        if self._turns is not None:
+            self._turns.switch()
 
     def run(self, forward: Callable[[], T], loss: Tensor) -> T:
         """Backward goes first. Forward stays on this thread, with its autocast and other thread-local settings."""
-        baton = self._baton = _Baton()
+        turns = self._turns = _Turns()
         stream = torch.cuda.current_stream(loss.device) if loss.is_cuda else None
 
         def run_backward() -> None:
@@ -81,60 +110,52 @@ class Pairing:
                 loss.backward()
 
         def run_forward() -> T:
-            baton.take()
+            turns.wait()
             return forward()
 
-        backward = self._backward_thread.submit(baton.run, run_backward)
+        backward = self._backward_thread.submit(turns.run, run_backward)
         try:
-            return baton.run(run_forward)
+            return turns.run(run_forward)
         finally:
-            error, self._baton = backward.exception(), None
-            if error is not None and not isinstance(error, _Abandoned):
+            error, self._turns = backward.exception(), None
+            if error is not None and not isinstance(error, _OtherPassFailed):
                 raise error from None
 
 
-HIDING = ("shared", "chunks", "weights", "paired")
-KINDS = (*HIDING, "resend")
-# An expert's part of a chunk needs this many rows and multiply-adds, or a fast link loses more than a slow one gains.
-_MIN_ROWS, _MIN_WORK = 512, 1 << 28
-# Where only a step's first and last microbatch are chunked, smaller chunks cost as little.
-_MIN_ROWS_AT_ENDS, _MIN_WORK_AT_ENDS = 96, 1 << 25
+class _OtherPassFailed(Exception):
+    """Unwinds a pass whose partner has raised."""
 
 
-class Overlap:
-    """One for all layers of a model."""
+class _Turns:
+    """Lets only one of two threads run at a time."""
 
-    def __init__(self, setting: str | Sequence[str], shard: bool, place: str) -> None:
-        names = {setting} if isinstance(setting, str) else set(setting)
-        for name in names - {"auto", "none", *KINDS}:
-            raise UserError(f"{place}: found {name!r}. {suggest(str(name), ['auto', 'none', *KINDS])}")
-        if "none" in names and len(names) > 1:
-            raise UserError(f"{place}: found 'none' beside other kinds. Give it alone.")
-        self._place, self._asked = place, names & set(KINDS)
-        self._kinds = self._asked | set(HIDING if "auto" in names else ())
-        if shard:
-            self.rule_out_pairing("sharding, which holds a layer's whole weights for one pass at a time")
-        self.pairing = Pairing()
-        self.is_suspended = False
-        self.paired_passes = 0  # of the two of the microbatch that is running
+    def __init__(self) -> None:
+        self._forward_thread = threading.current_thread()
+        self._may_run = threading.Semaphore(0), threading.Semaphore(0)
+        self._one_has_ended = self._one_has_failed = False
 
-    def uses(self, kind: str) -> bool:
-        return kind in self._kinds and not self.is_suspended
+    @property
+    def _side(self) -> int:
+        return int(threading.current_thread() is not self._forward_thread)
 
-    def chunks(self, rows_per_expert: float, expert_size: int) -> int:
-        if not self.uses("chunks"):
-            return 1
-        most = min(rows_per_expert / _MIN_ROWS, rows_per_expert * expert_size / _MIN_WORK)
-        fitting = MAX_CHUNKS if most >= MAX_CHUNKS else 2 if most >= 2 else 1
-        halves_fit = rows_per_expert >= 2 * max(_MIN_ROWS_AT_ENDS, _MIN_WORK_AT_ENDS / max(expert_size, 1))
-        if "chunks" in self._asked or (self.paired_passes == 1 and halves_fit):
-            return max(fitting, 2)
-        return 1 if self.paired_passes == 2 else fitting
+    def wait(self) -> None:
+        self._may_run[self._side].acquire()
+        if self._one_has_failed:
+            raise _OtherPassFailed
 
-    def rule_out_pairing(self, reason: str) -> None:
-        if "paired" in self._asked:
-            raise UserError(f"{self._place}: 'paired' cannot work with {reason}. Leave it out, or use 'auto'.")
-        self._kinds.discard("paired")
+    def switch(self) -> None:
+        if self._one_has_failed:
+            raise _OtherPassFailed
+        if not self._one_has_ended:
+            self._may_run[1 - self._side].release()
+            self.wait()
 
-    def rule_out_recomputation(self) -> None:
-        self.rule_out_pairing("recomputation, which would run two forward passes through one layer at once")
+    def run(self, function: Callable[[], T]) -> T:
+        try:
+            return function()
+        except BaseException:
+            self._one_has_failed = True
+            raise
+        finally:
+            self._one_has_ended = True
+            self._may_run[1 - self._side].release()

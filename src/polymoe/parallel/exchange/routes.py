@@ -1,4 +1,4 @@
-"""Which tokens go to which rank. A token goes to a rank once, however many of its experts live there."""
+"""Works out which tokens go to which rank. A token goes to a rank once, however many of its experts live there."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -17,7 +17,7 @@ MAX_CHUNKS = 4
 
 @dataclass(frozen=True)
 class Route:
-    """One chunk's way to the experts and back. Each direction is the other's gradient."""
+    """A route dispatches one chunk to its experts and combines the results. Each is the other's gradient."""
 
     ranks: Ranks
     what: str
@@ -28,21 +28,21 @@ class Route:
     received: list[int]
     received_choices: int
 
-    def spread(self, x_NH: Tensor, out: Tensor | None = None) -> InFlight:
+    def dispatch(self, x_NH: Tensor, out: Tensor | None = None) -> InFlight:
         return self.ranks.exchange(x_NH.index_select(0, self.token_R), self.sent, self.received, self.what, out)
 
-    def collect(self, y_RH: Tensor) -> InFlight:
+    def combine(self, y_RH: Tensor) -> InFlight:
         return self.ranks.exchange(y_RH, self.received, self.sent, self.what).then(self._sum_by_token)
 
     def _sum_by_token(self, y_RH: Tensor) -> Tensor:
-        """In a fixed order, which `index_add` does not keep on a GPU."""
+        """The sum has a fixed order, which `index_add` does not keep on a GPU."""
         if not len(y_RH):
             return y_RH.new_zeros(len(self.first_row_N), y_RH.shape[1])
         return F.embedding_bag(self.by_token_R, y_RH, self.first_row_N, mode="sum")
 
 
-class Header(NamedTuple):
-    """What a rank tells the others beside its counts."""
+class LayerCall(NamedTuple):
+    """Each rank sends this description of its call of a layer along with its counts."""
 
     layer: int
     has_grad_mode: bool
@@ -51,10 +51,10 @@ class Header(NamedTuple):
     is_measured: bool  # by the monitor, which suspends overlap
 
 
-class Itinerary:
+class TokenCounts:
     """Exchanges the counts of one call of a layer. This is the one place where the host waits for the device."""
 
-    def __init__(self, ranks: Ranks, name: str, owner_NK: Tensor, header: Header) -> None:
+    def __init__(self, ranks: Ranks, name: str, owner_NK: Tensor, call: LayerCall) -> None:
         """`owner_NK` has each choice's rank, or `ranks.size` for one that is skipped."""
         self._ranks, self._name = ranks, name
         self._bounds = [len(owner_NK) * part // MAX_CHUNKS for part in range(MAX_CHUNKS + 1)]
@@ -62,18 +62,18 @@ class Itinerary:
         choices_NP = choices_NP.scatter_add_(1, owner_NK, torch.ones_like(owner_NK, dtype=torch.int32))[:, :-1]
         self._goes_NP = choices_NP > 0
         counts = [part[a:b].sum(dim=0) for part in (self._goes_NP, choices_NP) for a, b in pairwise(self._bounds)]
-        said = torch.tensor(header, device="cpu").to(owner_NK.device, non_blocking=True).expand(ranks.size, -1)
-        outgoing = torch.cat([torch.stack(counts, dim=1), said], dim=1)
+        call_info = torch.tensor(call, device="cpu").to(owner_NK.device, non_blocking=True).expand(ranks.size, -1)
+        outgoing = torch.cat([torch.stack(counts, dim=1), call_info], dim=1)
         ones = [1] * ranks.size
         incoming = ranks.exchange(outgoing, ones, ones, f"the token counts of {name}").wait()
         self._outgoing, self._incoming = torch.stack([outgoing, incoming]).tolist()
-        self.headers = [Header(*row[2 * MAX_CHUNKS :]) for row in self._incoming]
-        if len({(other.layer, other.has_grad_mode) for other in self.headers}) > 1:
+        self.calls = [LayerCall(*row[2 * MAX_CHUNKS :]) for row in self._incoming]
+        if len({(other.layer, other.has_grad_mode) for other in self.calls}) > 1:
             raise UserError(
                 f"{name}: another rank is in another layer, or differs in no_grad. All ranks must run the same passes: "
                 "give one that has no data left a padded batch, and evaluate with polymoe.evaluate(..., model=model)."
             )
-        if len({other.is_measured for other in self.headers}) > 1:
+        if len({other.is_measured for other in self.calls}) > 1:
             raise UserError(
                 f"{name}: only some ranks are inside a monitor's `record` or `without_overlap`. Use them alike on all "
                 "ranks, also around a batch of padding, since a rank's experts get the others' tokens."

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from polymoe.nn.moe.dispatch import Shared, dispatch_locally
-from polymoe.parallel.exchange.dispatch import Exchange
+from polymoe.parallel.exchange.exchange import Exchange
 from polymoe.parallel.exchange.overlap import Overlap
 
 
@@ -21,9 +21,9 @@ def dispatch_with_overlap(
     weight_NK: Tensor,
     shared: Shared,
 ) -> Tensor:
-    """For `polymoe.MoE`, which hands over its shared expert unrun."""
+    """This is the dispatcher of a `polymoe.MoE`, which hands over its shared expert before running it."""
     if shared is not None and overlap.uses("shared"):
-        shared = exchange.meanwhile = cache(shared)
+        exchange.schedule(shared := cache(shared))
     return dispatch_locally(experts, x_NH, expert_NK, weight_NK, shared)
 
 
@@ -33,8 +33,8 @@ def can_move(shared: nn.Module) -> bool:
 
 
 class MovedSharedExpert:
-    """For a transformers block, whose code calls its shared expert itself. One that is called before the experts is
-    put off, and one that is called after them has run ahead on the block's input."""
+    """A transformers block calls its shared expert itself. One that is called before the experts is deferred,
+    and one that is called after them has run ahead on the block's input."""
 
     def __init__(self, block: nn.Module, shared: nn.Module, exchange: Exchange, overlap: Overlap) -> None:
         self._exchange, self._overlap, self._run = exchange, overlap, shared.forward
@@ -43,21 +43,22 @@ class MovedSharedExpert:
         shared.forward = self._forward
 
     def _enter(self, _: nn.Module, args: tuple[Any, ...]) -> None:
-        self._ahead = self._exchange.meanwhile = None
+        self._ahead = None
+        self._exchange.schedule(None)
         if args and self._overlap.uses("shared"):
-            self._exchange.meanwhile = result = cache(partial(self._run, args[0]))
+            self._exchange.schedule(result := cache(partial(self._run, args[0])))
             self._ahead = args[0], result
 
     def _forward(self, *args: Tensor, **kwargs: Tensor) -> Any:
         (x,) = *args, *kwargs.values()
         ahead, self._ahead = self._ahead, None
         if ahead is None or not _is_same_data(x, ahead[0]):
-            self._exchange.meanwhile = None
+            self._exchange.schedule(None)
             return self._run(x)
-        if self._exchange.meanwhile is None:
+        if not self._exchange.has_scheduled:
             return ahead[1]().view(*x.shape[:-1], -1) if x.shape != ahead[0].shape else ahead[1]()
-        self._exchange.meanwhile = result = cache(partial(self._run, x))
-        return _PutOff(result)
+        self._exchange.schedule(result := cache(partial(self._run, x)))
+        return _LazyTensor(result)
 
 
 def _is_same_data(first: Tensor, second: Tensor) -> bool:
@@ -67,7 +68,7 @@ def _is_same_data(first: Tensor, second: Tensor) -> bool:
     return is_view and first.numel() == second.numel() > 0 and first.shape[-1] == second.shape[-1]
 
 
-class _PutOff:
+class _LazyTensor:
     """Stands in for a tensor, which is computed at its first use unless that has happened by then."""
 
     def __init__(self, compute: Callable[[], Tensor]) -> None:
@@ -92,4 +93,4 @@ class _PutOff:
 def _computed(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_computed, value))
-    return value._compute() if isinstance(value, _PutOff) else value
+    return value._compute() if isinstance(value, _LazyTensor) else value

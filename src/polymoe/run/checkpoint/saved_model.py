@@ -41,7 +41,7 @@ def model_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 def placed_tensors(model: LanguageModel) -> dict[str, Tensor]:
     """The same as parts of whole tensors, so that a checkpoint fits any number of ranks."""
-    model.parallel.named_parameters()  # puts away weights that are still gathered
+    model.parallel.reshard()
     return {key: model.parallel.whole(key.removeprefix("model."), t) for key, t in model_tensors(model.module).items()}
 
 

@@ -89,7 +89,7 @@ def _prepare(plan: Plan, folder: RunFolder, display: Display) -> Loop:
     with failing_together(world, "finding room for balancing"):
         mode = cover_balancing(monitor, model, config, plan.method.uses_gradients, tokens, free) or mode
     loop = Loop(plan, Learner(model, settings, names, monitor), folder, display.print)
-    model.parallel.named_parameters()  # puts away weights that are still gathered
+    model.parallel.reshard()
     display.print(placement.describe(model.module, world.size, model.parallel.whole))
     display.print(mode)
     if note := describe_token_rows(model.module, spec.tokenizer):

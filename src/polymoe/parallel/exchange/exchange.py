@@ -1,7 +1,7 @@
-"""The forward pass of an experts module whose experts are split over ranks.
+"""Runs the forward pass of an experts module whose experts are split over ranks.
 
-Each chunk of tokens is dispatched, computed where its experts live, and combined at home. Its routing and its row
-groups travel with it, so that a sink sees every token of its own experts.
+Each chunk of tokens is dispatched, computed where its experts live, and combined where it came from. Its routing and
+its row groups travel with it, so that a sink sees every token of its own experts.
 """
 
 import inspect
@@ -21,9 +21,9 @@ from polymoe.nn.block import kernel_weights, stacked_weights
 from polymoe.nn.context import AttachedContexts, context_of
 from polymoe.nn.share import Share
 from polymoe.nn.stacked_experts import experts_forward
-from polymoe.parallel.exchange.all_to_all import Transfer, in_backward
+from polymoe.parallel.exchange.all_to_all import AllToAll, in_backward
 from polymoe.parallel.exchange.overlap import Overlap
-from polymoe.parallel.exchange.routes import Header, Itinerary, Route
+from polymoe.parallel.exchange.routes import LayerCall, Route, TokenCounts
 from polymoe.ranks.collectives import InFlight, Ranks
 
 _AUTOGRAD = ModuleTracker()
@@ -32,21 +32,38 @@ _AUTOGRAD = ModuleTracker()
 class Exchange:
     """Takes the place of the module's `forward`. Hooks on the module still see this rank's tokens and global ids."""
 
-    def __init__(self, experts: nn.Module, share: Share, name: str, layer: int, ranks: Ranks, overlap: Overlap) -> None:
+    def __init__(
+        self,
+        experts: nn.Module,
+        share: Share,
+        name: str,
+        layer: int,
+        ranks: Ranks,
+        overlap: Overlap,
+        is_dropped: Callable[[], bool],
+    ) -> None:
+        """`is_dropped` says whether exchange dropout keeps this step's tokens on their ranks."""
         self._experts, self._share, self._name, self._layer = experts, share, name, layer
-        self._ranks, self._overlap = ranks, overlap
+        self._ranks, self._overlap, self._is_dropped = ranks, overlap, is_dropped
         self._is_list = isinstance(experts, nn.ModuleList)
         # The modules of a list may differ between ranks, which must agree on the chunks.
         self._expert_size = 0 if self._is_list else sum(side.matrix[0].numel() for side in stacked_weights(experts))
         self._run_here = partial(experts_forward, experts) if hasattr(experts, "config") else experts.forward
-        self.meanwhile: Callable[[], object] | None = None  # the shared expert, for the next call
-        self.is_dropped = False
+        self._scheduled: Callable[[], object] | None = None
         self.passes: set[str] = set()  # the kinds that have run since this was cleared
         self._signature = inspect.signature(experts.forward)
 
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         run = torch.compiler.disable(self._forward) if torch.compiler.is_compiling() else self._forward
         return run(*self._signature.bind(*args, **kwargs).args if kwargs else args)
+
+    def schedule(self, work: Callable[[], object] | None) -> None:
+        """The next call does this work, such as the shared expert, while its combine is in flight. None cancels it."""
+        self._scheduled = work
+
+    @property
+    def has_scheduled(self) -> bool:
+        return self._scheduled is not None
 
     def __reduce__(self) -> NoReturn:
         raise UserError(f"{self._name} is split over ranks, so it cannot be copied or pickled. Use its state_dict.")
@@ -58,26 +75,26 @@ class Exchange:
         return "hooked" in self.passes or self.passes == {"no_grad"}
 
     def _forward(self, x_NH: Tensor, expert_NK: Tensor, weight_NK: Tensor) -> Tensor:
-        (meanwhile, self.meanwhile), share = (self.meanwhile, None), self._share
+        (scheduled, self._scheduled), share = (self._scheduled, None), self._share
         context = context_of(self._experts) or RowContext()
         is_skipped_NK = (expert_NK < 0) | (expert_NK >= share.total)
         if context.groups is not None:
             is_skipped_NK |= context.groups[:, None] < 0
         expert_NK = expert_NK.long().masked_fill(is_skipped_NK, share.total)
         self.passes.add(_kind_of_pass())
-        if self.is_dropped and self._experts.training:
-            own_NK = torch.where(is_skipped_NK, expert_NK, expert_NK % share.size + share.first)
-            return self._compute(x_NH, own_NK, weight_NK, context)
+        if self._experts.training and self._is_dropped():
+            local_NK = torch.where(is_skipped_NK, expert_NK, expert_NK % share.size + share.first)
+            return self._compute(x_NH, local_NK, weight_NK, context)
 
         has_grad_mode = torch.is_grad_enabled()
         needs_gradient = has_grad_mode and (x_NH.requires_grad or weight_NK.requires_grad)
-        header = Header(self._layer, has_grad_mode, needs_gradient, expert_NK.numel(), self._overlap.is_suspended)
-        itinerary = Itinerary(self._ranks, self._name, expert_NK // share.size, header)
-        rows_per_expert = sum(other.num_choices for other in itinerary.headers) / share.total
-        routes = itinerary.routes(self._overlap.chunks(rows_per_expert, self._expert_size))
-        needs_gradient = any(other.needs_input_gradient for other in itinerary.headers)
+        call = LayerCall(self._layer, has_grad_mode, needs_gradient, expert_NK.numel(), self._overlap.is_suspended)
+        counts = TokenCounts(self._ranks, self._name, expert_NK // share.size, call)
+        rows_per_expert = sum(other.num_choices for other in counts.calls) / share.total
+        routes = counts.routes(self._overlap.chunks(rows_per_expert, self._expert_size))
+        needs_gradient = any(other.needs_input_gradient for other in counts.calls)
         tokens = [_for_sending(x_NH), _pack_routing(expert_NK, weight_NK, context.groups)]
-        return self._run_chunks(routes, tokens, context, needs_gradient, meanwhile).to(x_NH.dtype)
+        return self._run_chunks(routes, tokens, context, needs_gradient, scheduled).to(x_NH.dtype)
 
     def _run_chunks(
         self,
@@ -85,53 +102,51 @@ class Exchange:
         tokens: list[Tensor],
         context: RowContext,
         needs_gradient: bool,
-        meanwhile: Callable[[], object] | None,
+        scheduled: Callable[[], object] | None,
     ) -> Tensor:
         overlap, sizes = self._overlap, [len(route.first_row_N) for route in routes]
         chunks = list(zip(*(part.split(sizes) if len(sizes) > 1 else [part] for part in tokens), strict=True))
-        dispatches = [Transfer(route.spread, route.collect) for route in routes]
-        combines = [Transfer(route.collect, route.spread) for route in routes]
-        tickets: Sequence[Tensor] = [
+        dispatches = [AllToAll(route.dispatch, route.combine) for route in routes]
+        handles: Sequence[Tensor] = [
             dispatch.start(*chunk, differentiate=needs_gradient)
             for dispatch, chunk in zip(dispatches, chunks, strict=True)
         ]
         if needs_gradient:
-            tickets = in_backward(tickets, overlap.pairing.pause)
+            handles = in_backward(handles, overlap.pairing.pause)
             if overlap.uses("weights") and context.sink is None and not self._is_list:
-                tickets, context = self._postpone_weights(tickets, context)
+                handles, context = self._postpone_weights(handles, context)
         overlap.pairing.pause()
 
-        results = []
-        for route, dispatch, combine, (x_NH, _), ticket in zip(
-            routes, dispatches, combines, chunks, tickets, strict=True
-        ):
-            x_RH, routing_RW = dispatch.wait(ticket)
+        combines, results = [], []
+        for route, dispatch, (x_NH, _), handle in zip(routes, dispatches, chunks, handles, strict=True):
+            x_RH, routing_RW = dispatch.wait(handle)
             expert_RK, weight_RK, group_R = _unpack_routing(routing_RW)
-            own = replace(context, groups=None if context.groups is None else group_R, max_rows=route.received_choices)
-            y_RH = self._compute(x_RH, expert_RK, weight_RK, own)
-            if overlap.uses("resend") and y_RH.requires_grad and not _AUTOGRAD.is_bw:
-                combine.back = _Resend(route, x_NH, x_RH)
-            results.append(combine.start(y_RH, differentiate=needs_gradient))
+            groups = None if context.groups is None else group_R
+            received = replace(context, groups=groups, max_rows=route.received_choices)
+            y_RH = self._compute(x_RH, expert_RK, weight_RK, received)
+            resends = overlap.uses("resend") and y_RH.requires_grad and not _AUTOGRAD.is_bw
+            combines.append(AllToAll(route.combine, _Resend(route, x_NH, x_RH) if resends else route.dispatch))
+            results.append(combines[-1].start(y_RH, differentiate=needs_gradient))
 
-        if meanwhile is not None:
-            meanwhile()
-        tickets = in_backward(results, overlap.pairing.pause)
+        if scheduled is not None:
+            scheduled()
+        handles = in_backward(results, overlap.pairing.pause)
         overlap.pairing.pause()
-        outputs = [combine.wait(ticket)[0] for combine, ticket in zip(combines, tickets, strict=True)]
+        outputs = [combine.wait(handle)[0] for combine, handle in zip(combines, handles, strict=True)]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def _compute(self, x_RH: Tensor, expert_RK: Tensor, weight_RK: Tensor, context: RowContext) -> Tensor:
-        own_RK = expert_RK - self._share.first  # the kernel skips ids outside its stack
+        local_RK = expert_RK - self._share.first  # the kernel skips ids outside its stack
         if self._is_list:
-            own_RK = expert_RK.masked_fill((own_RK < 0) | (own_RK >= self._share.size), -1)
+            local_RK = expert_RK.masked_fill((local_RK < 0) | (local_RK >= self._share.size), -1)
         with AttachedContexts({self._experts: context}):
-            return self._run_here(x_RH, own_RK, weight_RK)
+            return self._run_here(x_RH, local_RK, weight_RK)
 
-    def _postpone_weights(self, tickets: Sequence[Tensor], context: RowContext) -> tuple[Sequence[Tensor], RowContext]:
+    def _postpone_weights(self, handles: Sequence[Tensor], context: RowContext) -> tuple[Sequence[Tensor], RowContext]:
         """The kernel only hands over their factors, which are multiplied once the inputs' gradients are in flight."""
         weights = {name: weight for name, weight in kernel_weights(self._experts).items() if weight.requires_grad}
         if not weights:
-            return tickets, context
+            return handles, context
         sink, transposed = PostponedGradients(set(weights)), ("gate_up", "down") if self._experts.is_transposed else ()
 
         def multiply() -> list[Tensor]:
@@ -139,7 +154,7 @@ class Exchange:
             sink.multiply({name: out.mT if name in transposed else torch.atleast_3d(out) for name, out in outs.items()})
             return list(outs.values())
 
-        return in_backward(tickets, multiply, list(weights.values())), replace(context, sink=sink, sink_only=True)
+        return in_backward(handles, multiply, list(weights.values())), replace(context, sink=sink, sink_only=True)
 
 
 class _Resend:
@@ -152,14 +167,14 @@ class _Resend:
 
     def __call__(self, grad_NH: Tensor) -> InFlight:
         if self._tokens is None:  # a second pass through a retained graph
-            return self._route.spread(grad_NH)
+            return self._route.dispatch(grad_NH)
         (x_NH, x_RH), self._tokens = self._tokens, None
         if x_NH._version != self._version:
             raise UserError(
                 "overlap: 'resend' needs an MoE's input again, which was changed in place. Write x = x + ..."
             )
         x_RH.untyped_storage().resize_(self._size)
-        refill, gradient = self._route.spread(x_NH, out=x_RH), self._route.spread(grad_NH)
+        refill, gradient = self._route.dispatch(x_NH, out=x_RH), self._route.dispatch(grad_NH)
         return refill.then(lambda _: gradient.wait())
 
 
@@ -179,7 +194,7 @@ def _for_sending(x_NH: Tensor) -> Tensor:
 
 
 def _pack_routing(expert_NK: Tensor, weight_NK: Tensor, group_N: Tensor | None) -> Tensor:
-    """One message instead of three. fp32 holds ids exactly up to 16 million."""
+    """The routing travels as one message instead of three. fp32 holds ids exactly up to 16 million."""
     dtype = torch.promote_types(weight_NK.dtype, torch.float32)
     group_N1 = expert_NK.new_zeros(len(expert_NK), 1) if group_N is None else group_N[:, None]
     return torch.cat([part.to(dtype) for part in (weight_NK, expert_NK, group_N1)], dim=1)

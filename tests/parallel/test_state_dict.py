@@ -12,27 +12,31 @@ from polymoe.models import loading
 from polymoe.models.architecture import load_architecture
 from polymoe.nn.block import find_blocks
 from polymoe.nn.share import split_weights
+from polymoe.parallel.gradients import local_part
 from tests.helpers.ranks import run_ranks
 from tests.helpers.tiny import MOE_FAMILIES, tiny_model
 from tests.models.test_upcycling import save_dense
 from tests.parallel.parity import Net, net_batches, whole
 
 
-def clipped():
+def clipped(shard):
     layer = polymoe.MoE(4, 4, 2, 1)
-    parallel, rank = polymoe.parallelize(layer, experts=2), dist.get_rank()
-    for weight, value in ((layer.experts.down_proj, [3.0, 4.0][rank]), (layer.router.weight, [5.0, 7.0][rank])):
+    parallel, rank = polymoe.parallelize(layer, experts=2, shard=shard), dist.get_rank()
+    # FSDP has summed a sharded gradient before `finish`, and the first rank has its first row.
+    router = [12.0, 0.0] if shard else [5.0, 7.0]
+    values = {"experts.down_proj": [3.0, 4.0][rank], "router.weight": router[rank]}
+    weights = [layer.get_parameter(name) for name in values]
+    for weight, value in zip(weights, values.values(), strict=True):
         weight.grad = torch.zeros_like(weight)
-        weight.grad.view(-1)[0] = value
-    return (
-        parallel.finish(max_norm=6.5).item(),
-        layer.experts.down_proj.grad.sum().item(),
-        layer.router.weight.grad.sum().item(),
-    )
+        local_part(weight.grad).view(-1)[0] = value
+    if shard:
+        parallel.sharding.used.update(values)
+    return parallel.finish(max_norm=6.5).item(), *(whole(weight.grad).sum().item() for weight in weights)
 
 
-def test_clipping_does_not_depend_on_where_experts_live():
-    assert run_ranks(2, clipped) == [pytest.approx((13, 1.5, 6)), pytest.approx((13, 2, 6))]
+@pytest.mark.parametrize("shard", [False, True])
+def test_clipping_does_not_depend_on_where_experts_live(shard):
+    assert run_ranks(2, clipped, shard) == [pytest.approx((13, 1.5, 6)), pytest.approx((13, 2, 6))]
 
 
 def test_without_a_process_group_it_is_a_plain_loop():

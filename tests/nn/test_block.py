@@ -4,7 +4,7 @@ from torch.utils.checkpoint import checkpoint
 
 from polymoe.kernels import RowContext
 from polymoe.nn.block import find_blocks
-from polymoe.nn.context import AttachedContexts, checkpoint_contexts, context_of
+from polymoe.nn.context import AttachedContexts, checkpoint_contexts, context_of, is_recomputing
 from tests.helpers.tiny import tiny_model
 
 
@@ -30,7 +30,7 @@ def test_a_recomputation_sees_its_own_microbatchs_context():
     module, seen, losses = torch.nn.Identity(), [], []
 
     def layer(x):
-        seen.append((context_of(module).num_groups, context_of(module).recomputing))
+        seen.append((context_of(module).num_groups, is_recomputing()))
         return x.sin().sum()
 
     for microbatch in (1, 2):

@@ -47,6 +47,5 @@ class RowContext:
     groups: Tensor | None = None
     num_groups: int = 1
     sink: GradientSink | None = None
-    recomputing: bool = False
     max_rows: int | None = None
     sink_only: bool = False

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from polymoe.errors import UserError
 from polymoe.nn.block import Block
-from polymoe.nn.load_balancing import LayerRouting, Reduction
-from polymoe.nn.moe.correction import update_correction_bias
+from polymoe.nn.load_balancing import LayerRouting, Reduction, update_correction_bias
 
 _FIX = "Set train.balance_coefficient to 0."
 

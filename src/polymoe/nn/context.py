@@ -1,19 +1,20 @@
-"""Attaches to experts modules what belongs to the microbatch that is running.
+"""Attaches to experts modules what belongs to the running microbatch, and tells whether that is being recomputed.
 
-That is a row context, which they hand to the kernel, and for those of `polymoe.MoE` a recording.
+The modules get a row context, which they hand to the kernel. Those of `polymoe.MoE` also get a recording.
 """
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
+from torch.utils.module_tracker import ModuleTracker
 
 from polymoe.kernels import RowContext
 
 _CONTEXT = "polymoe_row_context"
 _RECORDING = "polymoe_recording"
+_TRACKER = ModuleTracker()
 
 _Values = dict[tuple[nn.Module, str], Any]
 
@@ -61,13 +62,15 @@ class AttachedRecording(_Attached):
 def checkpoint_contexts(
     modules: Sequence[nn.Module],
 ) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-    """A `context_fn` for activation checkpointing.
+    """This is a `context_fn` for activation checkpointing.
 
-    It is called at forward, so a recomputation sees the recording and the contexts of its own microbatch, the latter
-    flagged as such, whatever is attached by the time backward runs.
+    It is called at forward, so a recomputation sees the recording and the contexts of its microbatch, whatever is
+    attached by the time backward runs.
     """
-    again: _Values = {}
-    for module in modules:
-        again[module, _CONTEXT] = replace(context_of(module) or RowContext(), recomputing=True)
-        again[module, _RECORDING] = recording_of(module)
+    again = {(module, name): getattr(module, name, None) for module in modules for name in (_CONTEXT, _RECORDING)}
     return nullcontext(), _Attached(again)
+
+
+def is_recomputing() -> bool:
+    """Activation checkpointing runs a forward pass again inside backward, whether it is reentrant or not."""
+    return _TRACKER.is_bw

@@ -8,8 +8,7 @@ from torch import nn
 from polymoe.errors import UserError
 from polymoe.nn.block import Block, Part, block_around, is_experts
 from polymoe.nn.moe import MoE
-from polymoe.nn.moe.dispatch import dispatch_locally
-from polymoe.nn.moe.experts import ExpertList
+from polymoe.nn.moe.experts import ExpertList, dispatch_locally
 from polymoe.nn.share import Share, keep_share, share_of, split_weights
 from polymoe.parallel.exchange.exchange import Exchange
 from polymoe.parallel.exchange.overlap import Overlap

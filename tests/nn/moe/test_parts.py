@@ -10,7 +10,7 @@ from polymoe.kernels import RowContext
 from polymoe.nn.block import find_blocks
 from polymoe.nn.context import AttachedContexts, context_of
 from polymoe.nn.moe import MoE, Routers
-from polymoe.nn.moe.capacity import count_slots
+from polymoe.nn.moe.gating import count_slots
 from tests.nn.moe.small import HIDDEN, LOSSES, assert_same, tokens
 
 EVERYTHING = LOSSES | {
@@ -121,7 +121,7 @@ def test_the_row_context_reaches_the_kernel_also_when_recomputed_later():
         y = layer(tokens(3))
     y.sum().backward()
     assert y.any(dim=1).tolist() == [True, False, True]
-    assert [(context.groups is groups, context.recomputing) for context in seen] == [(True, False), (True, True)]
+    assert [context.groups is groups for context in seen] == [True, True]
 
 
 def test_slots_are_not_rounded_up_by_floating_point_error():

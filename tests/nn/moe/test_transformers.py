@@ -3,8 +3,8 @@ import torch
 
 from polymoe import UserError
 from polymoe.nn.context import checkpoint_contexts
+from polymoe.nn.load_balancing import update_correction_bias
 from polymoe.nn.moe import MoE, Routers
-from polymoe.nn.moe.correction import update_correction_bias
 from tests.helpers.tiny import gradients, some_tokens, tiny_model
 from tests.nn.moe.small import LOSSES, assert_identical
 

@@ -1,4 +1,6 @@
-"""Experts: stacked ones on the kernel, the user's own modules, and the shared one."""
+"""The layer's experts: stacked ones on the kernel, the user's modules and the shared one, and how tokens reach them."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +14,15 @@ from polymoe.nn.context import context_of
 from polymoe.nn.moe.options import Options
 from polymoe.nn.stacked_experts import on_kernel
 
+# Computes the shared expert's output. It is passed as a function, so that it can run while tokens are in flight.
+Shared = Callable[[], Tensor] | None
+Dispatcher = Callable[[nn.Module, Tensor, Tensor, Tensor, Shared], Tensor]
 
-def _is_gated(activation: kernels.ActivationLike, size: int) -> bool:
-    width = resolve_activation(activation)(torch.zeros(1, 2 * size, device="cpu")).shape[-1]
-    if width not in (size, 2 * size):
-        raise UserError(f"MoE: the activation turns {2 * size} features into {width}. It must keep or halve them.")
-    return width == size
+
+def dispatch_locally(experts: nn.Module, x_NH: Tensor, expert_NK: Tensor, weight_NK: Tensor, shared: Shared) -> Tensor:
+    """This is the default dispatcher, which expert parallelism replaces."""
+    y_NH = experts(x_NH, expert_NK, weight_NK)
+    return y_NH if shared is None else y_NH + shared()
 
 
 class Experts(nn.Module):
@@ -51,7 +56,7 @@ class Experts(nn.Module):
 
 
 class ExpertList(nn.ModuleList):
-    """Any modules from [rows, H] to [rows, H]. Each gets its tokens in their order."""
+    """The experts are any modules from [rows, H] to [rows, H]. Each gets its tokens in their order."""
 
     def forward(self, x_NH: Tensor, expert_NK: Tensor, weight_NK: Tensor) -> Tensor:
         choice_R, ends_E1 = sort_rows(expert_NK, len(self), None, 1)
@@ -83,3 +88,10 @@ class SharedExpert(nn.Module):
     def forward(self, x_NH: Tensor) -> Tensor:
         pre = self.up_proj(x_NH) if self.gate_proj is None else torch.cat([self.gate_proj(x_NH), self.up_proj(x_NH)], 1)
         return self.down_proj(resolve_activation(self.activation)(pre))
+
+
+def _is_gated(activation: kernels.ActivationLike, size: int) -> bool:
+    width = resolve_activation(activation)(torch.zeros(1, 2 * size, device="cpu")).shape[-1]
+    if width not in (size, 2 * size):
+        raise UserError(f"MoE: the activation turns {2 * size} features into {width}. It must keep or halve them.")
+    return width == size

@@ -1,4 +1,4 @@
-"""`polymoe.Routers`: what a training loop owes to the MoE layers of its model."""
+"""`polymoe.Routers` connects the MoE layers of a model to its training loop."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -9,13 +9,10 @@ from torch import Tensor, nn
 
 from polymoe.errors import UserError
 from polymoe.nn.context import AttachedRecording, checkpoint_contexts
-from polymoe.nn.load_balancing import Reduction
-from polymoe.nn.moe.correction import update_correction_bias
-from polymoe.nn.moe.labels import Labels
-from polymoe.nn.moe.layer import MoE
-from polymoe.nn.moe.recording import Recording, Run
-from polymoe.nn.moe.statistics import statistics
-from polymoe.nn.moe.tally import Sums, no_sums, tally, weighted_loss
+from polymoe.nn.load_balancing import Reduction, update_correction_bias
+from polymoe.nn.moe.labels import LayerLabels
+from polymoe.nn.moe.layer import LayerCall, MoE, Recording
+from polymoe.nn.moe.statistics import RoutingSums, no_sums, statistics, sum_routing, weighted_loss
 
 
 class Routers:
@@ -37,7 +34,7 @@ class Routers:
         self._layers = {name: module for name, module in model.named_modules() if isinstance(module, MoE)}
         if not self._layers:
             raise UserError(f"Routers: found no polymoe.MoE in {type(model).__name__}. Add the layers first.")
-        self._runs: list[tuple[nn.Module, Run]] = []
+        self._calls: list[tuple[MoE, LayerCall]] = []
         self._sums: dict[MoE, Tensor] = {}
         self._has_recorded = False
 
@@ -53,13 +50,13 @@ class Routers:
         """Gives every layer these labels, and notes its decisions. Nothing is noted in evaluation mode, in a
         recomputation, or if this is entered under `no_grad`."""
         counts = torch.is_grad_enabled()
-        recording = Recording(Labels(mask, task_ids, example_ids, token_types), self._runs if counts else None)
-        self._has_recorded, earlier = True, len(self._runs)
+        recording = Recording(LayerLabels(mask, task_ids, example_ids, token_types), self._calls if counts else None)
+        self._has_recorded, earlier = True, len(self._calls)
         try:
             with AttachedRecording(self._experts(), recording):
                 yield
         except BaseException:
-            del self._runs[earlier:]  # such as after running out of memory: their graph must not outlive the attempt
+            del self._calls[earlier:]  # such as after running out of memory: their graph must not outlive the attempt
             raise
 
     def loss(self, tokens: int | Tensor | None = None, weights: Tensor | None = None) -> Tensor:
@@ -76,12 +73,12 @@ class Routers:
         if not torch.is_grad_enabled():
             return total
         for name, layer in self._layers.items():
-            if layer.options.has_losses and any(not run.had_grad for owner, run in self._runs if owner is layer):
+            if layer.options.has_losses and any(not call.had_grad for called, call in self._calls if called is layer):
                 raise UserError(
                     f"Routers.loss: {name or 'the layer'} ran without gradients, so its losses would train nothing. "
                     "Checkpoint with use_reentrant=False, and run passes under no_grad outside `record`."
                 )
-        for layer, all_sums in self._settle(weights).items():
+        for layer, all_sums in self._sum_calls(weights).items():
             count = sum(sums.tokens_P1.sum() for sums in all_sums) if tokens is None else tokens
             loss = sum(weighted_loss(layer, sums) for sums in all_sums) / torch.as_tensor(count).clamp(min=1)
             total = total + loss.to(total.device)
@@ -94,7 +91,7 @@ class Routers:
         Args:
             update: whether to move the correction biases and adopt the step's shares. False suits a skipped step.
         """
-        self._settle()
+        self._sum_calls()
         device, layers = self._device(), self._layers.values()
         # A layer that did not run here may have run on another rank.
         parts = [self._sums.pop(layer, no_sums(layer, device)).to(device).flatten() for layer in layers]
@@ -103,7 +100,7 @@ class Routers:
             totals = summed
         result = {}
         for (name, layer), packed in zip(self._layers.items(), totals.cpu().split([*map(len, parts)]), strict=True):
-            sums = Sums.unpack(packed, layer)
+            sums = RoutingSums.unpack(packed, layer)
             result[name] = statistics(layer, sums)
             if update:
                 _update(layer, sums.counts_PE)
@@ -114,16 +111,15 @@ class Routers:
         """A `context_fn` for `torch.utils.checkpoint`, for loops that call backward outside `record`."""
         return checkpoint_contexts(self._experts())
 
-    def _settle(self, weights: Tensor | None = None) -> dict[MoE, list[Sums]]:
-        """Adds the waiting runs to the step's sums, and lets go of them."""
-        settled: dict[MoE, list[Sums]] = {}
-        for layer, run in self._runs:
-            assert isinstance(layer, MoE)
-            sums = tally(layer, run, None if weights is None else _for_tokens(weights, len(run.is_real_N)))
-            settled.setdefault(layer, []).append(sums)
+    def _sum_calls(self, weights: Tensor | None = None) -> dict[MoE, list[RoutingSums]]:
+        """Adds the waiting calls to the step's sums, and lets go of them."""
+        by_layer: dict[MoE, list[RoutingSums]] = {}
+        for layer, call in self._calls:
+            sums = sum_routing(layer, call, None if weights is None else _for_tokens(weights, len(call.is_real_N)))
+            by_layer.setdefault(layer, []).append(sums)
             self._sums[layer] = self._sums.get(layer, 0) + sums.pack()
-        self._runs.clear()
-        return settled
+        self._calls.clear()
+        return by_layer
 
     def _experts(self) -> list[nn.Module]:
         return [layer.experts for layer in self._layers.values()]

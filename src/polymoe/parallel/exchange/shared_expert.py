@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from polymoe.nn.moe.dispatch import Shared, dispatch_locally
+from polymoe.nn.moe.experts import Shared, dispatch_locally
 from polymoe.parallel.exchange.exchange import Exchange
 from polymoe.parallel.exchange.overlap import Overlap
 

@@ -1,6 +1,7 @@
-"""The built-in router: a linear map to logits, scores from them, and each token's choices."""
+"""The built-in router, from logits to each token's choices, and the capacity that limits any router's choices."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -8,16 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from polymoe.errors import UserError
+from polymoe.nn.moe.labels import Pools
 from polymoe.nn.moe.options import Options
-from polymoe.nn.moe.pools import Pools
-from polymoe.nn.moe.selection import selection_for
 
 # Chosen scores may all have underflowed.
 TINY = 1e-20
+# Keeps a product such as 1.1 * 50, which comes out a hair above 55, from being rounded up to 56.
+_ROUNDING = 1 - 1e-12
 
 
-class Choices(NamedTuple):
-    """The first three are in the order of transformers' routers."""
+class RouterOutput(NamedTuple):
+    """The first three fields are in the order of transformers' routers."""
 
     logits_NE: Tensor  # minus infinity for experts outside the token's pool
     weight_NK: Tensor
@@ -30,7 +32,7 @@ class Router(nn.Module):
 
     def __init__(self, options: Options, pools: Pools) -> None:
         super().__init__()
-        self.options, self.pools, self.select = options, pools, selection_for(options)
+        self.options, self.pools, self.select = options, pools, _selection_for(options)
         self.weight = nn.Parameter(torch.empty(options.num_experts, options.hidden_size))
         bias = torch.empty(options.num_experts, dtype=torch.float32) if options.correction_bias else None
         self.register_buffer("correction_bias", bias)
@@ -42,13 +44,13 @@ class Router(nn.Module):
         if self.correction_bias is not None:
             nn.init.zeros_(self.correction_bias)
 
-    def forward(self, x_NH: Tensor, pool_N: Tensor | None = None) -> Choices:
+    def forward(self, x_NH: Tensor, pool_N: Tensor | None = None) -> RouterOutput:
         dtype = torch.promote_types(x_NH.dtype, torch.float32)
         with full_precision(x_NH.device):
             logits_NE = F.linear(x_NH.to(dtype), self.weight.to(dtype))
             if pool_N is not None:
                 return self._choose_in_pools(logits_NE, pool_N)
-            return Choices(logits_NE, *self._choose(logits_NE, self.correction_bias))
+            return RouterOutput(logits_NE, *self._choose(logits_NE, self.correction_bias))
 
     def _choose(self, logits_NM: Tensor, offset: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """The offset sways the selection, but not the weights."""
@@ -66,8 +68,8 @@ class Router(nn.Module):
             return logits_NM.unflatten(1, (self.options.top_k, -1)).softmax(dim=-1).flatten(1)
         return logits_NM.softmax(dim=-1)
 
-    def _choose_in_pools(self, logits_NE: Tensor, pool_N: Tensor) -> Choices:
-        """Gathers each token's own experts, so that it is routed as if there were no others."""
+    def _choose_in_pools(self, logits_NE: Tensor, pool_N: Tensor) -> RouterOutput:
+        """Gathers each token's pool of experts, so that it is routed as if there were no others."""
         member_NM = self.pools.member_PM(pool_N.device)[pool_N]
         is_filler_NM, member_NM = member_NM < 0, member_NM.clamp(min=0)
         bias_E = logits_NE.new_zeros(logits_NE.shape[1]) if self.correction_bias is None else self.correction_bias
@@ -77,7 +79,7 @@ class Router(nn.Module):
         )
         scores_NE = torch.zeros_like(logits_NE).scatter_add(1, member_NM, scores_NM)
         logits_NE = logits_NE.masked_fill(~self.pools.is_open_PE(pool_N.device)[pool_N], -torch.inf)
-        return Choices(logits_NE, weight_NK, member_NM.gather(1, place_NK), scores_NE)
+        return RouterOutput(logits_NE, weight_NK, member_NM.gather(1, place_NK), scores_NE)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Casting the model moves the correction bias, but does not round it."""
@@ -88,13 +90,9 @@ class Router(nn.Module):
         return self
 
 
-def full_precision(device: torch.device) -> torch.autocast:
-    return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)
-
-
-def read_choices(output: Any, num_tokens: int, options: Options) -> Choices:
-    """Checks what a router returned. Without scores of its own, they are the softmax of its logits."""
-    if isinstance(output, Choices):
+def read_router_output(output: Any, num_tokens: int, options: Options) -> RouterOutput:
+    """Checks what a router returned. If it gave no scores, they are the softmax of its logits."""
+    if isinstance(output, RouterOutput):
         return output
     parts = list(output) if isinstance(output, tuple | list) else [output]
     by_expert, by_choice = [num_tokens, options.num_experts], [num_tokens, options.top_k]
@@ -108,4 +106,54 @@ def read_choices(output: Any, num_tokens: int, options: Options) -> Choices:
     dtype = torch.promote_types(parts[0].dtype, torch.float32)
     scores_NE = parts[3].to(dtype) if len(parts) == 4 else parts[0].softmax(dim=-1, dtype=dtype)
     expert_NK = parts[2].long().masked_fill((parts[2] < 0) | (parts[2] >= options.num_experts), -1)
-    return Choices(parts[0].to(dtype), parts[1], expert_NK, scores_NE)
+    return RouterOutput(parts[0].to(dtype), parts[1], expert_NK, scores_NE)
+
+
+def _selection_for(options: Options) -> Callable[[Tensor], Tensor]:
+    """The result picks K of a token's M candidates, given a merit for each. Groups are equal runs of candidates."""
+    if options.one_per_group:
+        return partial(_best_of_each_group, groups=options.top_k)
+    if options.groups and options.top_groups:
+        return partial(_best_of_best_groups, k=options.top_k, groups=options.groups, top_groups=options.top_groups)
+    return partial(_best, k=options.top_k)
+
+
+def _best(merit_NM: Tensor, k: int) -> Tensor:
+    return merit_NM.topk(k, dim=-1).indices
+
+
+def _best_of_each_group(merit_NM: Tensor, groups: int) -> Tensor:
+    """This follows ERNIE 4.5."""
+    size = merit_NM.shape[1] // groups
+    first_G = torch.arange(groups, device=merit_NM.device) * size
+    return merit_NM.unflatten(1, (groups, size)).argmax(dim=-1) + first_G
+
+
+def _best_of_best_groups(merit_NM: Tensor, k: int, groups: int, top_groups: int) -> Tensor:
+    """As in DeepSeek-V3, a group's merit is the sum of its two best."""
+    size = merit_NM.shape[1] // groups
+    grouped = merit_NM.unflatten(1, (groups, size))
+    merit_NG = grouped.topk(min(2, size), dim=-1).values.sum(dim=-1)
+    is_out_NG = torch.ones_like(merit_NG, dtype=torch.bool).scatter(1, _best(merit_NG, top_groups), False)
+    return _best(grouped.masked_fill(is_out_NG[..., None], -torch.inf).flatten(1), k)
+
+
+def count_slots(even_load_E: Tensor, factor: float) -> Tensor:
+    return (even_load_E * factor * _ROUNDING).ceil().long()
+
+
+def drop_overflow(expert_NK: Tensor, slots_E: Tensor, priority_N: Tensor | None) -> Tensor:
+    """Replaces by -1 the choices that find no slot (GShard, arXiv 2006.16668). First choices queue before second ones,
+    and among them tokens queue by descending priority (V-MoE, arXiv 2106.05974), then by position."""
+    if priority_N is not None:
+        order_N = priority_N.argsort(descending=True, stable=True)
+        return torch.empty_like(expert_NK).index_copy(0, order_N, drop_overflow(expert_NK[order_N], slots_E, None))
+    expert_R, choice_R = expert_NK.T.flatten().int().sort(stable=True)
+    first_E = torch.searchsorted(expert_R, torch.arange(len(slots_E), dtype=expert_R.dtype, device=expert_R.device))
+    fits_R = torch.arange(len(expert_R), device=expert_R.device) < (first_E + slots_E)[expert_R]
+    fits_NK = torch.empty_like(fits_R).scatter(0, choice_R, fits_R).view(expert_NK.T.shape).T
+    return expert_NK.masked_fill(~fits_NK, -1)
+
+
+def full_precision(device: torch.device) -> torch.autocast:
+    return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)

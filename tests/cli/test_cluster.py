@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers.processes import is_alive, wait_until
+from tests.helpers.processes import is_alive, polymoe_command, wait_until
 from tests.run.jobs import assert_close_runs, steady_project
 
 pytestmark = pytest.mark.slow
@@ -41,10 +41,6 @@ echo $first $?
 @pytest.fixture
 def project(tmp_path):
     return steady_project(tmp_path)
-
-
-def polymoe_command(*arguments):
-    return [sys.executable, "-m", "polymoe", *map(str, arguments)]
 
 
 @pytest.fixture

@@ -1,13 +1,29 @@
 """For tests that start jobs and watch their processes."""
 
+import multiprocessing
+import sys
 import time
 from functools import partial
 from pathlib import Path
 
-import tests.helpers.ranks  # noqa: F401  (it tells the fork server what to import)
 from polymoe.ranks.launch import launch
 
+# Ranks are forked from a server that has done the slow imports once.
+multiprocessing.set_forkserver_preload(
+    [
+        "pytest",
+        "hypothesis",
+        "polymoe.run.train.train",
+        "polymoe.parallel.sharding",
+        "transformers.models.granitemoe.modeling_granitemoe",
+        "tests.helpers.ranks",
+    ]
+)
 forked = partial(launch, devices="cpu", start_method="forkserver")
+
+
+def polymoe_command(*arguments):
+    return [sys.executable, "-m", "polymoe", *map(str, arguments)]
 
 
 def wait_until(condition, seconds=240):

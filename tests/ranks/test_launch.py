@@ -16,7 +16,8 @@ import polymoe
 from polymoe.ranks import launch as launching
 from polymoe.ranks.collectives import Ranks
 from polymoe.ranks.group import RankInfo
-from polymoe.ranks.launch import RankFailed, children
+from polymoe.ranks.launch import RankFailed
+from polymoe.ranks.processes import child_processes
 from tests.helpers.processes import forked, is_alive, wait_until
 
 
@@ -82,6 +83,10 @@ def make_a_mistake():
     raise polymoe.UserError("some.key: wrong. Fix it.")
 
 
+def misuse_a_collective():
+    torch.distributed.all_gather([torch.ones(2)] * 3, torch.ones(1))
+
+
 def be_killed():
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -94,6 +99,7 @@ def hang():
     ("how", "expected"),
     [
         (divide_by_zero, r"(?s)^Rank 1 failed:\nTraceback.*in divide_by_zero.*ZeroDivisionError: division by zero$"),
+        (misuse_a_collective, r"(?s)^Rank 1 failed:\nTraceback.*in misuse_a_collective.*invalid tensor size"),
         (be_killed, r"^Rank 1 was killed by signal 9 .* memory runs out\.$"),
         (partial(os._exit, 3), r"^Rank 1 ended with status 3\.$"),
     ],
@@ -107,23 +113,31 @@ def test_a_failed_rank_is_named_and_the_others_are_not(how, expected):
 
 
 class _InterruptingItsStart:
+    has_interrupted = False
+
     def __reduce__(self):
-        signal.raise_signal(signal.SIGINT)
-        return partial, (time.sleep, 60)
+        if not self.has_interrupted:
+            self.has_interrupted = True
+            signal.raise_signal(signal.SIGINT)
+        return partial, (wait_a_minute,)
 
 
-def test_a_signal_reaches_the_child_that_was_just_starting_and_no_more_start():
+def wait_a_minute(_index):
+    time.sleep(60)
+
+
+def test_a_signal_reaches_the_children_that_were_just_starting():
     statuses = []
 
     def run():
-        with children([_InterruptingItsStart(), print], "spawn") as (processes, _):
+        with child_processes(_InterruptingItsStart(), 2, "forkserver") as (processes, _):
             for process in processes:
                 process.join()
                 statuses.append(process.exitcode)
 
     with pytest.raises(KeyboardInterrupt):
         run()
-    assert statuses == [-signal.SIGTERM]
+    assert statuses == [-signal.SIGTERM] * 2
 
 
 class _DyingWhileOthersConnect:
@@ -173,8 +187,8 @@ def hang_before_a_plain_collective():
     ("function", "operation"),
     [
         (partial(go_wrong, hang), "the test's barrier"),
-        pytest.param(partial(hang_under_fsdp, False), "FSDP's gathering of weights", marks=pytest.mark.slow),
-        (partial(hang_under_fsdp, True), "FSDP's sum of gradients"),
+        pytest.param(partial(hang_under_fsdp, False), "FSDP's all_gather", marks=pytest.mark.slow),
+        (partial(hang_under_fsdp, True), "FSDP's reduce_scatter"),
         pytest.param(hang_before_a_plain_collective, "`torch.distributed.all_reduce", marks=pytest.mark.slow),
     ],
 )
@@ -182,6 +196,17 @@ def test_a_hung_rank_ends_the_job_with_the_operation_and_its_own_place(function,
     expected = rf"(?s)^Rank 0 gave up waiting for {operation}.*Timed out.*Rank 1 did not answer.* in hang\n"
     with pytest.raises(RankFailed, match=expected):
         forked(function, 2, timeout=timedelta(seconds=4))
+
+
+def die_during_a_plain_collective():
+    if Ranks.world().rank == 1:
+        be_killed()
+    torch.distributed.all_reduce(torch.ones(1), async_op=True).wait()
+
+
+def test_a_rank_that_loses_another_in_a_plain_collective_is_not_blamed():
+    with pytest.raises(RankFailed, match=r"^Rank 1 was killed by signal 9"):
+        forked(die_during_a_plain_collective, 2)
 
 
 def test_a_rank_gets_its_own_gpu(monkeypatch):

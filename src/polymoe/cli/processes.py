@@ -14,7 +14,8 @@ import typer
 
 from polymoe.config import Config
 from polymoe.errors import UserError, hide_passwords
-from polymoe.ranks.launch import exit_at_once, launch
+from polymoe.ranks.launch import launch
+from polymoe.ranks.processes import exit_at_once
 
 T = TypeVar("T")
 

@@ -1,4 +1,4 @@
-"""Collectives over a group of ranks. Each is told what it is for, and says so if it fails or times out."""
+"""Runs collectives over a group of ranks. Each is told what it is for, and says so if it fails or times out."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ class LostRank(RuntimeError):
 
 
 @contextmanager
-def waiting_for(what: str) -> Iterator[None]:
+def _waiting_for(what: str) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
@@ -26,7 +26,7 @@ def waiting_for(what: str) -> Iterator[None]:
 
 
 class InFlight:
-    """A result that is still arriving. Only `wait` gives it, so nothing can read it early."""
+    """This result is still arriving. Only `wait` gives it, so nothing can read it early."""
 
     def __init__(self, wait: Callable[[], Tensor]) -> None:
         self.wait = wait
@@ -36,7 +36,7 @@ class InFlight:
 
 
 class Ranks:
-    """Without a group, just this process."""
+    """These are the ranks of a process group, or without one just this process."""
 
     def __init__(self, group: Any = None) -> None:
         self.group = group
@@ -47,7 +47,7 @@ class Ranks:
         return cls(dist.group.WORLD if dist.is_available() and dist.is_initialized() else None)
 
     def sum(self, tensor: Tensor, what: str = "a sum over ranks") -> Tensor:
-        """In place. The result is the same on every rank."""
+        """Sums in place. The result is the same on every rank."""
         return self._in_place(tensor, what, lambda buffer: dist.all_reduce(buffer, group=self.group))
 
     def max(self, tensor: Tensor, what: str) -> Tensor:
@@ -64,23 +64,23 @@ class Ranks:
         """Every rank gets every rank's value, which is pickled."""
         values = [value] * self.size
         if self.size > 1:
-            with waiting_for(what):
+            with _waiting_for(what):
                 dist.all_gather_object(values, value, self.group)
         return values
 
     def gather_on_first(self, value: T, what: str) -> list[T]:
-        """Every rank's value, which is pickled, on the first rank. The others get an empty list."""
+        """The first rank gets every rank's value, which is pickled. The others get an empty list."""
         values = [value] * self.size if self.rank == 0 else []
         if self.size > 1:
-            with waiting_for(what):
+            with _waiting_for(what):
                 dist.gather_object(value, values or None, group=self.group, group_dst=0)
         return values
 
     def broadcast(self, value: T, what: str) -> T:
-        """The first rank's value, which is pickled."""
+        """Every rank gets the first rank's value, which is pickled."""
         values = [value]
         if self.size > 1:
-            with waiting_for(what):
+            with _waiting_for(what):
                 dist.broadcast_object_list(values, group=self.group, group_src=0)
         return values[0]
 
@@ -91,11 +91,11 @@ class Ranks:
         if self.size == 1:
             return InFlight(lambda: rows if out is None else out.copy_(rows))
         buffer = rows.new_empty(sum(received), *rows.shape[1:]) if out is None else out
-        with waiting_for(what):
+        with _waiting_for(what):
             work: Any = dist.all_to_all_single(buffer, rows.contiguous(), received, sent, self.group, async_op=True)
 
         def wait() -> Tensor:
-            with waiting_for(what):
+            with _waiting_for(what):
                 work.wait()  # on CUDA, it is the current stream that waits
             return buffer
 
@@ -106,6 +106,6 @@ class Ranks:
             return tensor
         needs_gpu = tensor.is_cpu and "gloo" not in dist.get_backend_config(self.group)
         buffer = (tensor.cuda() if needs_gpu else tensor).contiguous()
-        with waiting_for(what):
+        with _waiting_for(what):
             collective(buffer)
         return tensor if buffer is tensor else tensor.copy_(buffer)

@@ -3,7 +3,6 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch.distributed as dist
 
@@ -25,36 +24,42 @@ def failing_together(world: Ranks, what: str) -> Iterator[None]:
 
 
 def share_failure(world: Ranks, what: str, error: Exception | None) -> None:
-    """Raises on the ranks that have no error of their own, if another has."""
-    own: Exception | None = None
+    """Raises on the ranks that have no error themselves, if another has."""
+    here: Exception | None = None
     if isinstance(error, UserError):
-        own = UserError(str(error))
+        here = UserError(str(error))
     elif error is not None:
-        own = LostRank(f"Rank {world.rank} failed in {what}:\n{''.join(traceback.format_exception(error)).rstrip()}")
-    failures = [failure for failure in world.gather(own, f"the other ranks to finish {what}") if failure is not None]
+        here = LostRank(f"Rank {world.rank} failed in {what}:\n{''.join(traceback.format_exception(error)).rstrip()}")
+    failures = [failure for failure in world.gather(here, f"the other ranks to finish {what}") if failure is not None]
     if failures and error is None:
         raise failures[0]
 
 
 @contextmanager
 def naming_lost_ranks(what: str | None = None) -> Iterator[None]:
-    """Without `what`, the operation is read from the traceback."""
+    """Raises `LostRank` where a collective that did not go through `Ranks` has lost a rank, such as one of FSDP's.
+
+    Without `what`, the operation is read from the traceback.
+    """
     try:
         yield
     except RuntimeError as error:
-        is_lost = isinstance(error, dist.DistError) or "gloo/transport" in str(error)
-        if isinstance(error, LostRank) or not is_lost or not dist.is_initialized():
+        if not _is_transport_error(error) or not dist.is_initialized():
             raise
         raise LostRank(f"Rank {dist.get_rank()} gave up waiting for {what or _operation(error)}: {error}") from error
 
 
+def _is_transport_error(error: RuntimeError) -> bool:
+    """gloo raises a plain `RuntimeError` from the same function for a lost rank and for a wrong argument. Only the C++
+    file that its message quotes tells them apart."""
+    return isinstance(error, dist.DistError) or (type(error) is RuntimeError and "gloo/transport" in str(error))
+
+
 def _operation(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    in_fsdp = [frame.name for frame in frames if "fsdp" in Path(frame.filename).parts]
-    for name in reversed(in_fsdp):
-        if "reduce" in name:
-            return "FSDP's sum of gradients"
-        if "gather" in name or "unshard" in name:
-            return "FSDP's gathering of weights"
-    caller = next((frame for frame in reversed(frames) if "torch" not in Path(frame.filename).parts), frames[-1])
-    return f"`{caller.line}` in {caller.filename}, line {caller.lineno}"
+    """Names FSDP's collective, or else the last line outside torch."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    frames = traceback.extract_tb(error.__traceback__, limit=len(modules))
+    if any(module.startswith("torch.distributed.fsdp") for module in modules):
+        return f"FSDP's {frames[-1].name}"
+    outside = [frame for frame, module in zip(frames, modules, strict=True) if module.partition(".")[0] != "torch"]
+    return f"`{outside[-1].line}` in {outside[-1].filename}, line {outside[-1].lineno}"

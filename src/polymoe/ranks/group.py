@@ -14,14 +14,14 @@ import torch.distributed as dist
 from polymoe.errors import UserError
 from polymoe.ranks.collectives import LostRank
 
-# Processes start at very different speeds, so a short time-out for collectives must not apply to their first meeting.
-_LEAST_TIME_TO_MEET = timedelta(minutes=5)
+# Processes start at very different speeds, so a short time-out for collectives must not apply to their rendezvous.
+_LEAST_RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
 _groups_made = itertools.count()
 
 
 @dataclass(frozen=True)
 class RankInfo:
-    """A rank's place in the job, and among the ranks on its host."""
+    """This is a rank's place in the job, and among the ranks on its host."""
 
     rank: int
     size: int
@@ -30,7 +30,7 @@ class RankInfo:
 
     @classmethod
     def from_environment(cls) -> "RankInfo | None":
-        """As `torchrun` sets it. None for a process on its own."""
+        """Reads the variables that `torchrun` sets. A process that is no rank of a job gets None."""
         if "RANK" not in os.environ or _number("WORLD_SIZE", 1) < 2:
             return None
         return cls(
@@ -38,7 +38,7 @@ class RankInfo:
         )
 
     def device(self, name: str) -> str:
-        """From `train.device`, which is the same on every rank, to this rank's own."""
+        """Turns `train.device`, which is the same on every rank, into this rank's device."""
         if name == "auto":
             name = "cuda" if torch.cuda.is_available() else "cpu"
         kind, _, index = name.partition(":")
@@ -66,7 +66,7 @@ def _number(variable: str, default: int) -> int:
 
 @cache
 def environment_store() -> dist.Store:
-    """Where the ranks of a `torchrun` job meet. It stays open, since a script may train more than once."""
+    """The ranks of a `torchrun` job meet in this store. It stays open, since a script may train more than once."""
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
         raise UserError(f"{missing[0]}: not set, though RANK and WORLD_SIZE are. Use torchrun, or unset those.")
     store, _, _ = next(dist.rendezvous("env://"))
@@ -80,10 +80,10 @@ def process_group(store: dist.Store, rank_info: RankInfo, device: str, timeout: 
     if is_gpu:
         torch.cuda.set_device(device)
     store = dist.PrefixStore(f"group-{next(_groups_made)}", store)
-    _meet(store, rank_info, "start", timeout)
+    _store_barrier(store, rank_info, "start", timeout)
     backend = "cpu:gloo,cuda:nccl" if is_gpu else "gloo"
     # Ranks finish connecting at different times, so one may already have died while another is still at it.
-    with _meeting(rank_info, "connect"):
+    with _waiting_for_all(rank_info, "connect"):
         dist.init_process_group(backend, store=store, rank=rank_info.rank, world_size=rank_info.size, timeout=timeout)
     threads = torch.get_num_threads()
     if "OMP_NUM_THREADS" not in os.environ:
@@ -94,19 +94,19 @@ def process_group(store: dist.Store, rank_info: RankInfo, device: str, timeout: 
         torch.set_num_threads(threads)
     # Closing a connection drops what the other side has yet to read. The store may go with the first rank.
     with suppress(LostRank):
-        _meet(store, rank_info, "end", timeout)
+        _store_barrier(store, rank_info, "end", timeout)
     dist.destroy_process_group()
 
 
-def _meet(store: dist.Store, rank_info: RankInfo, event: str, timeout: timedelta) -> None:
-    with _meeting(rank_info, event):
+def _store_barrier(store: dist.Store, rank_info: RankInfo, event: str, timeout: timedelta) -> None:
+    with _waiting_for_all(rank_info, event):
         if store.add(f"at-{event}", 1) == rank_info.size:
             store.set(f"all-at-{event}", "")
-        store.wait([f"all-at-{event}"], max(timeout, _LEAST_TIME_TO_MEET))
+        store.wait([f"all-at-{event}"], max(timeout, _LEAST_RENDEZVOUS_TIMEOUT))
 
 
 @contextmanager
-def _meeting(rank_info: RankInfo, event: str) -> Iterator[None]:
+def _waiting_for_all(rank_info: RankInfo, event: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

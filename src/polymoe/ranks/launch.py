@@ -1,72 +1,27 @@
-"""Runs a function on several ranks of this host. The launching process imports no torch."""
+"""Runs a function on several ranks of this host, and finds the rank that a failure began on.
+
+PyTorch starts the processes, but its `join` is not used. That blames the first process to exit, which may only have
+lost another, and its SIGTERM would make the rest announce a checkpoint. Importing this module loads no torch.
+"""
 
 import faulthandler
-import multiprocessing
 import os
 import pickle
 import signal
-import socket
-import sys
 import tempfile
-import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from multiprocessing.connection import wait
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 
 from polymoe.errors import UserError
-from polymoe.ranks.signals import deferred_signals, exit_for
-
-
-@contextmanager
-def children(
-    functions: Iterable[Callable[[], None]], start_method: str
-) -> Iterator[tuple[list[BaseProcess], list[int]]]:
-    """Starts a process for each function, and kills those that are left when the block ends.
-
-    Also yields the signals that have come so far. The children get the first as SIGTERM, and this process acts on it
-    after the block.
-    """
-    context: Any = multiprocessing.get_context(start_method)
-    processes: list[BaseProcess] = []
-
-    def relay() -> None:
-        for process in processes:
-            process.terminate()
-
-    with deferred_signals(relay) as signals:
-        try:
-            for function in functions:
-                if not signals:
-                    (process := context.Process(target=_be_child, args=(function,))).start()
-                    processes.append(process)
-                    if signals:  # it came while this one was starting
-                        process.terminate()
-            yield processes, signals
-        finally:
-            for process in processes:
-                process.kill()
-                process.join()
-
-
-def _be_child(function: Callable[[], None]) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    function()
-
-
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
-
+from polymoe.ranks.processes import child_processes, exit_at_once, loopback_only
+from polymoe.ranks.signals import exit_for
 
 T = TypeVar("T")
 
@@ -100,15 +55,16 @@ def launch(
         raise UserError(f"launch: found {ranks} ranks and devices={devices!r}. Give one device for each rank.")
     with tempfile.TemporaryDirectory(prefix="polymoe-") as name:
         job = _Job(pickle.dumps(function), ranks, devices, timeout, Path(name))
-        with children((partial(_be_rank, job, rank) for rank in range(ranks)), start_method) as (processes, signals):
-            if (failure := _watch(job, processes, signals)) is not None:
+        with child_processes(partial(_run_rank, job), ranks, start_method) as (processes, signals):
+            _wait(job, processes)
+            if (failure := _failure(job, processes, signals)) is not None:
                 raise failure
         return pickle.loads(job.file(0, "result").read_bytes())
 
 
 @dataclass(frozen=True)
 class _Job:
-    function: bytes  # unpickling imports, which waits until the rank is tied to its launcher
+    function: bytes  # unpickling imports for seconds, so a rank does it only once it would end with its launcher
     size: int
     devices: str | Sequence[str]
     timeout: timedelta
@@ -118,7 +74,7 @@ class _Job:
         return self.folder / f"{rank}.{kind}"
 
     def endings(self) -> list["_Ending"]:
-        """Earliest first."""
+        """The earliest comes first."""
         return sorted(pickle.loads(path.read_bytes()) for path in self.folder.glob("*.ending"))
 
 
@@ -129,8 +85,8 @@ class _Ending(NamedTuple):
     detail: Any  # the message, or the number of the signal
 
 
-def _watch(job: _Job, processes: Sequence[Any], signals: Sequence[int]) -> BaseException | None:
-    """Waits until all ranks have ended, or one has ended badly."""
+def _wait(job: _Job, processes: Sequence[Any]) -> None:
+    """Waits until all ranks have ended, or until a grace period after the first has ended badly."""
     deadline = None
     while running := [process.sentinel for process in processes if process.exitcode is None]:
         if deadline is None and any(process.exitcode for process in processes):
@@ -138,9 +94,12 @@ def _watch(job: _Job, processes: Sequence[Any], signals: Sequence[int]) -> BaseE
             deadline = time.monotonic() + (_SECONDS_AFTER_STOP if is_stop else _SECONDS_AFTER_FAILURE)
         if not wait(running, None if deadline is None else max(deadline - time.monotonic(), 0)):
             break
+
+
+def _failure(job: _Job, processes: Sequence[Any], signals: Sequence[int]) -> BaseException | None:
+    """An exception comes before a death, and either comes before the ranks that only waited in vain."""
     if not any(process.exitcode for process in processes):
         return None
-
     endings = job.endings()
     for _, rank, kind, detail in endings:
         if kind in ("mistake", "failure"):
@@ -173,13 +132,7 @@ def _stack(job: _Job, rank: int) -> str:
     return path.read_text(errors="replace") if path.exists() else ""
 
 
-def loopback_only() -> dict[str, str]:
-    """The environment for ranks on one host. Otherwise gloo looks up the host's name."""
-    loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
-    return {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-
-
-def _be_rank(job: _Job, rank: int) -> None:
+def _run_rank(job: _Job, rank: int) -> None:
     stack = os.open(job.file(rank, "stack"), os.O_WRONLY | os.O_CREAT)
     faulthandler.enable(stack, all_threads=False)
     faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
@@ -215,11 +168,3 @@ def _end(job: _Job, rank: int, kind: Any, detail: Any) -> NoReturn:
     job.file(rank, "draft").write_bytes(pickle.dumps(_Ending(time.monotonic(), rank, kind, detail)))
     job.file(rank, "draft").rename(job.file(rank, "ending"))
     exit_at_once(1)
-
-
-def exit_at_once(status: int) -> NoReturn:
-    """An ordinary exit would wait for collectives that never end."""
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError):
-            stream.flush()
-    os._exit(status)

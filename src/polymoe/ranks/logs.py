@@ -1,4 +1,7 @@
-"""A log for each rank, which takes whatever the process prints, from Python or from C."""
+"""Gives each rank a log, which takes whatever the process prints, from Python or from C.
+
+A logging handler would see neither prints nor C, so the descriptors themselves are redirected.
+"""
 
 import ctypes
 import os
@@ -32,14 +35,14 @@ class RankLog:
         self._descriptors: list[int] = []  # the former 1 and 2, if they may be captured
         self._is_capturing = False
         # They belong to the whole process, so runs in several threads cannot each have them. A daemon may have none.
-        is_ours = threading.current_thread() is threading.main_thread() and not _debugging.get()
-        if is_ours and sys.__stdout__ and sys.__stderr__:
+        may_capture = threading.current_thread() is threading.main_thread() and not _debugging.get()
+        if may_capture and sys.__stdout__ and sys.__stderr__:
             self._descriptors = [os.dup(1), os.dup(2)]
             for descriptor in self._descriptors:
                 closing.callback(os.close, descriptor)
-            self.console, self.errors = (self._way_out(number, closing) for number in (1, 2))
+            self.console, self.errors = (self._uncaptured_stream(number, closing) for number in (1, 2))
 
-    def _way_out(self, number: int, closing: ExitStack) -> IO[str]:
+    def _uncaptured_stream(self, number: int, closing: ExitStack) -> IO[str]:
         stream = self._streams[number - 1]
         with suppress(OSError, ValueError, AttributeError):  # a notebook's or a test's stream has no descriptor
             if stream.fileno() == number:
@@ -51,9 +54,9 @@ class RankLog:
 
     def move_to(self, path: Path) -> None:
         """Call it once. `path` is rank 0's, such as log.txt; rank 1 then appends to log.rank1.txt."""
-        own = path.with_name(f"{path.stem}.rank{self.rank}{path.suffix}") if self.rank else path
-        own.parent.mkdir(parents=True, exist_ok=True)
-        with self.uncaptured(), own.open("a", **_TEXT) as file:
+        target = path.with_name(f"{path.stem}.rank{self.rank}{path.suffix}") if self.rank else path
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with self.uncaptured(), target.open("a", **_TEXT) as file:
             self.file.seek(0)
             shutil.copyfileobj(self.file, file)
             os.dup2(file.fileno(), self.file.fileno(), inheritable=False)
@@ -77,7 +80,7 @@ class RankLog:
             os.dup2(self.file.fileno() if wanted else before, number)
         if wanted:
             self._streams = sys.stdout, sys.stderr
-            # Not the log's own object: a library may keep these streams, and write to them after the log is closed.
+            # Not the log's target object: a library may keep these streams, and write to them after the log is closed.
             sys.stdout, sys.stderr = (os.fdopen(number, "w", closefd=False, **_TEXT) for number in (1, 2))
         else:
             sys.stdout, sys.stderr = self._streams

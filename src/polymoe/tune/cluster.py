@@ -19,7 +19,8 @@ from typing import Any, TypeVar
 
 from polymoe.config import Config
 from polymoe.errors import UserError, suggest
-from polymoe.ranks.launch import RankFailed, loopback_only
+from polymoe.ranks.launch import RankFailed
+from polymoe.ranks.processes import loopback_only
 from polymoe.store.files import make_folder
 
 T = TypeVar("T")

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 from polymoe.config import Config
 from polymoe.errors import UserError
-from polymoe.ranks.launch import RankFailed, children, launch
+from polymoe.ranks.launch import RankFailed, launch
+from polymoe.ranks.processes import child_processes
 from polymoe.tune.space import Plan
 from polymoe.tune.study import open_study
 
@@ -60,19 +61,19 @@ def run_trials(plan: Plan, slots: Sequence[Devices]) -> None:
         _work(plan, slots[0])
         return
     # Not threads: only a process's main thread can pass signals on to the ranks.
-    with children((partial(_be_worker, plan, devices) for devices in slots), "spawn") as (workers, _):
+    with child_processes(partial(_be_worker, plan, slots), len(slots), "spawn") as (workers, _):
         for worker in workers:
             worker.join()
     if status := next((worker.exitcode for worker in workers if worker.exitcode), None):
         raise ChildProcessError(f"A process of the search ended with status {status}. Run the same command to resume.")
 
 
-def _be_worker(plan: Plan, devices: Devices) -> None:
+def _be_worker(plan: Plan, slots: Sequence[Devices], index: int) -> None:
     os.setpgrp()  # Ctrl-C would come twice, from the terminal and from the search, and end a trial unsaved
     start_importing()
     try:
         with suppress(KeyboardInterrupt):
-            _work(plan, devices)
+            _work(plan, slots[index])
     except UserError as error:
         sys.exit(f"error: {error}")
 

@@ -1,0 +1,77 @@
+"""Starts and ends this host's processes. Importing it loads no torch."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.process import BaseProcess
+from typing import NoReturn
+
+from polymoe.ranks.signals import deferred_signals
+
+
+@contextmanager
+def child_processes(
+    function: Callable[[int], None], count: int, start_method: str
+) -> Iterator[tuple[list[BaseProcess], list[int]]]:
+    """Calls `function(index)` in so many new processes, and kills those that are left when the block ends.
+
+    It also yields the signals that have come so far. The children get the first as SIGTERM, and this process acts on it
+    after the block.
+    """
+    from torch.multiprocessing.spawn import start_processes
+
+    processes: list[BaseProcess] = []
+
+    def relay() -> None:
+        for process in processes:
+            process.terminate()
+
+    with deferred_signals(relay) as signals:
+        try:
+            context = start_processes(_run_child, (function,), count, join=False, start_method=start_method)
+            processes += context.processes
+            if signals:  # it came while they were starting
+                relay()
+            yield processes, signals
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def _run_child(index: int, function: Callable[[int], None]) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        function(index)
+    except KeyboardInterrupt:  # PyTorch would report success
+        sys.exit(128 + signal.SIGINT)
+    except Exception:  # PyTorch would leave the traceback in a temporary file
+        sys.exit(traceback.format_exc().rstrip())
+
+
+def _end_with_parent() -> None:
+    """PyTorch only sends SIGINT, which training defers, and under a fork server it watches that server instead."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """An ordinary exit would wait for collectives that never end."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
+
+
+def loopback_only() -> dict[str, str]:
+    """Returns the environment for ranks on one host. Without it, gloo looks up the host's name."""
+    loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+    return {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}

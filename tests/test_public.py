@@ -28,7 +28,7 @@ HANDED_OUT = [polymoe.Parallel, RunState, Situation, StepResult, Conflict, Diagn
 # polymoe's packages share these among themselves. They have no underscore, but are not documented.
 INTERNAL = {
     "Balancer": "method",
-    "Monitor": "coverage current_step model start_step unbalanced_buckets",
+    "Monitor": "model task_gradients",
     "Parallel": "device in_lockstep mesh named_parameters needs_all_ranks overlap reshard sharding whole "
     "without_overlap",
 }

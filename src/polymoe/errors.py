@@ -51,6 +51,11 @@ class _Brief(reprlib.Repr):
         return super().repr_str(hide_passwords(x), level)
 
 
+def in_units(size: float) -> str:
+    """Writes a number of bytes for a message."""
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
 def suggest(found: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them."""
     by_lower = {name.lower(): name for name in known}

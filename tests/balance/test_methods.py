@@ -10,7 +10,8 @@ from torch import nn
 
 import polymoe
 from polymoe import errors
-from polymoe.balance.sampling import AdaptiveShares, debiased_gram, with_floor
+from polymoe.balance.sampling import AdaptiveShares, with_floor
+from polymoe.evidence.sums import debiased_gram
 from tests.balance.oracle import AGGREGATORS, balanced_step, examples, gradients, net
 from tests.monitor.oracle import TASKS
 

@@ -214,3 +214,19 @@ def without_a_plan():
 
 def test_ranks_that_sum_in_an_unknown_way_are_refused():
     assert run_ranks(2, without_a_plan) == [True, True]
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_reader_around_the_balancer_gets_the_plain_gradients_of_the_same_step(exact):
+    batch, model = examples(), net()
+    by_name = jacobians(model, model(*batch[:2]), batch[2])
+    rows = torch.cat([rows.flatten(1) for rows in by_name.values()], dim=1).double()
+    monitor = polymoe.Monitor(model, TASKS, exact, every=0)
+    balancer = polymoe.Balancer(monitor, "imtl")
+    with monitor.task_gradients("model") as outer:
+        balanced_step(model, monitor, balancer, [batch])
+        ((gram,),) = outer.grams.values()
+    torch.testing.assert_close(gram, rows @ rows.T, rtol=1e-4, atol=1e-6)
+    assert_update(gradients(model), reference(batch, "imtl"))
+    with pytest.raises(polymoe.UserError, match="middle of a step"):
+        balanced_step(model, monitor, balancer, [batch])

@@ -16,7 +16,7 @@ from polymoe.evidence.findings import findings
 from polymoe.evidence.history import Group, History
 from polymoe.evidence.intervals import _discovery_threshold
 from polymoe.evidence.sums import MAX_BLOCKS, Evidence
-from polymoe.monitor.labels import Halves
+from polymoe.monitor.labels import ExampleSplit
 from tests.helpers.tiny import tiny_model
 from tests.monitor.oracle import TASKS, Text
 from tests.monitor.synthetic import one_module, simulate, unit_vectors
@@ -189,7 +189,7 @@ def test_the_threshold_is_that_of_benjamini_and_hochberg():
 
 def test_halves_follow_the_example_and_are_even():
     task_ids, example_ids = np.repeat([0, 1], 20), np.arange(40) // 2
-    whole, parts = Halves(2, salt=7), Halves(2, salt=7)
+    whole, parts = ExampleSplit(2, salt=7), ExampleSplit(2, salt=7)
     groups = whole.label(task_ids.reshape(4, 10), example_ids.reshape(4, 10)).of([4, 10]).flatten()
     for rows in (slice(30, 40), slice(0, 30)):
         assert (
@@ -200,7 +200,7 @@ def test_halves_follow_the_example_and_are_even():
     assert groups[::2].equal(groups[1::2])
     assert whole.examples_T2.tolist() == parts.examples_T2.tolist() == [[5, 5], [5, 5]]
 
-    strided, unnamed = Halves(1, salt=7), Halves(2, salt=7)
+    strided, unnamed = ExampleSplit(1, salt=7), ExampleSplit(2, salt=7)
     strided.label([0] * 100, np.arange(100) * 4)
     assert strided.examples_T2.min() > 35
     for task in (0, 1, 0, 1):

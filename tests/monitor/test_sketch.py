@@ -8,7 +8,7 @@ import polymoe
 from polymoe.monitor.budget import StepSize, kept_bytes
 from polymoe.monitor.catalog import Catalog
 from polymoe.monitor.gram import sketch
-from polymoe.monitor.gram.accumulator import Buckets, Ledger
+from polymoe.monitor.gram.accumulator import Accumulator, Buckets
 from tests.helpers.tiny import tiny_model
 from tests.monitor.oracle import TASKS, Text, measure
 
@@ -78,6 +78,6 @@ def test_groups_that_fit_in_the_buckets_stay_exact():
 def test_memory_does_not_grow_with_the_experts():
     for width in (12, 1200):
         catalog = Catalog(tiny_model("mixtral", intermediate_size=width), [], [])
-        sums = Ledger(catalog, 6, Buckets(None, 32), 0, []).sums.values()
+        sums = Accumulator(catalog, 6, Buckets(None, 32), 0, []).sums.values()
         held = sum(part._buckets_CGD.nbytes for part in sums)
         assert held == kept_bytes(catalog, StepSize(tasks=3, tokens=100, choices=2), 32) == 2 * (4 + 1) * 6 * 32 * 4

@@ -2,24 +2,19 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from polymoe.balance import surgery
 from polymoe.balance.method import BalanceMethod, Situation, Sum
 from polymoe.balance.scores import ByScore
 from polymoe.errors import UserError, suggest
-from polymoe.monitor.catalog import Scope
 from polymoe.monitor.monitor import Monitor
-from polymoe.monitor.step import by_task
 from polymoe.monitor.task_gradients import TaskGradients
-from polymoe.ranks.collectives import Ranks
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -125,9 +120,10 @@ class Balancer:
         if per_expert and not self.method.uses_gradients:
             raise UserError("Balancer: per_expert needs a method that uses gradients, such as 'pcgrad'.")
         self._monitor, self._per_expert, self._seed = monitor, per_expert, seed
-        self._scope: Scope = "experts" if per_expert else "model"
         if self.method.uses_gradients:
-            self._check()
+            self._task_gradients().check()
+        if per_expert and not monitor.exact:
+            raise UserError("Balancer: per_expert needs each task's gradient itself. Make the monitor with exact=True.")
         self._step, self._scores_T = 0, _full(len(monitor.tasks), math.nan)
         self._generator = torch.Generator()
         self.weights: dict[str, float] = {}  # of the tasks in the last step; per expert, their means
@@ -154,17 +150,16 @@ class Balancer:
             self.weights = {monitor.tasks[number]: weights_T[number].item() for number in numbers}
             yield weights_T.to(device, torch.float32)
         else:
-            self._check()
-            step, ones_T = monitor.start_step(self._scope), torch.ones(len(monitor.tasks), device=device)
-            if monitor.exact:
-                yield ones_T
-                gradients = TaskGradients(step, keep=True)
-                gradients.reweigh(self._decide(gradients))
-            else:
-                with self._without_trace(device):
+            ones_T = torch.ones(len(monitor.tasks), device=device)
+            with self._task_gradients() as gradients:
+                if monitor.exact:
                     yield ones_T
-                    decided = self._decide(TaskGradients(step, keep=False))
-                yield next((weights_1T[0] for weights_1T in decided.values()), ones_T).to(device, torch.float32)
+                    gradients.reweigh(self._decide(gradients))
+                else:
+                    with gradients.trial_pass():
+                        yield ones_T
+                        decided = self._decide(gradients)
+                    yield next((weights_1T[0] for weights_1T in decided.values()), ones_T).to(device, torch.float32)
         self._step += 1
 
     def state_dict(self) -> dict[str, Any]:
@@ -179,28 +174,18 @@ class Balancer:
         self.observe(state["scores"])
         self.method.load_state_dict(state["method"])
 
-    def _check(self) -> None:
-        catalog = self._monitor.coverage(self._scope, is_due=False).catalog
-        if not catalog.balanced:
-            raise UserError(f"Balancer: no weight of the {self._scope} trains, so there is nothing to balance.")
-        if self._per_expert and not self._monitor.exact:
-            raise UserError("Balancer: per_expert needs each task's gradient itself. Make the monitor with exact=True.")
-        is_wrapped = isinstance(self._monitor.model, DistributedDataParallel)
-        if self._monitor.exact and Ranks.world().size > 1 and catalog.layout.parallel is None and not is_wrapped:
-            raise UserError(
-                "Balancer: it is unknown how the ranks sum their gradients. Call polymoe.parallelize first, or give "
-                "the monitor the DistributedDataParallel wrapper itself."
-            )
+    def _task_gradients(self) -> TaskGradients:
+        return self._monitor.task_gradients("experts" if self._per_expert else "model", keep=self._monitor.exact)
 
     def _decide(self, gradients: TaskGradients) -> dict[Any, Tensor]:
         """[C, T] for each group. A task without gradient on a cell is left out there, and keeps the weight 1."""
         decided, names = {}, self._monitor.tasks
         total_T, count_T = _full(len(names), 0.0), _full(len(names), 0.0)
         # Such a step is about to be skipped, by the trainer or by a loss scaler.
-        is_finite = all(gram_CGG.isfinite().all() for gram_CGG in gradients.grams.values())
-        for group, gram_CGG in gradients.grams.items() if is_finite else ():
+        is_finite = all(gram_CTT.isfinite().all() for gram_CTT in gradients.grams.values())
+        for group, gram_CTT in gradients.grams.items() if is_finite else ():
             rows = []
-            for cell, gram_TT in enumerate(by_task(gram_CGG)):
+            for cell, gram_TT in enumerate(gram_CTT):
                 (number_P,) = (gram_TT.diagonal() > 0).nonzero(as_tuple=True)
                 expert = (group.name, cell) if self._per_expert else None
                 rows.append(self._weigh(number_P.tolist(), gram_TT[number_P][:, number_P], expert))
@@ -222,22 +207,6 @@ class Balancer:
                 raise UserError(f"{kind}.weights: returned {found!r}. Return a finite number for each of {names}.")
             weights_T[numbers] = weights_P
         return weights_T
-
-    @contextmanager
-    def _without_trace(self, device: torch.device) -> Iterator[None]:
-        """Afterwards the gradients and the random state are as they were before."""
-        model, parallel = self._monitor.model, self._monitor.catalog.layout.parallel
-        weights = list(model.parameters() if parallel is None else parallel.named_parameters().values())
-        # Copies, since a gradient may be a view of DDP's bucket, which the pass overwrites.
-        gradients = [None if weight.grad is None else weight.grad.clone() for weight in weights]
-        for weight in weights:
-            weight.grad = None
-        try:
-            with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-                yield
-        finally:
-            for weight, gradient in zip(weights, gradients, strict=True):
-                weight.grad = gradient
 
     def _number_of(self, name: str, place: str) -> int:
         if name not in self._monitor.tasks:

@@ -9,17 +9,6 @@ from scipy.special import softmax
 from polymoe.evidence.sums import Array
 
 
-def debiased_gram(gram_GG: Array, examples_T2: Array) -> Array:
-    """[T, T]. Tasks' examples are independent, so only the diagonal holds noise, which the product of the two halves
-    leaves out. An entry that this step cannot give is NaN."""
-    num_tasks, (first_T, second_T) = len(examples_T2), examples_T2.T
-    gram_T2T2, is_present_T = gram_GG.reshape(num_tasks, 2, num_tasks, 2), first_T + second_T > 0
-    gram_TT = np.where(is_present_T[:, None] & is_present_T, gram_T2T2.sum(axis=(1, 3)), np.nan)
-    pairs_T = np.where(examples_T2.all(axis=1), first_T * second_T, np.nan)
-    np.fill_diagonal(gram_TT, gram_T2T2[:, 0, :, 1].diagonal() * (first_T + second_T) ** 2 / pairs_T)
-    return gram_TT
-
-
 def with_floor(shares_T: Array, floor: float) -> Array:
     """Raises the smallest to the floor, at the others' expense. Zeros stay: those tasks are out of training."""
     is_low_T, is_in_T = np.zeros(len(shares_T), bool), shares_T > 0

@@ -35,13 +35,18 @@ def spans(sizes: Sequence[int]) -> list[slice]:
 
 
 class History:
-    def __init__(self, tasks: Sequence[str], groups: Sequence[Group]) -> None:
+    def __init__(self, tasks: Sequence[str], groups: Sequence[Group], step: int = 0) -> None:
         self.tasks, self.groups = list(tasks), list(groups)
         self.cells = dict(zip(groups, spans([group.num_cells for group in groups]), strict=True))
         self.routed = [group for group in groups if group.kind == "experts"]
         self.evidence = Evidence(sum(group.num_cells for group in groups), len(tasks))
         self.windows = RoutingWindows(len(tasks), sum(group.num_experts for group in self.routed))
-        self.step = 0
+        self.step = step
+
+    def add_step(self, counts_T2E: Array) -> None:
+        """Every step brings its routing counts. A measured one also adds to `evidence`."""
+        self.step += 1
+        self.windows.add(counts_T2E)
 
     def by_layer(self, counts_T2E: Array) -> dict[str, Routing]:
         """Leaves out layers whose choices were not seen."""
@@ -64,8 +69,7 @@ class History:
 
         header = json.loads(arrays["header"].tobytes())
         require_known_format(header["format"], source)
-        history = cls(header["tasks"], [Group(*group) for group in header["groups"]])
-        history.step = header["step"]
+        history = cls(header["tasks"], [Group(*group) for group in header["groups"]], header["step"])
         history.evidence.restore(section("evidence."))
         history.windows.restore(section("routing."))
         return history

@@ -37,18 +37,10 @@ class Evidence:
     def add(
         self, step: int, gram_CGG: Array, examples_T2: Array, weight_T: ArrayLike = 1.0, shared_samples: bool = False
     ) -> None:
-        """`weight_T` is each example's factor in the loss.
-
-        With `shared_samples`, the same half of two tasks has the same noise, so only opposite halves count.
-        """
+        """`weight_T` is each example's factor in the loss. With `shared_samples`, all tasks have the same examples."""
         num_tasks, first, second = len(examples_T2), self.first_P, self.second_P
-        gram_CT2T2 = gram_CGG.reshape(-1, num_tasks, 2, num_tasks, 2)
-        is_diagonal_P = first == second
-        products_CP, weights_P = np.zeros(self.products_BCP.shape[1:]), np.zeros(len(first))
-        for left, right in np.ndindex(2, 2):
-            is_independent_P = (left != right) | (~is_diagonal_P & (not shared_samples))
-            products_CP += gram_CT2T2[:, first, left, second, right] * is_independent_P
-            weights_P += examples_T2[first, left] * examples_T2[second, right] * is_independent_P
+        gram_CT2T2, is_diagonal_P = gram_CGG.reshape(-1, num_tasks, 2, num_tasks, 2), first == second
+        products_CP, weights_P = _independent_products(gram_CT2T2, examples_T2, first, second, shared_samples)
 
         if self.num_steps == MAX_BLOCKS * self.block_size:
             self._merge_neighbours()
@@ -107,3 +99,28 @@ class Evidence:
         self.num_steps, self.block_size = saved["sizes"].tolist()
         for name, array in self.arrays().items():
             array[...] = saved[name]
+
+
+def debiased_gram(gram_GG: Array, examples_T2: Array) -> Array:
+    """Gives one step's [T, T] without the noise on its diagonal. An entry that the step cannot give is NaN."""
+    num_tasks, examples_T = len(examples_T2), examples_T2.sum(axis=1)
+    first, second = np.indices((num_tasks, num_tasks)).reshape(2, -1)
+    gram_1T2T2 = gram_GG.reshape(1, num_tasks, 2, num_tasks, 2)
+    products_1P, pairs_P = _independent_products(gram_1T2T2, examples_T2, first, second, shared_samples=False)
+    gram_P = products_1P[0] * (examples_T[first] * examples_T[second]) / np.where(pairs_P > 0, pairs_P, np.nan)
+    return gram_P.reshape(num_tasks, num_tasks)
+
+
+def _independent_products(
+    gram_CT2T2: Array, examples_T2: Array, first_P: Array, second_P: Array, shared_samples: bool
+) -> tuple[Array, Array]:
+    """Noise adds to a product only where both sides have the same examples, so such halves are left out.
+
+    Returns the sum of the other halves' products [C, P], and the number of pairs of examples in it [P].
+    """
+    products_CP, pairs_P = np.zeros((len(gram_CT2T2), len(first_P))), np.zeros(len(first_P))
+    for left, right in np.ndindex(2, 2):
+        is_independent_P = (left != right) | ((first_P != second_P) & (not shared_samples))
+        products_CP += gram_CT2T2[:, first_P, left, second_P, right] * is_independent_P
+        pairs_P += examples_T2[first_P, left] * examples_T2[second_P, right] * is_independent_P
+    return products_CP, pairs_P

@@ -172,7 +172,7 @@ class MonitorCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.monitor, self._line, self._is_training = self._new_monitor(), {}, True
-        self.monitor.history.step = step = state.global_step
+        step = state.global_step
         source = self._resumed_from if isinstance(self._resumed_from, str | Path) else _checkpoint(args, step)
         saved, is_first = Path(source) / MONITOR_FILE, self._world.rank == 0
         # The other ranks may not see the first one's disk.
@@ -180,6 +180,7 @@ class MonitorCallback(TrainerCallback):
         if (history := self._world.broadcast(history, "the monitor's saved evidence")) is not None:
             self.monitor.adopt(history)
         elif step:
+            self.monitor.adopt(History(self.monitor.tasks, self.monitor.history.groups, step))
             self._warn(f"{saved} is missing, so the monitor's evidence starts again.")
         if is_first:
             with self._folder.claimed():

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Literal, NamedTuple, TypeVar
 
 import torch
@@ -12,7 +11,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from polymoe.errors import UserError, suggest
 from polymoe.evidence.history import Group, Kind
-from polymoe.monitor.refusals import leaks_when_packed
 from polymoe.nn.block import Block, Part, block_around, is_experts, kernel_weights, stacked_weights
 from polymoe.nn.share import Share, share_of
 from polymoe.parallel.gradients import is_sharded
@@ -22,7 +20,7 @@ from polymoe.ranks.collectives import Ranks
 T = TypeVar("T")
 
 
-class Layout:
+class RankLayout:
     """Without `parallelize`, every rank has a whole copy of the model."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -46,6 +44,10 @@ class Layout:
                 "polymoe.parallelize first, and then make the monitor, for the same module."
             )
 
+    def weights(self) -> list[nn.Parameter]:
+        """Gives the weights as the optimizer knows them, and not any gathered copies."""
+        return list(self._model.parameters() if self.parallel is None else self.parallel.named_parameters().values())
+
     def holders(self, is_split: bool) -> Ranks:
         """The ranks that each have a part of the gradient of the same weights."""
         return self.parallel.mesh.replicas if self.parallel is not None and is_split else Ranks.world()
@@ -64,7 +66,7 @@ class Layout:
         if self.parallel is None:
             return run()
         # FSDP would sum zeros for every weight that trains.
-        learning = [weight for weight in self.parallel.named_parameters().values() if weight.requires_grad]
+        learning = [weight for weight in self.weights() if weight.requires_grad]
         try:
             for weight in learning:
                 weight.requires_grad_(False)
@@ -132,7 +134,7 @@ class Catalog:
         scope: Scope | None = None,
         balanced_only: bool = False,
     ) -> None:
-        self.layout = Layout(model)
+        self.model, self.scope, self.layout = model, scope, RankLayout(model)
         self.names = {module: name for name, module in model.named_modules()}
         self.blocks = [block_around(model, Part(name, m)) for m, name in self.names.items() if _has_experts(name, m)]
         members = {m.group.name: m for layer, block in enumerate(self.blocks) for m in _block_groups(block, layer)}
@@ -184,13 +186,6 @@ class Catalog:
             if not self.slots.keys().isdisjoint(module.parameters())
             or not self.inputs.keys().isdisjoint(module.modules())
         } - {module for module in self.names if isinstance(module, DistributedDataParallel)}
-        self.leaks: dict[nn.Module, bool] = {}
-
-    def is_leaky(self, body: nn.Module) -> bool:
-        """Whether packed documents reach each other in this language model. To find out, all ranks run it."""
-        if body not in self.leaks:
-            self.leaks[body] = self.layout.probe(partial(leaks_when_packed, body))
-        return self.leaks[body]
 
     def _make_slots(self, model: nn.Module, members: list[_Members]) -> dict[Tensor, Slot]:
         places: dict[Tensor, list[tuple[int, int]]] = {}

@@ -12,15 +12,15 @@ from polymoe.errors import UserError
 from polymoe.evidence.sums import Array
 
 
-class Halves:
+class ExampleSplit:
     """Splits each task's examples of one step in two, and counts them."""
 
     def __init__(self, num_tasks: int, salt: int, rank: int = 0) -> None:
         self.examples_T2 = np.zeros((num_tasks, 2), np.int64)
         self._salt = np.uint64(salt)
-        self.first = rank % 2  # or ranks with one example each would fill only one half
+        self.first_half = rank % 2  # or ranks with one example each would fill only one half
 
-    def label(self, task_ids: Any, example_ids: Any, count: bool = True) -> "Labels":
+    def label(self, task_ids: Any, example_ids: Any, count: bool = True) -> "MicrobatchLabels":
         num_tasks, task = len(self.examples_T2), _integers(task_ids, "task_ids")
         if task.ndim not in (1, 2):
             raise UserError(f"task_ids: found the shape {list(task.shape)}. Give [batch] or [batch, sequence].")
@@ -42,14 +42,14 @@ class Halves:
         owner = examples[:, 0]
         if example_ids is None:
             earlier = np.arange(len(owner)) - owner.searchsorted(owner) + self.examples_T2.sum(axis=1)[owner]
-            half = (earlier + self.first) % 2
+            half = (earlier + self.first_half) % 2
         else:
             half = self._half_by_id(examples[:, 1])
         if count:
             np.add.at(self.examples_T2, (owner, half), 1)
         group = np.full(task.shape, 2 * num_tasks)
         group[is_real] = (2 * owner + half)[of_start.ravel()][is_start.cumsum() - 1]
-        return Labels(group, padding=2 * num_tasks)
+        return MicrobatchLabels(group, padding=2 * num_tasks)
 
     def _half_by_id(self, ids: Array) -> Array:
         """Ids 2k and 2k + 1 part ways, so consecutive ids split evenly; which goes where is random, so any others
@@ -66,7 +66,7 @@ def _integers(ids: Any, name: str) -> Array:
     return array.astype(np.int64)
 
 
-class Labels:
+class MicrobatchLabels:
     """One microbatch's groups: a half for each token or sample, and one more group for padding."""
 
     def __init__(self, group: Array, padding: int) -> None:

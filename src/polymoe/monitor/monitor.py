@@ -1,8 +1,8 @@
 """`polymoe.Monitor`."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,13 @@ from polymoe.errors import UserError
 from polymoe.evidence.diagnosis import Diagnosis, diagnose
 from polymoe.evidence.findings import findings
 from polymoe.evidence.history import History
-from polymoe.monitor.capture.experts import ExpertHooks
-from polymoe.monitor.capture.per_loss import attribute_losses
-from polymoe.monitor.capture.tracer import Tracer
 from polymoe.monitor.catalog import Catalog, Scope
 from polymoe.monitor.gram.accumulator import Buckets
-from polymoe.monitor.gram.across_ranks import Tally, require_same
-from polymoe.monitor.labels import Labels
+from polymoe.monitor.gram.across_ranks import StepCounts, require_same
+from polymoe.monitor.refusals import leaks_when_packed
 from polymoe.monitor.result import StepResult
-from polymoe.monitor.step import Coverage, Step, by_task
+from polymoe.monitor.step import MonitorStep, TracePlan, by_task
+from polymoe.monitor.task_gradients import TaskGradients
 from polymoe.ranks.collectives import Ranks
 
 DEFAULT_BUCKETS = 16_384
@@ -70,20 +68,20 @@ class Monitor:
                 raise UserError(f"Monitor: found {name}={value!r}. Give an integer from {least} up.")
         self.tasks, self.exact, self.buckets, self.every, self._seed = names, exact, buckets, every, seed
         self.model, self._watched, self.catalog = model, (watch, watch_inputs), Catalog(model, watch, watch_inputs)
-        self.unbalanced_buckets: int | None = None  # if set, weights that no balancer needs are sketched with these
         self.history = History(names, self.catalog.groups)
-        self._own_coverage = Coverage(self.catalog)
-        self._coverages: dict[tuple[Scope, bool], Coverage] = {}
+        self._other_buckets: int | None = None
+        self._leaks: dict[nn.Module, bool] = {}
+        self._plan = TracePlan(self.catalog)
+        self._balancing_plans: dict[tuple[Scope, bool], TracePlan] = {}
         self._trains: list[bool] = []  # for each weight, when those were made
-        self._has_met_ranks = False
-        self._step: Step | None = None
-        self._listeners: list[Tracer | ExpertHooks] = []
+        self._has_compared_ranks = False
+        self._step: MonitorStep | None = None
 
     @property
     def is_measuring(self) -> bool:
         """Whether this step's gradients are measured."""
-        step = self.current_step()
-        return step.ledger is not None and not step.is_closed
+        step = self._current_step()
+        return step.accumulator is not None and not step.is_measured
 
     @contextmanager
     def record(self, task_ids: Any, example_ids: Any = None) -> Iterator[None]:
@@ -93,17 +91,7 @@ class Monitor:
         unless `example_ids` of the same shape says otherwise: there, a task's equal ids mean the same example
         throughout the step. A `record` inside another gives the ids for a part that runs on other rows.
         """
-        step = self.current_step()
-        if step.is_closed:
-            yield
-            return
-        labels = step.halves.label(task_ids, example_ids, count=not self._listeners)
-        with ExitStack() as stack:
-            if self._listeners:
-                stack.callback(self._relabel, self._listeners[0].labels)
-                self._relabel(labels)
-            else:
-                self._attach(stack, step, labels)
+        with self._current_step().record(task_ids, example_ids):
             yield
 
     def record_losses(self, losses: Mapping[str, Tensor]) -> None:
@@ -111,17 +99,18 @@ class Monitor:
 
         A loss is a scalar, or has an entry for each example, which are summed. No `.grad` is changed.
         """
-        if self._listeners:
+        if self._is_recording():
             raise UserError("record_losses: called inside `record`. Use one or the other.")
         if self.catalog.layout.sharded_units:
             raise UserError("record_losses: sharded weights cannot be differentiated on their own. Use shard=False.")
         if self.catalog.layout.split and not losses:
             raise UserError("record_losses: found no loss. With split experts, give an empty one of an empty batch.")
-        if (step := self.current_step()).is_closed:
-            return
-        first_half = step.halves.first + step.loss_examples
-        attribute_losses(losses, self.tasks, step.halves.examples_T2, first_half, step.ledger)
-        step.loss_examples += max((loss.numel() for loss in losses.values()), default=0)
+        self._current_step().record_losses(losses)
+
+    def task_gradients(self, scope: Scope, keep: bool = False) -> TaskGradients:
+        """This is balancing's only way into the monitor, and not meant for users. See `TaskGradients`."""
+        catalog = self._plan_for(scope, is_due=False).catalog
+        return TaskGradients(catalog, partial(self._start_step, scope), keep)
 
     def finish(self, loss_scale: float = 1.0, *, example_weights: Any = 1.0) -> StepResult:
         """Ends an optimizer step, on all ranks together, which get the same result. Neither argument changes `gram`.
@@ -134,20 +123,18 @@ class Monitor:
         weight_T = torch.as_tensor(example_weights).detach().cpu().double().numpy()
         if weight_T.shape not in ((), (len(self.tasks),)):
             raise UserError(f"finish: found {weight_T.size} example_weights. Give one, or {len(self.tasks)}.")
-        if self._listeners:
+        if self._is_recording():
             raise UserError("finish: called inside `record`. Call it after the step's last microbatch.")
-        step, self._step = self.current_step(), None
-        world, history = Ranks.world(), self.history
-        tally = Tally(
-            step.halves.examples_T2, step.counts.read(), weight_T, step.loss_examples > 0, bool(step.refusals)
-        )
+        step, self._step = self._current_step(), None
+        world, history, counts = Ranks.world(), self.history, step.counts(weight_T)
         if world.size > 1:
-            tally = self._meet(world, tally, loss_scale)
-        examples_T2, counts_T2E, weight_T, shares_samples, has_refusal = tally
-        history.step += 1
-        history.windows.add(counts_T2E)
+            counts = self._sum_counts(world, counts, loss_scale)
+        examples_T2, counts_T2E, weight_T, shares_samples, has_refusal = counts
+        history.add_step(counts_T2E)
 
-        refusal, measured = step.measure(world, bool(examples_T2.any()) and (has_refusal or step.ledger is not None))
+        refusal, measured = step.measure(
+            world, bool(examples_T2.any()) and (has_refusal or step.accumulator is not None)
+        )
         halves = {group: measured[group] for group in history.groups} if measured and step.is_due else {}
         if halves and examples_T2.any():
             gram_CGG = torch.cat(list(halves.values())).double().numpy() / loss_scale**2
@@ -195,61 +182,63 @@ class Monitor:
             raise UserError(f"Monitor: the saved state watched other modules; they differ in {min(different)!r}.")
         self.history, self._step = history, None
 
-    def _meet(self, world: Ranks, tally: Tally, loss_scale: float) -> Tally:
+    def _sum_counts(self, world: Ranks, counts: StepCounts, loss_scale: float) -> StepCounts:
         settings = {key: getattr(self, key) for key in ("tasks", "exact", "buckets", "every")}
         settings |= {"seed": self._seed, "step": self.history.step, "loss_scale": float(loss_scale)}
         settings["watch"] = [(group.name, group.num_experts) for group in self.history.groups]
-        if not self._has_met_ranks:  # the size of every later message depends on these
+        if not self._has_compared_ranks:  # the size of every later message depends on the settings
             require_same(world, settings)
-            self._has_met_ranks = True
-        return tally.over(world, settings)
+            self._has_compared_ranks = True
+        return counts.sum_over(world, settings)
 
-    def coverage(self, scope: Scope | None, is_due: bool) -> Coverage:
-        """What a step traces for a balancer of this scope, and for the monitor if it is due."""
+    def _plan_for(self, scope: Scope | None, is_due: bool) -> TracePlan:
+        """Says what a step traces for a balancer of this scope, and for the monitor if it is due."""
         if scope is None:
-            return self._own_coverage
-        parallel = self.catalog.layout.parallel
-        weights = self.model.parameters() if parallel is None else parallel.named_parameters().values()
-        if (trains := [weight.requires_grad for weight in weights]) != self._trains:
-            self._trains, self._coverages = trains, {}
-        if (scope, is_due) not in self._coverages:
+            return self._plan
+        if (trains := [weight.requires_grad for weight in self.catalog.layout.weights()]) != self._trains:
+            self._trains, self._balancing_plans = trains, {}
+        if (scope, is_due) not in self._balancing_plans:
             catalog = Catalog(self.model, *self._watched, scope, balanced_only=not is_due)
-            catalog.leaks = self.catalog.leaks
-            self._coverages[scope, is_due] = Coverage(catalog)
-        return self._coverages[scope, is_due]
+            self._balancing_plans[scope, is_due] = TracePlan(catalog)
+        return self._balancing_plans[scope, is_due]
 
-    def start_step(self, scope: Scope | None) -> Step:
-        """A balancer calls it before the first `record`. Otherwise that does."""
+    def _start_step(self, scope: Scope | None) -> MonitorStep:
+        """Several readers of one scope share a step, if all come before its first microbatch."""
         if self._step is not None:
+            if not self._step.has_begun and self._step.catalog.scope == scope:
+                return self._step
             raise UserError("Balancer: the monitor is in the middle of a step. End each step with monitor.finish().")
         is_due = bool(self.every) and (self.history.step + 1) % self.every == 0
-        if Ranks.world().size > 1 and (is_due or not self._has_met_ranks):
+        if Ranks.world().size > 1 and (is_due or not self._has_compared_ranks):
             self.catalog.layout.check()
         size = None if self.exact else self.buckets
-        buckets = Buckets(size, self.unbalanced_buckets or size)
-        self._step = Step(self.coverage(scope, is_due), self.history, is_due, buckets, self._seed)
+        plan, buckets = self._plan_for(scope, is_due), Buckets(size, self._other_buckets or size)
+        self._step = MonitorStep(plan, self.history, is_due, buckets, self._seed, self._is_leaky)
         return self._step
 
-    def current_step(self) -> Step:
-        return self._step or self.start_step(None)
+    def _current_step(self) -> MonitorStep:
+        return self._step or self._start_step(None)
 
-    def _attach(self, stack: ExitStack, step: Step, labels: Labels) -> None:
-        if "torch._dynamo" in sys.modules:  # compiled code would skip the hooks
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        tracer = None if step.ledger is None else Tracer(self.model, step.ledger, labels, step.coverage.gathered)
-        if tracer is not None and (parallel := self.catalog.layout.parallel) is not None:
-            stack.enter_context(parallel.without_overlap())
-        self._listeners = [
-            *filter(None, [tracer]),
-            ExpertHooks(step.coverage.catalog, step.counts, labels, tracer, step.refusals),
-        ]
-        stack.callback(self._listeners.clear)
-        for listener in self._listeners:
-            listener.attach(stack)
+    def _is_recording(self) -> bool:
+        return self._step is not None and self._step.is_recording
 
-    def _relabel(self, labels: Labels) -> None:
-        for listener in self._listeners:
-            listener.labels = labels
+    def _is_leaky(self, body: nn.Module) -> bool:
+        if body not in self._leaks:
+            self._leaks[body] = self.catalog.layout.probe(partial(leaks_when_packed, body))
+        return self._leaks[body]
+
+
+class RunMonitor(Monitor):
+    """The monitor of `polymoe train` and `polymoe inspect`, which know more than `Monitor` asks of a user.
+
+    Args:
+        other_buckets: if given, the weights that no balancer needs are sketched with this many buckets.
+        leaks: whether packed documents reach each other, for the language models where that is known.
+    """
+
+    def __init__(self, *args: Any, other_buckets: int | None, leaks: Mapping[nn.Module, bool], **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._other_buckets, self._leaks = other_buckets, dict(leaks)
 
 
 def finish_or_give_up(monitor: Monitor, say: Callable[[str], None], **weighting: Any) -> dict[str, float]:

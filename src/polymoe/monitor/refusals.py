@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from polymoe.monitor.labels import Labels
+from polymoe.monitor.labels import MicrobatchLabels
 from polymoe.nn.isolation import isolates_documents
 
 PER_LOSS = "Monitor.record_losses, which takes a backward pass for each loss"
@@ -54,7 +54,7 @@ def leak(name: str) -> str:
     return f"{_packed(name)} reach each other whatever the positions are. Give each example a row of its own."
 
 
-def packing_fault(name: str, body: Any, kwargs: dict[str, Any], labels: Labels) -> str | None:
+def packing_fault(name: str, body: Any, kwargs: dict[str, Any], labels: MicrobatchLabels) -> str | None:
     """For a transformers model that is given rows with several tasks. It lets them see each other without a word."""
     mask, use_cache, positions = (kwargs.get(key) for key in ("attention_mask", "use_cache", "position_ids"))
     has_cache = getattr(body.config, "use_cache", False) if use_cache is None else use_cache

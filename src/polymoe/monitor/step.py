@@ -1,22 +1,147 @@
 """What the monitor holds from a step's first microbatch until `finish`, and whether that step can be trusted."""
 
-from typing import NamedTuple
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from polymoe.evidence.history import Group, History
+from polymoe.evidence.sums import Array
 from polymoe.monitor import refusals
-from polymoe.monitor.capture.experts import ChoiceCounts
+from polymoe.monitor.capture.experts import ChoiceCounts, ExpertHooks
 from polymoe.monitor.capture.fsdp import GatheredWeights
+from polymoe.monitor.capture.per_loss import attribute_losses
+from polymoe.monitor.capture.tracer import Tracer
 from polymoe.monitor.catalog import Catalog
-from polymoe.monitor.gram.accumulator import Buckets, Ledger
-from polymoe.monitor.labels import Halves
+from polymoe.monitor.gram.accumulator import Accumulator, Buckets
+from polymoe.monitor.gram.across_ranks import StepCounts
+from polymoe.monitor.labels import ExampleSplit, MicrobatchLabels
 from polymoe.ranks.collectives import Ranks
 
 
+class TracePlan:
+    """A catalog of the weights to trace, and what follows from it. Steps that trace the same weights share one."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog, self.gathered, self.refusals = catalog, GatheredWeights(catalog), standing_refusals(catalog)
+
+
+class Measurement(NamedTuple):
+    refusal: str | None
+    grams: dict[Group, Tensor]  # [C, G, G]
+
+
+class MonitorStep:
+    """One optimizer step. It traces gradients if the monitor `is_due`, or if the plan has a balancer's groups.
+
+    `is_leaky` says whether packed documents reach each other in a language model. All ranks call it together.
+    """
+
+    def __init__(
+        self,
+        plan: TracePlan,
+        history: History,
+        is_due: bool,
+        buckets: Buckets,
+        seed: int,
+        is_leaky: Callable[[nn.Module], bool],
+    ) -> None:
+        self.catalog, self._gathered, self.is_due = plan.catalog, plan.gathered, is_due
+        self._tasks, self._is_leaky = history.tasks, is_leaky
+        num_tasks, is_traced = len(history.tasks), is_due or bool(plan.catalog.balanced)
+        # The seeds are new on every step, or the sketch's error would never average out.
+        salt, sketch_seed = np.random.SeedSequence([seed, history.step + 1]).generate_state(2).tolist()
+        self.split = ExampleSplit(num_tasks, salt, Ranks.world().rank)
+        self._choices = ChoiceCounts(history.routed, 2 * num_tasks)
+        self._refusals = list(plan.refusals if is_traced else ())
+        self.accumulator: Accumulator | None = None
+        if is_traced and not self._refusals:
+            self.accumulator = Accumulator(plan.catalog, 2 * num_tasks, buckets, sketch_seed, self._refusals)
+        self.has_begun = False
+        self._labels: list[MicrobatchLabels] = []  # of each open `record`, the innermost last
+        self._loss_examples = 0  # given to `record_losses`
+        self._measurement: Measurement | None = None
+
+    @property
+    def is_recording(self) -> bool:
+        return bool(self._labels)
+
+    @property
+    def is_measured(self) -> bool:
+        """Once it is, further passes are ignored, since they repeat the same examples."""
+        return self._measurement is not None
+
+    @contextmanager
+    def record(self, task_ids: Any, example_ids: Any) -> Iterator[None]:
+        self.has_begun, is_outermost = True, not self._labels
+        with ExitStack() as stack:
+            if not self.is_measured:
+                self._labels.append(self.split.label(task_ids, example_ids, count=is_outermost))
+                stack.callback(self._labels.pop)
+                if is_outermost:
+                    self._attach_hooks(stack)
+            yield
+
+    def record_losses(self, losses: Mapping[str, Tensor]) -> None:
+        self.has_begun = True
+        if not self.is_measured:
+            first_half = self.split.first_half + self._loss_examples
+            attribute_losses(losses, self._tasks, self.split.examples_T2, first_half, self.accumulator)
+            self._loss_examples += max((loss.numel() for loss in losses.values()), default=0)
+
+    def counts(self, weight_T: Array) -> StepCounts:
+        """Gives this rank's counts."""
+        shares_samples, has_refusal = self._loss_examples > 0, bool(self._refusals)
+        return StepCounts(self.split.examples_T2, self._choices.read(), weight_T, shares_samples, has_refusal)
+
+    def measure(self, world: Ranks, may_refuse: bool, keep: bool = False) -> Measurement:
+        """The first call is collective, and later ones repeat its result. With `keep`, the gradients are not freed."""
+        if self._measurement is None:
+            refusal = self._refusal(world) if may_refuse else None
+            grams = {} if self.accumulator is None or refusal else self.accumulator.grams(world, keep)
+            self._measurement, self.has_begun = Measurement(refusal, grams), True
+        return self._measurement
+
+    def _attach_hooks(self, stack: ExitStack) -> None:
+        if "torch._dynamo" in sys.modules:  # compiled code would skip the hooks
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        tracer = None
+        if self.accumulator is not None:
+            if (parallel := self.catalog.layout.parallel) is not None:
+                stack.enter_context(parallel.without_overlap())
+            tracer = Tracer(self.accumulator, self._labels, self._gathered)
+            tracer.attach(stack)
+        ExpertHooks(self.catalog, self._choices, self._labels, tracer, self._refusals).attach(stack)
+
+    def _refusal(self, world: Ranks) -> str | None:
+        """Says why the gradients cannot be trusted, if any rank has a reason. All ranks get the same answer."""
+        accumulator, catalog = self.accumulator, self.catalog
+        state = (False, set[str]()) if accumulator is None else (accumulator.has_backward, accumulator.packed)
+        by_rank = world.gather((self._refusals[:1], *state), "the monitor's refusals")
+        firsts, have_backward, packed = zip(*by_rank, strict=True)
+        first = next((refusal for part in firsts for refusal in part), None)
+        if accumulator is None:
+            return first
+        all_packed = set().union(*packed)
+        for body, name in catalog.names.items():
+            if name in all_packed and self._is_leaky(body):
+                return refusals.leak(name)
+        if first is not None:
+            return first
+        if not any(have_backward):
+            return "No gradient reached a watched module. Run both the forward and the backward pass inside `record`."
+        if world.size > 1 and catalog.traced_weights:
+            traced = [slot for weight, slot in catalog.slots.items() if weight in catalog.traced_weights]
+            accumulator.audit.sum_over(world, traced)
+        return refusals.unexplained(weights) if (weights := accumulator.audit.unexplained()) else None
+
+
 def standing_refusals(catalog: Catalog) -> list[str]:
-    """Inside a split experts module the rows are other ranks' tokens, whose tasks only the kernel knows."""
+    """These hold before any step. Split experts get other ranks' tokens, whose tasks only the kernel knows."""
     return [
         refusals.off_the_kernel(name)
         for module, name in catalog.names.items()
@@ -25,66 +150,6 @@ def standing_refusals(catalog: Catalog) -> list[str]:
     ]
 
 
-def refusal_of(world: Ranks, refused: list[str], ledger: Ledger | None) -> str | None:
-    own = refused[:1], ledger is not None and ledger.has_backward, set() if ledger is None else ledger.packed
-    firsts, have_backward, packed = zip(*world.gather(own, "the monitor's refusals"), strict=True)
-    first = next((refusal for part in firsts for refusal in part), None)
-    if ledger is None:
-        return first
-    catalog, all_packed = ledger.catalog, set().union(*packed)
-    for body, name in catalog.names.items():
-        if name in all_packed and catalog.is_leaky(body):
-            return refusals.leak(name)
-    if first is not None:
-        return first
-    if not any(have_backward):
-        return "No gradient reached a watched module. Run both the forward and the backward pass inside `record`."
-    if world.size > 1 and catalog.traced_weights:
-        ledger.audit.sum_over(
-            world, [slot for weight, slot in catalog.slots.items() if weight in catalog.traced_weights]
-        )
-    return refusals.unexplained(weights) if (weights := ledger.audit.unexplained()) else None
-
-
-class Coverage:
-    """The weights that a step traces, with all that follows from them."""
-
-    def __init__(self, catalog: Catalog) -> None:
-        self.catalog, self.gathered, self.refusals = catalog, GatheredWeights(catalog), standing_refusals(catalog)
-
-
-class Measurement(NamedTuple):
-    refusal: str | None
-    grams: dict[Group, Tensor]  # [C, 2T, 2T], between halves
-
-
-class Step:
-    """`is_due` is whether the monitor wants its gradients. A balancer may want them too, by `coverage`."""
-
-    def __init__(self, coverage: Coverage, history: History, is_due: bool, buckets: Buckets, seed: int) -> None:
-        self.coverage, self.is_due = coverage, is_due
-        num_tasks, is_traced = len(history.tasks), is_due or bool(coverage.catalog.balanced)
-        # New on every step, or the sketch's error would never average out.
-        salt, sketch_seed = np.random.SeedSequence([seed, history.step + 1]).generate_state(2).tolist()
-        self.halves = Halves(num_tasks, salt, Ranks.world().rank)
-        self.counts = ChoiceCounts(history.routed, 2 * num_tasks)
-        self.refusals = list(coverage.refusals if is_traced else ())
-        self.ledger: Ledger | None = None
-        if is_traced and not self.refusals:
-            self.ledger = Ledger(coverage.catalog, 2 * num_tasks, buckets, sketch_seed, self.refusals)
-        self.loss_examples = 0  # given to `record_losses`
-        self.is_closed = False  # further passes repeat the same examples
-        self._measurement: Measurement | None = None
-
-    def measure(self, world: Ranks, needs_review: bool, keep: bool = False) -> Measurement:
-        """On all ranks together, the first time. With `keep`, the ledger holds on to the gradients."""
-        if self._measurement is None:
-            refusal = refusal_of(world, self.refusals, self.ledger) if needs_review else None
-            grams = {} if self.ledger is None or refusal else self.ledger.grams(world, keep)
-            self._measurement, self.is_closed = Measurement(refusal, grams), True
-        return self._measurement
-
-
 def by_task(gram_CGG: Tensor) -> Tensor:
-    """[C, T, T]"""
+    """Adds up each task's two halves, which gives [C, T, T]."""
     return gram_CGG.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).sum(dim=(2, 4))

@@ -1,37 +1,102 @@
-"""The tasks' gradients on the weights that train, taken from the monitor's pass."""
+"""The tasks' gradients on the weights that train. This is all that balancing knows of the monitor."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from polymoe.errors import UserError
 from polymoe.evidence.history import Group
-from polymoe.monitor.catalog import Unit
-from polymoe.monitor.step import Step
+from polymoe.evidence.sums import Array, debiased_gram
+from polymoe.monitor.catalog import Catalog, Unit
+from polymoe.monitor.step import MonitorStep, by_task
 from polymoe.parallel.gradients import add_to_gradient
 from polymoe.ranks.collectives import Ranks
 
 
 class TaskGradients:
-    """Made after the step's backward passes, on all ranks together. A step without examples has no Gram matrices."""
+    """One step's gradients by task, on all weights that train (the scope "model") or on each expert ("experts").
 
-    def __init__(self, step: Step, keep: bool) -> None:
-        self._step, self._catalog, world = step, step.coverage.catalog, Ranks.world()
-        self.examples_T2 = world.sum(torch.from_numpy(step.halves.examples_T2.copy()), "the balancer's counts")
-        has_examples = bool(self.examples_T2.any())
-        refusal, grams = step.measure(world, needs_review=has_examples, keep=keep)
+        with monitor.task_gradients("model", keep=True) as gradients:
+            ...  # the step's passes, inside `monitor.record`
+            gradients.reweigh({group: decide(gram_CTT) for group, gram_CTT in gradients.grams.items()})
+
+    All ranks read it together. `reweigh` needs an exact monitor and `keep`, with which the gradients outlast their
+    Gram matrices until the block ends. Blocks of one scope may be nested, and then read the same measurement.
+    """
+
+    def __init__(self, catalog: Catalog, start_step: Callable[[], MonitorStep], keep: bool) -> None:
+        self._catalog, self._start_step, self._keep = catalog, start_step, keep
+
+    def check(self) -> None:
+        """Raises `UserError` if no step could give these gradients. It needs no step."""
+        catalog = self._catalog
+        if not catalog.balanced:
+            raise UserError(f"Balancer: no weight of the {catalog.scope} trains, so there is nothing to balance.")
+        is_sum_known = catalog.layout.parallel is not None or isinstance(catalog.model, DistributedDataParallel)
+        if self._keep and Ranks.world().size > 1 and not is_sum_known:
+            raise UserError(
+                "Balancer: it is unknown how the ranks sum their gradients. Call polymoe.parallelize first, or give "
+                "the monitor the DistributedDataParallel wrapper itself."
+            )
+
+    def __enter__(self) -> Self:
+        self.check()
+        self._step = self._start_step()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # Until they are measured, `Monitor.finish` needs the gradients.
+        if self._step.is_measured and self._step.accumulator is not None:
+            self._step.accumulator.clear()
+
+    @cached_property
+    def grams(self) -> dict[Group, Tensor]:
+        """Each group has [C, T, T], in float64 on the CPU. A step without examples has no groups."""
+        return {group: by_task(gram_CGG) for group, gram_CGG in self._between_halves[0].items()}
+
+    def debiased_gram(self) -> Array:
+        """Gives [T, T] for the whole scope, without the noise on its diagonal. An unknown entry is NaN."""
+        grams, examples_T2 = self._between_halves
+        gram_GG = sum(gram_CGG.sum(dim=0).numpy() for gram_CGG in grams.values())
+        return debiased_gram(np.asarray(gram_GG), examples_T2)
+
+    @cached_property
+    def _between_halves(self) -> tuple[dict[Group, Tensor], Array]:
+        step, world = self._step, Ranks.world()
+        examples_T2 = world.sum(torch.from_numpy(step.split.examples_T2.copy()), "the balancer's counts").numpy()
+        has_examples = bool(examples_T2.any())
+        refusal, grams = step.measure(world, may_refuse=has_examples, keep=self._keep)
         if refusal:
             raise UserError(f"Balancing needs each task's gradient, which this step does not give. {refusal}")
-        # [C, G, G], between halves.
-        self.grams = {group: grams[group].double() for group in self._catalog.balanced if has_examples}
+        return {group: grams[group].double() for group in step.catalog.balanced if has_examples}, examples_T2
+
+    @contextmanager
+    def trial_pass(self) -> Iterator[None]:
+        """A pass inside only measures: afterwards each `.grad` and the random state are as they were before."""
+        weights = self._catalog.layout.weights()
+        device = weights[0].device
+        # These are copies, since a gradient may be a view of DDP's bucket, which the pass overwrites.
+        gradients = [None if weight.grad is None else weight.grad.clone() for weight in weights]
+        for weight in weights:
+            weight.grad = None
+        try:
+            with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+                yield
+        finally:
+            for weight, gradient in zip(weights, gradients, strict=True):
+                weight.grad = gradient
 
     @torch.no_grad()
     def reweigh(self, weights: Mapping[Group, Tensor]) -> None:
         """Adds Σ (w − 1) · g to each `.grad`, from weights [C, T]. What belongs to no task thus stays as it is."""
-        ledger, layout = self._step.ledger, self._catalog.layout
-        assert ledger is not None
+        accumulator, layout = self._step.accumulator, self._catalog.layout
+        assert accumulator is not None
         changes = {
             unit: change_CT
             for group, weights_CT in weights.items()
@@ -45,12 +110,11 @@ class TaskGradients:
             holders, change_CG = layout.holders(unit.share is not None), change_CT.repeat_interleave(2, dim=1).float()
             for slot in unit.slots:
                 with torch.autocast(slot.weight.device.type, enabled=False):
-                    part = ledger.weighted_sum(slot, change_CG.to(slot.weight.device))
+                    part = accumulator.weighted_sum(slot, change_CG.to(slot.weight.device))
                 add_to_gradient(holders, slot.weight, part, is_averaged)
-        ledger.sums.clear()
 
     def _by_unit(self, group: Group, values_CT: Tensor) -> dict[Unit, Tensor]:
-        cells = self._catalog.parts[group]
+        cells = self._step.catalog.parts[group]
         if group.kind == "experts" and len(cells) == 1:
             return {unit: values_CT if unit.share is None else values_CT[unit.share.held] for unit in cells[0]}
         pairs = zip(cells, values_CT, strict=True)

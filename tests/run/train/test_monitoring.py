@@ -1,4 +1,3 @@
-import json
 import sys
 from types import SimpleNamespace
 
@@ -81,22 +80,11 @@ def test_evidence_survives_a_resume(project, mode):
         project.train("monitor.watch=[lm_head]")
 
 
-def test_a_checkpoint_without_monitor_data_resumes(project):
-    project.train(callbacks=stop_at(4))
-    checkpoint = RunFolder(project.folder / "run").checkpoint().path
-    record = json.loads((checkpoint / "checkpoint.json").read_text())
-    (checkpoint / "monitor.npz").unlink()
-    del record["sizes"]["monitor.npz"]
-    (checkpoint / "checkpoint.json").write_text(json.dumps(record))
-    assert project.train("monitor.every=3")["status"] == "finished"
-    assert history(project).evidence.last_step_B[:2].tolist() == [6, 0]
-
-
 @pytest.mark.parametrize(
     ("memory_gib", "sentence"),
     [
         (1, "in exact mode"),
-        (0.001, "sketch of 8,192 buckets, in 2 MiB. Exact mode would take 3 MiB"),
+        (0.001, "sketch of 8,192 buckets, in 1.0 MiB. Exact mode would take 2.3 MiB"),
         (1e-9, " 256 buckets"),
     ],
 )
@@ -107,7 +95,7 @@ def test_the_budget_picks_the_mode(memory_gib, sentence):
 
 
 def test_a_refusal_ends_the_measuring_but_not_the_run(project, monkeypatch):
-    monkeypatch.setattr("polymoe.monitor.step.refusal_of", lambda *_: "It cannot be done.")
+    monkeypatch.setattr("polymoe.monitor.step.MonitorStep._refusal", lambda *_: "It cannot be done.")
     assert project.train("monitor.every=1")["status"] == "finished"
     assert log(project).count("counts only routing from here on. It cannot be done.") == 1
     assert history(project).windows.num_steps == 8

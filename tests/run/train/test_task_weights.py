@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import polymoe
 from polymoe.balance.balancer import Balancer
-from polymoe.monitor.gram.accumulator import Ledger
+from polymoe.monitor.gram.accumulator import Accumulator
 from polymoe.monitor.monitor import Monitor
 from tests.balance.oracle import assert_update, expected_update, gradients, jacobians
 from tests.helpers.projects import At, Project, stop_at
@@ -198,13 +198,15 @@ def test_evaluation_that_steers_cannot_change_on_resume(project, steering):
 
 
 def test_frozen_experts_keep_to_the_monitors_mode_beside_an_exact_balancer(project, monkeypatch):
-    kinds, grams = set(), Ledger.grams
+    kinds, grams = set(), Accumulator.grams
 
-    def spy(ledger, *arguments):
-        kinds.update((unit.slots[0].weight.requires_grad, type(sums).__name__) for unit, sums in ledger.sums.items())
-        return grams(ledger, *arguments)
+    def spy(accumulator, *arguments):
+        kinds.update(
+            (unit.slots[0].weight.requires_grad, type(sums).__name__) for unit, sums in accumulator.sums.items()
+        )
+        return grams(accumulator, *arguments)
 
-    monkeypatch.setattr(Ledger, "grams", spy)
+    monkeypatch.setattr(Accumulator, "grams", spy)
     settings = "train.steps=2", "balance.method=imtl", "model.lora.targets=[attention]"
     project.train(*settings, "monitor={every: 1, mode: sketch, buckets: 8}")
     assert kinds == {(True, "ExactSums"), (False, "SketchSums")}
@@ -251,7 +253,7 @@ def test_two_expert_ranks_equal_one_process(tmp_path, shard):
     ],
 )
 def test_too_little_memory_is_named_before_the_first_step(project, monkeypatch, settings, advice):
-    monkeypatch.setattr("polymoe.run.train.train.free_bytes", lambda *_: 1000)
+    monkeypatch.setattr("polymoe.run.train.monitoring.free_bytes", lambda *_: 1000)
     with pytest.raises(polymoe.UserError, match=f"the tasks' gradients need .* {advice}"):
         project.train(settings, callbacks=[At(1, lambda _: pytest.fail("it trained"))])
 

@@ -19,7 +19,7 @@ from polymoe.monitor import refusals
 from polymoe.monitor.capture.hooks import tensors_in
 from polymoe.monitor.capture.tracer import Tracer
 from polymoe.monitor.catalog import Catalog, Slot
-from polymoe.monitor.labels import Labels
+from polymoe.monitor.labels import MicrobatchLabels
 from polymoe.nn.context import AttachedContexts, context_of
 from polymoe.nn.stacked_experts import IMPLEMENTATION, experts_forward
 
@@ -62,14 +62,14 @@ class _Sink:
     def receive(self, factors: GradientFactors, out: Tensor | None) -> bool:
         slot, start, tracer = self.slots[factors.weight], 0, self.tracer()
         assert tracer is not None
-        tracer.ledger.has_backward = True
-        if tracer.ledger.fused.take(slot, factors):
+        tracer.accumulator.note_backward()
+        if tracer.accumulator.fused.take(slot, factors):
             return False
         for expert, (*ends_G, padding_end) in enumerate(factors.ends.tolist(), start=factors.first_expert):
             if ends_G[-1] > start:
                 left_RO, right_RI = (rows[start : ends_G[-1]].float() for rows in (factors.left, factors.right))
                 counts_G = [end - begin for begin, end in pairwise([start, *ends_G])]
-                tracer.ledger.sums[slot.unit].add_product(slot, expert, left_RO, right_RI, counts_G)
+                tracer.accumulator.sums[slot.unit].add_product(slot, expert, left_RO, right_RI, counts_G)
             start = padding_end
         return False
 
@@ -78,13 +78,22 @@ class ExpertHooks:
     """Without a tracer, they only count."""
 
     def __init__(
-        self, catalog: Catalog, counts: ChoiceCounts, labels: Labels, tracer: Tracer | None, refused: list[str]
+        self,
+        catalog: Catalog,
+        counts: ChoiceCounts,
+        open_labels: Sequence[MicrobatchLabels],
+        tracer: Tracer | None,
+        refused: list[str],
     ) -> None:
         self._refused = refused
         self._misfits: set[nn.Module] = set()
-        self.labels, self._catalog, self._counts, self._tracer = labels, catalog, counts, tracer
+        self._open_labels, self._catalog, self._counts, self._tracer = open_labels, catalog, counts, tracer
         self._autograd = ModuleTracker()
         self._attached: list[AttachedContexts | None] = []
+
+    @property
+    def labels(self) -> MicrobatchLabels:
+        return self._open_labels[-1]
 
     def attach(self, stack: ExitStack) -> None:
         for block in self._catalog.blocks:

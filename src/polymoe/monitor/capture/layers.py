@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from polymoe.monitor.gram.accumulator import Ledger
+from polymoe.monitor.gram.accumulator import Accumulator
 from polymoe.nn.lora import LoraLinear
 
 Product = tuple[Tensor, Tensor, Tensor]  # a weight, and its gradient's left and right factors
@@ -30,21 +30,21 @@ def known_weights(module: Any) -> set[Tensor]:
 
 
 def attribute_layer(
-    ledger: Ledger, module: Any, weights: Collection[Tensor], x: Tensor, groups: Tensor, gradient: Tensor
+    accumulator: Accumulator, module: Any, weights: Collection[Tensor], x: Tensor, groups: Tensor, gradient: Tensor
 ) -> None:
-    slots, grad_RO = ledger.catalog.slots, gradient.reshape(-1, gradient.shape[-1])
+    slots, grad_RO = accumulator.catalog.slots, gradient.reshape(-1, gradient.shape[-1])
     group_R = groups.flatten().repeat_interleave(len(grad_RO) // max(groups.numel(), 1))
     if isinstance(module, nn.Embedding):
         row_R, grad_RO = x.flatten().long(), grad_RO.float()
         if module.padding_idx is not None:
             grad_RO = grad_RO.masked_fill((row_R == module.padding_idx)[:, None], 0)
-        ledger.add_rows(slots[module.weight], group_R.to(row_R.device), row_R, grad_RO)
+        accumulator.add_rows(slots[module.weight], group_R.to(row_R.device), row_R, grad_RO)
         return
 
     def products(grad_RO: Tensor, x_RI: Tensor) -> list[tuple[Any, Tensor, Tensor]]:
         return [(slots[w], left, right) for w, left, right in _products(module, grad_RO, x_RI) if w in weights]
 
-    ledger.add_products(group_R, products, grad_RO, x.reshape(-1, x.shape[-1]))
+    accumulator.add_products(group_R, products, grad_RO, x.reshape(-1, x.shape[-1]))
 
 
 def _products(module: Any, grad_RO: Tensor, x_RI: Tensor) -> list[Product]:

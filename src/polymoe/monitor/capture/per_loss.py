@@ -7,13 +7,17 @@ from torch import Tensor
 
 from polymoe.errors import UserError, suggest
 from polymoe.evidence.sums import Array
-from polymoe.monitor.gram.accumulator import Ledger
+from polymoe.monitor.gram.accumulator import Accumulator
 
 
 def attribute_losses(
-    losses: Mapping[str, Tensor], tasks: Sequence[str], examples_T2: Array, first_half: int, ledger: Ledger | None
+    losses: Mapping[str, Tensor],
+    tasks: Sequence[str],
+    examples_T2: Array,
+    first_half: int,
+    accumulator: Accumulator | None,
 ) -> None:
-    """Examples alternate between the halves, from `first_half`. Without a ledger, they are only counted."""
+    """Examples alternate between the halves, from `first_half`. Without an accumulator, they are only counted."""
     for name, loss in losses.items():
         if name not in tasks:
             raise UserError(f"record_losses: {name!r} is not one of the tasks. {suggest(str(name), tasks)}")
@@ -27,23 +31,23 @@ def attribute_losses(
             examples_T2[task, half] += len(part)
             if len(part):
                 parts[2 * task + half] = part.sum()
-    if ledger is None:
+    if accumulator is None:
         return
-    if ledger.catalog.layout.split:
+    if accumulator.catalog.layout.split:
         # Experts get all ranks' gradients at once, so every rank takes every half's pass, through its whole graph.
         nothing = 0 * torch.stack([loss.sum() for loss in losses.values()]).sum()
-        parts = {half: nothing + parts.get(half, 0) for half in range(ledger.num_halves)}
+        parts = {half: nothing + parts.get(half, 0) for half in range(accumulator.num_halves)}
     for half, part in parts.items():
-        _differentiate(ledger, part, half)
+        _differentiate(accumulator, part, half)
 
 
-def _differentiate(ledger: Ledger, loss: Tensor, half: int) -> None:
-    slots = [slot for slot in ledger.catalog.slots.values() if slot.weight.requires_grad]
+def _differentiate(accumulator: Accumulator, loss: Tensor, half: int) -> None:
+    slots = [slot for slot in accumulator.catalog.slots.values() if slot.weight.requires_grad]
     if not slots:
         raise UserError("record_losses: all the watched weights are frozen. Watch some that train.")
     gradients = torch.autograd.grad(loss, [slot.weight for slot in slots], retain_graph=True, allow_unused=True)
-    ledger.has_backward = True
+    accumulator.note_backward()
     with torch.autocast(loss.device.type, enabled=False):
         for slot, gradient in zip(slots, gradients, strict=True):
             if gradient is not None:
-                ledger.sums[slot.unit].add_whole(slot, half, slot.matrices(gradient.to_dense()).float())
+                accumulator.sums[slot.unit].add_whole(slot, half, slot.matrices(gradient.to_dense()).float())

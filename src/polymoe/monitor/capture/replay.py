@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from polymoe.monitor.capture.hooks import map_tensors, tensors_in
-from polymoe.monitor.gram.accumulator import Ledger
+from polymoe.monitor.gram.accumulator import Accumulator
 
 # A gradient that is zero in theory, such as a bias's before a norm, is rounding on both sides of the audit.
 _ROUNDING_FLOOR = 0.01
@@ -57,7 +57,11 @@ class Replay:
         self._arguments = map_tensors(lambda t: t if isinstance(t, nn.Parameter) else t.detach(), self._arguments)
 
     def attribute(
-        self, ledger: Ledger, weights: Sequence[Tensor], groups: dict[int, Tensor], gradients: Sequence[Tensor | None]
+        self,
+        accumulator: Accumulator,
+        weights: Sequence[Tensor],
+        groups: dict[int, Tensor],
+        gradients: Sequence[Tensor | None],
     ) -> None:
         """`groups` and `gradients` are of the same outputs, which `groups` names by their place."""
         if (
@@ -66,7 +70,7 @@ class Replay:
             and (only := gradients[0]) is not None
             and only.shape[-1:] == weights[0].shape
         ):
-            self._attribute_norm(ledger, weights, groups[0], only)
+            self._attribute_norm(accumulator, weights, groups[0], only)
             return
         results = self._run()
         arrived = [
@@ -83,9 +87,11 @@ class Replay:
             found = torch.autograd.grad(outputs, weights, masked, retain_graph=True, allow_unused=True)
             for weight, gradient in zip(weights, found, strict=True):
                 if gradient is not None:
-                    ledger.add_whole(ledger.catalog.slots[weight], half, gradient, floor)
+                    accumulator.add_whole(accumulator.catalog.slots[weight], half, gradient, floor)
 
-    def _attribute_norm(self, ledger: Ledger, weights: Sequence[Tensor], groups: Tensor, gradient: Tensor) -> None:
+    def _attribute_norm(
+        self, accumulator: Accumulator, weights: Sequence[Tensor], groups: Tensor, gradient: Tensor
+    ) -> None:
         """Each output is linear in its own entry of a weight, so two runs give every row's derivative."""
         grad_RH = gradient.flatten(0, -2).float()
         group_R = groups.flatten().repeat_interleave(len(grad_RH) // max(groups.numel(), 1)).to(grad_RH.device)
@@ -103,7 +109,7 @@ class Replay:
             for weight, data in originals.items():
                 weight.data = data
         for weight, rows_RH in zip(weights, rows, strict=True):
-            ledger.add_vectors(ledger.catalog.slots[weight], group_R, rows_RH)
+            accumulator.add_vectors(accumulator.catalog.slots[weight], group_R, rows_RH)
 
     def _run(self, with_graph: bool = True) -> list[Tensor]:
         (args, kwargs), (enabled, dtype), device = self._arguments, self._autocast, self._device

@@ -20,8 +20,8 @@ from polymoe.monitor.capture.fsdp import GatheredWeights
 from polymoe.monitor.capture.hooks import Listener, replace_at, tap, tensors_in
 from polymoe.monitor.capture.layers import attribute_layer, known_weights
 from polymoe.monitor.capture.replay import Replay
-from polymoe.monitor.gram.accumulator import Ledger
-from polymoe.monitor.labels import Labels
+from polymoe.monitor.gram.accumulator import Accumulator
+from polymoe.monitor.labels import MicrobatchLabels
 from polymoe.parallel.gradients import is_sharded
 
 _VIEWS = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "Alias")
@@ -97,9 +97,13 @@ class _Site:
 
 
 class Tracer:
-    def __init__(self, model: nn.Module, ledger: Ledger, labels: Labels, gathered: GatheredWeights) -> None:
-        self.labels, self.is_paused, self._gathered = labels, False, gathered
-        self._model, self.ledger, self._catalog = model, ledger, ledger.catalog
+    """It lasts for one outermost `record`. `open_labels` are those of each open `record`, and the last ones apply."""
+
+    def __init__(
+        self, accumulator: Accumulator, open_labels: Sequence[MicrobatchLabels], gathered: GatheredWeights
+    ) -> None:
+        self._open_labels, self.is_paused, self._gathered = open_labels, False, gathered
+        self.accumulator, self._catalog = accumulator, accumulator.catalog
         self._watched = self._catalog.traced_weights
         self._finder, self._upstream = WeightFinder(self._watched), WeightFinder(self._catalog.slots)
         self._calls: list[_Call | None] = []
@@ -110,6 +114,10 @@ class Tracer:
             if isinstance(block.experts.module, nn.ModuleList) or block.experts.module in self._catalog.layout.split
             for expert in block.experts.module.children()
         }
+
+    @property
+    def labels(self) -> MicrobatchLabels:
+        return self._open_labels[-1]
 
     def attach(self, stack: ExitStack) -> None:
         for module in self._catalog.names:
@@ -139,7 +147,7 @@ class Tracer:
     def _tap(self, listen: Listener, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         def deliver(gradients: Sequence[Tensor | None]) -> None:
             if not self.is_paused:
-                self.ledger.has_backward = True
+                self.accumulator.note_backward()
                 listen(gradients)
 
         self._sites.add(site := _Site(deliver))
@@ -151,8 +159,8 @@ class Tracer:
 
     def _audit(self, weight: Tensor, gradient: Tensor | None) -> None:
         if not self.is_paused and gradient is not None:
-            self.ledger.has_backward = True
-            self.ledger.audit.differentiated(self._catalog.slots[weight], gradient)
+            self.accumulator.note_backward()
+            self.accumulator.audit.differentiated(self._catalog.slots[weight], gradient)
 
     def _excuse(self, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """A loss on a weight alone is audited like padding, which also belongs to no task."""
@@ -161,7 +169,7 @@ class Tracer:
         slot = self._catalog.slots[args[0]]
 
         def listen(gradients: Sequence[Any]) -> None:
-            self.ledger.add_whole(slot, self.labels.padding, gradients[0])
+            self.accumulator.add_whole(slot, self.labels.padding, gradients[0])
 
         return *self._tap(listen, args[:1]), *args[1:]
 
@@ -183,7 +191,7 @@ class Tracer:
             has_rows = False
         if module in self._catalog.inputs:
             args, kwargs = self._tap_input(module, (args, kwargs), is_reordered)
-        device = inputs[0].device if inputs else next(self._model.parameters()).device
+        device = inputs[0].device if inputs else next(self._catalog.model.parameters()).device
         replay = Replay(module, args, kwargs, device)
         self._calls[-1] = _Call(module, inputs, is_reordered, has_rows or parent is None, replay)
         return args, kwargs
@@ -205,12 +213,12 @@ class Tracer:
         name = self._catalog.names[module]
         if refusals.mixes_samples(module) and (weights := self._upstream.behind(inputs)):
             first = min(self._catalog.slots[weight].name for weight in weights)
-            self.ledger.refusals.append(refusals.sample_mixing(name, first))
+            self.accumulator.refusals.append(refusals.sample_mixing(name, first))
         is_packed = self.labels.mixes_tasks and refusals.is_language_model(module)
         if is_packed and not refusals.has_own_mask(module, kwargs):
-            self.ledger.packed.add(name)
+            self.accumulator.packed.add(name)
             if fault := refusals.packing_fault(name, module, kwargs, self.labels):
-                self.ledger.refusals.append(fault)
+                self.accumulator.refusals.append(fault)
 
     def _tap_input(self, module: nn.Module, arguments: Any, is_reordered: bool) -> Any:
         group, tensors = self._catalog.inputs[module], tensors_in(arguments)
@@ -221,11 +229,11 @@ class Tracer:
         x = tensors[place] if tensors[place].requires_grad else tensors[place].detach().requires_grad_()
         groups = None if is_reordered or not self.labels.leads(x) else self.labels.of_tokens(x.shape[:-1].numel())
         if groups is None:
-            self.ledger.refusals.append(refusals.not_the_microbatch(group.name, x, self.labels.shape))
+            self.accumulator.refusals.append(refusals.not_the_microbatch(group.name, x, self.labels.shape))
             return replace_at(arguments, {place: x})
 
         def listen(gradients: Sequence[Any]) -> None:
-            self.ledger.add_input(group, groups.to(gradients[0].device), gradients[0].flatten(0, -2))
+            self.accumulator.add_input(group, groups.to(gradients[0].device), gradients[0].flatten(0, -2))
 
         (tapped,) = self._tap(listen, [x])
         return replace_at(arguments, {place: tapped})
@@ -270,7 +278,7 @@ class Tracer:
         self, module: nn.Module, weights: set[Tensor], x: Tensor, groups: Tensor, gradients: Sequence[Any]
     ) -> None:
         if weights:
-            attribute_layer(self.ledger, module, weights, x, groups, gradients[0])
+            attribute_layer(self.accumulator, module, weights, x, groups, gradients[0])
 
     def _attribute_by_replay(
         self, module: nn.Module, weights: set[Tensor], replay: Replay, groups: dict[int, Tensor], gradients: Any
@@ -279,13 +287,13 @@ class Tracer:
             return
         if self._catalog.layout.needs_other_ranks(module):
             first = min(self._catalog.slots[weight].name for weight in weights)
-            self.ledger.refusals.append(refusals.needs_other_ranks(self._catalog.names[module], first))
+            self.accumulator.refusals.append(refusals.needs_other_ranks(self._catalog.names[module], first))
             return
         self.is_paused = True
         try:
-            replay.attribute(self.ledger, list(weights), groups, gradients)
+            replay.attribute(self.accumulator, list(weights), groups, gradients)
         except Exception as error:  # the user's own code, and the training step must survive it
-            self.ledger.refusals.append(refusals.not_repeatable(self._catalog.names[module], error))
+            self.accumulator.refusals.append(refusals.not_repeatable(self._catalog.names[module], error))
         finally:
             self.is_paused = False
 

@@ -31,8 +31,8 @@ def is_folded(unit: Unit, buckets: int | None) -> bool:
     return buckets is not None and sum(slot.num_out * slot.num_in for slot in unit.slots) > buckets
 
 
-class Ledger:
-    """Group ids come from `Labels`: the last is padding, whose gradient is audited but belongs to no task."""
+class Accumulator:
+    """Group ids come from `MicrobatchLabels`: the last is padding, whose gradient is audited but belongs to no task."""
 
     def __init__(self, catalog: Catalog, num_halves: int, buckets: Buckets, seed: int, refusals: list[str]) -> None:
         self.catalog, self.num_halves, self.audit = catalog, num_halves, Audit()
@@ -48,6 +48,9 @@ class Ledger:
         self.refusals = refusals
         self.has_backward = False
         self.packed: set[str] = set()  # language models that were trusted to keep a row's tasks apart
+
+    def note_backward(self) -> None:
+        self.has_backward = True
 
     def add_products(
         self, group_R: Tensor, products: Callable[..., Sequence[tuple[Slot, Tensor, Tensor]]], *rows: Tensor
@@ -120,6 +123,9 @@ class Ledger:
         total = torch.zeros(slot.weight.shape, dtype=torch.float32, device=slot.weight.device)
         sums.add_weighted(slot, weight_CG, slot.matrices(total))
         return total
+
+    def clear(self) -> None:
+        self.sums.clear()
 
     def _pool(self, world: Ranks) -> None:
         for is_split in (False, True):

@@ -80,14 +80,14 @@ def _unpack(message: Tensor, header_size: int, num_halves: int) -> Iterator[_Add
         yield number, Parcel(kind, start, counts_G, values_V)
 
 
-class Tally(NamedTuple):
+class StepCounts(NamedTuple):
     examples_T2: Array
     counts_T2E: Array
     weight_T: Array  # an example's factor in the loss
     shares_samples: bool  # between tasks, as in `record_losses`
     has_refusal: bool
 
-    def over(self, world: Ranks, settings: Mapping[str, object]) -> "Tally":
+    def sum_over(self, world: Ranks, settings: Mapping[str, object]) -> "StepCounts":
         """All ranks' together. Their `settings` must be equal."""
         examples_T, checksum_P = self.examples_T2.sum(axis=1), np.zeros(world.size)
         checksum_P[world.rank] = zlib.crc32(repr(settings).encode())
@@ -99,7 +99,7 @@ class Tally(NamedTuple):
         if (checksum_P != checksum_P[0]).any():
             require_same(world, settings)
         examples_T2 = examples.astype(np.int64).reshape(-1, 2)
-        return Tally(
+        return StepCounts(
             examples_T2,
             counts.astype(np.int64).reshape(self.counts_T2E.shape),
             weight_T / examples_T2.sum(axis=1).clip(min=1),

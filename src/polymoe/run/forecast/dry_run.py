@@ -10,8 +10,9 @@ from rich.table import Table
 
 from polymoe.config import Config
 from polymoe.data import summarize
+from polymoe.errors import in_units
 from polymoe.ranks.group import RankInfo
-from polymoe.run.forecast.forecast import Forecast, in_units
+from polymoe.run.forecast.forecast import Forecast
 from polymoe.run.forecast.resources import Pool, pools
 from polymoe.run.output.console import open_display
 from polymoe.run.placement import Placement

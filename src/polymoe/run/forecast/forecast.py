@@ -16,7 +16,7 @@ import torch
 
 from polymoe.config import Config
 from polymoe.data import Task
-from polymoe.errors import UserError
+from polymoe.errors import UserError, in_units
 from polymoe.run.forecast.memory import ACTIVATIONS, TOP_K_NAMES, Estimate, Part
 from polymoe.run.forecast.resources import Pool
 from polymoe.run.placement import Placement
@@ -203,10 +203,6 @@ class Forecast:
                 f"a step has about {examples} example{'s' * (examples > 1)}, so some of the {self.ranks} ranks get "
                 "none. Raise train.tokens_per_step, or start fewer ranks."
             )
-
-
-def in_units(size: float) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
 
 
 def _who(demand: Demand) -> str:

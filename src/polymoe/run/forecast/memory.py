@@ -13,7 +13,7 @@ from polymoe.monitor.budget import StepSize
 from polymoe.monitor.catalog import Catalog
 from polymoe.nn.block import Block, find_blocks, stacked_weights
 from polymoe.run.train.loss import chunk_targets
-from polymoe.run.train.monitoring import balanced_scope, choose_keeping, largest_step, less_to_keep
+from polymoe.run.train.monitoring import balanced_scope, choose_modes, largest_step, less_to_keep
 from polymoe.run.train.plan import Plan
 
 ACTIVATIONS = "Activations"
@@ -188,7 +188,7 @@ class Estimate:
         config, settings = self._config, self._config.monitor
         step = StepSize(len(self._tasks), largest_step(config.train, self._tasks), self.choices)
         catalog = Catalog(self._model, settings.watch, (), balanced_scope(config.balance, self._uses_gradients))
-        balanced, others = choose_keeping(catalog, step, config.balance), choose_keeping(catalog, step, settings)
+        balanced, others = choose_modes(catalog, step, settings, config.balance)
         advice = "set monitor.mode=sketch" if settings.mode == "exact" else "lower monitor.memory_gib"
         return [
             Part("Balancing", balanced.size, less_to_keep(config.balance, balanced.exact)),

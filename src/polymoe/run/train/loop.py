@@ -158,9 +158,6 @@ class Loop:
 
     def _restore_monitor(self, checkpoint: Checkpoint) -> None:
         monitor = self.state.monitor
-        monitor.history.step = checkpoint.step
-        if MONITOR_FILE not in checkpoint.sizes:  # written before there was a monitor
-            return
         history = History.load(checkpoint.path / MONITOR_FILE)
         if history.groups != monitor.history.groups:
             raise UserError(
@@ -176,9 +173,9 @@ class Loop:
         torch.manual_seed(int(seeds.generate_state(1, np.uint64)[0]))
         self._feed.reweigh(self._balancing.shares())
         batches, num_targets, _ = self._feed.take()
-        self._balancing.before_step(step)
-        metrics, self._scores = self.learner.step(step, batches, meanwhile=self._feed.prefetch), None
-        metrics |= self._balancing.after_step(step, metrics)
+        with self._balancing.gradients_for_sampling(step) as gradients:
+            metrics, self._scores = self.learner.step(step, batches, meanwhile=self._feed.prefetch), None
+            metrics |= self._balancing.after_step(metrics, gradients)
         example_weights = self._balancing.loss_weights() / max(num_targets, 1)
         metrics |= finish_or_give_up(self.state.monitor, self._say, example_weights=example_weights)
         metrics |= {f"train/epochs/{name}": epochs for name, epochs in self.mixture.epochs().items()}

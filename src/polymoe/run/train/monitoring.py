@@ -1,112 +1,134 @@
-"""The monitor as `train` and `inspect` use it: set up from the config, and fed a step's batches."""
+"""Builds the monitor of a run or an inspection, in the mode that the config and its memory budgets call for."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from polymoe.config import Config, MonitorConfig, TrainConfig
+from polymoe.config import MonitorConfig, TrainConfig
 from polymoe.config.balance import BalanceConfig
 from polymoe.data import Task
-from polymoe.errors import UserError
+from polymoe.errors import UserError, in_units
 from polymoe.models.language_model import LanguageModel
 from polymoe.monitor.budget import StepSize, kept_bytes, most_buckets
-from polymoe.monitor.catalog import Catalog, Scope, matching_modules
-from polymoe.monitor.monitor import Monitor
+from polymoe.monitor.catalog import Catalog, Scope, Unit, matching_modules
+from polymoe.monitor.monitor import Monitor, RunMonitor
+from polymoe.ranks.failures import failing_together
+from polymoe.run.forecast.resources import free_bytes
 from polymoe.run.model_spec import ModelSpec
 
 _GIB = 2**30
 
 
-def check_watch(settings: MonitorConfig, spec: ModelSpec) -> None:
-    """On a model without weights, so that a misspelt name costs no loading."""
-    if settings.watch:
-        list(matching_modules(spec.skeleton(), settings.watch, "monitor.watch", need_weights=True))
-
-
-def largest_step(settings: TrainConfig, tasks: Sequence[Task]) -> int:
-    """In tokens. An example that exceeds `tokens_per_step` makes a step by itself."""
-    return max(settings.tokens_per_step, *(int(task.train.lengths.max(initial=0)) for task in tasks))
-
-
-class Keeping(NamedTuple):
-    """How a step's gradients are kept. It never depends on the machine, so that a run does the same on any."""
+class GramMode(NamedTuple):
+    """Whether some weights' gradients are kept exactly or in a sketch, and the memory that this takes."""
 
     exact: bool
     buckets: int
     size: int  # in bytes
     exact_size: int
 
+    def __str__(self) -> str:
+        if self.exact:
+            return f"in exact mode, with up to {in_units(self.size)}."
+        sketch = f"with a sketch of {self.buckets:,} buckets, in {in_units(self.size)}."
+        return f"{sketch} Exact mode would take {in_units(self.exact_size)}."
 
-def choose_keeping(catalog: Catalog, step: StepSize, settings: MonitorConfig | BalanceConfig) -> Keeping:
-    """Balancing's settings decide for the weights that it needs, and the monitor's for all others."""
-    is_balancing = isinstance(settings, BalanceConfig)
-    units = catalog.balanced_units if is_balancing else set(catalog.units) - catalog.balanced_units
-    bytes_with = partial(kept_bytes, catalog, step, units=units)
-    budget, exact_size = settings.memory_gib * _GIB, bytes_with(None)
-    is_asked = settings.mode == "exact" or (isinstance(settings, BalanceConfig) and settings.per_expert)
-    if is_asked or (settings.mode == "auto" and exact_size <= budget):
-        return Keeping(True, settings.buckets, exact_size, exact_size)
-    buckets = most_buckets(bytes_with, settings.buckets, budget)
-    return Keeping(False, buckets, bytes_with(buckets), exact_size)
+
+def build_monitor(
+    model: LanguageModel,
+    tasks: Sequence[str],
+    settings: MonitorConfig,
+    *,
+    tokens: int,
+    seed: int,
+    balance: BalanceConfig | None = None,
+    uses_gradients: bool = False,
+) -> tuple[Monitor, str]:
+    """Returns the monitor for steps of up to `tokens`, and a sentence on its mode. All ranks call it together.
+
+    A run also gives its `balance` section, and whether that section's method `uses_gradients`.
+    """
+    balance, module = balance or BalanceConfig(), model.module
+    catalog = Catalog(module, settings.watch, (), balanced_scope(balance, uses_gradients))
+    balanced, others = choose_modes(catalog, StepSize(len(tasks), tokens, model.choices_per_token), settings, balance)
+    if catalog.scope is None:
+        mode, when = others, "every step" if settings.every == 1 else f"every {settings.every} steps"
+        sentence = f"The monitor measures {when} {mode}" if settings.every else "The monitor counts routing only."
+    else:
+        _require_room(model, balanced, balance)
+        mode, sentence = balanced, f"Balancing and the monitor work {balanced}"
+        if uses_gradients and not balanced.exact:
+            sentence += " A step takes two passes."
+        if settings.every and others.size and not others.exact:
+            sentence += f" On other weights, the monitor works {others}"
+    monitor = RunMonitor(
+        module,
+        tasks,
+        mode.exact,
+        watch=settings.watch,
+        buckets=mode.buckets,
+        every=settings.every,
+        seed=seed,
+        # Frozen experts, which only the monitor looks at, can take a hundred times what the adapters do.
+        other_buckets=None if others.exact else others.buckets,
+        leaks={module.base_model: not model.can_pack},
+    )
+    return monitor, sentence
+
+
+def choose_modes(
+    catalog: Catalog, step: StepSize, settings: MonitorConfig, balance: BalanceConfig
+) -> tuple[GramMode, GramMode]:
+    """Returns the modes of the weights that balancing needs, and of all others. Each goes by its own section.
+
+    The choice never depends on the machine, so that a run does the same on any.
+    """
+
+    def choose(units: Collection[Unit], section: MonitorConfig | BalanceConfig, must_be_exact: bool) -> GramMode:
+        bytes_with = partial(kept_bytes, catalog, step, units=units)
+        budget, exact_size = section.memory_gib * _GIB, bytes_with(None)
+        if must_be_exact or section.mode == "exact" or (section.mode == "auto" and exact_size <= budget):
+            return GramMode(True, section.buckets, exact_size, exact_size)
+        buckets = most_buckets(bytes_with, section.buckets, budget)
+        return GramMode(False, buckets, bytes_with(buckets), exact_size)
+
+    others = set(catalog.units) - catalog.balanced_units
+    return choose(catalog.balanced_units, balance, balance.per_expert), choose(others, settings, False)
 
 
 def balanced_scope(settings: BalanceConfig, uses_gradients: bool) -> Scope | None:
-    """The weights on which balancing needs the tasks' gradients, if any."""
+    """Says on which weights balancing needs the tasks' gradients, if on any."""
     if not uses_gradients and not settings.sampling.every:
         return None
     return "experts" if settings.per_expert else "model"
 
 
 def less_to_keep(settings: BalanceConfig, exact: bool) -> list[str]:
+    """Lists the changes that would make balancing take less memory."""
     if not exact:
         return ["lower balance.buckets"]
     approximate = "balance.per_expert=false" if settings.per_expert else "balance.mode=sketch"
     return [f"set {approximate}", "lower train.tokens_per_step"]
 
 
-def build_monitor(
-    model: LanguageModel, tasks: Sequence[str], settings: MonitorConfig, *, tokens: int, seed: int
-) -> tuple[Monitor, str]:
-    """Also returns a sentence on the mode that was chosen for steps of this many tokens."""
-    monitor = Monitor(model.module, tasks, watch=settings.watch, every=settings.every, seed=seed)
-    monitor.catalog.leaks[model.module.base_model] = not model.can_pack
-    if not settings.every:
-        return monitor, "The monitor counts routing only."
-    keeping = choose_keeping(monitor.catalog, StepSize(len(tasks), tokens, model.choices_per_token), settings)
-    monitor.exact, monitor.buckets = keeping.exact, keeping.buckets
-    when = "every step" if settings.every == 1 else f"every {settings.every} steps"
-    return monitor, f"The monitor measures {when} {_describe(keeping)}"
+def largest_step(settings: TrainConfig, tasks: Sequence[Task]) -> int:
+    """The size is in tokens. An example that exceeds `tokens_per_step` makes a step by itself."""
+    return max(settings.tokens_per_step, *(int(task.train.lengths.max(initial=0)) for task in tasks))
 
 
-def cover_balancing(
-    monitor: Monitor, model: LanguageModel, config: Config, uses_gradients: bool, tokens: int, free_bytes: int
-) -> str | None:
-    """If balancing needs the tasks' gradients, its settings decide their mode. Returns a sentence on that."""
-    if (scope := balanced_scope(config.balance, uses_gradients)) is None:
-        return None
-    step = StepSize(len(config.tasks), tokens, model.choices_per_token)
-    catalog = monitor.coverage(scope, is_due=True).catalog
-    keeping, others = choose_keeping(catalog, step, config.balance), choose_keeping(catalog, step, config.monitor)
-    monitor.exact, monitor.buckets = keeping.exact, keeping.buckets
-    # Frozen experts, which only the monitor looks at, can take a hundred times what the adapters do.
-    monitor.unbalanced_buckets = None if others.exact else others.buckets
-    # The least that is certain: each rank keeps a whole sketch, but may keep only its own tokens' factors.
-    if (needed := keeping.size // (model.parallel.mesh.world.size if keeping.exact else 1)) > free_bytes:
-        raise UserError(
-            f"balance: the tasks' gradients need {_size(needed)} on {model.device}, where {_size(free_bytes)} is "
-            f"free. To shrink them: {'; or '.join(less_to_keep(config.balance, keeping.exact))}."
-        )
-    passes = " A step takes two passes." if uses_gradients and not keeping.exact else ""
-    rest = f" On other weights, the monitor works {_describe(others)}" if monitor.every and not others.exact else ""
-    return f"Balancing and the monitor work {_describe(keeping)}{passes}{rest if others.size else ''}"
+def check_watch(settings: MonitorConfig, spec: ModelSpec) -> None:
+    """The check runs on a model without weights, so that a misspelt name costs no loading."""
+    if settings.watch:
+        list(matching_modules(spec.skeleton(), settings.watch, "monitor.watch", need_weights=True))
 
 
-def _describe(keeping: Keeping) -> str:
-    if keeping.exact:
-        return f"in exact mode, with up to {_size(keeping.size)}."
-    sketch = f"with a sketch of {keeping.buckets:,} buckets, in {_size(keeping.size)}."
-    return f"{sketch} Exact mode would take {_size(keeping.exact_size)}."
-
-
-def _size(num_bytes: int) -> str:
-    return f"{num_bytes / _GIB:.1f} GiB" if num_bytes >= _GIB else f"{-(-num_bytes // 2**20)} MiB"
+def _require_room(model: LanguageModel, mode: GramMode, settings: BalanceConfig) -> None:
+    world = model.parallel.mesh.world
+    free = free_bytes(model.device, world)
+    with failing_together(world, "finding room for balancing"):
+        # This much is certain: each rank keeps a whole sketch, but may keep the factors of its tokens alone.
+        if (needed := mode.size // (world.size if mode.exact else 1)) > free:
+            raise UserError(
+                f"balance: the tasks' gradients need {in_units(needed)} on {model.device}, where {in_units(free)} is "
+                f"free. To shrink them: {'; or '.join(less_to_keep(settings, mode.exact))}."
+            )

@@ -3,13 +3,14 @@
 import ast
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from polymoe.balance.balancer import Balancer, build_method
 from polymoe.balance.method import BalanceMethod
-from polymoe.balance.sampling import AdaptiveShares, debiased_gram, with_floor
+from polymoe.balance.sampling import AdaptiveShares, with_floor
 from polymoe.config import Config
 from polymoe.data import Task
 from polymoe.errors import UserError, suggest
@@ -97,19 +98,21 @@ class Balancing:
             return None
         return with_floor(self._sampler.shares_T * self._is_in_T(), self._floor).tolist()
 
-    def before_step(self, step: int) -> None:
-        if self._samples_at(step) and not self.balancer.method.uses_gradients:
-            self._monitor.start_step("model")
+    def gradients_for_sampling(self, step: int) -> AbstractContextManager[TaskGradients | None]:
+        """The step and `after_step` go inside. It gives None unless the shares are to adapt on this step."""
+        if not (every := self._settings.sampling.every) or step % every:
+            return nullcontext()
+        return self._monitor.task_gradients("experts" if self._settings.per_expert else "model")
 
-    def after_step(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
+    def after_step(self, metrics: Mapping[str, float], gradients: TaskGradients | None) -> dict[str, float]:
         """Before the monitor finishes the step. Returns the weights and shares that the step had."""
         found = {
             f"balance/mixture/{name}": share for name, share in zip(self._names, self.shares() or (), strict=False)
         }
         if self._settings.method != "sum":
             found |= {f"balance/weight/{name}": weight for name, weight in self.balancer.weights.items()}
-        if self._samples_at(step) and "train/skipped" not in metrics:
-            self._adapt(np.array([metrics[f"train/target_share/{name}"] for name in self._names]))
+        if gradients is not None and "train/skipped" not in metrics:
+            self._adapt(gradients, np.array([metrics[f"train/target_share/{name}"] for name in self._names]))
         return found
 
     def loss_weights(self) -> Array:
@@ -150,16 +153,11 @@ class Balancing:
     def _is_in_T(self) -> Array:
         return np.array([name not in self._reached for name in self._names])
 
-    def _samples_at(self, step: int) -> bool:
-        return (every := self._settings.sampling.every) > 0 and step % every == 0
-
-    def _adapt(self, target_share_T: Array) -> None:
-        gradients = TaskGradients(self._monitor.current_step(), keep=False)
-        gram_GG = sum(gram_CGG.sum(dim=0).numpy() for gram_CGG in gradients.grams.values())
+    def _adapt(self, gradients: TaskGradients, target_share_T: Array) -> None:
         # From each task's part of the step's loss to its own mean loss.
         scale_T = target_share_T * self.loss_weights()
         scale_T[scale_T == 0] = np.nan
-        gram_TT = debiased_gram(np.asarray(gram_GG), gradients.examples_T2.numpy()) / scale_T / scale_T[:, None]
+        gram_TT = gradients.debiased_gram() / scale_T / scale_T[:, None]
         self._sampler.update(gram_TT, self._is_in_T())
 
     def _has_reached(self, task: str, metrics: Mapping[str, float]) -> bool:

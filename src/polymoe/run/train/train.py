@@ -27,13 +27,13 @@ from polymoe.run.checkpoint.saved_model import (
 from polymoe.run.checkpoint.settings import Settings
 from polymoe.run.checkpoint.task_data import describe_data
 from polymoe.run.forecast.forecast import Forecast
-from polymoe.run.forecast.resources import free_bytes, pools
+from polymoe.run.forecast.resources import pools
 from polymoe.run.output.callbacks import Callback
 from polymoe.run.output.console import Display, open_display
 from polymoe.run.output.trackers import Trackers
 from polymoe.run.session import joined, shared_folder
 from polymoe.run.train.loop import Loop, reusing_memory
-from polymoe.run.train.monitoring import build_monitor, cover_balancing, largest_step
+from polymoe.run.train.monitoring import build_monitor, largest_step
 from polymoe.run.train.plan import Plan, check_run, checkpoint_to_resume, saved_settings
 from polymoe.run.train.step import Learner
 from polymoe.store.checkpoints import Checkpoint
@@ -83,11 +83,15 @@ def _prepare(plan: Plan, folder: RunFolder, display: Display) -> Loop:
             with failing_together(world, "verifying the checkpoint"):
                 checkpoint.verify_contents(world.rank, world.size)
             model = SavedModel(folder, checkpoint, spec).place(placement, names)
-    tokens = largest_step(settings, tasks)
-    monitor, mode = build_monitor(model, names, config.monitor, tokens=tokens, seed=settings.seed)
-    free = free_bytes(placement.device, world)
-    with failing_together(world, "finding room for balancing"):
-        mode = cover_balancing(monitor, model, config, plan.method.uses_gradients, tokens, free) or mode
+    monitor, mode = build_monitor(
+        model,
+        names,
+        config.monitor,
+        tokens=largest_step(settings, tasks),
+        seed=settings.seed,
+        balance=config.balance,
+        uses_gradients=plan.method.uses_gradients,
+    )
     loop = Loop(plan, Learner(model, settings, names, monitor), folder, display.print)
     model.parallel.reshard()
     display.print(placement.describe(model.module, world.size, model.parallel.whole))

@@ -18,11 +18,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from polymoe.kernels.activations import NAMED, Gated, resolve_activation
-from polymoe.kernels.function import Settings, _call
-from polymoe.kernels.rows import Kept, Routing, Wanted, kept_widths
+from polymoe.kernels.arguments import WEIGHT_NAMES
+from polymoe.kernels.function import KernelOptions, _call
+from polymoe.kernels.rows import Kept, RowOrder, Wanted, kept_widths
 from polymoe.kernels.triton_backend import fold, outer, pairs, passes, project, row_tables, tiles
 from polymoe.kernels.triton_backend.factors import LazyFactors
-from polymoe.kernels.weights import WEIGHT_NAMES
 
 EXPERTS, CHOICES, GROUPS, BUCKETS_SIDE = 128, 8, 17, 128
 
@@ -38,9 +38,9 @@ def layer(tokens=32768, hidden=4096, width=512, dtype=torch.bfloat16, activation
     for size_out, size_in in ((width * (1 + isinstance(function, Gated)), hidden), (hidden, width)):
         weights += [empty(EXPERTS, size_out, size_in), empty(EXPERTS, size_out) if options.get("bias") else None]
         weights += [empty(EXPERTS, rank, size_in), empty(EXPERTS, size_out, rank)] if rank else [None, None]
-    routing = Routing(empty(tokens * CHOICES, dtype=torch.int64), empty(EXPERTS, GROUPS, dtype=torch.int64))
-    inputs = [empty(tokens, hidden), empty(tokens, CHOICES), *routing, *weights]
-    call = _call(inputs, Settings("triton", activation, [2.0, 2.0], keep=True))
+    order = RowOrder(empty(tokens * CHOICES, dtype=torch.int64), empty(EXPERTS, GROUPS, dtype=torch.int64))
+    inputs = [empty(tokens, hidden), empty(tokens, CHOICES), *order, *weights]
+    call = _call(inputs, KernelOptions("triton", activation, [2.0, 2.0], keep=True))
     if options.get("forward_only"):
         passes.forward(call, None)
         return

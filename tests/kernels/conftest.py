@@ -17,7 +17,7 @@ def use_tiles(monkeypatch):
 
     def use(choices=None):
         tile = tiles.Tile(16, 32, 16, 4, 2)
-        small = tiles.Choices((tile,), (tile,), (tile,), tile._replace(n=16))
-        monkeypatch.setattr(tiles, "choices_for", lambda *_: choices or small)
+        small = tiles.TileSet((tile,), (tile,), (tile,), tile._replace(n=16))
+        monkeypatch.setattr(tiles, "tile_set_for", lambda *_: choices or small)
 
     return use

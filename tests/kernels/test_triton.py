@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from polymoe.kernels import GradientFactors, RowContext, interface, triton_backend
+from polymoe.kernels import RowContext, interface, triton_backend
 from polymoe.kernels.activations import NAMED
 from polymoe.kernels.postponed import PostponedGradients
 from polymoe.kernels.triton_backend.factors import LazyFactors, Rows
@@ -74,7 +73,7 @@ def test_every_tile_equals_the_oracle(use_tiles, kind, number):
         kind = "AMPERE"
     *lists, monitor = getattr(tiles, kind)
     assert max(map(len, lists)) == 3
-    use_tiles(tiles.Choices(*((each[number % len(each)],) for each in lists), monitor))
+    use_tiles(tiles.TileSet(*((each[number % len(each)],) for each in lists), monitor))
     case = Case(140, 272, 144, e=1, k=1, dtype=torch.float16)
     case.check(case.run("triton"), TOLERANCES[torch.float16])
 
@@ -106,8 +105,8 @@ def test_offsets_are_right_at_row_524288_of_width_4096():
     row_R = torch.arange(first + count, dtype=torch.int32, device=device)
     table = row_R.new_tensor([[0, first, first + count]])
     tile = tiles.Tile(16, 64, 64, 4, 2) if device == "cuda" else tiles.Tile(16, wide, wide, 4, 2)
-    choices = tiles.Choices((tile,), (tile,), (tile,), tile)
-    last_rows = row_tables.Plan(
+    choices = tiles.TileSet((tile,), (tile,), (tile,), tile)
+    last_rows = row_tables.RowTables(
         choices, table, row_R, torch.ones(first + count, device=device), row_R[first:, None].clone()
     )
     weight = torch.randn(1, narrow, wide, device=device).half()
@@ -138,32 +137,20 @@ def test_offsets_are_right_at_row_524288_of_width_4096():
     close(grad_pre[first:], torch.cat([grad * up * (gate > 0), grad * gate.relu()], dim=1))
 
 
-class Postponing:
-    def __init__(self):
-        self.later = []
-
-    def wants(self, weight):
-        return True
-
-    def receive(self, factors, out):
-        self.later.append((factors, out.fill_(torch.nan)))
-        return True
-
-
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_postponed_weight_gradient_is_filled_later_whatever_became_of_the_inputs(transposed):
-    case, sink = Case(e=3, bias=not transposed, rank=2 * transposed, transposed=transposed), Postponing()
+    case = Case(e=3, bias=not transposed, rank=2 * transposed, transposed=transposed)
     case.index[case.index == 1] = 3
     expected, groups = case.results(case.oracle()), torch.arange(19, device=TRITON_DEVICE) % 2
-    actual = case.results(case.run("triton", context=RowContext(groups, 2, sink)))
-    assert actual["down"].isnan().all()
+    names = case.tensors.keys() - {"x", "weight"}
+    sink = PostponedGradients(names)
+    output = case.run("triton", context=RowContext(groups, 2, sink, sink_only=True))
+    outs = {name: torch.full_like(case.tensors.pop(name), torch.nan) for name in names}
+    actual = case.results(output)
     case.tensors["x"].detach().zero_()
     case.grad.zero_()
-    for factors, out in sink.later:
-        if factors.weight == "down":  # as another backend would give them
-            factors = GradientFactors("down", 0, factors.left, factors.right, factors.ends)
-        triton_backend.multiply_out(replace(factors) if factors.weight == "down_bias" else factors, out)
-    torch.testing.assert_close(actual, expected, check_dtype=False, rtol=1e-4, atol=1e-5)
+    sink.multiply({name: torch.atleast_3d(out) for name, out in outs.items()})
+    torch.testing.assert_close(actual | outs, expected, check_dtype=False, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.usefixtures("nan_buffers")

@@ -4,7 +4,7 @@ import torch
 from polymoe.models.generation import generate
 from polymoe.models.language_model import LanguageModel
 from polymoe.models.routers import watch_routers
-from polymoe.nn.block import Block, Part
+from polymoe.nn.block import Block, Submodule
 from tests.helpers.tiny import MOE_FAMILIES, some_tokens, tiny_model
 
 
@@ -72,6 +72,6 @@ def test_a_routers_own_score_function_or_probabilities_are_used(score_fn, scores
     router = torch.nn.Identity()
     if score_fn:
         router.score_fn = score_fn
-    with watch_routers([Block(None, Part("router", router), (), None)]) as layers:
+    with watch_routers([Block(None, Submodule("router", router), (), None, "kernel")]) as layers:
         router((torch.tensor([scores]), torch.ones(1, 1), torch.tensor([[1]])))
     torch.testing.assert_close(layers[0].probabilities_NE, torch.tensor([expected]))

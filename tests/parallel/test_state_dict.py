@@ -11,7 +11,7 @@ from polymoe.config import ModelConfig
 from polymoe.models import loading
 from polymoe.models.architecture import load_architecture
 from polymoe.nn.block import find_blocks
-from polymoe.nn.share import split_weights
+from polymoe.nn.local_experts import split_weights
 from polymoe.parallel.gradients import local_part
 from tests.helpers.ranks import run_ranks
 from tests.helpers.tiny import MOE_FAMILIES, tiny_model

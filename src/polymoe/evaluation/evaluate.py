@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
 from polymoe.errors import UserError
-from polymoe.nn.modes import evaluation_mode
+from polymoe.nn.probing import evaluation_mode
 from polymoe.parallel.parallelize import parallel_of
 from polymoe.ranks.collectives import Ranks
 from polymoe.ranks.failures import failing_together

@@ -5,8 +5,7 @@ activation (2I when gated, else I), L LoRA rank, R rows. A row is one (token, ch
 """
 
 from polymoe.kernels.activations import ActivationLike
-from polymoe.kernels.context import GradientFactors, GradientSink, RowContext
+from polymoe.kernels.arguments import GradientFactors, GradientSink, LoraFactors, RowContext
 from polymoe.kernels.interface import experts
-from polymoe.kernels.weights import LoraFactors
 
 __all__ = ["ActivationLike", "GradientFactors", "GradientSink", "LoraFactors", "RowContext", "experts"]

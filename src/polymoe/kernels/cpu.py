@@ -11,6 +11,7 @@ from torch import Tensor
 
 from polymoe.kernels import memory
 from polymoe.kernels.lanes import plan_lanes, run_lanes
+from polymoe.kernels.precision import has_fast_bf16
 from polymoe.kernels.rows import Call, Kept, Wanted, backward_rows, forward_rows
 
 # BLAS is up to ten times as slow when a result this narrow has its narrow side last.
@@ -61,8 +62,8 @@ class _Work:
         self.dtype = _product_dtype(call.x_NH.dtype)
         self.sum_dtype = torch.promote_types(self.dtype, torch.float32)
         self.x_NH = call.x_NH.to(self.dtype)
-        choice_R = call.routing.choice_R
-        bounds = [0, *call.routing.ends_EG[:, -1].tolist(), len(choice_R)]
+        choice_R = call.order.choice_R
+        bounds = [0, *call.order.ends_EG[:, -1].tolist(), len(choice_R)]
         self.counts = [end - start for start, end in pairwise(bounds)]  # the last is of skipped choices
         self.kept_counts = [*self.counts[:-1], call.num_rows - bounds[-2]]
         self.tokens = (choice_R // call.weight_NK.shape[1]).split(self.counts)
@@ -75,7 +76,7 @@ class _Work:
             outs = rows_RH.split(self.counts)
             outs[-1].zero_()
             self.run(lambda expert: compute(expert, outs[expert]))
-            total = F.embedding_bag(self.call.routing.row_of_choice().view(shape_NK), rows_RH, mode="sum")
+            total = F.embedding_bag(self.call.order.row_of_choice().view(shape_NK), rows_RH, mode="sum")
         else:
             total = memory.empty(x_NH.shape, self.sum_dtype, x_NH.device).zero_()
             self.run(
@@ -138,7 +139,7 @@ def backward(call: Call, kept: Kept, wanted: Wanted, grad_NH: Tensor) -> tuple[T
     else:
         grad_x_NH = call.x_NH.new_empty(0)
         work.run(compute)
-    grad_weight = torch.empty_like(grad_scale_R).scatter_(0, call.routing.choice_R, grad_scale_R)
+    grad_weight = torch.empty_like(grad_scale_R).scatter_(0, call.order.choice_R, grad_scale_R)
     return grad_x_NH, grad_weight.view(call.weight_NK.shape)
 
 
@@ -169,8 +170,7 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 @cache
 def _product_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Without matrix units for it, a 16-bit product is many times as slow as widening one expert at a time."""
-    capabilities = torch.cpu.get_capabilities()
-    if dtype == torch.bfloat16 and (capabilities.get("amx_bf16") or capabilities.get("avx512_bf16")):
+    """Where 16-bit products are slow, one expert at a time is widened instead."""
+    if dtype == torch.bfloat16 and has_fast_bf16(torch.device("cpu")):
         return dtype
     return torch.promote_types(dtype, torch.float32)

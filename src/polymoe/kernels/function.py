@@ -8,18 +8,17 @@ from torch import Tensor
 
 from polymoe.kernels import cpu, grouped, memory, triton_backend
 from polymoe.kernels.activations import ActivationLike, resolve_activation
-from polymoe.kernels.context import GradientSink
-from polymoe.kernels.rows import Call, Kept, Routing, Wanted, kept_widths
-from polymoe.kernels.weights import WEIGHT_NAMES, unflatten
+from polymoe.kernels.arguments import WEIGHT_NAMES, GradientSink, unflatten
+from polymoe.kernels.rows import Call, Kept, RowOrder, Wanted, kept_widths
 
 BACKENDS = {"cpu": cpu, "grouped_mm": grouped, "triton": triton_backend}
 
-# x, routing weights, the two tensors of `Routing`, then the weights in the order of WEIGHT_NAMES.
+# x, routing weights, the two tensors of `RowOrder`, then the weights in the order of WEIGHT_NAMES.
 Inputs = Sequence[Tensor | None]
 _FIRST_WEIGHT = 4
 
 
-class Settings(NamedTuple):
+class KernelOptions(NamedTuple):
     backend: str
     activation: ActivationLike
     lora_scales: list[float]
@@ -28,35 +27,35 @@ class Settings(NamedTuple):
     max_rows: int | None = None
 
 
-def _call(inputs: Inputs, settings: Settings) -> Call:
+def _call(inputs: Inputs, options: KernelOptions) -> Call:
     x_NH, weight_NK, choice_R, ends_EG = (tensor for tensor in inputs[:_FIRST_WEIGHT] if tensor is not None)
-    up, down = unflatten(inputs[_FIRST_WEIGHT:], settings.lora_scales)
+    up, down = unflatten(inputs[_FIRST_WEIGHT:], options.lora_scales)
     num_choices = choice_R.shape[0]  # `len` would fix the size in a compiled graph
-    num_rows = num_choices if settings.max_rows is None else min(max(settings.max_rows, 1), num_choices)
-    activation = resolve_activation(settings.activation)
-    return Call(x_NH, weight_NK, Routing(choice_R, ends_EG), up, down, activation, num_rows)
+    num_rows = num_choices if options.max_rows is None else min(max(options.max_rows, 1), num_choices)
+    activation = resolve_activation(options.activation)
+    return Call(x_NH, weight_NK, RowOrder(choice_R, ends_EG), up, down, activation, num_rows)
 
 
-def _forward(inputs: Inputs, settings: Settings) -> list[Tensor]:
+def _forward(inputs: Inputs, options: KernelOptions) -> list[Tensor]:
     """Returns the output, then what backward needs."""
-    call = _call(inputs, settings)
-    num_rows, x_NH = call.num_rows if settings.keep else 0, call.x_NH
+    call = _call(inputs, options)
+    num_rows, x_NH = call.num_rows if options.keep else 0, call.x_NH
     kept = Kept(
         *(memory.empty((num_rows, width), x_NH.dtype, x_NH.device) for width in kept_widths(call.up, call.down))
     )
     with torch.autocast(x_NH.device.type, enabled=False):
-        return [BACKENDS[settings.backend].forward(call, kept if settings.keep else None), *kept]
+        return [BACKENDS[options.backend].forward(call, kept if options.keep else None), *kept]
 
 
 def _backward(
-    grad_NH: Tensor, inputs: Inputs, kept: Sequence[Tensor], needed: list[bool], settings: Settings
+    grad_NH: Tensor, inputs: Inputs, kept: Sequence[Tensor], needed: list[bool], options: KernelOptions
 ) -> list[Tensor]:
     """Returns the gradients of the needed inputs, in order."""
     weights = zip(WEIGHT_NAMES, inputs[_FIRST_WEIGHT:], needed[_FIRST_WEIGHT:], strict=True)
     buffers = {name: memory.gradient_buffer(weight) for name, weight, need in weights if need and weight is not None}
-    wanted = Wanted(needed[0], needed[1], {name: torch.atleast_3d(out) for name, out in buffers.items()}, settings.sink)
+    wanted = Wanted(needed[0], needed[1], {name: torch.atleast_3d(out) for name, out in buffers.items()}, options.sink)
     with torch.autocast(grad_NH.device.type, enabled=False):
-        row_gradients = BACKENDS[settings.backend].backward(_call(inputs, settings), Kept(*kept), wanted, grad_NH)
+        row_gradients = BACKENDS[options.backend].backward(_call(inputs, options), Kept(*kept), wanted, grad_NH)
     return [gradient for gradient, need in zip(row_gradients, needed, strict=False) if need] + list(buffers.values())
 
 
@@ -65,12 +64,12 @@ def _backward(
 def _forward_operator(
     inputs: list[Tensor | None], backend: str, activation: str, lora_scales: list[float], keep: bool
 ) -> list[Tensor]:
-    return _forward(inputs, Settings(backend, activation, lora_scales, keep))
+    return _forward(inputs, KernelOptions(backend, activation, lora_scales, keep))
 
 
 @_forward_operator.register_fake
 def _(inputs: list[Tensor | None], backend: str, activation: str, lora_scales: list[float], keep: bool) -> list[Tensor]:
-    call = _call(inputs, Settings(backend, activation, lora_scales, keep))
+    call = _call(inputs, KernelOptions(backend, activation, lora_scales, keep))
     num_rows = call.weight_NK.numel() if keep else 0
     kept = [call.x_NH.new_empty(num_rows, width) for width in kept_widths(call.up, call.down)]
     return [call.x_NH.new_empty(call.x_NH.shape), *kept]
@@ -86,7 +85,7 @@ def _backward_operator(
     activation: str,
     lora_scales: list[float],
 ) -> list[Tensor]:
-    return _backward(grad, inputs, kept, needed, Settings(backend, activation, lora_scales, True))
+    return _backward(grad, inputs, kept, needed, KernelOptions(backend, activation, lora_scales, True))
 
 
 @_backward_operator.register_fake
@@ -97,12 +96,12 @@ def _(grad: Tensor, inputs: list[Tensor | None], kept: list[Tensor], needed: lis
 
 class ExpertsFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: Settings, *inputs: Tensor | None) -> Tensor:
-        ctx.settings, ctx.compiled = settings, torch.compiler.is_compiling()
+    def forward(ctx: Any, options: KernelOptions, *inputs: Tensor | None) -> Tensor:
+        ctx.options, ctx.compiled = options, torch.compiler.is_compiling()
         if ctx.compiled:
-            y_NH, *kept = _forward_operator(list(inputs), *settings[:4])
+            y_NH, *kept = _forward_operator(list(inputs), *options[:4])
         else:
-            y_NH, *kept = _forward(inputs, settings)
+            y_NH, *kept = _forward(inputs, options)
         ctx.save_for_backward(*inputs, *kept)
         return y_NH
 
@@ -113,7 +112,7 @@ class ExpertsFunction(torch.autograd.Function):
         needed, saved = list(ctx.needs_input_grad[1:]), list(ctx.saved_tensors)
         inputs, kept = saved[: len(needed)], saved[len(needed) :]
         if ctx.compiled:
-            gradients = _backward_operator(grad_NH, inputs, kept, needed, *ctx.settings[:3])
+            gradients = _backward_operator(grad_NH, inputs, kept, needed, *ctx.options[:3])
         else:
-            gradients = _backward(grad_NH, inputs, kept, needed, ctx.settings)
+            gradients = _backward(grad_NH, inputs, kept, needed, ctx.options)
         return None, *[gradients[sum(needed[:place])] if need else None for place, need in enumerate(needed)]

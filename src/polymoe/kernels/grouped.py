@@ -29,8 +29,8 @@ def outer_by_expert(left: Tensor, right: Tensor, ends_E: Tensor, out: Tensor) ->
 
 class _AllExperts:
     def __init__(self, call: Call) -> None:
-        choice_R, self.row_of_choice = call.routing.choice_R[: call.num_rows], call.routing.row_of_choice()
-        self.ends_E = call.routing.ends_EG[:, -1].int()
+        choice_R, self.row_of_choice = call.order.choice_R[: call.num_rows], call.order.row_of_choice()
+        self.ends_E = call.order.ends_EG[:, -1].int()
         self.span = slice(0, len(self.ends_E))
         self.shape_NK = call.weight_NK.shape
         self.token_R = choice_R // self.shape_NK[1]

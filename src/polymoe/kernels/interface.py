@@ -7,37 +7,11 @@ from torch import Tensor
 
 from polymoe.errors import UserError, suggest
 from polymoe.kernels.activations import Activation, ActivationLike, Custom, Gated, resolve_activation
-from polymoe.kernels.context import RowContext
-from polymoe.kernels.function import BACKENDS, ExpertsFunction, Settings
+from polymoe.kernels.arguments import LoraFactors, Projection, RowContext, flatten, unflatten
+from polymoe.kernels.function import BACKENDS, ExpertsFunction, KernelOptions
+from polymoe.kernels.precision import is_ampere_or_newer
 from polymoe.kernels.reference import reference_experts
 from polymoe.kernels.rows import sort_rows
-from polymoe.kernels.weights import LoraFactors, Projection, flatten, unflatten
-
-
-def _expect(name: str, tensor: Tensor, legend: str, shape: Sequence[int | None]) -> None:
-    if tensor.ndim != len(shape) or any(w is not None and w != size for w, size in zip(shape, tensor.shape)):  # noqa: B905
-        sizes = ", ".join("any" if size is None else str(size) for size in shape)
-        raise UserError(f"{name} has shape {list(tensor.shape)}, but must be {legend} = [{sizes}].")
-
-
-def check_shapes(x: Tensor, expert_index: Tensor, expert_weight: Tensor, up: Projection, down: Projection) -> None:
-    _expect("x", x, "[tokens, hidden]", (None, None))
-    num_tokens, hidden = x.shape
-    _expect("expert_index", expert_index, "[tokens, choices]", (num_tokens, None))
-    _expect("expert_weight", expert_weight, "[tokens, choices]", expert_index.shape)
-    if expert_index.is_floating_point():
-        raise UserError(f"expert_index has dtype {expert_index.dtype}, but must hold integers.")
-    _expect("gate_up", up.weight, "[experts, out, hidden]", (None, None, hidden))
-    _expect("down", down.weight, "[experts, hidden, width]", (up.weight.shape[0], hidden, None))
-    for name, weight, bias, lora in (up, down):
-        num_experts, size_out, size_in = weight.shape
-        if weight.device != x.device:
-            raise UserError(f"{name} is on {weight.device} and x on {x.device}. Move them to one device.")
-        if bias is not None:
-            _expect(f"{name}_bias", bias, "[experts, out]", (num_experts, size_out))
-        if lora is not None:
-            _expect(f"{name}_lora.a", lora[0], "[experts, rank, in]", (num_experts, None, size_in))
-            _expect(f"{name}_lora.b", lora[1], "[experts, out, rank]", (num_experts, size_out, lora[0].shape[1]))
 
 
 def experts(
@@ -88,7 +62,7 @@ def _run(
     activation: ActivationLike,
     context: RowContext,
 ) -> Tensor:
-    check_shapes(x_NH, expert_NK, weight_NK, up, down)
+    _check_shapes(x_NH, expert_NK, weight_NK, up, down)
     dtype = _compute_dtype(x_NH, up, down)
     function = resolve_activation(activation)
     learns = _check_activation(function, up, down, dtype)
@@ -101,11 +75,11 @@ def _run(
         up, down = unflatten(weights, lora_scales)
         return reference_experts(x_NH.to(dtype), expert_NK, weight_NK, up, down, function, context).to(x_NH.dtype)
 
-    routing = sort_rows(expert_NK, len(up.weight), context.groups, context.num_groups)
-    inputs = [x_NH.to(dtype), weight_NK, *routing, *weights]
+    order = sort_rows(expert_NK, len(up.weight), context.groups, context.num_groups)
+    inputs = [x_NH.to(dtype), weight_NK, *order, *weights]
     keep = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
-    settings = Settings(backend, activation, lora_scales, keep, context.sink, context.max_rows)
-    return ExpertsFunction.apply(settings, *inputs).to(x_NH.dtype)
+    options = KernelOptions(backend, activation, lora_scales, keep, context.sink, context.max_rows)
+    return ExpertsFunction.apply(options, *inputs).to(x_NH.dtype)
 
 
 def _compute_dtype(x_NH: Tensor, up: Projection, down: Projection) -> torch.dtype:
@@ -136,7 +110,7 @@ def _check_activation(function: Activation, up: Projection, down: Projection, dt
 
 def _choose_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     if backend == "auto":
-        if device.type == "cuda" and dtype != torch.float64 and torch.cuda.get_device_capability(device) >= (8, 0):
+        if is_ampere_or_newer(device) and dtype != torch.float64:
             return "grouped_mm"
         return "cpu" if device.type == "cpu" else "reference"
     if backend != "reference" and backend not in BACKENDS:
@@ -144,3 +118,29 @@ def _choose_backend(backend: str, device: torch.device, dtype: torch.dtype) -> s
     if backend == "cpu" and device.type != "cpu":
         raise UserError(f"The 'cpu' backend was given tensors on {device}. Use backend='auto'.")
     return backend
+
+
+def _check_shapes(x: Tensor, expert_index: Tensor, expert_weight: Tensor, up: Projection, down: Projection) -> None:
+    _expect("x", x, "[tokens, hidden]", (None, None))
+    num_tokens, hidden = x.shape
+    _expect("expert_index", expert_index, "[tokens, choices]", (num_tokens, None))
+    _expect("expert_weight", expert_weight, "[tokens, choices]", expert_index.shape)
+    if expert_index.is_floating_point():
+        raise UserError(f"expert_index has dtype {expert_index.dtype}, but must hold integers.")
+    _expect("gate_up", up.weight, "[experts, out, hidden]", (None, None, hidden))
+    _expect("down", down.weight, "[experts, hidden, width]", (up.weight.shape[0], hidden, None))
+    for name, weight, bias, lora in (up, down):
+        num_experts, size_out, size_in = weight.shape
+        if weight.device != x.device:
+            raise UserError(f"{name} is on {weight.device} and x on {x.device}. Move them to one device.")
+        if bias is not None:
+            _expect(f"{name}_bias", bias, "[experts, out]", (num_experts, size_out))
+        if lora is not None:
+            _expect(f"{name}_lora.a", lora[0], "[experts, rank, in]", (num_experts, None, size_in))
+            _expect(f"{name}_lora.b", lora[1], "[experts, out, rank]", (num_experts, size_out, lora[0].shape[1]))
+
+
+def _expect(name: str, tensor: Tensor, legend: str, shape: Sequence[int | None]) -> None:
+    if tensor.ndim != len(shape) or any(w is not None and w != size for w, size in zip(shape, tensor.shape)):  # noqa: B905
+        sizes = ", ".join("any" if size is None else str(size) for size in shape)
+        raise UserError(f"{name} has shape {list(tensor.shape)}, but must be {legend} = [{sizes}].")

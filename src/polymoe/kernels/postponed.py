@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from polymoe.kernels import cpu, grouped, triton_backend
-from polymoe.kernels.context import GradientFactors
+from polymoe.kernels.arguments import GradientFactors
 from polymoe.kernels.triton_backend.factors import LazyFactors
 
 
@@ -22,10 +22,8 @@ class PostponedGradients:
     def wants(self, weight: str) -> bool:
         return weight in self._weights
 
-    def receive(self, factors: GradientFactors, out: Tensor | None) -> bool:
-        assert out is None
+    def receive(self, factors: GradientFactors) -> None:
         self._factors.append(factors)
-        return False
 
     def multiply(self, outs: Mapping[str, Tensor]) -> None:
         """Fills each weight's [experts, out, in], and lets go of the factors."""

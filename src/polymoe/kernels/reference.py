@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from polymoe.kernels.context import GradientFactors, RowContext
-from polymoe.kernels.weights import Projection
+from polymoe.kernels.arguments import GradientFactors, Projection, RowContext
 
 # A weight's name, the result that it went into, and the rows that it multiplied.
 Show = Callable[[str, Tensor, Tensor], None]
@@ -57,6 +56,6 @@ def _show_to_sink(context: RowContext, expert: int, group_R: Tensor, name: str, 
 
     def deliver(grad: Tensor) -> None:
         order, ends_G = group_R.argsort(stable=True), group_R.bincount(minlength=context.num_groups).cumsum(0)
-        sink.receive(GradientFactors(name, expert, grad[order], rows[order], ends_G[None]), None)
+        sink.receive(GradientFactors(name, expert, grad[order], rows[order], ends_G[None]))
 
     result.register_hook(deliver)

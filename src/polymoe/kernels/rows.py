@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from polymoe.kernels.activations import Activation
-from polymoe.kernels.context import GradientFactors, GradientSink
-from polymoe.kernels.weights import Projection
+from polymoe.kernels.arguments import GradientFactors, GradientSink, Projection
 
 
-class Routing(NamedTuple):
+class RowOrder(NamedTuple):
     choice_R: Tensor  # each row's place in the flattened [N, K]; skipped choices come last
     ends_EG: Tensor  # where the rows of each (expert, group) stop
 
@@ -24,7 +23,7 @@ class Routing(NamedTuple):
         return torch.empty_like(row_R).scatter_(0, self.choice_R, row_R)
 
 
-def sort_rows(expert_NK: Tensor, num_experts: int, group_N: Tensor | None, num_groups: int) -> Routing:
+def sort_rows(expert_NK: Tensor, num_experts: int, group_N: Tensor | None, num_groups: int) -> RowOrder:
     num_keys = num_experts * num_groups
     # Ids below and above the range all become `num_experts`, which sorts last.
     key_NK = expert_NK.long().clamp(-1, num_experts).int().remainder_(num_experts + 1) * num_groups
@@ -32,7 +31,7 @@ def sort_rows(expert_NK: Tensor, num_experts: int, group_N: Tensor | None, num_g
         key_NK = torch.where(group_N[:, None] < 0, num_keys, key_NK + group_N[:, None].int())
     key_R, choice_R = key_NK.flatten().sort(stable=True)
     ends = torch.searchsorted(key_R, torch.arange(num_keys, device=key_R.device, dtype=key_R.dtype), right=True)
-    return Routing(choice_R, ends.view(num_experts, num_groups))
+    return RowOrder(choice_R, ends.view(num_experts, num_groups))
 
 
 class Products(Protocol):
@@ -57,7 +56,7 @@ class Products(Protocol):
 class Call:
     x_NH: Tensor
     weight_NK: Tensor
-    routing: Routing
+    order: RowOrder
     up: Projection
     down: Projection
     activation: Activation
@@ -129,11 +128,9 @@ def backward_rows(
 
     def deliver(name: str, left: Tensor, right: Tensor) -> None:
         if wanted.sink is not None and wanted.sink.wants(name):
-            span, ends_EG = products.span, call.routing.ends_EG
+            span, ends_EG = products.span, call.order.ends_EG
             ends = ends_EG[span] - (ends_EG[span.start - 1, -1] if span.start else 0)
-            out = wanted.buffers[name][span] if name in wanted.buffers else None
-            if wanted.sink.receive(GradientFactors(name, span.start, left, right, ends), out):
-                return
+            wanted.sink.receive(GradientFactors(name, span.start, left, right, ends))
         if name in wanted.buffers:
             products.outer(left, right, wanted.buffers[name])
 

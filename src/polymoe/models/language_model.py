@@ -16,8 +16,8 @@ from polymoe.models.loading import frozen_fingerprint
 from polymoe.models.upcycling import layer_settings, own_layers
 from polymoe.nn.block import find_blocks
 from polymoe.nn.context import AttachedContexts, checkpoint_contexts
-from polymoe.nn.isolation import isolates_documents, probe_document
 from polymoe.nn.moe import Routers
+from polymoe.nn.probing import isolates_documents, probe_document
 from polymoe.parallel.parallelize import Parallel, parallelize
 from polymoe.ranks.collectives import Ranks
 

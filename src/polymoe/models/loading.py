@@ -26,7 +26,7 @@ from polymoe.models.formats.weight_files import weight_files
 from polymoe.models.lora import add_lora
 from polymoe.models.upcycling import layer_settings, own_layers, replace_feed_forwards
 from polymoe.nn.block import find_blocks, is_experts
-from polymoe.nn.share import Share, keep_share, share_of, split_weights
+from polymoe.nn.local_experts import LocalExperts, keep_local_experts, local_experts, split_weights
 from polymoe.parallel.splitting import keep_shares
 from polymoe.ranks.collectives import Ranks
 
@@ -34,18 +34,18 @@ _ONE_EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 
 
 @contextmanager
-def building_only(share: Share) -> Iterator[None]:
+def building_only(share: LocalExperts) -> Iterator[None]:
     """Experts modules are cut down as they join a model, while transformers still has them on the meta device."""
 
     def cut(_parent: nn.Module, _name: str, module: nn.Module | None) -> None:
-        if module is not None and is_experts(module) and share_of(module) is None:
-            keep_share(module, share)
+        if module is not None and is_experts(module) and local_experts(module) is None:
+            keep_local_experts(module, share)
 
     with register_module_module_registration_hook(cut):
         yield
 
 
-def read_share(source: str, share: Share) -> dict[str, Tensor] | None:
+def read_share(source: str, share: LocalExperts) -> dict[str, Tensor] | None:
     """The checkpoint as if it had only these experts, mapped and not read. None if it is not in safetensors files."""
     if (files := weight_files(source))[0].suffix != ".safetensors":
         return None
@@ -178,7 +178,7 @@ def _pretrained_share(path: str, settings: dict[str, Any], part: tuple[int, int]
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(settings["config"]), trust_remote_code=False)
     totals = {block.num_experts for block in find_blocks(skeleton)}
-    if len(totals) != 1 or (tensors := read_share(path, share := Share.of(totals.pop(), *part))) is None:
+    if len(totals) != 1 or (tensors := read_share(path, share := LocalExperts.of(totals.pop(), *part))) is None:
         return None
     model_class: Any = type(skeleton)
     with building_only(share):
@@ -194,10 +194,12 @@ def frozen_fingerprint(module: torch.nn.Module) -> str:
     digest = hashlib.sha256()
     # Upcycling rescales these, which rounds differently in bf16.
     rescaled = {w for layer in own_layers(module).values() for name, w in layer.named_parameters() if "down" in name}
-    shares = {w: share for part in module.modules() if (share := share_of(part)) for w in split_weights(part).values()}
+    shares = {
+        w: share for part in module.modules() if (share := local_experts(part)) for w in split_weights(part).values()
+    }
     for parameter in module.parameters():
         if not parameter.requires_grad and parameter not in rescaled:
-            first, size, total = shares.get(parameter, Share(0, 1, 1))
+            first, size, total = shares.get(parameter, LocalExperts(0, 1, 1))
             stride = parameter.numel() * total // size // _FINGERPRINT_SAMPLES + 1
             samples = parameter.flatten()[-(parameter.numel() * first // size) % stride :: stride]
             own, ranks = samples.bfloat16().float().cpu().numpy().tobytes(), Ranks.world() if size < total else Ranks()

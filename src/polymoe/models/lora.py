@@ -11,8 +11,8 @@ from polymoe.models.architecture import require_blocks
 from polymoe.models.backend import IMPLEMENTATION, register
 from polymoe.models.token_rows import merge_token_rows
 from polymoe.nn.block import is_experts, stacked_weights
+from polymoe.nn.local_experts import local_experts
 from polymoe.nn.lora import LoraAdapter, LoraLinear
-from polymoe.nn.share import share_of
 from polymoe.parallel.parallelize import parallel_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -55,7 +55,7 @@ def add_lora(model: Model, rank: int = 8, *, alpha: float | None = None, targets
         if is_stock:
             experts.config._experts_implementation = IMPLEMENTATION
         if "experts" in targets:
-            sides, share = stacked_weights(experts), share_of(experts)
+            sides, share = stacked_weights(experts), local_experts(experts)
             experts.lora = nn.ModuleDict({s.attribute: LoraAdapter(s.matrix, rank, alpha, share) for s in sides})
             hooks += [experts.register_forward_pre_hook(_refuse_other_backends)] if is_stock else []
     setattr(model, _HOOKS, hooks)

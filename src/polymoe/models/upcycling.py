@@ -13,8 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from polymoe.config import MoeConfig
 from polymoe.errors import UserError
 from polymoe.nn.block import find_blocks, stacked_weights
-from polymoe.nn.modes import evaluation_mode
 from polymoe.nn.moe import MoE
+from polymoe.nn.probing import evaluation_mode
 from polymoe.nn.stacked_experts import activation_name
 
 

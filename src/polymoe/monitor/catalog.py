@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from polymoe.errors import UserError, suggest
 from polymoe.evidence.history import Group, Kind
-from polymoe.nn.block import Block, Part, block_around, is_experts, kernel_weights, stacked_weights
-from polymoe.nn.share import Share, share_of
+from polymoe.nn.block import Block, Submodule, find_blocks, is_experts, kernel_weights, stacked_weights
+from polymoe.nn.local_experts import LocalExperts, local_experts
 from polymoe.parallel.gradients import is_sharded
 from polymoe.parallel.parallelize import parallel_of
 from polymoe.ranks.collectives import Ranks
@@ -30,14 +30,14 @@ class RankLayout:
             raise UserError("Monitor: parts of this model were parallelized one by one. Parallelize it as a whole.")
         self.parallel = parallel = next(iter(plans), None)
         self.sharded_units: list[nn.Module] = [] if not parallel or not parallel.sharding else parallel.sharding.units
-        self.split = {module for module in model.modules() if share_of(module) is not None}
+        self.split = {module for module in model.modules() if local_experts(module) is not None}
         if parallel is not None:
             parallel.reshard()  # an evaluation may have left gathered weights in their place
         self.check()
 
     def check(self) -> None:
         """Splitting and sharding change the weights under a catalog that was made before."""
-        is_split = self.parallel is None and any(map(share_of, self._model.modules()))
+        is_split = self.parallel is None and any(map(local_experts, self._model.modules()))
         if is_split or (not self.sharded_units and any(map(is_sharded, self._model.parameters()))):
             raise UserError(
                 "Monitor: the model is split or sharded in a way that the monitor does not know of. Call "
@@ -89,7 +89,7 @@ class Unit:
 
     num_cells: int  # on this rank
     slots: list["Slot"] = field(default_factory=list)
-    share: Share | None = None  # which of a layer's experts those are, if other ranks have the rest
+    share: LocalExperts | None = None  # which of a layer's experts those are, if other ranks have the rest
     number: int = 0  # seeds its sketch, so it is the same whichever other units a step leaves out
 
 
@@ -136,7 +136,7 @@ class Catalog:
     ) -> None:
         self.model, self.scope, self.layout = model, scope, RankLayout(model)
         self.names = {module: name for name, module in model.named_modules()}
-        self.blocks = [block_around(model, Part(name, m)) for m, name in self.names.items() if _has_experts(name, m)]
+        self.blocks = [block for block in find_blocks(model, any_storage=True) if block.storage != "opaque"]
         members = {m.group.name: m for layer, block in enumerate(self.blocks) for m in _block_groups(block, layer)}
         self.inputs = {
             block.layer.module: Group(block.layer.name, "input", layer)
@@ -189,12 +189,12 @@ class Catalog:
 
     def _make_slots(self, model: nn.Module, members: list[_Members]) -> dict[Tensor, Slot]:
         places: dict[Tensor, list[tuple[int, int]]] = {}
-        stacks: dict[Tensor, Share | None] = {}
+        stacks: dict[Tensor, LocalExperts | None] = {}
         for number, (group, weights) in enumerate(members):
             for cell, weight in ((cell, weight) for cell, chosen in enumerate(weights) for weight in chosen):
                 places.setdefault(weight, []).append((number, cell))
             if group.kind == "experts" and not isinstance(experts := model.get_submodule(group.name), nn.ModuleList):
-                stacks |= dict.fromkeys(weights[0], share_of(experts))
+                stacks |= dict.fromkeys(weights[0], local_experts(experts))
         transposed = {
             getattr(module, side.attribute)
             for module in (block.experts.module for block in self.blocks)
@@ -220,18 +220,6 @@ def _balanced(model: nn.Module, members: list[_Members], scope: Scope | None) ->
     return [member for member in members if any(weight.requires_grad for cell in member.weights for weight in cell)]
 
 
-def _has_experts(name: str, module: nn.Module) -> bool:
-    """Besides those that run on the kernel, a module called "experts" that is a list of them or a stack."""
-    if is_experts(module) or name.rpartition(".")[2] != "experts":
-        return is_experts(module)
-    if any(map(is_experts, module.modules())):
-        return False
-    if isinstance(module, nn.ModuleList):
-        return len(module) > 0
-    shapes = [weight.shape for weight in module.parameters()]
-    return any(len(shape) > 2 for shape in shapes) and len({shape[:1] for shape in shapes}) == 1
-
-
 def _block_groups(block: Block, layer: int) -> Iterator[_Members]:
     name, experts = block.experts
     if isinstance(experts, nn.ModuleList):
@@ -240,9 +228,8 @@ def _block_groups(block: Block, layer: int) -> Iterator[_Members]:
         yield _Members(Group(name, "experts", layer, len(experts)), weights)
     else:
         stacks = list(kernel_weights(experts).values() if is_experts(experts) else experts.parameters())
-        num_experts = block.num_experts if is_experts(experts) else len(stacks[0])
-        yield _Members(Group(name, "experts", layer, num_experts), [_chosen(stacks)])
-    parts: list[tuple[Kind, Part | None]] = [("layer", block.layer), ("router", block.router)]
+        yield _Members(Group(name, "experts", layer, block.num_experts), [_chosen(stacks)])
+    parts: list[tuple[Kind, Submodule | None]] = [("layer", block.layer), ("router", block.router)]
     parts += [("shared", part) for part in block.shared]
     for kind, part in parts:
         if part is not None:
@@ -255,7 +242,9 @@ def _chosen(weights: Sequence[Tensor]) -> list[Tensor]:
     return [weight for weight in weights if weight.requires_grad] or weights
 
 
-def matching_modules(model: nn.Module, patterns: Sequence[str], argument: str, need_weights: bool) -> Iterator[Part]:
+def matching_modules(
+    model: nn.Module, patterns: Sequence[str], argument: str, need_weights: bool
+) -> Iterator[Submodule]:
     modules = dict(model.named_modules())
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         names = [pattern] if pattern in modules else [name for name in modules if fnmatchcase(name, pattern)]
@@ -264,7 +253,7 @@ def matching_modules(model: nn.Module, patterns: Sequence[str], argument: str, n
         names = [name for name in names if not need_weights or any(True for _ in modules[name].parameters())]
         if not names:
             raise UserError(f"{argument}: {pattern!r} has no weights. For the gradient at its input, use watch_inputs.")
-        yield from (Part(name, modules[name]) for name in names)
+        yield from (Submodule(name, modules[name]) for name in names)
 
 
 def _examples(modules: dict[str, nn.Module]) -> list[str]:

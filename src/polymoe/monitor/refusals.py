@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from polymoe.monitor.labels import MicrobatchLabels
-from polymoe.nn.isolation import isolates_documents
+from polymoe.nn.probing import isolates_documents
 
 PER_LOSS = "Monitor.record_losses, which takes a backward pass for each loss"
 _BATCH_NORMS = (

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.module_tracker import ModuleTracker
 
@@ -74,3 +75,12 @@ def checkpoint_contexts(
 def is_recomputing() -> bool:
     """Activation checkpointing runs a forward pass again inside backward, whether it is reentrant or not."""
     return _TRACKER.is_bw
+
+
+def has_saved_tensors_hooks() -> bool:
+    """Checkpointing that is not reentrant sets such hooks, so they show in forward that a recomputation may follow."""
+    try:  # PyTorch has no public query for them, but refuses to disable them while they are set.
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True

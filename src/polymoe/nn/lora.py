@@ -5,23 +5,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from polymoe.kernels import LoraFactors
-from polymoe.nn.share import Share
+from polymoe.nn.local_experts import LocalExperts
 
 
 class LoraAdapter(nn.Module):
     """The update `scale * b @ a` to one matrix [out, in], or to a stack of them [experts, out, in]."""
 
-    def __init__(self, weight: Tensor, rank: int, alpha: float, share: Share | None = None) -> None:
+    def __init__(self, weight: Tensor, rank: int, alpha: float, local: LocalExperts | None = None) -> None:
         super().__init__()
         *stack, size_out, size_in = weight.shape
         # Small updates vanish in 16 bits, so adapters are at least fp32 whatever the base is.
         dtype = torch.promote_types(weight.dtype, torch.float32)
         bound = size_in**-0.5
         # Drawn on the CPU and for all experts, so that a seed gives the same adapters on any devices and ranks.
-        a = torch.empty(*(stack if share is None else [share.total]), rank, size_in, dtype=dtype).uniform_(
-            -bound, bound
-        )
-        self.a = nn.Parameter((a if share is None else a[share.held]).to(weight.device, copy=True))
+        a = torch.empty(*(stack if local is None else [local.total]), rank, size_in, dtype=dtype)
+        a.uniform_(-bound, bound)
+        self.a = nn.Parameter((a if local is None else a[local.held]).to(weight.device, copy=True))
         self.b = nn.Parameter(torch.zeros(*stack, size_out, rank, dtype=dtype, device=weight.device))
         self.rank, self.alpha = rank, alpha
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from polymoe.errors import UserError
-from polymoe.nn.share import share_of
+from polymoe.nn.local_experts import local_experts
 from polymoe.ranks.collectives import LostRank, Ranks
 from polymoe.ranks.failures import failing_together, share_failure
 
@@ -51,7 +51,7 @@ class _Barriers:
 
     def enter(self, number: int, module: nn.Module, _: object) -> None:
         self._sync(number)
-        self.is_exchanging = share_of(module) is not None
+        self.is_exchanging = local_experts(module) is not None
 
     def leave(self, *_: object) -> None:
         self.is_exchanging = False

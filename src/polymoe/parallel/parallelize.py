@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from polymoe.errors import UserError
+from polymoe.nn.local_experts import local_experts, split_weights
 from polymoe.nn.moe import MoE
-from polymoe.nn.share import share_of, split_weights
 from polymoe.parallel.exchange.overlap import Overlap
 from polymoe.parallel.gradients import drop_unused, is_sharded, sum_gradients, total_norm
 from polymoe.parallel.lockstep import in_lockstep
@@ -108,7 +108,7 @@ class Parallel:
         else:
             model.to(device)
         for part in self._exchanges:
-            if not isinstance(part, nn.ModuleList) and (share := share_of(part)) is not None:
+            if not isinstance(part, nn.ModuleList) and (share := local_experts(part)) is not None:
                 describe_in_state_dict(part, share, mesh)
         if self.needs_all_ranks:
             refuse_partial_saves(model)

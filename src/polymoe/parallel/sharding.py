@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
+from polymoe.nn.local_experts import local_experts, split_weights
 from polymoe.nn.moe import MoE
-from polymoe.nn.share import share_of, split_weights
 from polymoe.parallel.mesh import Mesh
 from polymoe.parallel.splitting import all_blocks
 
@@ -22,8 +22,8 @@ class Sharding:
     def __init__(self, model: nn.Module, mesh: Mesh, device: torch.device) -> None:
         self._model = model
         experts = [block.experts.module for block in all_blocks(model)]
-        lists = [module for module in experts if share_of(module) and isinstance(module, nn.ModuleList)]
-        split = [module for module in experts if share_of(module) and module not in lists]
+        lists = [module for module in experts if local_experts(module) and isinstance(module, nn.ModuleList)]
+        split = [module for module in experts if local_experts(module) and module not in lists]
         uses = _count_uses(model)
         layers = [
             layer for layer in _layers(model, set(experts)) if layer not in split and _has_no_tied_weight(layer, uses)

@@ -6,10 +6,10 @@ from functools import partial
 from torch import nn
 
 from polymoe.errors import UserError
-from polymoe.nn.block import Block, Part, block_around, is_experts
+from polymoe.nn.block import Block, find_blocks, is_experts
+from polymoe.nn.local_experts import LocalExperts, keep_local_experts, local_experts, split_weights
 from polymoe.nn.moe import MoE
 from polymoe.nn.moe.experts import ExpertList, dispatch_locally
-from polymoe.nn.share import Share, keep_share, share_of, split_weights
 from polymoe.parallel.exchange.exchange import Exchange
 from polymoe.parallel.exchange.overlap import Overlap
 from polymoe.parallel.exchange.shared_expert import MovedSharedExpert, can_move, dispatch_with_overlap
@@ -17,9 +17,9 @@ from polymoe.ranks.collectives import Ranks
 
 
 def all_blocks(model: nn.Module) -> list[Block]:
-    """Also those of `polymoe.MoE` whose experts are the user's own."""
-    own = {layer.experts for layer in model.modules() if isinstance(layer, MoE)}
-    return [block_around(model, Part(name, m)) for name, m in model.named_modules() if is_experts(m) or m in own]
+    """Returns those on the kernel, and those of `polymoe.MoE` with any experts."""
+    blocks = find_blocks(model, any_storage=True)
+    return [b for b in blocks if b.storage == "kernel" or (b.layer is not None and isinstance(b.layer.module, MoE))]
 
 
 def check_splittable(model: nn.Module, parts: int, place: str) -> None:
@@ -29,17 +29,17 @@ def check_splittable(model: nn.Module, parts: int, place: str) -> None:
         name, experts = block.experts
         if not isinstance(experts, ExpertList) and not _is_stack(block):
             raise UserError(f"{place}: the weights of {name} are not stacked by expert, so it cannot be split. Use 1.")
-        if (total := _count(block)) % parts:
+        if (total := block.num_experts) % parts:
             raise UserError(f"{place}: found {parts}, which does not divide the {total} experts of {name}. Change it.")
 
 
 def keep_shares(model: nn.Module, part: int, parts: int) -> None:
     """A model may come with only its share already."""
     for block in all_blocks(model) if parts > 1 else ():
-        experts, share = block.experts.module, Share.of(_count(block), part, parts)
-        if share_of(experts) is None:
-            keep_share(experts, share)
-        assert share_of(experts) == share
+        experts, share = block.experts.module, LocalExperts.of(block.num_experts, part, parts)
+        if local_experts(experts) is None:
+            keep_local_experts(experts, share)
+        assert local_experts(experts) == share
 
 
 def split_experts(
@@ -48,7 +48,7 @@ def split_experts(
     keep_shares(model, ranks.rank, ranks.size)
     exchanges = {}
     for number, block in enumerate(all_blocks(model)):
-        (name, experts), share = block.experts, Share.of(_count(block), ranks.rank, ranks.size)
+        (name, experts), share = block.experts, LocalExperts.of(block.num_experts, ranks.rank, ranks.size)
         exchanges[experts] = experts.forward = exchange = Exchange(
             experts, share, name, number, ranks, overlap, is_dropped
         )
@@ -60,10 +60,6 @@ def split_experts(
         elif layer is not None and shared is not None:
             MovedSharedExpert(layer, shared, exchange, overlap)
     return exchanges
-
-
-def _count(block: Block) -> int:
-    return len(block.experts.module) if isinstance(block.experts.module, ExpertList) else block.num_experts
 
 
 def _is_stack(block: Block) -> bool:

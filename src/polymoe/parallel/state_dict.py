@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from polymoe.errors import UserError
-from polymoe.nn.share import Share, share_of, split_weights
+from polymoe.nn.local_experts import LocalExperts, local_experts, split_weights
 from polymoe.parallel.gradients import is_sharded, local_part
 from polymoe.parallel.mesh import Mesh
 
@@ -23,7 +23,7 @@ def as_part_of_whole(mesh: Mesh, share: Tensor) -> Tensor:
     return DTensor.from_local(local, mesh.experts_by_replicas, placements, shape=whole.shape, stride=whole.stride())
 
 
-def describe_in_state_dict(experts: nn.Module, share: Share, mesh: Mesh) -> None:
+def describe_in_state_dict(experts: nn.Module, share: LocalExperts, mesh: Mesh) -> None:
     """As plain tensors, every rank's experts would pass for copies of the first rank's."""
 
     def saving(_: nn.Module, state: dict[str, Any], prefix: str, __: object) -> None:
@@ -34,7 +34,7 @@ def describe_in_state_dict(experts: nn.Module, share: Share, mesh: Mesh) -> None
     experts.register_load_state_dict_pre_hook(partial(_loading, share))
 
 
-def _loading(share: Share, experts: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+def _loading(share: LocalExperts, experts: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     from torch.distributed.tensor import DTensor
 
     for name, weight in split_weights(experts).items():
@@ -65,7 +65,7 @@ def _save_if_whole(
 
 
 def holds_a_part(model: nn.Module) -> bool:
-    return any(map(share_of, model.modules())) or any(map(is_sharded, model.parameters()))
+    return any(map(local_experts, model.modules())) or any(map(is_sharded, model.parameters()))
 
 
 def partial_save_error() -> UserError:

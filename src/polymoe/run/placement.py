@@ -12,6 +12,7 @@ from torch import Tensor
 from polymoe.config import ModelConfig, ParallelConfig, TrainConfig
 from polymoe.errors import UserError
 from polymoe.kernels import triton_backend
+from polymoe.kernels.precision import has_fast_bf16
 from polymoe.models.language_model import LanguageModel
 from polymoe.nn.block import find_blocks
 from polymoe.parallel.exchange.overlap import Overlap
@@ -47,7 +48,7 @@ class Placement:
             device, _ = probe.device, probe.item()
         except (RuntimeError, AssertionError, ImportError):
             raise UserError(f"train.device: {name!r} is not available here. Use 'auto', 'cpu' or 'cuda:N'.") from None
-        native = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+        native = device.type == "cuda" and has_fast_bf16(device)
         bf16 = settings.precision == "bf16" or (settings.precision == "auto" and native)
         if settings.backend == "triton":
             try:

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import polymoe
 from polymoe.nn.block import find_blocks
-from polymoe.nn.share import Share, share_of
+from polymoe.nn.local_experts import LocalExperts, local_experts
 from tests.helpers.projects import stop_at
 from tests.helpers.ranks import run_ranks
 from tests.run.jobs import assert_close_runs, steady_project, stored
@@ -103,7 +103,7 @@ class Holding(polymoe.Callback):
 
     def look(self, run):
         experts = find_blocks(run.model)[0].experts.module
-        held = (share_of(experts) or Share(0, 4, 4)).held
+        held = (local_experts(experts) or LocalExperts(0, 4, 4)).held
         weight = next(weight for weight in experts.parameters() if weight.requires_grad)
         tensors = weight, run.optimizer.state[weight]["exp_avg"], run.optimizer.state[weight]["exp_avg_sq"]
         return held, torch.stack([(t.full_tensor() if hasattr(t, "full_tensor") else t).detach() for t in tensors])

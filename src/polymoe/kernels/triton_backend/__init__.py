@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from polymoe.errors import UserError
-from polymoe.kernels.context import GradientFactors
+from polymoe.kernels.precision import is_ampere_or_newer
 from polymoe.kernels.rows import Call, Kept, Wanted
 from polymoe.kernels.triton_backend.factors import LazyFactors
 
@@ -31,12 +31,12 @@ def backward(call: Call, kept: Kept, wanted: Wanted, grad_NH: Tensor) -> tuple[T
     return passes.backward(call, kept, wanted, grad_NH)
 
 
-def multiply_out(factors: GradientFactors, out: Tensor) -> None:
-    """Fills the `out` that a sink received with the usual gradient, on the current stream. The host does not wait."""
+def multiply_out(factors: LazyFactors, out: Tensor) -> None:
+    """Fills `out` with the gradient of the factors that a sink kept, on the current stream. The host does not wait."""
     check(out)
     from polymoe.kernels.triton_backend.outer import fill_gradient
 
-    fill_gradient(LazyFactors.of(factors), out)
+    fill_gradient(factors, out)
 
 
 @cache
@@ -62,7 +62,7 @@ def check(tensor: Tensor) -> None:
 
     if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise UserError(f"The 'triton' backend was given {tensor.dtype}. Use bf16, fp16 or fp32, or backend='auto'.")
-    if not INTERPRETED and not (tensor.is_cuda and torch.cuda.get_device_capability(tensor.device) >= (8, 0)):
+    if not INTERPRETED and not is_ampere_or_newer(tensor.device):
         raise UserError(
             f"The 'triton' backend needs an Ampere or newer GPU, and was given tensors on {tensor.device}. Use "
             "backend='auto', or start Python with TRITON_INTERPRET=1 to run the kernels slowly on a CPU."

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from polymoe.kernels.context import GradientFactors
+from polymoe.kernels.arguments import GradientFactors
 
 
 class Rows(NamedTuple):
@@ -36,10 +36,6 @@ class LazyFactors(GradientFactors):
     def __init__(self, weight: str, first_expert: int, left: Rows | Tensor, right: Rows | Tensor, ends: Tensor) -> None:
         vars(self).update(weight=weight, first_expert=first_expert, ends=ends)  # the fields are frozen
         self.sides = tuple(side if isinstance(side, Rows) else Rows(side.contiguous()) for side in (left, right))
-
-    @classmethod
-    def of(cls, factors: GradientFactors) -> "LazyFactors":
-        return factors if isinstance(factors, cls) else cls(**vars(factors))
 
     @cached_property
     def left(self) -> Tensor:

@@ -27,7 +27,7 @@ def add_folded(factors: LazyFactors, buckets: Tensor, shifts: tuple[Tensor, ...]
     assert num_experts == len(factors.ends)
     num_lanes = min(triton.cdiv(_ENOUGH_PROGRAMS, num_experts * num_groups), num_blocks)
     partial = buckets.new_zeros(num_lanes, *buckets.shape, dtype=torch.float32)
-    tile = tiles.choices_for(left.values, left.num_rows, num_experts).monitor
+    tile = tiles.tile_set_for(left.values, left.num_rows, num_experts).monitor
     launch(
         _fold_kernel,
         lambda _: (num_experts * num_groups, num_lanes),

@@ -18,8 +18,8 @@ def fill_gradient(factors: LazyFactors, out_EOI: Tensor) -> None:
     if is_transposed(out_EOI):
         left, right, out_EOI = right, left, out_EOI.mT
     dense_EOI = out_EOI if out_EOI.is_contiguous() else out_EOI.new_empty(out_EOI.shape)
-    choices = tiles.choices_for(left.values, left.num_rows, len(bounds_E2))
-    _launch(left, right, bounds_E2, dense_EOI[:, None], choices.outer, adds=False)
+    tile_set = tiles.tile_set_for(left.values, left.num_rows, len(bounds_E2))
+    _launch(left, right, bounds_E2, dense_EOI[:, None], tile_set.outer, adds=False)
     if dense_EOI is not out_EOI:
         out_EOI.copy_(dense_EOI)
 
@@ -27,11 +27,13 @@ def fill_gradient(factors: LazyFactors, out_EOI: Tensor) -> None:
 def add_group_gradients(left: Rows, right: Rows, bounds: Tensor, out_EGOI: Tensor, is_empty: bool = False) -> None:
     """`bounds` is [E, G + 1]. An `out_EGOI` that is empty need not be zeroed."""
     assert out_EGOI.dtype == torch.float32
-    choices = tiles.choices_for(left.values, left.num_rows, len(bounds))
-    _launch(left, right, bounds, out_EGOI, (choices.monitor,), adds=not is_empty)
+    tile_set = tiles.tile_set_for(left.values, left.num_rows, len(bounds))
+    _launch(left, right, bounds, out_EGOI, (tile_set.monitor,), adds=not is_empty)
 
 
-def _launch(left: Rows, right: Rows, bounds: Tensor, out_EGOI: Tensor, choices: tuple[Tile, ...], adds: bool) -> None:
+def _launch(
+    left: Rows, right: Rows, bounds: Tensor, out_EGOI: Tensor, candidates: tuple[Tile, ...], adds: bool
+) -> None:
     num_experts, num_groups, size_out, size_in = out_EGOI.shape
     assert out_EGOI.is_contiguous()
     assert (*bounds.shape, left.width, right.width) == (num_experts, num_groups + 1, size_out, size_in)
@@ -43,7 +45,7 @@ def _launch(left: Rows, right: Rows, bounds: Tensor, out_EGOI: Tensor, choices: 
     launch(
         _outer_kernel,
         grid,
-        for_outer_products(choices, size_out, size_in, left, right),
+        for_outer_products(candidates, size_out, size_in, left, right),
         *(*left, *right, out_EGOI, bounds, *bounds.stride(), num_groups),
         OUT=size_out,
         IN=size_in,

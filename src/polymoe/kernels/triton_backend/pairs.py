@@ -21,7 +21,7 @@ def cross_gram(first: LazyFactors, second: LazyFactors, num_groups: int, most_ro
     `most_rows`, the most that one expert has in either, only decides how widely the work is spread.
     """
     (left, right), num_experts = first.sides, len(first.ends)
-    tile = tiles.choices_for(left.values, left.num_rows, num_experts).monitor
+    tile = tiles.tile_set_for(left.values, left.num_rows, num_experts).monitor
     affordable = _MAX_PARTIAL_VALUES // (num_experts * num_groups**2)
     num_lanes = max(min(triton.cdiv(most_rows, tile.m) ** 2, _MAX_LANES, affordable), 1)
     partial_ELGG = left.values.new_zeros(num_experts, num_lanes, num_groups, num_groups, dtype=torch.float32)

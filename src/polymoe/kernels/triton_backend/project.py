@@ -12,7 +12,7 @@ from polymoe.kernels.memory import is_transposed
 from polymoe.kernels.triton_backend.blocks import add_inner_products, place_in_bands, row_starts, wrapped
 from polymoe.kernels.triton_backend.epilogues import FUSED, STRIP, activate, pull_back
 from polymoe.kernels.triton_backend.factors import Rows
-from polymoe.kernels.triton_backend.row_tables import Plan
+from polymoe.kernels.triton_backend.row_tables import RowTables
 from polymoe.kernels.triton_backend.tiles import Tile, fitted, launch, side_for
 
 _RANK_STEP = 32
@@ -21,7 +21,7 @@ _RANK_STEP = 32
 class Product(NamedTuple):
     """`rows @ weight[expert].T + low @ expand[expert].T + bias[expert]`. Rows of skipped choices stay unwritten."""
 
-    plan: Plan
+    tables: RowTables
     rows: Rows
     weight: Tensor  # [E, out, in]
     low_RL: Tensor | None = None
@@ -31,25 +31,25 @@ class Product(NamedTuple):
     def plain(self, out: Tensor | None = None, factor: float = 1.0, weighted_bias: bool = False) -> Tensor:
         """Times `factor`. A weighted bias is multiplied by the row's routing weight."""
         out = self._new_rows(self.weight.shape[1]) if out is None else out
-        scale_R = self.plan.scale_R if weighted_bias else None
-        self._launch("plain", self._fitted(self.plan.choices.project), out, scale_R, factor=factor)
+        scale_R = self.tables.scale_R if weighted_bias else None
+        self._launch("plain", self._fitted(self.tables.tile_set.project), out, scale_R, factor=factor)
         return out
 
     def activated(self, activation: Activation, pre_RP: Tensor | None) -> Tensor:
         """Taken as P, returns s·act(P). P is stored only if there is a place for it."""
         fused = FUSED[activation]
         out = self._new_rows(self.weight.shape[1] // (2 if fused["GATED"] else 1))
-        self._launch("activate", self._fitted(self.plan.choices.project), out, self.plan.scale_R, pre_RP, **fused)
+        self._launch("activate", self._fitted(self.tables.tile_set.project), out, self.tables.scale_R, pre_RP, **fused)
         return out
 
     def pulled_back(
         self, activation: Activation, pre_RP: Tensor, with_value: bool
     ) -> tuple[Tensor | None, Tensor, Tensor]:
         """Taken as dA′, returns s·A if it is asked for, dP, and ds in fp32."""
-        tiles, width = self._fitted(self.plan.choices.pull_back), self.weight.shape[1]
+        tiles, width = self._fitted(self.tables.tile_set.pull_back), self.weight.shape[1]
         out, grad_pre_RP = self._new_rows(width) if with_value else None, self._new_rows(pre_RP.shape[1])
         shares = self._new_rows(triton.cdiv(width, STRIP.value), torch.float32)
-        tensors = out, self.plan.scale_R, pre_RP.contiguous(), grad_pre_RP, shares
+        tensors = out, self.tables.scale_R, pre_RP.contiguous(), grad_pre_RP, shares
         self._launch("pull back", tiles, *tensors, **FUSED[activation])
         return out, grad_pre_RP, shares.sum(dim=1)
 
@@ -71,7 +71,7 @@ class Product(NamedTuple):
         factor: float = 1.0,
         **constants: Any,
     ) -> None:
-        (_, size_out, size_in), table = self.weight.shape, self.plan.table
+        (_, size_out, size_in), table = self.weight.shape, self.tables.table
         weight, expand, bias = (
             tensor if tensor is None or is_transposed(tensor) else tensor.contiguous()
             for tensor in (self.weight, self.expand, self.bias)

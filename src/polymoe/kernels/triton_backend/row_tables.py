@@ -9,25 +9,25 @@ from torch import Tensor
 
 from polymoe.kernels.rows import Call
 from polymoe.kernels.triton_backend import tiles
-from polymoe.kernels.triton_backend.tiles import Choices, launch, side_for
+from polymoe.kernels.triton_backend.tiles import TileSet, launch, side_for
 
 _SUM_TILE_VALUES = 2048
 _SUM_TILE_WIDTH = 512
 
 
-class Plan(NamedTuple):
-    choices: Choices
+class RowTables(NamedTuple):
+    tile_set: TileSet
     table: Tensor  # for each row tile that could be needed: its expert, its first row, and where the expert's rows end
     token_R: Tensor
     scale_R: Tensor  # the routing weight, in fp32
     row_NK: Tensor  # -1 for a skipped choice
 
 
-def make_plan(call: Call) -> Plan:
-    (choice_R, ends_EG), weight_NK, num_rows = call.routing, call.weight_NK.contiguous(), call.num_rows
+def make_row_tables(call: Call) -> RowTables:
+    (choice_R, ends_EG), weight_NK, num_rows = call.order, call.weight_NK.contiguous(), call.num_rows
     num_experts, num_groups = ends_EG.shape
-    choices = tiles.choices_for(call.x_NH, num_rows, num_experts)
-    height = choices.project[0].m
+    tile_set = tiles.tile_set_for(call.x_NH, num_rows, num_experts)
+    height = tile_set.project[0].m
 
     def most_tiles(rows: int) -> int:
         """The host never learns the counts, so it allows for one partial tile in every expert."""
@@ -37,7 +37,7 @@ def make_plan(call: Call) -> Plan:
     token_R, scale_R = (torch.empty_like(choice_R, dtype=dtype) for dtype in (torch.int32, torch.float32))
     row_NK = table.new_empty(weight_NK.shape)
     launch(
-        _plan_kernel,
+        _tables_kernel,
         lambda _: (len(table),),
         (),
         *(choice_R, ends_EG.contiguous(), weight_NK, table, token_R, scale_R, row_NK, len(choice_R), num_groups),
@@ -46,11 +46,11 @@ def make_plan(call: Call) -> Plan:
         BLOCK_E=triton.next_power_of_2(num_experts),
         BLOCK_M=height,
     )
-    return Plan(choices, table[: most_tiles(num_rows)], token_R[:num_rows], scale_R[:num_rows], row_NK)
+    return RowTables(tile_set, table[: most_tiles(num_rows)], token_R[:num_rows], scale_R[:num_rows], row_NK)
 
 
 @triton.jit(do_not_specialize=["num_rows", "num_groups"])
-def _plan_kernel(
+def _tables_kernel(
     choices: tl.tensor,
     ends: tl.tensor,
     weights: tl.tensor,

@@ -32,8 +32,8 @@ class Tile(NamedTuple):
         return sides | {"num_warps": self.warps, "num_stages": self.stages}
 
 
-class Choices(NamedTuple):
-    """The first of each is used without tuning. Tiles over sorted rows all have one height, and so share a plan."""
+class TileSet(NamedTuple):
+    """The first of each is used without tuning. Tiles over sorted rows all have one height, and so share one table."""
 
     project: tuple[Tile, ...]
     pull_back: tuple[Tile, ...]
@@ -42,26 +42,26 @@ class Choices(NamedTuple):
 
 
 # One wide tile that fills a multiprocessor, and narrower ones of which two fit and hide each other's epilogue.
-HOPPER = Choices(
+HOPPER = TileSet(
     project=(Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 8, 3), Tile(128, 128, 64, 4, 3)),
     pull_back=(Tile(128, 128, 64, 8, 3), Tile(128, 128, 64, 4, 3), Tile(128, 256, 64, 8, 4)),
     outer=(Tile(128, 256, 64, 8, 4), Tile(256, 128, 64, 8, 4), Tile(128, 128, 64, 4, 3)),
     monitor=Tile(128, 128, 64, 8, 3),
 )
 # Also for all other GPUs: the first choices fit the 99 KiB of the smaller ones, and tuning skips what does not.
-AMPERE = Choices(
+AMPERE = TileSet(
     project=(Tile(128, 128, 32, 4, 4), Tile(128, 256, 32, 8, 4), Tile(128, 128, 64, 4, 3)),
     pull_back=(Tile(128, 128, 32, 8, 4), Tile(128, 128, 64, 8, 3)),
     outer=(Tile(128, 128, 32, 4, 4), Tile(128, 256, 32, 8, 4)),
     monitor=Tile(128, 128, 32, 8, 3),
 )
-FEW_ROWS = Choices(
+FEW_ROWS = TileSet(
     project=(Tile(32, 128, 64, 4, 4),),
     pull_back=(Tile(32, 64, 64, 4, 4),),
     outer=(Tile(128, 128, 16, 8, 2),),
     monitor=Tile(64, 64, 32, 4, 2),
 )
-FP32 = Choices(
+FP32 = TileSet(
     project=(Tile(64, 64, 16, 4, 3),),
     pull_back=(Tile(64, 64, 16, 8, 3),),
     outer=(Tile(64, 64, 16, 4, 3),),
@@ -69,7 +69,7 @@ FP32 = Choices(
 )
 
 
-def choices_for(like: Tensor, num_rows: int, num_experts: int) -> Choices:
+def tile_set_for(like: Tensor, num_rows: int, num_experts: int) -> TileSet:
     if like.dtype == torch.float32:
         return FP32
     if num_rows < _FEW_ROWS * num_experts:

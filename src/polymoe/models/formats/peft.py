@@ -15,8 +15,8 @@ from polymoe.errors import UserError
 from polymoe.models.formats.stored_names import expert_naming
 from polymoe.models.token_rows import row_owners, trained_rows, trained_tokens
 from polymoe.nn.block import find_blocks, is_experts, stacked_weights
+from polymoe.nn.local_experts import local_experts
 from polymoe.nn.lora import LoraAdapter, LoraLinear
-from polymoe.nn.share import share_of
 from polymoe.parallel.gradients import is_sharded
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -47,7 +47,7 @@ def save_adapter(
     adapter = next((module for module in model.modules() if isinstance(module, LoraAdapter)), None)
     if adapter is None:
         raise UserError("save_lora: this model has no adapters from add_lora.")
-    if is_sharded(adapter.a) or any(map(share_of, model.modules())):
+    if is_sharded(adapter.a) or any(map(local_experts, model.modules())):
         raise UserError("save_lora: this rank has only a part of the adapters. Gather them as docs/parallel.md shows.")
     in_base = _names_in(base, model)
     linears = {name: module.lora for name, module in model.named_modules() if isinstance(module, LoraLinear)}

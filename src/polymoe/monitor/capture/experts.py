@@ -10,7 +10,6 @@ from weakref import ref
 
 import torch
 from torch import Tensor, nn
-from torch.utils.module_tracker import ModuleTracker
 
 from polymoe.evidence.history import Group, spans
 from polymoe.evidence.sums import Array
@@ -20,7 +19,8 @@ from polymoe.monitor.capture.hooks import tensors_in
 from polymoe.monitor.capture.tracer import Tracer
 from polymoe.monitor.catalog import Catalog, Slot
 from polymoe.monitor.labels import MicrobatchLabels
-from polymoe.nn.context import AttachedContexts, context_of
+from polymoe.nn.context import AttachedContexts, context_of, is_recomputing
+from polymoe.nn.load_balancing import count_choices
 from polymoe.nn.stacked_experts import IMPLEMENTATION, experts_forward
 
 
@@ -32,12 +32,11 @@ class ChoiceCounts:
         self._counts: dict[tuple[str, bool], Tensor] = {}
 
     def add(self, name: str, num_experts: int, group_N: Tensor, expert_NK: Tensor) -> None:
-        # One more row for padding, and a column on either side for ids that the kernel skips.
-        shape = self._num_halves + 1, num_experts + 2
-        if (place := (name, torch.is_grad_enabled())) not in self._counts:
-            self._counts[place] = torch.zeros(shape, dtype=torch.int64, device=expert_NK.device)
-        key = (group_N[:, None] * shape[1] + 1 + expert_NK.long().clamp(-1, num_experts)).flatten()
-        self._counts[place].view(-1).scatter_add_(0, key, torch.ones_like(key))
+        counts_GE, key = (
+            count_choices(expert_NK, num_experts, group_N, self._num_halves),
+            (name, torch.is_grad_enabled()),
+        )
+        self._counts[key] = counts_GE + self._counts[key] if key in self._counts else counts_GE
 
     def read(self) -> Array:
         """[T, 2, all layers' experts]"""
@@ -47,7 +46,7 @@ class ChoiceCounts:
         for group, columns in zip(self._routed, spans(sizes), strict=True):
             # A pass without gradients is a reference model's, unless it is the only one, as in reentrant checkpointing.
             if (counts := self._counts.get((group.name, True), self._counts.get((group.name, False)))) is not None:
-                counts_GE[:, columns] = counts[:-1, 1:-1]
+                counts_GE[:, columns] = counts
         return counts_GE.unflatten(0, (self._num_halves // 2, 2)).cpu().numpy()
 
 
@@ -59,19 +58,18 @@ class _Sink:
     def wants(self, weight: str) -> bool:
         return weight in self.slots and (tracer := self.tracer()) is not None and not tracer.is_paused
 
-    def receive(self, factors: GradientFactors, out: Tensor | None) -> bool:
+    def receive(self, factors: GradientFactors) -> None:
         slot, start, tracer = self.slots[factors.weight], 0, self.tracer()
         assert tracer is not None
         tracer.accumulator.note_backward()
         if tracer.accumulator.fused.take(slot, factors):
-            return False
+            return
         for expert, (*ends_G, padding_end) in enumerate(factors.ends.tolist(), start=factors.first_expert):
             if ends_G[-1] > start:
                 left_RO, right_RI = (rows[start : ends_G[-1]].float() for rows in (factors.left, factors.right))
                 counts_G = [end - begin for begin, end in pairwise([start, *ends_G])]
                 tracer.accumulator.sums[slot.unit].add_product(slot, expert, left_RO, right_RI, counts_G)
             start = padding_end
-        return False
 
 
 class ExpertHooks:
@@ -88,7 +86,6 @@ class ExpertHooks:
         self._refused = refused
         self._misfits: set[nn.Module] = set()
         self._open_labels, self._catalog, self._counts, self._tracer = open_labels, catalog, counts, tracer
-        self._autograd = ModuleTracker()
         self._attached: list[AttachedContexts | None] = []
 
     @property
@@ -137,7 +134,7 @@ class ExpertHooks:
                 self._refuse(module, module, tensors_in((args, kwargs))[0])
             return
         group_N, counted_N = groups
-        if not self._autograd.is_bw:  # else this is a recomputation
+        if not is_recomputing():
             self._counts.add(name, self._catalog.num_experts[name], counted_N, expert_NK)
         if tracer is not None and is_on_kernel:
             # Padding is computed as it would be without the monitor: only the caller may ask to skip it.

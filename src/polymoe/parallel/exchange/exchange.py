@@ -12,21 +12,18 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils.module_tracker import ModuleTracker
 
 from polymoe.errors import UserError
 from polymoe.kernels import RowContext, memory
 from polymoe.kernels.postponed import PostponedGradients
 from polymoe.nn.block import kernel_weights, stacked_weights
-from polymoe.nn.context import AttachedContexts, context_of
-from polymoe.nn.share import Share
+from polymoe.nn.context import AttachedContexts, context_of, has_saved_tensors_hooks, is_recomputing
+from polymoe.nn.local_experts import LocalExperts
 from polymoe.nn.stacked_experts import experts_forward
 from polymoe.parallel.exchange.all_to_all import AllToAll, in_backward
 from polymoe.parallel.exchange.overlap import Overlap
 from polymoe.parallel.exchange.routes import LayerCall, Route, TokenCounts
 from polymoe.ranks.collectives import InFlight, Ranks
-
-_AUTOGRAD = ModuleTracker()
 
 
 class Exchange:
@@ -35,7 +32,7 @@ class Exchange:
     def __init__(
         self,
         experts: nn.Module,
-        share: Share,
+        share: LocalExperts,
         name: str,
         layer: int,
         ranks: Ranks,
@@ -81,7 +78,7 @@ class Exchange:
         if context.groups is not None:
             is_skipped_NK |= context.groups[:, None] < 0
         expert_NK = expert_NK.long().masked_fill(is_skipped_NK, share.total)
-        self.passes.add(_kind_of_pass())
+        self.passes.add("hooked" if has_saved_tensors_hooks() else "plain" if torch.is_grad_enabled() else "no_grad")
         if self._experts.training and self._is_dropped():
             local_NK = torch.where(is_skipped_NK, expert_NK, expert_NK % share.size + share.first)
             return self._compute(x_NH, local_NK, weight_NK, context)
@@ -124,7 +121,7 @@ class Exchange:
             groups = None if context.groups is None else group_R
             received = replace(context, groups=groups, max_rows=route.received_choices)
             y_RH = self._compute(x_RH, expert_RK, weight_RK, received)
-            resends = overlap.uses("resend") and y_RH.requires_grad and not _AUTOGRAD.is_bw
+            resends = overlap.uses("resend") and y_RH.requires_grad and not is_recomputing()
             combines.append(AllToAll(route.combine, _Resend(route, x_NH, x_RH) if resends else route.dispatch))
             results.append(combines[-1].start(y_RH, differentiate=needs_gradient))
 
@@ -176,14 +173,6 @@ class _Resend:
         x_RH.untyped_storage().resize_(self._size)
         refill, gradient = self._route.dispatch(x_NH, out=x_RH), self._route.dispatch(grad_NH)
         return refill.then(lambda _: gradient.wait())
-
-
-def _kind_of_pass() -> str:
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(""):
-            return "plain" if torch.is_grad_enabled() else "no_grad"
-    except RuntimeError:
-        return "hooked"
 
 
 def _for_sending(x_NH: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from polymoe.models.loading import frozen_fingerprint, untie_head
 from polymoe.models.lora import has_lora
 from polymoe.models.routers import store_biases_as_buffers
 from polymoe.models.token_rows import ROWS, add_token_rows, trained_tokens, untrained_tokens
-from polymoe.nn.share import Share, share_of, split_weights
+from polymoe.nn.local_experts import LocalExperts, local_experts, split_weights
 from polymoe.ranks.collectives import Ranks
 from polymoe.ranks.failures import failing_together
 from polymoe.run.checkpoint.base_model import has_frozen_base, require_same_architecture, require_same_weights
@@ -49,12 +49,12 @@ def optimizer_tensors(model: LanguageModel, optimizer: torch.optim.Optimizer) ->
     return {key: t for key, t in model.parallel.state_dict(optimizer).items() if key.startswith("optimizer.")}
 
 
-def _shares(module: nn.Module) -> dict[str, Share]:
+def _shares(module: nn.Module) -> dict[str, LocalExperts]:
     """Of the stacks of experts. A list of experts needs none, since its members keep their names."""
     return {
         f"model.{place}.{name}": share
         for place, experts in module.named_modules()
-        if (share := share_of(experts)) is not None and not isinstance(experts, nn.ModuleList)
+        if (share := local_experts(experts)) is not None and not isinstance(experts, nn.ModuleList)
         for name in split_weights(experts)
     }
 

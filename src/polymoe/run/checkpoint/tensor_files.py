@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from polymoe.errors import UserError
-from polymoe.nn.share import Share
+from polymoe.nn.local_experts import LocalExperts
 from polymoe.parallel.gradients import is_sharded, local_part
 from polymoe.ranks.collectives import LostRank, Ranks
 from polymoe.ranks.failures import naming_lost_ranks
@@ -64,7 +64,7 @@ class _Writer(dcp.FileSystemWriter):
 class _SharePlanner(dcp.DefaultLoadPlanner):
     """Fills plain tensors that are to hold only some of the stored experts."""
 
-    def __init__(self, shares: Mapping[str, Share]) -> None:
+    def __init__(self, shares: Mapping[str, LocalExperts]) -> None:
         super().__init__()
         self._shares = shares
 
@@ -141,7 +141,9 @@ def stored_shapes(checkpoint: Checkpoint) -> dict[str, torch.Size]:
     return {name: entry.size for name, entry in entries.items() if isinstance(entry, dcp.TensorStorageMetadata)}
 
 
-def load_tensors(tensors: dict[str, Tensor], checkpoint: Checkpoint, shares: Mapping[str, Share] | None = None) -> None:
+def load_tensors(
+    tensors: dict[str, Tensor], checkpoint: Checkpoint, shares: Mapping[str, LocalExperts] | None = None
+) -> None:
     """Fills the given tensors in place, without the other ranks. `shares` names plain ones that are part of a stack."""
     reader = _Reader(checkpoint.path)
     with _naming_damage(checkpoint):

@@ -12,11 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from polymoe.config import Config
 from polymoe.data import Task
 from polymoe.errors import UserError, in_units
+from polymoe.kernels.precision import has_fast_bf16
 from polymoe.run.forecast.memory import ACTIVATIONS, TOP_K_NAMES, Estimate, Part
 from polymoe.run.forecast.resources import Pool
 from polymoe.run.placement import Placement
@@ -188,10 +187,7 @@ class Forecast:
 
     def _precision(self) -> Iterator[str]:
         device, bf16 = self.placement.device, self.placement.bf16
-        if device.type == "cuda":
-            is_native = torch.cuda.get_device_capability(device) >= (8, 0)
-        else:
-            is_native = any(torch.cpu.get_capabilities().get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
+        is_native = has_fast_bf16(device)
         if bf16 and not is_native and device.type in ("cpu", "cuda"):
             yield f"{device} has no instructions for bf16, which makes it slow. For speed, set train.precision=fp32."
         if not bf16 and is_native and device.type == "cuda":

@@ -1,28 +1,43 @@
-"""Whether a transformers model keeps packed documents apart. It is known by duck typing."""
+"""Runs a model aside from its training: in evaluation mode, and on short texts that show how it behaves."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
-
-from polymoe.nn.modes import evaluation_mode
+from torch import Tensor, nn
 
 # Layer types in which a token reaches another only through the attention mask.
 _MASKED_LAYERS = {"full_attention", "sliding_attention", "attention", "moe", "mlp"}
 _PROBE_LENGTH = 6
 
 
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """Afterwards each module has its earlier mode again, where `model.train()` would give all the same."""
+    modes = {part: part.training for part in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        for part, training in modes.items():
+            part.training = training
+
+
 def probe_document(model: Any, seed: int) -> tuple[Tensor, Tensor]:
-    """Tokens and positions."""
+    """Returns the tokens and the positions of a short random text."""
     size = model.config.get_text_config().vocab_size
     tokens = torch.randint(size, (1, _PROBE_LENGTH), generator=torch.Generator().manual_seed(seed))
     return tokens.to(model.device), torch.arange(_PROBE_LENGTH, device=model.device)[None]
 
 
 def isolates_documents(body: Any) -> bool:
-    """Recurrent and convolutional layers carry state across documents, and some families never look at the positions
+    """Tells whether the body of a transformers model, known by duck typing, keeps packed documents apart.
+
+    Recurrent and convolutional layers carry state across documents, and some families never look at the positions
     when they build their mask. So besides the structure, this tests that no gradient flows back from a second
-    document to the first."""
+    document to the first.
+    """
     layer_types = getattr(body.config.get_text_config(), "layer_types", None) or ()
     if set(layer_types) - _MASKED_LAYERS or any(isinstance(part, torch.nn.Conv1d) for part in body.modules()):
         return False

@@ -1,19 +1,19 @@
-"""The part of a layer's experts that one rank holds."""
+"""Says which of a layer's experts a rank holds under expert parallelism."""
 
 from typing import NamedTuple
 
 from torch import nn
 
-_SHARE = "polymoe_share"
+_ATTRIBUTE = "polymoe_local_experts"
 
 
-class Share(NamedTuple):
+class LocalExperts(NamedTuple):
     first: int
     size: int
     total: int
 
     @classmethod
-    def of(cls, total: int, part: int, parts: int) -> "Share":
+    def of(cls, total: int, part: int, parts: int) -> "LocalExperts":
         assert total % parts == 0
         return cls(total // parts * part, total // parts, total)
 
@@ -22,23 +22,23 @@ class Share(NamedTuple):
         return slice(self.first, self.first + self.size)
 
 
-def share_of(experts: nn.Module) -> Share | None:
-    """None while the module has all its experts."""
-    return getattr(experts, _SHARE, None)
+def local_experts(experts: nn.Module) -> LocalExperts | None:
+    """Returns None while the module has all its experts."""
+    return getattr(experts, _ATTRIBUTE, None)
 
 
 def split_weights(experts: nn.Module) -> dict[str, nn.Parameter]:
-    """The weights that belong to single experts. Any others, such as an activation's, stay whole on every rank."""
+    """Returns the weights of single experts. Any others, such as an activation's, stay whole on every rank."""
     is_list = isinstance(experts, nn.ModuleList)
     return {name: weight for name, weight in experts.named_parameters() if is_list or weight.ndim > 1}
 
 
-def keep_share(experts: nn.Module, share: Share) -> None:
+def keep_local_experts(experts: nn.Module, local: LocalExperts) -> None:
     """Drops the other experts. Parameters keep their identity, and the modules of a list their names."""
     if isinstance(experts, nn.ModuleList):
-        for number in set(range(share.total)) - set(range(share.total)[share.held]):
+        for number in set(range(local.total)) - set(range(local.total)[local.held]):
             experts[number] = nn.Identity()
     else:
         for weight in split_weights(experts).values():
-            weight.data, weight.grad = weight.data[share.held].clone(), None
-    setattr(experts, _SHARE, share)
+            weight.data, weight.grad = weight.data[local.held].clone(), None
+    setattr(experts, _ATTRIBUTE, local)

@@ -2,32 +2,28 @@ import pytest
 import torch
 
 from polymoe.kernels import RowContext
-from tests.kernels.cases import BACKENDS, OWN_BACKWARD, Case
+from tests.kernels.cases import BACKENDS, Case
 
 GROUPS = 3
 
 
 class PerGroupSink:
-    """Multiplies out every group's gradient, and gives autograd their sum times `factor`."""
+    """Multiplies out every group's gradient."""
 
-    def __init__(self, case, factor=1):
+    def __init__(self, case):
         shapes = {name: t.shape for name, t in case.tensors.items() if name not in ("x", "weight")}
         self.sums = {name: torch.zeros(GROUPS, *shape, device=case.grad.device) for name, shape in shapes.items()}
-        self.factor = factor
 
     def wants(self, weight):
         return True
 
-    def receive(self, factors, out):
+    def receive(self, factors):
         start, sums = 0, self.sums[factors.weight]
         for offset, ends in enumerate(factors.ends.tolist()):
             expert = factors.first_expert + offset
             for group, end in enumerate(ends):
                 product = factors.left[start:end].T @ factors.right[start:end]
                 sums[group, expert], start = product.view(sums.shape[2:]), end
-            if out is not None:
-                out[offset] = self.factor * sums[:, expert].sum(0).view(out.shape[1:])
-        return True
 
 
 @pytest.mark.parametrize(("backend", "device"), BACKENDS)
@@ -41,14 +37,6 @@ def test_a_sink_gets_each_groups_gradient_also_of_frozen_weights(backend, device
         expected = case.results(case.oracle() * (groups == group)[:, None])
         for name, sums in sink.sums.items():
             torch.testing.assert_close(sums[group], expected[name], rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize(("backend", "device"), OWN_BACKWARD)
-def test_a_sink_decides_the_weight_gradient_and_leaves_the_input_gradient(backend, device):
-    case = Case(device=device)
-    context = RowContext(torch.zeros(19, dtype=torch.long, device=device), GROUPS, PerGroupSink(case, factor=2))
-    scaled, plain = case.results(case.run(backend, context=context)), case.results(case.run(backend))
-    torch.testing.assert_close(scaled, plain | {name: 2 * plain[name] for name in ("gate_up", "down")})
 
 
 @pytest.mark.parametrize(("backend", "device"), BACKENDS)

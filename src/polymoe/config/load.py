@@ -1,6 +1,5 @@
 """A YAML file or a dict, plus `key=value` overrides, to a checked `Config`."""
 
-import copy
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,63 +12,13 @@ from pydantic import ValidationError
 
 from polymoe.config.schema import Config
 from polymoe.config.section import Section, UnknownKeyError
-from polymoe.config.yaml_text import MAX_CHARS, MAX_DEPTH, MAX_VALUES, PAST_THE_LIMIT, parse_yaml
+from polymoe.config.yaml_text import MAX_CHARS, check_limits, parse_yaml
 from polymoe.errors import UserError, brief
 
 S = TypeVar("S", bound=Section)
 
-# A key with nothing after it, such as `lora:` whose settings are all commented out.
-BARE = object()
-
-
-def filled(value: Any, kind: Any) -> Any:
-    """Where the schema has a section, a bare key gets its defaults. Elsewhere it is null."""
-    section = _section(kind)
-    if value is BARE:
-        return {} if section else None
-    if isinstance(value, list):
-        return [filled(item, None) for item in value]
-    if not isinstance(value, dict):
-        return value
-    kinds = {key: field.annotation for key, field in section.model_fields.items()} if section else {}
-    others = get_args(kind)[1] if get_origin(kind) is dict else None
-    return {key: filled(item, kinds.get(key, others)) for key, item in value.items()}
-
-
-@cache
-def _section(kind: Any) -> type[Section] | None:
-    """The one that `kind` is, perhaps optionally."""
-    first, *others = get_args(kind) if get_origin(kind) in (Union, UnionType) else [kind]
-    return first if isinstance(first, type) and issubclass(first, Section) and set(others) <= {NoneType} else None
-
-
-def leave_out_bare(values: dict[str, Any], checked: Section | dict[str, Any]) -> None:
-    for key, item in _items(checked):
-        if isinstance(item, Section | dict) and isinstance(values.get(key), dict):
-            leave_out_bare(values[key], item)
-        elif isinstance(checked, Section) and values.get(key) is BARE:
-            checked.model_fields_set.discard(key)
-
-
-def keeping_left_out(original: S, copy: S) -> S:
-    """`copy` was read from a dump of `original`, which names every key. What has changed since counts as given."""
-    _leave_out(original, copy)
-    return copy
-
-
-def _leave_out(original: Any, copy: Any) -> None:
-    if type(original) is not type(copy) or not isinstance(copy, Section | dict):
-        return
-    before = dict(_items(original))
-    for key, item in _items(copy):
-        _leave_out(before.get(key), item)
-        if isinstance(copy, Section) and key not in original.model_fields_set and item == before[key]:
-            copy.model_fields_set.discard(key)
-
-
-def _items(holder: Section | dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    return iter(holder if isinstance(holder, Section) else holder.items())
-
+# This stands for a key with nothing after it, such as `lora:` whose settings are all commented out.
+_BARE = object()
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
 
@@ -87,15 +36,14 @@ def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     if isinstance(source, Config):
         return keeping_left_out(source, load_config(source.model_dump(mode="json"), overrides))
     if isinstance(source, Mapping):
-        _check_size(source, "config")
-        values, folder, name = copy.deepcopy(dict(source)), Path.cwd(), "config"
+        values, folder, name = dict(source), Path.cwd(), "config"
     else:
         values, folder, name = _read_file(Path(source)), Path(source).absolute().parent, str(source)
     for override in overrides:
         _apply_override(values, override)
     _check_size(values, name)
-    config = checked(Config, filled(values, Config), folder, f"{name}: ")
-    leave_out_bare(values, config)
+    config = checked(Config, _filled(values, Config), folder, f"{name}: ")
+    _leave_out_bare(values, config)
     return config
 
 
@@ -104,6 +52,12 @@ def checked(schema: type[S], values: Any, folder: Path, prefix: str) -> S:
         return schema.model_validate(values, context={"folder": folder})
     except ValidationError as error:
         raise UserError(prefix + _describe(error)) from None
+
+
+def keeping_left_out(original: S, copy: S) -> S:
+    """`copy` was read from a dump of `original`, which names every key. What has changed since counts as given."""
+    _leave_out(original, copy)
+    return copy
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -118,7 +72,7 @@ def _read_file(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: not UTF-8 text. Save the config as UTF-8.") from None
-    values = parse_yaml(text, str(path), BARE)
+    values = parse_yaml(text, str(path), _BARE)
     if not isinstance(values, dict):
         found = "nothing" if values is None else brief(values)
         raise UserError(f"{path}: found {found}. A config is a mapping with 'model' and 'tasks'.")
@@ -126,11 +80,10 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 
 def _check_size(values: Mapping[str, Any], name: str) -> None:
-    """The limits on YAML, for what did not come as YAML: a dict, or the keys of overrides."""
+    """The parser has seen neither a dict nor the keys of overrides."""
     pending: list[tuple[Any, int]] = [(values, 1)]
     for value, depth in pending:
-        if depth > MAX_DEPTH or len(pending) > MAX_VALUES:
-            raise UserError(f"{name}: {PAST_THE_LIMIT}")
+        check_limits(name, depth, len(pending))
         if isinstance(value, Mapping | list | tuple):
             pending += [(item, depth + 1) for item in (value.values() if isinstance(value, Mapping) else value)]
 
@@ -140,18 +93,18 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
     if not (key and equals) or "://" in key:
         raise UserError(f"{override!r} is not an override. Write key=value, such as train.lr=1e-4.")
     section, last = locate(values, key, override)
-    section[last] = text if _BARE_TEMPLATE.match(override) else parse_yaml(text, override, BARE)
+    section[last] = text if _BARE_TEMPLATE.match(override) else parse_yaml(text, override, _BARE)
 
 
 def locate(values: dict[str, Any], key: str, place: str) -> tuple[dict[str, Any], str]:
-    """The section that holds a dotted key, made if need be, and the key's name there. Names may have dots too."""
+    """Returns the section that holds a dotted key, made if need be, and the key's name there. Names may have dots."""
     while key not in values and "." in key:
         names = [name for name in values if isinstance(name, str) and key.startswith(f"{name}.")]
         parent = max(names, key=len, default=key.partition(".")[0])
-        section = {} if values.get(parent) is BARE else values.get(parent) or {}
+        section = {} if values.get(parent) is _BARE else values.get(parent) or {}
         if not isinstance(section, dict):
             raise UserError(f"{place}: {parent!r} is a value, not a section. Override it whole.")
-        # A copy, since a YAML anchor may share this section with another.
+        # A copy, since this section may be the caller's, or shared by a YAML anchor.
         values[parent] = values = dict(section)
         key = key[len(parent) + 1 :]
     return values, key
@@ -174,3 +127,46 @@ def _describe(error: ValidationError) -> str:
     else:
         message = f"found {brief(problem['input'])}. {problem['msg']}."
     return f"{'.'.join(place)}: {message}"
+
+
+def _filled(value: Any, kind: Any) -> Any:
+    """Where the schema has a section, a bare key gets its defaults. Elsewhere it is null."""
+    section = _section(kind)
+    if value is _BARE:
+        return {} if section else None
+    if isinstance(value, list):
+        return [_filled(item, None) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kinds = {key: field.annotation for key, field in section.model_fields.items()} if section else {}
+    others = get_args(kind)[1] if get_origin(kind) is dict else None
+    return {key: _filled(item, kinds.get(key, others)) for key, item in value.items()}
+
+
+@cache
+def _section(kind: Any) -> type[Section] | None:
+    """Returns the section that `kind` is, perhaps optionally."""
+    first, *others = get_args(kind) if get_origin(kind) in (Union, UnionType) else [kind]
+    return first if isinstance(first, type) and issubclass(first, Section) and set(others) <= {NoneType} else None
+
+
+def _leave_out_bare(values: dict[str, Any], checked: Section | dict[str, Any]) -> None:
+    for key, item in _items(checked):
+        if isinstance(item, Section | dict) and isinstance(values.get(key), dict):
+            _leave_out_bare(values[key], item)
+        elif isinstance(checked, Section) and values.get(key) is _BARE:
+            checked.model_fields_set.discard(key)
+
+
+def _leave_out(original: Any, copy: Any) -> None:
+    if type(original) is not type(copy) or not isinstance(copy, Section | dict):
+        return
+    before = dict(_items(original))
+    for key, item in _items(copy):
+        _leave_out(before.get(key), item)
+        if isinstance(copy, Section) and key not in original.model_fields_set and item == before[key]:
+            copy.model_fields_set.discard(key)
+
+
+def _items(holder: Section | dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    return iter(holder if isinstance(holder, Section) else holder.items())

@@ -202,7 +202,7 @@ class Config(Section):
     balance: BalanceConfig = BalanceConfig()
     """How the tasks are [balanced](balancing.md)."""
     # These two are no part of a run, so they are not compared when it resumes.
-    tune: Any = Field(default=None, exclude=True, repr=False)  # see search.py; it may hold a password
+    tune: Any = Field(default=None, exclude=True, repr=False)  # see tune.py; it may hold a password
     """The [search](search.md). Only `polymoe tune` reads and checks it, and it is not stored with a run."""
     ray: RayConfig = Field(default=RayConfig(), exclude=True)
     """For jobs [with `--ray`](cluster.md#ray). It is not stored with a run."""

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator, model_validator
 
-from polymoe.config.yaml_text import TypedFloat
+from polymoe.config.written_float import WrittenFloat
 from polymoe.errors import suggest
 
 
@@ -50,7 +50,7 @@ def _type_names(section: type[Section], key: str) -> set[str]:
 
 
 def _as_typed(value: Any) -> Any:
-    return value.text if isinstance(value, TypedFloat) else str(value) if type(value) is int else value
+    return str(value) if type(value) in (int, WrittenFloat) else value
 
 
 def as_list(value: Any) -> Any:

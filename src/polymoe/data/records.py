@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Iterable
 from decimal import Decimal
 from json.encoder import encode_basestring
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
+from polymoe.config.written_float import WrittenFloat
 from polymoe.errors import UserError, suggest
 
 MAX_RECORD_CHARS = 8_000_000
@@ -16,24 +17,6 @@ BYTE_ORDER_MARK = "\ufeff"
 
 # Dates and times, which Parquet can hold, become their usual text.
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
-
-
-class WrittenFloat(float):
-    """A number that prints as its file has it, where Python would write it otherwise: `4.50` or `0.00001`."""
-
-    __slots__ = ("_text",)
-    _text: str
-
-    def __new__(cls, text: str) -> Self:
-        number = super().__new__(cls, text)
-        number._text = text
-        return number
-
-    def __repr__(self) -> str:
-        return self._text
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return type(self), (self._text,)
 
 
 class Record(NamedTuple):

@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from polymoe.data.records import WrittenFloat, repeated
+from polymoe.config.written_float import WrittenFloat
+from polymoe.data.records import repeated
 
 MAX_JSON_DEPTH = 100
 

@@ -1,5 +1,6 @@
 """What a run folder has to tell, read without its lock."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -195,7 +196,7 @@ def _flatten(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         if isinstance(value, dict):
             yield from _flatten(value, f"{prefix}{key}.")
         elif value is not None:
-            yield f"{prefix}{key}", value
+            yield f"{prefix}{key}", json.loads(json.dumps(value, default=str))  # forgets how numbers were spelled
 
 
 def _ending(path: Path, last_step: int | None) -> Ending | None:

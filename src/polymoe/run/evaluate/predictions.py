@@ -10,10 +10,11 @@ from tempfile import TemporaryFile
 from typing import Any
 
 from polymoe.config import Config, GenerateConfig
+from polymoe.config.written_float import WrittenFloat
 from polymoe.data import Task
 from polymoe.data.chat import Reply
 from polymoe.data.prompts import Prompt, Prompts, eval_prompts
-from polymoe.data.records import WrittenFloat, as_json
+from polymoe.data.records import as_json
 from polymoe.errors import UserError
 from polymoe.evaluation.evaluate import evaluate
 from polymoe.models.generation import end_tokens, generate, position_limit

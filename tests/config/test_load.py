@@ -1,5 +1,6 @@
 import json
 import pickle
+import time
 from functools import reduce
 
 import pytest
@@ -130,9 +131,8 @@ def test_a_config_knows_what_was_left_out(load, tmp_path):
     ],
 )
 def test_text_that_a_hash_would_cut_short_is_refused(load, line):
-    for padding in ("", PADDING):
-        with pytest.raises(UserError, match=r"c.yaml, line \d: YAML takes '#.*' for a comment.* in quotes"):
-            load(f"{padding}{BASE}  b:\n    train: b.csv\n    {line}\n")
+    with pytest.raises(UserError, match=r"c.yaml, line \d: YAML takes '#.*' for a comment.* in quotes"):
+        load(f"{BASE}  b:\n    train: b.csv\n    {line}\n")
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,10 @@ ALIASES = "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}, *k{n}, *k{n}]\n" for n in
         (BASE + "  b: {train: b.csv, text: {{q}}}", r"line 4: found braces .* in quotes"),
         (BASE + "  b: {train: b.csv, messages: true}", r"tasks\.b\.messages: found true.* in quotes"),
         (BASE + 'output: "C:\\my\\runs"', r"line 4: .*use single quotes"),
-        (BASE + "train: {lr:\t1}", r"line 4: .*Replace the tab"),
+        (BASE + 'output: "C:\\Users"', r"line 4: .*use single quotes"),
+        (BASE + "train:\n  lr: 1\n\tsteps: 1", r"line 6: .*Replace the tab"),
+        (BASE + "monitor: {watch: [*.attn]}", r"line 4: .*quote text that starts with '\*'"),
+        (BASE + "output: !mine", r"line 4: .*Tags are not supported"),
         (BASE + "train:\n  lr: 0,001", r"train\.lr: found '0,001'"),
         (BASE + "monitor: {watch: [*attn]}", r"line 4: .*quote text that starts with '\*'"),
         (BASE + "output: !!timestamp now", r"not valid YAML"),
@@ -227,51 +230,36 @@ def test_parsing_stops_at_the_limit(load, monkeypatch):
         load("- 1\n" * 100 + "\tnever reached")
 
 
-PADDING = "# " + "x" * 70_000 + "\n"
-
-
-@pytest.mark.skipif(not yaml.__with_libyaml__, reason="PyYAML has no libyaml")
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("- 1\n" * 100, "line 51: past the limit"),
-        ("[" * 40 + "]" * 40, "line 2: past the limit"),
-        ("k: 1", "k: unknown key"),
-        ("k: [1", "line 2: not valid YAML"),
-        ("j: 1\n\tk: 1", "line 3: .*Replace the tab"),
-        ("k: *a", "line 2: .*Define the anchor"),
-    ],
-    ids=["values", "levels", "key", "bracket", "tab", "alias"],
-)
-def test_a_long_config_is_refused_without_the_slow_parser(load, monkeypatch, text, message):
-    monkeypatch.setattr(yaml_text, "MAX_VALUES", 50)
-    monkeypatch.delattr(yaml.scanner.Scanner, "fetch_more_tokens")
-    with pytest.raises(UserError, match=message):
-        load(PADDING + text)
-
-
 @pytest.mark.parametrize(
     "text",
     [
-        LINES,
-        "a: &a {no: 1e-4, 3.10: [007, ~, '', \"true\", true], e: }\nb: {<<: *a, no: 🙂}\n---\n",
-        json.dumps({"text": "🙂"}),
-        "a: 1\na: 2",
-        "a: 1\n---\nb: 2",
-        "a:\n\tb: 1",
-        "a: *b",
-        "a: !b c",
-        "a: \0",
+        json.dumps({"text": "🙂 \\ud83d \\🙂", "🙂": "\udcff"}),
+        "a: \\ud83d\\uDE42\nb: '\\ud83d'\nc: |\n  \\ud83d x:}\n",
+        "a: {b:, c: d, e:}",
+        'a: b:, c:}\nd:,e: \'f:}\'\ng: {"h":, i: "j:,"}',
+        "a: &a {b: [c, {d: e}]}\nf: {<<: *a, g: *a}",
     ],
 )
-def test_a_long_config_reads_like_a_short_one(text):
-    def outcome(comment):
-        try:
-            return repr(parse_yaml(comment + text, "c.yaml"))
-        except UserError as error:
-            return str(error)
+def test_forms_that_libyaml_lacks_read_as_in_other_parsers(text):
+    assert parse_yaml(text, "c.yaml") == (json.loads(text) if text.startswith("{") else yaml.safe_load(text))
 
-    assert outcome(PADDING) == outcome("#\n")
+
+def test_a_config_of_the_largest_size_is_refused_quickly(load):
+    """A parser in Python takes about five times as long."""
+    text, start = "".join(f"k{number}: 1\n" for number in range(99_997)) + "k: [1", time.process_time()
+    with pytest.raises(UserError, match="line 99998: not valid YAML"):
+        load(text)
+    assert time.process_time() - start < 6
+
+
+def test_numbers_are_stored_in_one_spelling():
+    assert dump_yaml(parse_yaml("[1e-6, 3.10, !!float .inf]", "")) == "- 1.0e-06\n- 3.1\n- !!float '.inf'\n"
+
+
+def test_overrides_leave_the_callers_dict_alone():
+    values = parse_yaml(BASE, "")
+    load_config(values, ["tasks.a.weight=2", "train.lr=1", "model.config.a=1"])
+    assert values == parse_yaml(BASE, "")
 
 
 def test_32_levels_are_the_limit_in_a_file_an_override_and_a_dict(load):

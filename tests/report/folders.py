@@ -8,8 +8,8 @@ from polymoe.config import dump_yaml
 from polymoe.evidence.history import Group, History
 from polymoe.evidence.routing import WINDOWS
 from polymoe.store.checkpoints import MONITOR_FILE
-from polymoe.store.files import write_versioned
 from polymoe.store.folder import RunFolder
+from polymoe.store.versioned import write_versioned
 from tests.monitor.synthetic import simulate
 
 TASKS = ['<b>&"', "</script>", "数学", "code/python"]
@@ -84,15 +84,15 @@ def training_folder(path, history=None, tasks=TASKS, steps=120, lr=1e-4):
     folder = RunFolder(bare_folder(path, training_lines(tasks, steps)))
     config = {"model": {"path": "tiny-moe"}, "tasks": {task: {"weight": 1} for task in tasks}, "output": str(path)}
     folder.config.write_text(dump_yaml(config | {"train": {"steps": steps, "lr": lr}}), encoding="utf-8")
-    add_checkpoint(folder.checkpoints, steps, history)
+    if history:
+        add_checkpoint(folder.checkpoints, steps, history)
     write_summary(path, "finished", steps, {})
     return path
 
 
 def add_checkpoint(checkpoints, step, history):
     def write(draft):
-        if history:
-            history.save(draft / MONITOR_FILE)
+        history.save(draft / MONITOR_FILE)
         return {}
 
     checkpoints.add(step, None, {}, write)

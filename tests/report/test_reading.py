@@ -12,8 +12,8 @@ from polymoe.evidence.history import History
 from polymoe.report import write_report
 from polymoe.report.overview import facts, loss_findings, lowest_losses, summarize_losses, summarize_scores
 from polymoe.report.runs import MAX_POINTS, read_metrics, read_runs
-from polymoe.store.files import write_versioned
 from polymoe.store.folder import RunFolder
+from polymoe.store.versioned import write_versioned
 from tests.report.folders import add_checkpoint, bare_folder, training_folder, write_summary
 
 
@@ -80,12 +80,18 @@ def test_mistaken_arguments_are_named(tmp_path):
         ("checkpoints/step-00000002/monitor.npz", "PK", "monitor.npz: damaged"),
     ],
 )
-def test_a_damaged_file_is_named_and_the_old_report_stays(tmp_path, name, content, message):
-    (training_folder(tmp_path, steps=2) / name).write_text(content)
+def test_a_damaged_file_is_named_and_the_old_report_stays(tmp_path, history, name, content, message):
+    (training_folder(tmp_path, history, steps=2) / name).write_text(content)
     (tmp_path / "report.html").write_text("old")
     with pytest.raises(UserError, match=message):
         write_report([tmp_path])
     assert (tmp_path / "report.html").read_text() == "old"
+
+
+def test_a_checkpoint_that_has_lost_its_monitor_file_is_named(tmp_path, history):
+    RunFolder(training_folder(tmp_path, history, steps=2)).monitor_file().unlink()
+    with pytest.raises(UserError, match=r"monitor\.npz: cannot be read"):
+        write_report([tmp_path])
 
 
 def test_a_killed_run_ignores_its_torn_line_and_stale_summary(tmp_path):

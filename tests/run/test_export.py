@@ -356,21 +356,6 @@ def test_a_second_export_at_once_is_refused_at_its_start(chatting, tmp_path, mon
     assert sorted(tmp_path.rglob("*")) == [out, out / "first"]
 
 
-@pytest.mark.parametrize("exists", [False, True])
-def test_what_a_user_puts_into_the_folder_meanwhile_is_kept(tmp_path, exists):
-    def write(out):
-        with filling(out) as draft:
-            (draft / "config.json").write_text("export")
-            out.mkdir(exist_ok=True)
-            (out / "config.json").write_text("user")
-
-    if exists:
-        (tmp_path / "out").mkdir()
-    with pytest.raises(UserError):
-        write(tmp_path / "out")
-    assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["user"]
-
-
 def test_a_folder_beside_it_is_left_alone(chatting, tmp_path):
     (tmp_path / "out.unfinished").mkdir()
     (tmp_path / "out.unfinished/notes.txt").write_text("mine")

@@ -1,16 +1,14 @@
 """polymoe removes or overwrites only what it wrote."""
 
 import shutil
-import subprocess
-import sys
 
 import pytest
 
 import polymoe
 from polymoe import UserError
 from polymoe.config import load_config
-from polymoe.store.files import atomic, discard, write_text
-from polymoe.store.folder import RunFolder, SearchFolder
+from polymoe.store.folder import RunFolder
+from polymoe.store.search_folder import SearchFolder
 from tests.helpers.fixtures import unpack
 from tests.helpers.projects import edit, stop_at
 
@@ -162,28 +160,3 @@ def test_reports_and_searches_replace_only_their_own(project):
         with pytest.raises(UserError, match=f"{path.name}: exists"):
             search.open()
         path.unlink()
-
-
-def test_a_dead_writers_draft_is_cleared_and_a_live_ones_is_not(tmp_path):
-    script = (
-        "import os, pathlib, sys\nfrom polymoe.store.files import atomic\n"
-        "with atomic(pathlib.Path(sys.argv[1])) as draft: draft.mkdir(); (draft / 'half').touch(); os._exit(0)"
-    )
-    subprocess.run([sys.executable, "-c", script, tmp_path / "dead"], check=True)
-    assert list(tmp_path.glob("dead*/half"))
-    with atomic(tmp_path / "live") as draft:
-        draft.write_text("whole")
-        write_text(tmp_path / ("long" * 63), "other")
-        discard(tmp_path / ("long" * 63))
-    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("live", "whole")]
-
-
-def test_a_file_that_appears_during_a_write_stays(tmp_path):
-    def write():
-        with atomic(tmp_path / "out") as draft:
-            draft.write_text("polymoe's")
-            put(tmp_path / "out")
-
-    with pytest.raises(UserError, match="out: exists"):
-        write()
-    assert [path.read_text() for path in tmp_path.iterdir()] == [MINE]

@@ -8,7 +8,7 @@ import typer
 from polymoe.cli.arguments import Best, ConfigFile, Overrides, require_run
 from polymoe.cli.processes import Nproc, on_ranks
 from polymoe.config import Config, load_config
-from polymoe.store.files import to_json
+from polymoe.store.versioned import to_json
 
 Checkpoint = Annotated[Path | None, typer.Option(metavar="RUN", help="Use this run's model.")]
 

@@ -15,7 +15,7 @@ import numpy as np
 from filelock import FileLock
 
 from polymoe.errors import UserError
-from polymoe.store.files import atomic, discard
+from polymoe.store.files import atomic, discard, file_digest
 
 # Raise this whenever the files below, or the way a record becomes tokens, change.
 FORMAT_VERSION = 3
@@ -217,11 +217,6 @@ def open_store(folder: Path) -> TokenStore | None:
         return None
     tokens, is_target, ends, rows, origins = (_map(folder / name, dtype) for name, dtype in _FILES.items())
     return TokenStore(tokens, is_target, ends, rows, origins, manifest["tokens.bin"] + manifest["is_target.bin"])
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _manifest(folder: Path) -> dict[str, int | str]:

@@ -12,7 +12,7 @@ import numpy as np
 from polymoe.errors import UserError
 from polymoe.evidence.routing import Routing, RoutingWindows
 from polymoe.evidence.sums import Array, Evidence
-from polymoe.store.files import FORMAT, require_known_format
+from polymoe.store.versioned import FORMAT, require_known_format
 
 Kind = Literal["experts", "layer", "router", "shared", "input", "module"]
 

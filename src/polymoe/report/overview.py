@@ -218,8 +218,8 @@ def _gaps(run: Run) -> Iterator[str]:
     """Why parts of the page are missing."""
     if run.diagnosis is None:
         yield (
-            "This run has no monitor data, so its tasks cannot be compared. The monitor was off, the run has no "
-            "checkpoint yet, or a release without the monitor wrote it."
+            "This run has no monitor data, so its tasks cannot be compared. The monitor was off, or the run has no "
+            "checkpoint yet."
         )
         return
     if len(run.diagnosis.tasks) == 1:

@@ -16,8 +16,8 @@ from polymoe.errors import UserError
 from polymoe.evidence.diagnosis import Diagnosis, diagnose
 from polymoe.evidence.history import History
 from polymoe.evidence.sums import Array
-from polymoe.store.files import read_versioned
 from polymoe.store.folder import RunFolder
+from polymoe.store.versioned import read_versioned
 
 MAX_POINTS = 200
 _CHUNK_LINES = 2_000

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from polymoe.errors import UserError
-from polymoe.store.files import atomic, clear_drafts, discard, read_versioned, to_json, write_versioned
+from polymoe.store.files import atomic, clear_drafts, discard
 from polymoe.store.ownership import is_checkpoint_file, require_free
+from polymoe.store.versioned import read_versioned, to_json, write_versioned
 
 _NAME = re.compile(r"step-(\d{8,})")
 _RECORD, _FORMAT = "checkpoint.json", 2
@@ -25,27 +26,25 @@ class Checkpoint:
     eval_loss: float | None
     state: dict[str, Any]
     sizes: dict[str, int]
-    checksums: dict[str, int]  # empty in checkpoints from before there were any
+    checksums: dict[str, int]
     settings: dict[str, Any] | None = None  # the run's config and defaults; format 1 has none
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         record = read_versioned(path / _RECORD, delete_advice(path), _FORMAT)
         with suppress(KeyError):
-            # Any of these shows that there were checksums, so that one flipped bit cannot turn the check off.
-            is_older = record.keys().isdisjoint(("checksum", "checksums", "settings"))
-            if is_older or record["checksum"] == _record_checksum(record):
-                files = record["sizes"], {} if is_older else record["checksums"]
+            if record["checksum"] == _record_checksum(record):
+                files = record["sizes"], record["checksums"]
                 return cls(path, record["step"], record["eval_loss"], record["state"], *files, record.get("settings"))
         raise UserError(f"{path / _RECORD}: has changed since it was saved. {delete_advice(path)}")
 
     @property
     def eval_data(self) -> dict[str, str]:
-        """Each task's fingerprint. Eval losses compare only where these are equal."""
+        """Eval losses compare only where these fingerprints of the tasks are equal."""
         return {task: sides["eval"] for task, sides in self.state.get("data", {}).items()}
 
     def verify(self) -> None:
-        """The quick check, which reads no tensor."""
+        """Checks only the files' sizes, which is quick."""
         for name, size in self.sizes.items():
             file = self.path / name
             if not file.is_file() or file.stat().st_size != size:
@@ -56,14 +55,14 @@ class Checkpoint:
     def verify_contents(self, part: int = 0, parts: int = 1) -> None:
         """Reads every byte. Processes that see the same files may each take a part of them."""
         self.verify()
-        names = sorted(self.sizes)[part::parts] if self.checksums else []
+        names = sorted(self.sizes)[part::parts]
         for name, found in checksums(self.path / name for name in names).items():
             if found != self.checksums.get(name):
                 raise UserError(f"{self.path / name}: has changed since it was saved. {delete_advice(self.path)}")
 
 
 def checksums(files: Iterable[Path]) -> dict[str, int]:
-    """CRC-32 by name. It guards against accidents, and keeps up with a disk."""
+    """Returns each file's CRC-32 by its name. That guards against accidents, and keeps up with a disk."""
     found = {}
     for path in files:
         with path.open("rb") as file:
@@ -88,7 +87,7 @@ class Checkpoints:
         self.folder = folder
 
     def all(self) -> list[Checkpoint]:
-        """Oldest first."""
+        """The oldest comes first."""
         found = [Checkpoint.read(path) for path in self._named() if any(map(is_checkpoint_file, path.glob("*")))]
         return sorted(found, key=lambda checkpoint: checkpoint.step)
 
@@ -96,7 +95,7 @@ class Checkpoints:
         return next(reversed(self.all()), None)
 
     def best(self) -> Checkpoint | None:
-        """Of those that were evaluated on the same examples as the last."""
+        """Only checkpoints that were evaluated on the same examples as the last one are compared."""
         found = self.all()
         evaluated = [each for each in found if each.eval_loss is not None and each.eval_data == found[-1].eval_data]
         return min(evaluated, key=lambda checkpoint: checkpoint.eval_loss or 0.0, default=None)

@@ -1,8 +1,10 @@
-"""One message for a full disk, whichever library was writing."""
+"""Writes files and folders so that a crash or a full disk never leaves half of one under its name.
+
+Each is first written as a draft, under a temporary name beside its own, and then renamed.
+"""
 
 import errno
-import json
-import math
+import hashlib
 import os
 import re
 import secrets
@@ -10,32 +12,20 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from polymoe.errors import UserError
-from polymoe.store.ownership import IsOwn, is_versioned, require_free
+from polymoe.store.ownership import IsOwn, require_free
 
-FORMAT = 1
 _DRAFT = re.compile(r"(.+\.polymoe-[0-9a-f]{12}\.unfinished)(\.lock)?", re.DOTALL)
 _KEPT_CHARS = 48  # of a name in that of its draft, which must fit 255 bytes too
 
+_EXPORT_LOCK = ".polymoe-export.lock"
+# Readers take a folder for a model or an adapter once it has these.
+_MOVED_LAST = ("config.json", "adapter_config.json")
 
-def make_folder(path: Path) -> None:
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"{path}: cannot create this folder ({error.strerror}). Choose another output.") from None
-
-
-def sync(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+_FULL_DISK_REASONS = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
 @contextmanager
@@ -56,9 +46,27 @@ def atomic(path: Path, replaces: IsOwn | None = None) -> Iterator[Path]:
         sync(path.parent)
 
 
+def write_text(path: Path, text: str, replaces: IsOwn | None = None) -> None:
+    with atomic(path, replaces) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """Yields a draft, whose files are in `folder` once the block has ended well. Refuses a second writer."""
+    _require_empty(folder)
+    make_folder(folder.parent)
+    is_new = not folder.exists()
+    with _export_lock(folder, folder.with_name(f".{folder.name}{_EXPORT_LOCK}") if is_new else folder / _EXPORT_LOCK):
+        _require_empty(folder)
+        with atomic(folder) if is_new else _moving_in(folder) as draft:
+            draft.mkdir()
+            yield draft
+
+
 @contextmanager
 def draft_beside(path: Path) -> Iterator[Path]:
-    """A name that nothing else has. What is there when the block ends is removed, or after a kill, by the next one."""
+    """Yields an unused name. What is there is removed when the block ends, or after a kill by the next such block."""
     clear_drafts(path.parent)
     draft = path.with_name(f"{path.name[:_KEPT_CHARS]}.polymoe-{secrets.token_hex(6)}.unfinished")
     with _holding(draft, wait=True):
@@ -70,10 +78,57 @@ def is_draft(path: Path) -> bool:
 
 
 def clear_drafts(folder: Path) -> None:
-    """Removes those whose writers have died."""
+    """Removes the drafts whose writers have died."""
     for name in {match[1] for path in folder.glob("*.unfinished*") if (match := _DRAFT.fullmatch(path.name))}:
         with suppress(OSError), _holding(folder / name, wait=False):
             pass
+
+
+def discard(path: Path) -> None:
+    """Deletes what polymoe wrote. It renames first, so that a half-deleted folder never has a valid name."""
+    if path.exists():
+        with draft_beside(path) as draft:
+            path.rename(draft)
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"{path}: cannot create this folder ({error.strerror}). Choose another output.") from None
+
+
+def sync(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class DiskFull(UserError, OSError):
+    pass
+
+
+@contextmanager
+def naming_full_disk(place: object) -> Iterator[None]:
+    """Gives one message for a full disk, whichever library was writing."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        if (reason := _full_disk_reason(error)) is None:
+            raise
+        raise DiskFull(
+            f"{place}: cannot be written ({reason}). Free some space, and run the same command again."
+        ) from error
 
 
 @contextmanager
@@ -88,13 +143,6 @@ def _holding(draft: Path, wait: bool) -> Iterator[None]:
                 lock.unlink()
 
 
-def discard(path: Path) -> None:
-    """For what is known to be polymoe's own. Renames first, so that a half-deleted folder never has a valid name."""
-    if path.exists():
-        with draft_beside(path) as doomed:
-            path.rename(doomed)
-
-
 def _remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
@@ -102,69 +150,16 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: a number that is not finite becomes null."""
-
-    def finite(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: finite(inner) for key, inner in item.items()}
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(finite(value), indent=indent, allow_nan=False)
-
-
-def write_text(path: Path, text: str, replaces: IsOwn | None = None) -> None:
-    with atomic(path, replaces) as draft:
-        draft.write_text(text, encoding="utf-8")
-
-
-def write_versioned(path: Path, values: dict[str, Any], version: int = FORMAT) -> None:
-    write_text(path, to_json({"format": version, **values}, indent=2) + "\n", is_versioned)
-
-
-def read_versioned(path: Path, fix: str, newest: int = FORMAT) -> dict[str, Any]:
-    try:
-        values = json.loads(path.read_bytes())
-        version = int(values["format"])
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        raise UserError(f"{path}: missing or damaged. {fix}") from None
-    require_known_format(version, path, newest)
-    return values
-
-
-def require_known_format(version: int, source: object, newest: int = FORMAT) -> None:
-    if version > newest:
-        raise UserError(f"{source}: has format {version}, and this polymoe reads up to {newest}. Upgrade polymoe.")
-
-
-_LOCK = ".polymoe-export.lock"
-# Readers take a folder for a model or an adapter once it has these.
-_LAST = ("config.json", "adapter_config.json")
-
-
-@contextmanager
-def filling(folder: Path) -> Iterator[Path]:
-    """Yields a draft, whose files are in `folder` once the block has ended well. Refuses a second writer."""
-    _require_empty(folder)
-    make_folder(folder.parent)
-    is_new = not folder.exists()
-    with _alone(folder, folder.with_name(f".{folder.name}{_LOCK}") if is_new else folder / _LOCK):
-        _require_empty(folder)
-        with atomic(folder) if is_new else _moving_in(folder) as draft:
-            draft.mkdir()
-            yield draft
-
-
 def _require_empty(folder: Path) -> None:
     def is_content(path: Path) -> bool:
-        return not is_draft(path) and path.name not in (_LOCK, "lost+found")
+        return not is_draft(path) and path.name not in (_EXPORT_LOCK, "lost+found")
 
     if os.path.lexists(folder) and (not folder.is_dir() or any(map(is_content, folder.iterdir()))):
         raise UserError(f"{folder}: exists and is not an empty folder. Choose another, or remove it.")
 
 
 @contextmanager
-def _alone(folder: Path, path: Path) -> Iterator[None]:
+def _export_lock(folder: Path, path: Path) -> Iterator[None]:
     lock = FileLock(path, blocking=False)
     try:
         lock.acquire()
@@ -188,34 +183,15 @@ def _moving_in(folder: Path) -> Iterator[Path]:
         for written in draft.rglob("*"):
             sync(written)
         _require_empty(folder)
-        for path in sorted(draft.iterdir(), key=lambda path: path.name in _LAST):
+        for path in sorted(draft.iterdir(), key=lambda path: path.name in _MOVED_LAST):
             path.rename(folder / path.name)
         sync(folder)
 
 
-_REASONS = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
-
-
-class DiskFull(UserError, OSError):
-    pass
-
-
-@contextmanager
-def naming_full_disk(place: object) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        if (reason := _reason(error)) is None:
-            raise
-        raise DiskFull(
-            f"{place}: cannot be written ({reason}). Free some space, and run the same command again."
-        ) from error
-
-
-def _reason(error: BaseException | None) -> str | None:
+def _full_disk_reason(error: BaseException | None) -> str | None:
     """PyTorch hides the system's error behind one of its own, and libraries in Rust keep only its text."""
     if error is None:
         return None
-    return next((reason for reason in _REASONS if reason in str(error)), None) or _reason(error.__context__)
+    return next((reason for reason in _FULL_DISK_REASONS if reason in str(error)), None) or _full_disk_reason(
+        error.__context__
+    )

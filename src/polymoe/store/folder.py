@@ -1,74 +1,20 @@
-"""A run folder: its files, its metrics, the files of its search, and the lock that keeps it to one process."""
+"""A run folder: its files, its metrics, and the lock that keeps it to one process."""
 
-import hashlib
 import json
 import os
 import re
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from polymoe.errors import UserError
 from polymoe.store import ownership
 from polymoe.store.checkpoints import MONITOR_FILE, Checkpoint, Checkpoints
-from polymoe.store.files import (
-    atomic,
-    clear_drafts,
-    discard,
-    make_folder,
-    read_versioned,
-    sync,
-    to_json,
-    write_versioned,
-)
-from polymoe.store.ownership import is_best_config, is_metrics, is_report, require_free
-
-
-class MetricsFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def append(self, step: int, metrics: dict[str, Any]) -> None:
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(to_json({"step": step, **metrics}) + "\n")
-
-    def line(self, step: int) -> dict[str, Any]:
-        """Empty if it is missing or damaged."""
-        with suppress(OSError, ValueError), self.path.open("rb") as file:
-            return next((json.loads(line) for line in file if line.startswith(b'{"step": %d,' % step)), {})
-        return {}
-
-    def sync(self) -> None:
-        sync(self.path)
-
-    def rewind(self, last_step: int) -> int:
-        """Drops what follows `last_step`, and a line torn by a crash. Those steps are about to be repeated.
-
-        Returns the last step that is left, or -1.
-        """
-        if last_step < 0:
-            require_free(self.path, is_metrics)
-        self.path.touch()
-        with self.path.open("r+b") as file:
-            end, kept = 0, -1
-            for number, line in enumerate(file, start=1):
-                if not line.endswith(b"\n") or last_step < 0:
-                    break
-                try:
-                    step = int(json.loads(line)["step"])
-                except (ValueError, KeyError, TypeError):
-                    raise UserError(f"{self.path}, line {number}: damaged. Repair or delete the line.") from None
-                if step <= last_step:
-                    end, kept = end + len(line), step
-                if step >= last_step:
-                    break
-            file.truncate(end)
-        return kept
-
+from polymoe.store.files import atomic, clear_drafts, discard, file_digest, make_folder, sync
+from polymoe.store.versioned import read_versioned, to_json, write_versioned
 
 _FORMAT = 2
 _PREDICTIONS = re.compile(r"step-(\d{8,})\.jsonl")
@@ -125,13 +71,13 @@ class RunFolder:
         return checkpoint
 
     def monitor_file(self) -> Path | None:
-        """That of the last checkpoint. A folder without checkpoints of its own keeps it at the top."""
-        checkpoint = self.checkpoints.last()
-        path = (self.path if checkpoint is None else checkpoint.path) / MONITOR_FILE
-        return path if path.exists() else None
+        """Every checkpoint has one. The folder of an inspection or a callback keeps it at the top, once it is saved."""
+        if (checkpoint := self.checkpoints.last()) is not None:
+            return checkpoint.path / MONITOR_FILE
+        return path if (path := self.path / MONITOR_FILE).exists() else None
 
     def check_usable(self) -> None:
-        """Whether a run may write here. It changes nothing."""
+        """Refuses a folder in which a run may not write. It changes nothing."""
         if self._manifest.exists():
             self.manifest()
             ownership.require_free(self._manifest, ownership.is_manifest)
@@ -208,46 +154,51 @@ class RunFolder:
             lock.release()
 
 
+class MetricsFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def append(self, step: int, metrics: dict[str, Any]) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(to_json({"step": step, **metrics}) + "\n")
+
+    def line(self, step: int) -> dict[str, Any]:
+        """The result is empty if the line is missing or damaged."""
+        with suppress(OSError, ValueError), self.path.open("rb") as file:
+            return next((json.loads(line) for line in file if line.startswith(b'{"step": %d,' % step)), {})
+        return {}
+
+    def sync(self) -> None:
+        sync(self.path)
+
+    def rewind(self, last_step: int) -> int:
+        """Drops what follows `last_step`, and a line torn by a crash. Those steps are about to be repeated.
+
+        Returns the last step that is left, or -1.
+        """
+        if last_step < 0:
+            ownership.require_free(self.path, ownership.is_metrics)
+        self.path.touch()
+        with self.path.open("r+b") as file:
+            end, kept = 0, -1
+            for number, line in enumerate(file, start=1):
+                if not line.endswith(b"\n") or last_step < 0:
+                    break
+                try:
+                    step = int(json.loads(line)["step"])
+                except (ValueError, KeyError, TypeError):
+                    raise UserError(f"{self.path}, line {number}: damaged. Repair or delete the line.") from None
+                if step <= last_step:
+                    end, kept = end + len(line), step
+                if step >= last_step:
+                    break
+            file.truncate(end)
+        return kept
+
+
 def file_digests(folder: Path) -> dict[str, str]:
-    return {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in _files(folder)}
+    return {name: file_digest(folder / name) for name in _files(folder)}
 
 
 def _files(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
-
-
-class SearchFolder:
-    def __init__(self, output: Path) -> None:
-        self.path = output / "search"
-        self.best = output / "best.yaml"
-        self.report = output / "search.html"
-        self.journal = self.path / "study.jsonl"
-        self.debug = self.path / "debug"
-        self._manifest = self.path / "search.json"
-
-    def open(self) -> str:
-        """Creates the folder if need be. The result marks, in a shared study, the trials that belong to it."""
-        taken = next((path for path in (self.best, self.report, self.journal, self.debug) if path.exists()), None)
-        if taken and not self._manifest.exists():
-            raise UserError(f"output: a new search would overwrite {taken}. Move it, or choose another output.")
-        require_free(self.best, is_best_config)
-        require_free(self.report, is_report)
-        make_folder(self.path / "locks")
-        with self.lock("search"):
-            if not self._manifest.exists():
-                write_versioned(self._manifest, {"id": secrets.token_hex(8)})
-        return str(read_versioned(self._manifest, "Restore it from a copy, or choose another output.")["id"])
-
-    def lock(self, name: object) -> BaseFileLock:
-        """The system releases it when its process dies."""
-        return FileLock(self.path / "locks" / str(name))
-
-    def trial(self, number: int) -> RunFolder:
-        return RunFolder(self.path / f"trial-{number}")
-
-    def trial_numbers(self) -> set[int]:
-        names = (path.name.removeprefix("trial-") for path in self.path.glob("trial-*"))
-        return {int(name) for name in names if name.isdecimal()}
-
-    def error(self, number: int) -> Path:
-        return self.trial(number).path / "error.txt"

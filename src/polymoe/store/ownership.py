@@ -85,7 +85,7 @@ def is_trial_error(path: Path) -> bool:
 
 
 def is_checkpoint_file(path: Path) -> bool:
-    """For what lies in a checkpoint's folder."""
+    """The path lies in a checkpoint's folder."""
     return _CHECKPOINT_FILE.fullmatch(path.name) is not None
 
 

@@ -23,8 +23,9 @@ from sqlalchemy.exc import SQLAlchemyError
 from polymoe.config.tune import Dimension
 from polymoe.errors import UserError, hide_passwords
 from polymoe.report.search_page import State, Trial
-from polymoe.store.files import make_folder, require_known_format, write_text
+from polymoe.store.files import make_folder, write_text
 from polymoe.store.ownership import is_trial_error
+from polymoe.store.versioned import require_known_format
 from polymoe.tune.space import REDUCTION, Plan, Values
 
 

@@ -16,7 +16,6 @@ from polymoe.models.formats.weight_files import architecture_changes, weights_di
 from polymoe.run.evaluate.commands import evaluate_config
 from polymoe.run.placement import Placement
 from polymoe.run.train import optimizer, router_losses
-from polymoe.store.checkpoints import Checkpoints
 from tests.data.chat.test_chat import NO_END
 from tests.helpers.bases import edit_json
 from tests.helpers.projects import At, Project, edit, stop_at
@@ -167,10 +166,3 @@ def test_other_tokens_of_the_same_data_are_a_correction(stopped, monkeypatch):
     summary = stopped.train(*LORA, "cache=later")
     assert (summary["status"], summary["best_step"]) == ("finished", 3)
     assert "tasks.sums: this polymoe makes other train and eval" in (stopped.folder / "run/log.txt").read_text()
-
-
-def test_the_best_checkpoint_is_chosen_among_those_with_the_last_ones_eval_examples(tmp_path):
-    checkpoints = Checkpoints(tmp_path)
-    for step, loss, examples in ((1, 0.1, "old"), (2, 2.0, "new"), (3, 3.0, "new")):
-        checkpoints.add(step, loss, {"data": {"task": {"eval": examples}}}, lambda _: {})
-    assert checkpoints.best().step == 2

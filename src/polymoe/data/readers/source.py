@@ -11,8 +11,8 @@ from polymoe.data.readers.delimited import read_delimited
 from polymoe.data.readers.json_files import read_json, read_jsonl
 from polymoe.data.readers.text import read_documents
 from polymoe.data.records import Record, plain_name
-from polymoe.data.token_store import file_digest
 from polymoe.errors import UserError, suggest
+from polymoe.store.files import file_digest
 
 _FORMATS = {
     ".jsonl": "jsonl",

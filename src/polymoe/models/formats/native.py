@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 from transformers.utils import cached_file
 
 from polymoe.parallel.state_dict import holds_a_part, partial_save_error
-from polymoe.store.files import require_known_format, write_versioned
+from polymoe.store.versioned import require_known_format, write_versioned
 
 MODEL_TYPE = "polymoe"
 _WEIGHTS = "model.safetensors"

@@ -21,7 +21,7 @@ from polymoe.models.formats.config_files import describes, read_json, stop_token
 from polymoe.models.formats.stored_names import StoredNames
 from polymoe.models.formats.weight_files import side_files, tensor_digests
 from polymoe.run.model_spec import ModelSpec
-from polymoe.store.files import read_versioned, write_versioned
+from polymoe.store.versioned import read_versioned, write_versioned
 
 _FOLDER, _RECORD = "origin", "origin.json"
 

@@ -37,9 +37,10 @@ from polymoe.run.train.monitoring import build_monitor, largest_step
 from polymoe.run.train.plan import Plan, check_run, checkpoint_to_resume, saved_settings
 from polymoe.run.train.step import Learner
 from polymoe.store.checkpoints import Checkpoint
-from polymoe.store.files import naming_full_disk, write_text, write_versioned
+from polymoe.store.files import naming_full_disk, write_text
 from polymoe.store.folder import RunFolder
 from polymoe.store.ownership import is_run_config
+from polymoe.store.versioned import write_versioned
 
 
 def train(config: ConfigLike, *, callbacks: Sequence[Callback] = (), quiet: bool = False) -> dict[str, Any]:

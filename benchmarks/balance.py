@@ -5,7 +5,6 @@ Candidates take turns in one process, and each figure is the median over rounds 
 
 import argparse
 import statistics
-from functools import partial
 
 import torch
 from layer import median_ratio, take_turns
@@ -14,7 +13,10 @@ from torchjd import aggregation, autojac
 
 import polymoe
 from polymoe.balance.balancer import build_method
-from polymoe.run.train.loop import reusing_memory
+from polymoe.config import load_config
+from polymoe.run.placement import reusing_memory
+from polymoe.run.train.step import ForwardBackward
+from polymoe.run.train.task_weights import TaskWeights
 
 
 class InFloat64(aggregation.Aggregator):
@@ -39,16 +41,16 @@ class Halved(polymoe.BalanceMethod):
 
 
 def candidates_for(subject, num_tasks, only):
-    learner, batches = subject.learner, [subject.batch(slice(None))]
+    tasks = names(num_tasks)
 
-    def balanced(exact, **options):
-        monitor = polymoe.Monitor(subject.model.module, names(num_tasks), exact, every=0)
-        return monitor, polymoe.Balancer(monitor, **{"method": Halved("pcgrad")} | options)
+    def new_monitor(exact):
+        return polymoe.Monitor(subject.model.module, tasks, exact, every=0)
 
-    def step(monitor=None, balancer=None):
-        learner.monitor, learner.balancer = monitor, balancer
-        learner.step(1, batches)
-        return monitor and monitor.finish()
+    def balanced_step(exact, method=None, per_expert=False):
+        balance, unread = {"method": "pcgrad", "per_expert": per_expert}, {name: {"train": "unread"} for name in tasks}
+        config = load_config({"model": {"path": "unread"}, "tasks": unread, "balance": balance})
+        monitor = new_monitor(exact)
+        return subject.step_with(monitor, TaskWeights(config, method or Halved("pcgrad"), monitor))
 
     def jacobian_backward(aggregator):
         """Its quickest form: the head is differentiated once, and the body once for each task."""
@@ -69,22 +71,23 @@ def candidates_for(subject, num_tasks, only):
 
     def take_gradients():
         flat = torch.cat([weight.grad.flatten() for weight in subject.weights])
-        learner.optimizer.zero_grad()
+        subject.optimizer.zero_grad()
         return flat
 
     if not only or "TorchJD" in only:
         # IMTL-G draws nothing and gives no weight of 1, so it shows that both sides compute the same.
-        learner.monitor, learner.balancer = balanced(True, method="imtl")
-        learner.backward(batches)
+        forward_backward = ForwardBackward(subject.model, subject.settings, tasks, monitor := new_monitor(True))
+        for _ in polymoe.Balancer(monitor, "imtl").passes():  # an exact monitor's one pass has weights of 1
+            forward_backward([subject.batch(slice(None))])
         ours = take_gradients()
         jacobian_backward(InFloat64(aggregation.IMTLG()))
         assert (ours - num_tasks * take_gradients()).norm() < 1e-3 * ours.norm()
     candidates = {
-        "plain": step,
-        "PCGrad": partial(step, *balanced(True)),
-        "IMTL-G": partial(step, *balanced(True, method="imtl")),
-        "PCGrad per expert": partial(step, *balanced(True, per_expert=True)),
-        "PCGrad in two passes": partial(step, *balanced(False)),
+        "plain": subject.step_with(),
+        "PCGrad": balanced_step(True),
+        "IMTL-G": balanced_step(True, build_method("imtl", "benchmark", {})),
+        "PCGrad per expert": balanced_step(True, per_expert=True),
+        "PCGrad in two passes": balanced_step(False),
         "TorchJD": torchjd_step,
     }
     return {label: candidates[label] for label in ["plain", *only]} if only else candidates

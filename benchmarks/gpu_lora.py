@@ -23,7 +23,7 @@ from polymoe.config import MonitorConfig, TrainConfig
 from polymoe.data import Example, Sample, microbatches
 from polymoe.models.language_model import LanguageModel, WithoutCudnnAttention
 from polymoe.run.train.monitoring import build_monitor
-from polymoe.run.train.step import Learner
+from polymoe.run.train.step import Trainer
 
 RANK, LR, SEQ_LEN, TASKS = 8, 1e-4, 512, ["a", "b", "c", "d"]
 SIZES = [(4096, 1024), (4096, 4608), (16384, 18432)]  # tokens a step, and the positions that a microbatch may have
@@ -84,12 +84,10 @@ def with_polymoe(sizes, backend, every=0):
         block.experts.module.backend = backend
     monitor, _ = build_monitor(model, TASKS, MonitorConfig(every=every), tokens=SIZES[0][0], seed=0)
     settings = TrainConfig(steps=10**6, lr=LR, warmup_steps=0, decay="constant", balance_coefficient=0)
-    learner = Learner(model, settings, TASKS, monitor)
+    trainer = Trainer(model, settings, TASKS, monitor)
 
     def step(batches):
-        loss = learner.step(1, batches)["train/loss"]
-        monitor.finish()
-        return loss
+        return trainer.step(1, batches)["train/loss"]
 
     return module, step
 

@@ -18,10 +18,10 @@ from polymoe.data import IGNORE, Batch
 from polymoe.models.architecture import load_architecture
 from polymoe.models.loading import load_model
 from polymoe.run.demo import MODEL as DEMO
-from polymoe.run.placement import Placement
-from polymoe.run.train.loop import reusing_memory
+from polymoe.run.placement import Placement, reusing_memory
 from polymoe.run.train.monitoring import build_monitor
-from polymoe.run.train.step import Learner
+from polymoe.run.train.optimizer import build_optimizer
+from polymoe.run.train.step import Trainer
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # The model's settings, its tokens a step, and the length of an example.
@@ -85,7 +85,7 @@ class Subject:
         source, settings = ModelConfig(**options), TrainConfig(lr=0, device="cpu", balance_coefficient=0)
         module = load_model(source, load_architecture(source), dtype=torch.float32, seed=0)
         self.model = Placement.choose(settings).place(module)
-        self.learner = Learner(self.model, settings, names(num_tasks))
+        self.settings, self.optimizer = settings, build_optimizer(module, settings)
         self.weights = [weight for weight in module.parameters() if weight.requires_grad]
         self.by_task = [slice(task, None, num_tasks) for task in range(num_tasks)]
         tokens = torch.randint(module.config.vocab_size, (self.num_tokens // width, width))
@@ -105,21 +105,22 @@ class Subject:
         logits = self.model.logits(hidden.flatten(0, 1))
         return torch.nn.functional.cross_entropy(logits, self.batch(rows).labels.flatten(), ignore_index=IGNORE)
 
+    def step_with(self, monitor=None, task_weights=None):
+        """The step of `polymoe train`. All candidates share one optimizer, whose moments would not fit many times."""
+        trainer = Trainer(self.model, self.settings, names(len(self.by_task)), monitor, task_weights)
+        trainer.optimizer = self.optimizer
+        return lambda: trainer.step(1, [self.batch(slice(None))])
+
     def update(self):
         torch.nn.utils.clip_grad_norm_(self.weights, 1.0)
-        self.learner.optimizer.step()
-        self.learner.optimizer.zero_grad()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
 
 
 def model_candidates(name, num_tasks):
     """With every weight that trains watched."""
     subject = Subject(name, num_tasks)
     model, weights, num_tokens = subject.model, subject.weights, subject.num_tokens
-
-    def step(monitor):
-        subject.learner.monitor = monitor
-        subject.learner.step(1, [subject.batch(slice(None))])
-        return monitor and monitor.finish().metrics()
 
     def update(gradients):
         grams_of(gradients)
@@ -139,7 +140,7 @@ def model_candidates(name, num_tasks):
     monitors = {"plain": None, "exact": monitor(exact=True), "sketch": monitor()}
     for label, config in (("default groups", MonitorConfig(every=1)), (AS_IN_A_RUN, MonitorConfig())):
         monitors[label], _ = build_monitor(model, names(num_tasks), config, tokens=num_tokens, seed=0)
-    candidates = {label: partial(step, chosen) for label, chosen in monitors.items()}
+    candidates = {label: subject.step_with(chosen) for label, chosen in monitors.items()}
     return candidates | dict(zip(PEERS, (by_passes, by_microbatches), strict=True))
 
 

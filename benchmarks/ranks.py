@@ -9,7 +9,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from polymoe.run.train.loop import reusing_memory
+from polymoe.run.placement import reusing_memory
 
 _INSIDE = "POLYMOE_BENCHMARK_NAMESPACE"
 

@@ -63,20 +63,19 @@ def with_trainer(name):
     from polymoe.config import ModelConfig, TrainConfig
     from polymoe.data import IGNORE, Batch
     from polymoe.run.model_spec import ModelSpec
-    from polymoe.run.placement import Placement
-    from polymoe.run.train.loop import reusing_memory
-    from polymoe.run.train.step import Learner
+    from polymoe.run.placement import Placement, reusing_memory
+    from polymoe.run.train.step import Trainer
 
     settings = TrainConfig(lr=LR, warmup_steps=0, decay="constant", device="cpu")
     module = ModelSpec.read(ModelConfig(path=name, lora={"rank": RANK}), seed=0).build(torch.float32)
-    learner = Learner(Placement.choose(settings).place(module), settings, ["text"])
+    trainer = Trainer(Placement.choose(settings).place(module), settings, ["text"])
     UNTIL_EXIT.enter_context(reusing_memory())
 
     def step(number, tokens):
         labels = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=IGNORE)
         positions, zeros = torch.arange(WIDTH).repeat(ROWS, 1), torch.zeros_like(tokens)
         batch = Batch(tokens, positions, labels, zeros, zeros, ROWS * WIDTH, ROWS * (WIDTH - 1))
-        return learner.step(number, [batch])["train/loss"]
+        return trainer.step(number, [batch])["train/loss"]
 
     return module, step
 

@@ -122,7 +122,7 @@ def test_a_script_trains_twice_under_torchrun_and_one_ranks_error_is_named(proje
         "for output in ('a', 'b'):\n"
         "    print(polymoe.train(load_config('config.yaml', ['train.steps=1', f'output={output}']), quiet=True))\n"
         "if os.environ['RANK'] == '1':\n"
-        "    polymoe.run.train.step.Learner.step = lambda *_, **__: 1 / 0\n"
+        "    polymoe.run.train.step.Trainer.step = lambda *_, **__: 1 / 0\n"
         "sys.argv[1:] = ['train', 'config.yaml']\n"
         "polymoe.cli.main()\n"
     )

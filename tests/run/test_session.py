@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 
 import polymoe
 from polymoe.config import load_config
@@ -19,8 +20,6 @@ from polymoe.ranks.collectives import Ranks
 from polymoe.ranks.launch import RankFailed
 from polymoe.ranks.logs import rank_log
 from polymoe.run import model_spec
-from polymoe.run.checkpoint import save as saver
-from polymoe.run.checkpoint import tensor_files
 from polymoe.run.checkpoint.saved_model import model_tensors
 from polymoe.store.checkpoints import MONITOR_FILE, Checkpoint
 from tests.helpers.processes import forked
@@ -170,8 +169,10 @@ class BlockedWriter(polymoe.Callback):
     """Holds the checkpoint of step 2 back until step 3 is over."""
 
     def __init__(self, monkeypatch):
-        self.release, self.events, save = threading.Event(), [], saver.save_tensors
-        monkeypatch.setattr(saver, "save_tensors", lambda *arguments: self.release.wait(60) and save(*arguments))
+        self.release, self.events, save = threading.Event(), [], dcp.FileSystemWriter.write_data
+        monkeypatch.setattr(
+            dcp.FileSystemWriter, "write_data", lambda *arguments: self.release.wait(60) and save(*arguments)
+        )
 
     def on_step(self, run, metrics):
         self.events.append((run.step, model_tensors(run.model)["model.model.norm.weight"].clone()))
@@ -197,7 +198,7 @@ def test_a_background_save_holds_the_earlier_values(project, monkeypatch):
 
 
 def spoil_writing(how, _):
-    tensor_files.dcp.FileSystemWriter.write_data = how
+    dcp.FileSystemWriter.write_data = how
 
 
 def fill_the_disk(*_):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import polymoe
 from polymoe.config import load_config
 from polymoe.config.yaml_text import parse_yaml
-from polymoe.run.train.step import Learner
+from polymoe.run.train.step import Trainer
 from tests.helpers.processes import wait_until
 from tests.helpers.ranks import run_ranks
 from tests.manual import blocks
@@ -77,8 +77,8 @@ def test_a_trial_that_cannot_fit_is_out_of_memory_before_it_starts(project, comm
 
 
 def test_debugging_runs_here_with_the_console(project, command, monkeypatch):
-    step = Learner.step
-    monkeypatch.setattr(Learner, "step", lambda *args, **kw: print("(Pdb)", os.getpid()) or step(*args, **kw))
+    step = Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *args, **kw: print("(Pdb)", os.getpid()) or step(*args, **kw))
     status, output, _ = command("tune", project.config, RATES, "train.steps=1", "parallel.experts=2", "--debug")
     assert (status, f"(Pdb) {os.getpid()}" in output, "step 1: eval/loss" in output) == (0, True, True)
     assert trials_of(project, RATES) == []

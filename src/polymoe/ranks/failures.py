@@ -1,13 +1,16 @@
 """Makes ranks fail together, and names the rank or the operation that a job was lost to."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from polymoe.errors import UserError
 from polymoe.ranks.collectives import LostRank, Ranks
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -63,3 +66,10 @@ def _operation(error: BaseException) -> str:
         return f"FSDP's {frames[-1].name}"
     outside = [frame for frame, module in zip(frames, modules, strict=True) if module.partition(".")[0] != "torch"]
     return f"`{outside[-1].line}` in {outside[-1].filename}, line {outside[-1].lineno}"
+
+
+def on_first_rank(world: Ranks, what: str, function: Callable[[], T]) -> T:
+    """Calls the function on rank 0 alone. Every rank gets its result, which is pickled, or its error."""
+    with failing_together(world, what):
+        result: Any = None if world.rank else function()
+    return world.broadcast(result, f"rank 0 to finish {what}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,17 +16,14 @@ from polymoe.evidence.intervals import MIN_BLOCKS
 from polymoe.evidence.sums import MAX_BLOCKS
 from polymoe.models.architecture import require_moe
 from polymoe.models.language_model import LanguageModel
+from polymoe.monitor.result import StepResult
 from polymoe.monitor.step import standing_refusals
-from polymoe.ranks.failures import failing_together
 from polymoe.report.page import write_own_report
-from polymoe.run.checkpoint.resume import require_same_on_all_ranks
-from polymoe.run.evaluate.commands import with_kept_defaults
-from polymoe.run.output.console import Display, open_display
-from polymoe.run.session import ModelSource, joined
-from polymoe.run.train.batches import count_targets, own_microbatches
-from polymoe.run.train.loop import reusing_memory
+from polymoe.run.placement import reusing_memory
+from polymoe.run.session import Session, open_session
+from polymoe.run.train.batches import local_microbatches
 from polymoe.run.train.monitoring import build_monitor, check_watch
-from polymoe.run.train.step import Learner
+from polymoe.run.train.step import ForwardBackward
 from polymoe.store.checkpoints import MONITOR_FILE
 from polymoe.store.files import atomic, discard, naming_full_disk, write_text
 from polymoe.store.folder import RunFolder
@@ -37,83 +35,70 @@ def inspect(config: Config, run: Path | None = None, best: bool = False) -> Path
 
     Call it on every rank. Only rank 0 writes results, so hosts need no shared folder.
     """
-    with (
-        joined(config) as world,
-        naming_full_disk(run or config.output),
-        open_display(None, quiet=False) as display,
-        ExitStack() as claim,
-    ):
-        with failing_together(world, "checking the config and tokenising"):
-            source = ModelSource(config, run, best)
-            config = with_kept_defaults(config, source)
-            saved, spec = source.saved, source.spec
+    with open_session(config, run, best) as session, naming_full_disk(run or config.output), ExitStack() as claim:
+        config, spec, saved = session.config, session.spec, session.saved
+        with session.together("checking the config"):
             if not config.monitor.watch:
                 require_moe(spec.architecture)
             check_watch(config.monitor, spec)
-            with display.waiting("Reading and tokenising the tasks"):
-                tasks = spec.tasks(config)
-            steps = _plan_steps(tasks, config)
-        require_same_on_all_ranks(config, tasks, world)
-        name = "start" if saved is None else saved.checkpoint.path.name
-        source.require_same_on_all_ranks()
-
-        folder = RunFolder((RunFolder(config.output) if saved is None else saved.folder).inspection / name)
-        with failing_together(world, "opening the inspection's folder"):
-            if world.rank == 0:
+        steps = _plan_steps(session.read_tasks(), config)
+        parent, name = (saved.folder, saved.checkpoint.path.name) if saved else (RunFolder(config.output), "start")
+        folder = RunFolder(parent.inspection / name)
+        with session.together("opening the inspection's folder"):
+            if session.world.rank == 0:
                 claim.enter_context(folder.claimed())
                 folder.require_own_files()
                 require_free(folder.path / MONITOR_FILE, is_evidence)
-            display.log.move_to(folder.log)
+            session.console.log.move_to(folder.log)
         with reusing_memory():
-            with display.waiting():
-                model = source.place(list(config.tasks))
-            display.print(
+            model = session.load_model(list(config.tasks))
+            session.console.print(
                 f"Inspecting the {'weights' if spec.settings.lora is None else 'LoRA adapters'} of "
-                f"{type(model.module).__name__.removeprefix('FSDP')} on {source.placement}: "
+                f"{type(model.module).__name__.removeprefix('FSDP')} on {session.placement}: "
                 f"{sum(map(_tokens, steps)):,} tokens in {len(steps)} steps."
             )
-            _diagnose(model, config, steps, folder, display)
+            _diagnose(session, model, steps, folder)
     return folder.report
 
 
-def _diagnose(
-    model: LanguageModel, config: Config, steps: Sequence[Sequence[Sample]], folder: RunFolder, display: Display
-) -> None:
-    world, every_step = model.parallel.mesh.world, config.monitor.model_copy(update={"every": 1})
-    tokens = max(map(_tokens, steps))
+def _diagnose(session: Session, model: LanguageModel, steps: Sequence[Sequence[Sample]], folder: RunFolder) -> None:
+    config, console = session.config, session.console
+    every_step, tokens = config.monitor.model_copy(update={"every": 1}), max(map(_tokens, steps))
     monitor, mode = build_monitor(model, list(config.tasks), every_step, tokens=tokens, seed=config.train.seed)
     for refusal in standing_refusals(monitor.catalog):
         raise UserError(refusal)
-    display.print(mode)
+    console.print(mode)
     # The monitor has noted which weights would train, and gets their gradients without a `.grad` for each.
     model.module.requires_grad_(False)
     settings = config.train.model_copy(update={"balance_coefficient": 0.0, "correction_rate": 0.0})
-    learner = Learner(model, settings, monitor.tasks, monitor)
-    with failing_together(world, "preparing the inspection's folder"):
-        if world.rank == 0:
-            for stale, is_own in ((folder.path / MONITOR_FILE, is_evidence), (folder.report, is_report)):
-                require_free(stale, is_own)
-                discard(stale)
-            folder.metrics.rewind(-1)
-            write_text(folder.config, dump_yaml(config.model_dump(mode="json")), is_run_config)
+    forward_backward = ForwardBackward(model, settings, monitor.tasks, monitor)
 
-    torch.manual_seed(config.train.seed + world.rank)
-    for step, samples in enumerate(display.track(steps), start=1):
-        losses = learner.backward(own_microbatches(samples, model, settings), auxiliary=False)
+    def clear_folder() -> None:
+        for stale, is_own in ((folder.path / MONITOR_FILE, is_evidence), (folder.report, is_report)):
+            require_free(stale, is_own)
+            discard(stale)
+        folder.metrics.rewind(-1)
+        write_text(folder.config, dump_yaml(config.model_dump(mode="json")), is_run_config)
+
+    def save(step: int, losses: dict[str, float], result: StepResult) -> None:
         metrics = {key.replace("train/", "inspect/", 1): value for key, value in losses.items()}
+        folder.metrics.append(step, metrics | result.metrics())
+        with atomic(folder.path / MONITOR_FILE, is_evidence) as draft:
+            monitor.history.save(draft)
+
+    def report() -> None:
+        diagnosis = write_own_report(folder).diagnosis
+        assert diagnosis is not None
+        console.show_findings([finding.text for finding in findings(diagnosis)], folder.report)
+
+    session.on_first_rank("preparing the inspection's folder", clear_folder)
+    torch.manual_seed(config.train.seed + session.world.rank)
+    for step, samples in enumerate(console.track(steps), start=1):
+        losses = forward_backward(local_microbatches(samples, model, settings), auxiliary=False)
         # A step's loss is a mean over its own targets. Their number must not sway the norms or the evidence.
         result = monitor.finish(loss_scale=_targets(steps[0]) / _targets(samples))
-        with failing_together(world, "saving the evidence"):
-            if world.rank == 0:
-                folder.metrics.append(step, metrics | result.metrics())
-                with atomic(folder.path / MONITOR_FILE, is_evidence) as draft:
-                    monitor.history.save(draft)
-
-    with failing_together(world, "writing the report"):
-        if world.rank == 0:
-            diagnosis = write_own_report(folder).diagnosis
-            assert diagnosis is not None
-            display.show_findings([finding.text for finding in findings(diagnosis)], folder.report)
+        session.on_first_rank("saving the evidence", partial(save, step, losses, result))
+    session.on_first_rank("writing the report", report)
 
 
 def _tokens(samples: Sequence[Sample]) -> int:
@@ -121,7 +106,7 @@ def _tokens(samples: Sequence[Sample]) -> int:
 
 
 def _targets(samples: Sequence[Sample]) -> int:
-    return max(count_targets(samples), 1)
+    return max(sum(int(sample.example.is_target[1:].sum()) for sample in samples), 1)
 
 
 def _plan_steps(tasks: Sequence[Task], config: Config) -> list[list[Sample]]:
@@ -141,7 +126,7 @@ def _plan_steps(tasks: Sequence[Task], config: Config) -> list[list[Sample]]:
 
 
 def _even_steps(tasks: Sequence[Task], config: Config) -> Iterator[list[Sample]]:
-    """Equally many examples of every task that has any left, in enough steps to fill the evidence's blocks.
+    """Yields equally many examples of every task that has any left, in enough steps to fill the evidence's blocks.
     No example comes twice: on fixed weights, that would pass for new evidence."""
     step_tokens = min(config.inspect.tokens / MAX_BLOCKS, config.train.tokens_per_step)
     pairs = int(step_tokens / sum(2 * task.train.lengths.mean() for task in tasks))

@@ -48,8 +48,12 @@ class ModelSpec:
         with torch.device("meta"):
             return self.build(torch.float32, blank=True)
 
+    @property
+    def experts_by_task(self) -> dict[str, Any]:
+        return (layer_settings(self.architecture) or {}).get("experts_by_task") or {}
+
     def check_task_names(self, names: Sequence[str]) -> None:
-        sets = (layer_settings(self.architecture) or {}).get("experts_by_task")
+        sets = self.experts_by_task
         if sets and (name := next((name for name in names if name not in sets), None)):
             raise UserError(f"tasks.{name}: the model's experts_by_task has no experts for it. {suggest(name, sets)}")
 

@@ -1,6 +1,9 @@
 """Where a model runs: its device, precision and backend, and how it lies on the ranks."""
 
-from collections.abc import Callable, Sequence
+import ctypes
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -23,6 +26,9 @@ from polymoe.ranks.collectives import Ranks
 from polymoe.ranks.failures import failing_together
 from polymoe.run.model_spec import ModelSpec
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's names
+_MIB = 1 << 20
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -31,14 +37,20 @@ class Placement:
     parallel: ParallelConfig
     seed: int
     backend: str
+    world: Ranks
+    ranks: int  # the world's, or those that a dry run plans for
 
     @classmethod
     def choose(
-        cls, settings: TrainConfig, parallel: ParallelConfig | None = None, ranks: int | None = None
+        cls,
+        settings: TrainConfig,
+        parallel: ParallelConfig | None = None,
+        world: Ranks | None = None,
+        planned_ranks: int | None = None,
     ) -> "Placement":
-        """With several ranks, "cuda" is the device that the job has made current. A dry run gives their number."""
-        parallel = parallel or ParallelConfig()
-        check_expert_ranks(parallel.experts, ranks or Ranks.world().size, "parallel.experts")
+        """With several ranks, "cuda" is the device that the job has made current."""
+        parallel, world = parallel or ParallelConfig(), world or Ranks()
+        check_expert_ranks(parallel.experts, ranks := planned_ranks or world.size, "parallel.experts")
         overlap = Overlap(parallel.overlap, parallel.shard, "parallel.overlap")
         if settings.recompute:
             overlap.rule_out_recomputation()
@@ -55,16 +67,16 @@ class Placement:
                 triton_backend.check(probe)
             except UserError as error:
                 raise UserError(f"train.backend: {error}") from None
-        return cls(device, bf16, parallel, settings.seed, settings.backend)
+        return cls(device, bf16, parallel, settings.seed, settings.backend, world, ranks)
 
     def check(self, spec: ModelSpec) -> None:
         if self.parallel.experts > 1:
             check_splittable(spec.skeleton(), self.parallel.experts, "parallel.experts")
 
     def build(self, spec: ModelSpec, blank: bool = False) -> Any:
-        """After `check`, on all ranks together, each with only its own share of the experts."""
-        part = Ranks.world().rank % self.parallel.experts, self.parallel.experts
-        with failing_together(Ranks.world(), "loading the model"):
+        """All ranks call this together, after `check`. Each builds only its own share of the experts."""
+        part = self.world.rank % self.parallel.experts, self.parallel.experts
+        with failing_together(self.world, "loading the model"):
             return spec.build(self.base_dtype(spec.settings), blank, part)
 
     def base_dtype(self, model: ModelConfig) -> torch.dtype:
@@ -87,7 +99,7 @@ class Placement:
             cast(Any, block.experts.module).backend = self.backend
         return model
 
-    def describe(self, module: Any, ranks: int, whole: Callable[[str, Tensor], Tensor] = lambda _, w: w) -> str:
+    def describe(self, module: Any, whole: Callable[[str, Tensor], Tensor] = lambda _, w: w) -> str:
         """`whole` gives the tensor that a rank's weight is a part of."""
         blocks, sizes = find_blocks(module), {w: whole(name, w).numel() for name, w in module.named_parameters()}
         learning = sum(size for weight, size in sizes.items() if weight.requires_grad)
@@ -95,11 +107,30 @@ class Placement:
             f"{type(module).__name__.removeprefix('FSDP')} on {self}: {len(blocks)} MoE layers of "
             f"{blocks[0].num_experts} experts. Training {learning:,} of {sum(sizes.values()):,} parameters."
         )
-        if ranks == 1:
+        if self.ranks == 1:
             return text
         parts = self.parallel.experts
         split = f"Experts are split over {parts}, and the rest is" if parts > 1 else "The model is"
-        return f"{text}\nThere are {ranks} ranks. {split} {'sharded' if self.parallel.shard else 'replicated'}."
+        return f"{text}\nThere are {self.ranks} ranks. {split} {'sharded' if self.parallel.shard else 'replicated'}."
 
     def __str__(self) -> str:
         return f"{self.device}, {'bf16' if self.bf16 else 'fp32'}"
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """glibc hands a step's activations back to the kernel, and the next step faults them in again page by page.
+    On a CPU that is a tenth of the step or more. Other C libraries are left alone."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    libc.mallopt(_M_MMAP_THRESHOLD, 256 * _MIB)
+    try:
+        yield
+    finally:
+        # The settings cannot be read. These are where glibc's own settle in a process that frees large blocks.
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 * _MIB)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)
+        libc.malloc_trim(0)

@@ -1,94 +1,128 @@
-"""Opens a job."""
+"""Opens a job. Every command that runs a model on a config's tasks starts here."""
 
-import secrets
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from polymoe.config import Config
+from polymoe.data import Task
 from polymoe.errors import UserError
 from polymoe.models.language_model import LanguageModel
 from polymoe.ranks.collectives import Ranks
-from polymoe.ranks.failures import failing_together, naming_lost_ranks
+from polymoe.ranks.failures import failing_together, naming_lost_ranks, on_first_rank
 from polymoe.ranks.group import RankInfo, environment_store, process_group
 from polymoe.run.checkpoint.base_model import require_same_weights
 from polymoe.run.checkpoint.saved_model import SavedModel
+from polymoe.run.checkpoint.settings import Settings, saved_settings
+from polymoe.run.config_changes import require_same_config_on_all_ranks, require_same_data_on_all_ranks
 from polymoe.run.forecast.resources import host_key
 from polymoe.run.model_spec import ModelSpec
+from polymoe.run.output.console import RunConsole, open_console
 from polymoe.run.placement import Placement
-from polymoe.store.folder import RunFolder
+from polymoe.store.files import naming_full_disk
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Session:
+    """A job whose config has been checked. All ranks call each method together.
+
+    The tasks and the model come on request, so that a command can make its quicker checks first.
+    """
+
+    config: Config  # with the defaults that its run has kept
+    world: Ranks
+    console: RunConsole
+    placement: Placement
+    spec: ModelSpec
+    saved: SavedModel | None  # the checkpoint that the command was given
+
+    def together(self, what: str) -> AbstractContextManager[None]:
+        """An error in this block on one rank is raised on all."""
+        return failing_together(self.world, what)
+
+    def on_first_rank(self, what: str, function: Callable[[], T]) -> T:
+        """Calls the function on rank 0 alone. Every rank gets its result, or its error."""
+        return on_first_rank(self.world, what, function)
+
+    def read_tasks(self, eval_only: bool = False) -> list[Task]:
+        with self.together("tokenising the tasks"), self.console.waiting("Reading and tokenising the tasks"):
+            tasks = self.spec.tasks(self.config, eval_only)
+        require_same_data_on_all_ranks(tasks, self.world)
+        return tasks
+
+    def load_model(
+        self, tasks: Sequence[str], resumed: SavedModel | None = None, prepare: Callable[[Any], None] = lambda _: None
+    ) -> LanguageModel:
+        """Returns the model on its device and its ranks, with a checkpoint's weights if there is one.
+
+        `resumed` lies in a folder that all ranks share. `prepare` may change a new model before it is placed.
+        """
+        with self.console.waiting():
+            if (saved := resumed or self.saved) is not None:
+                self._verify(saved, copy=None if resumed else (host_key(), saved.checkpoint.path))
+                return saved.place(self.placement, tasks)
+            prepare(module := self.placement.build(self.spec))
+            return self.placement.place(module, tasks)
+
+    def _verify(self, saved: SavedModel, copy: object) -> None:
+        """The ranks that read the same copy of a checkpoint share the work."""
+        copies = self.world.gather(copy, "the other ranks' checkpoints")
+        readers = [rank for rank, other in enumerate(copies) if other == copy]
+        with self.together("verifying the checkpoint"):
+            saved.checkpoint.verify_contents(readers.index(self.world.rank), len(readers))
+            if self.world.rank == readers[0]:
+                require_same_weights(saved.spec, saved.checkpoint)
+
+
+@contextmanager
+def open_session(
+    config: Config,
+    run: Path | None = None,
+    best: bool = False,
+    *,
+    training: bool = False,
+    planned_ranks: int | None = None,
+    quiet: bool = False,
+) -> Iterator[Session]:
+    """Joins the ranks, opens the console, and makes the checks that need neither data nor weights.
+
+    Args:
+        run: the run whose last checkpoint, or with `best` whose best one, replaces the config's model.
+        training: whether the job trains, and so goes on with the settings of the run in the config's output.
+        planned_ranks: how many ranks a dry run plans for.
+        quiet: whether messages go only to the log.
+    """
+    with joined(config) as world, naming_full_disk(config.output), open_console(quiet) as console:
+        if training and (settings := on_first_rank(world, "reading the settings", lambda: saved_settings(config))):
+            config = settings.keep(config)
+        with failing_together(world, "checking the config"):
+            # Outside training, exchange dropout would only give tokens to other experts than they chose.
+            parallel = config.parallel if training else config.parallel.model_copy(update={"exchange_dropout": 0.0})
+            placement = Placement.choose(config.train, parallel, world, planned_ranks)
+            saved = None if run is None else SavedModel.open(run, best)
+            spec = saved.spec if saved else ModelSpec.read(config.model, config.train.seed)
+            placement.check(spec)
+            if saved is not None:  # the tasks are read as the checkpoint's run read them
+                config = Settings.read(saved.folder, saved.checkpoint, config).of_examples().keep(config)
+        require_same_config_on_all_ranks(config, world)
+        if len(set(steps := world.gather(saved and saved.checkpoint.step, "the other ranks' checkpoints"))) > 1:
+            raise UserError(f"--checkpoint: the ranks have found the steps {steps}. Give every host the same run.")
+        yield Session(config, world, console, placement, spec, saved)
 
 
 @contextmanager
 def joined(config: Config) -> Iterator[Ranks]:
-    """All ranks: those of the process group that exists, or else those that `torchrun` started, or else this one."""
+    """Yields the ranks of the process group that exists, or else those that `torchrun` started, or else this one."""
     with ExitStack() as stack:
         if dist.is_available() and not dist.is_initialized() and (rank_info := RankInfo.from_environment()) is not None:
             device, timeout = rank_info.device(config.train.device), config.parallel.timeout
             stack.enter_context(process_group(environment_store(), rank_info, device, timedelta(seconds=timeout)))
         with naming_lost_ranks():
             yield Ranks.world()
-
-
-@contextmanager
-def shared_folder(output: Path, world: Ranks) -> Iterator[RunFolder]:
-    """Rank 0 names and claims it. Every rank must see it, since each writes its own part of a checkpoint."""
-    output, name = world.broadcast((output, f".visible-{secrets.token_hex(8)}"), "rank 0 to name the run folder")
-    folder, mark = RunFolder(output), output / name
-    with ExitStack() as claim:
-        with ExitStack() as marked:
-            with failing_together(world, "opening the run folder"):
-                if world.rank == 0:
-                    claim.enter_context(folder.claimed())
-                    for leftover in output.glob(".visible-" + "[0-9a-f]" * 16):  # of a process that was killed here
-                        leftover.unlink()
-                    mark.touch()
-                    marked.callback(mark.unlink)
-            seen = world.gather(_is_visible(mark), "the other ranks to find the run folder")
-        if not all(seen):
-            raise UserError(
-                f"output: rank {seen.index(False)} does not see the folder {output} of rank 0. Training needs it on a "
-                "file system that all hosts share, under the same path."
-            )
-        yield folder
-
-
-def _is_visible(path: Path) -> bool:
-    with suppress(OSError):  # NFS remembers that a name was missing until its folder is read again
-        next(path.parent.parent.iterdir(), None)
-    return path.exists()
-
-
-class ModelSource:
-    """Creating it makes the checks that need no weights and no other rank."""
-
-    def __init__(self, config: Config, run: Path | None, best: bool) -> None:
-        # Exchange dropout would give tokens to other experts than they chose.
-        self.placement = Placement.choose(config.train, config.parallel.model_copy(update={"exchange_dropout": 0.0}))
-        self.saved = None if run is None else SavedModel.open(run, best)
-        self.spec = self.saved.spec if self.saved else ModelSpec.read(config.model, config.train.seed)
-        self.placement.check(self.spec)
-
-    def require_same_on_all_ranks(self) -> None:
-        steps = Ranks.world().gather(self.saved and self.saved.checkpoint.step, "the other ranks' checkpoints")
-        if len(set(steps)) > 1:
-            raise UserError(f"--checkpoint: the ranks have found the steps {steps}. Give every host the same run.")
-
-    def place(self, tasks: Sequence[str]) -> LanguageModel:
-        if self.saved is not None:
-            _verify_on_each_host(self.saved)
-            return self.saved.place(self.placement, tasks)
-        return self.placement.place(self.placement.build(self.spec), tasks)
-
-
-def _verify_on_each_host(saved: SavedModel) -> None:
-    """Each may have a copy of its own. The ranks that read the same one share the work."""
-    world, own = Ranks.world(), (host_key(), saved.checkpoint.path)
-    readers = [rank for rank, copy in enumerate(world.gather(own, "the other ranks' checkpoints")) if copy == own]
-    with failing_together(world, "verifying the checkpoint"):
-        saved.checkpoint.verify_contents(readers.index(world.rank), len(readers))
-        if world.rank == readers[0]:
-            require_same_weights(saved.spec, saved.checkpoint)

@@ -2,8 +2,8 @@
 
 import re
 import zlib
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -72,6 +72,27 @@ def checksums(files: Iterable[Path]) -> dict[str, int]:
     return found
 
 
+def write_record(
+    draft: Path,
+    step: int,
+    eval_loss: float | None,
+    state: dict[str, Any],
+    settings: dict[str, Any],
+    known: dict[str, int],
+) -> None:
+    """Adds a checkpoint's last file. `known` has the checksums that were taken already."""
+    files = sorted(draft.iterdir())
+    record = {
+        "step": step,
+        "eval_loss": eval_loss,
+        "sizes": {file.name: file.stat().st_size for file in files},
+        "checksums": known | checksums(file for file in files if file.name not in known),
+        "state": state,
+        "settings": settings,
+    }
+    write_versioned(draft / _RECORD, record | {"checksum": _record_checksum(record)}, _FORMAT)
+
+
 def _record_checksum(record: dict[str, Any]) -> int:
     """The rest of a record is checked against the files."""
     keys = ["step", "eval_loss", "state"] + ["settings"] * ("settings" in record)
@@ -108,28 +129,10 @@ class Checkpoints:
             if int(path.name.removeprefix("step-")) > step:
                 require_free(path)
 
-    def add(
-        self,
-        step: int,
-        eval_loss: float | None,
-        state: dict[str, Any],
-        write: Callable[[Path], dict[str, int]],
-        settings: dict[str, Any] | None = None,
-    ) -> None:
-        """`write` puts the tensors into the folder that it is given, and returns the checksums that it has already."""
+    def adding(self, step: int) -> AbstractContextManager[Path]:
+        """Yields the name of a folder to make and fill. Unless the block raises, that becomes the checkpoint."""
         self.folder.mkdir(exist_ok=True)
-        with atomic(self.path(step)) as draft:
-            draft.mkdir()
-            known, files = write(draft), sorted(draft.iterdir())
-            record = {
-                "step": step,
-                "eval_loss": eval_loss,
-                "sizes": {file.name: file.stat().st_size for file in files},
-                "checksums": known | checksums(file for file in files if file.name not in known),
-                "state": state,
-                "settings": settings,
-            }
-            write_versioned(draft / _RECORD, record | {"checksum": _record_checksum(record)}, _FORMAT)
+        return atomic(self.path(step))
 
     def prune(self, keep: int) -> None:
         """Keeps the last `keep` and the best, and clears what a crash left behind."""

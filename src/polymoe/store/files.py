@@ -134,7 +134,7 @@ def naming_full_disk(place: object) -> Iterator[None]:
 @contextmanager
 def _holding(draft: Path, wait: bool) -> Iterator[None]:
     lock = draft.with_name(f"{draft.name}.lock")
-    with FileLock(lock, blocking=wait):
+    with FileLock(lock, blocking=wait, thread_local=False):  # a checkpoint is finished in another thread
         try:
             yield
         finally:

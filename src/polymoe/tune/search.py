@@ -134,7 +134,7 @@ def _comparable(definition: dict[str, Any]) -> dict[str, Any]:
 
 def _require_same_search(study: Study) -> bool:
     """Returns whether there is none yet."""
-    from polymoe.run.checkpoint.resume import changed_setting
+    from polymoe.run.config_changes import changed_setting
 
     if (stored := study.definition()) is None:
         return True

@@ -12,7 +12,6 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from polymoe import Callback, UserError
-from polymoe.run.checkpoint import save
 from polymoe.run.checkpoint.saved_model import SavedModel
 from polymoe.store import checkpoints, files
 from tests.helpers.projects import SUMS, At, stop_at
@@ -82,7 +81,12 @@ def test_a_signal_in_mid_step_saves_that_step_and_exits(project, number, raised)
 
 @pytest.mark.parametrize(
     ("module", "function", "last_whole"),
-    [(save, "save_tensors", 2), (checkpoints, "write_versioned", 2), (files, "sync", 2), (checkpoints, "discard", 4)],
+    [
+        (dcp.FileSystemWriter, "write_data", 2),
+        (checkpoints, "write_versioned", 2),
+        (files, "sync", 2),
+        (checkpoints, "discard", 4),
+    ],
 )
 @pytest.mark.parametrize("after", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_dying_at_any_stage_of_a_save_leaves_the_last_whole_checkpoint(

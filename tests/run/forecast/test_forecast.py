@@ -17,10 +17,11 @@ from polymoe.ranks.collectives import Ranks
 from polymoe.run import model_spec
 from polymoe.run.forecast import dry_run, resources
 from polymoe.run.forecast.forecast import Forecast, TooLarge, misfits
-from polymoe.run.forecast.memory import Estimate
+from polymoe.run.forecast.memory import MemoryEstimate
 from polymoe.run.forecast.resources import Pool, free_bytes, pools
+from polymoe.run.session import open_session
 from polymoe.run.train import train
-from polymoe.run.train.plan import check_run
+from polymoe.run.train.plan import plan_training
 from tests.helpers.projects import SUMS, At, Project, stop_at
 from tests.helpers.ranks import run_ranks
 from tests.helpers.texts import jsonl
@@ -34,9 +35,14 @@ def host(free=2**40, ceiling=2**40):
     return Pool(("host",), "this host", True, free, ceiling)
 
 
+def plan_of(config, ranks=1):
+    with open_session(config, training=True, planned_ranks=ranks) as session:
+        return plan_training(session)
+
+
 def forecast_of(project, *overrides, ranks=1, pools=None, **placed):
     config = load_config(project.config, overrides)
-    plan = check_run(config, ranks, nullcontext())
+    plan = plan_of(config, ranks)
     plan = plan._replace(placement=replace(plan.placement, **placed))
     return Forecast.make(plan, None, pools or [[host()]] * ranks)
 
@@ -126,8 +132,8 @@ def test_splitting_and_sharding_divide_the_state(project):
 def test_every_family_has_an_estimate_with_its_number_of_choices(tmp_path, family):
     name = "moe_k" if family == "ernie4_5_moe" else "num_experts_per_tok"
     config = load_config(Project(tmp_path, family, **{name: 3}).config, ["model.lora.rank=2"])
-    plan = check_run(config, 1, nullcontext())
-    estimate = Estimate(plan, 1)
+    plan = plan_of(config)
+    estimate = MemoryEstimate(plan)
     assert list(misfits(plan.spec.architecture.get_text_config(), estimate.most_experts)) == []
     assert estimate.choices == LanguageModel(plan.spec.build(torch.float32)).choices_per_token == 3
     assert all(0 <= part.least <= part.size < math.inf for part in estimate.parts())

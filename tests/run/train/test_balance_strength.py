@@ -5,7 +5,7 @@ from polymoe.config import TrainConfig
 from polymoe.data import Batch
 from polymoe.data.packing import IGNORE
 from polymoe.models.language_model import LanguageModel
-from polymoe.run.train.step import Learner
+from polymoe.run.train.step import ForwardBackward
 from tests.helpers.tiny import gradients, some_tokens, tiny_model
 
 
@@ -17,11 +17,11 @@ def test_the_default_balance_loss_has_the_value_and_the_gradient_of_transformers
     expected = 0.03 * stock(tokens, output_router_logits=True, use_cache=False).aux_loss
     expected.backward()
 
-    learner, zeros = Learner(LanguageModel(ours), TrainConfig(), ["task"]), torch.zeros_like(tokens)
+    passes, zeros = ForwardBackward(LanguageModel(ours), TrainConfig(), ["task"]), torch.zeros_like(tokens)
     no_targets = {"labels": torch.full_like(tokens, IGNORE), "task_ids": zeros, "example_ids": zeros}
     no_targets |= {"num_tokens": 24, "num_targets": 0}
-    learner.backward([Batch(input_ids=tokens, position_ids=torch.arange(24)[None], **no_targets)])
-    found = learner.routers.coefficient * learner.routers.finish(update=True)["train/balance_loss"]
+    passes([Batch(input_ids=tokens, position_ids=torch.arange(24)[None], **no_targets)])
+    found = passes.router_losses.coefficient * passes.router_losses.finish(update=True)["train/balance_loss"]
     assert found == pytest.approx(expected.item(), rel=1e-5)
     wanted = gradients(stock)
     assert max(gradient.abs().max() for gradient in wanted.values()) > 1e-3

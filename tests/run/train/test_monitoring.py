@@ -14,7 +14,7 @@ from polymoe.run.inspect import _plan_steps
 from polymoe.run.model_spec import ModelSpec
 from polymoe.run.placement import Placement
 from polymoe.run.train.monitoring import build_monitor
-from polymoe.run.train.step import Learner
+from polymoe.run.train.step import ForwardBackward
 from polymoe.store.folder import RunFolder
 from tests.helpers.projects import At, Project, stop_at
 from tests.helpers.tiny import tiny_model
@@ -39,7 +39,7 @@ def test_the_trainers_step_equals_a_backward_pass_per_task(tmp_path, family, rec
     samples = Mixture(tasks, seed=0, tokens_per_step=96).next_step()
     monitor, _ = build_monitor(model, list(config.tasks), MonitorConfig(every=1, watch=["*"]), tokens=96, seed=0)
     settings = TrainConfig(balance_coefficient=0, recompute=recompute)
-    Learner(model, settings, monitor.tasks, monitor).backward(
+    ForwardBackward(model, settings, monitor.tasks, monitor)(
         microbatches(samples, seq_len=32, microbatch_tokens=64, pack=model.can_pack)
     )
     result = monitor.finish()

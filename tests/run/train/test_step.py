@@ -2,44 +2,23 @@
 
 import sys
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 import polymoe
 from polymoe.config import TrainConfig
-from polymoe.data import IGNORE, Batch, Example, Sample, microbatches
-from polymoe.models.language_model import LanguageModel
+from polymoe.data import IGNORE, Batch
 from polymoe.run.train import loss
 from polymoe.run.train.optimizer import learning_rate
-from polymoe.run.train.step import Learner
-from tests.helpers.tiny import VOCAB, gradients, randomize, tiny_model
+from tests.helpers.tiny import gradients, randomize, tiny_model
 from tests.kernels.cases import needs_cuda
-
-TASKS = ["a", "b", "absent"]
-
-
-def sample(task, length, targets):
-    tokens = np.random.default_rng(length).integers(VOCAB, size=length)
-    return Sample(task, length, Example(tokens, np.arange(length) >= length - targets))
-
-
-SAMPLES = [sample(0, 4, 1), sample(1, 12, 9), sample(0, 7, 0), sample(1, 31, 30), sample(0, 9, 3)]
-
-
-def batches_of(samples, microbatch_tokens=128, pack=True):
-    return microbatches(samples, seq_len=32, microbatch_tokens=microbatch_tokens, pack=pack)
-
-
-def learner_for(module, autocast=False, **settings):
-    settings = TrainConfig(**{"balance_coefficient": 0.5} | settings)
-    return Learner(LanguageModel(module, autocast=autocast), settings, TASKS)
+from tests.run.train.steps import SAMPLES, TASKS, batches_of, sample, trainer_for
 
 
 def backward(module, batches, **settings):
-    learner = learner_for(module, **settings)
-    return learner.backward(batches) | learner.routers.finish(update=True), gradients(module)
+    trainer = trainer_for(module, **settings)
+    return trainer.passes(batches) | trainer.router_losses.finish(update=True), gradients(module)
 
 
 def plain_backward(model, coefficient, shares=None):
@@ -75,10 +54,10 @@ def plain_backward(model, coefficient, shares=None):
 def test_parity_over_three_sgd_steps_in_any_layout(family, coefficient, microbatch_tokens, pack, monkeypatch):
     monkeypatch.setattr(loss, "_CHUNK_TARGETS_CPU", 7)
     ours, plain, shares = tiny_model(family), tiny_model(family, "eager"), None
-    learner = learner_for(ours, balance_coefficient=coefficient)
+    trainer = trainer_for(ours, balance_coefficient=coefficient)
     for _ in range(3):
-        metrics = learner.backward(batches_of(SAMPLES, microbatch_tokens, pack and learner.model.can_pack))
-        metrics |= learner.routers.finish(update=True)
+        metrics = trainer.passes(batches_of(SAMPLES, microbatch_tokens, pack and trainer.model.can_pack))
+        metrics |= trainer.router_losses.finish(update=True)
         expected, shares = plain_backward(plain, coefficient, shares)
         expected |= {"train/target_share/a": 4 / 43, "train/target_share/b": 39 / 43, "train/target_share/absent": 0}
         assert metrics == pytest.approx(expected | {"train/tokens": 63}, abs=1e-5)
@@ -92,21 +71,21 @@ def test_parity_over_three_sgd_steps_in_any_layout(family, coefficient, microbat
 def test_steps_equal_clipping_and_stock_adamw():
     ours, plain = tiny_model("mixtral"), tiny_model("mixtral", "eager")
     settings = {"lr": 1e-3, "warmup_steps": 0, "decay": "constant", "weight_decay": 0.1, "max_grad_norm": 0.1}
-    learner = learner_for(ours, balance_coefficient=0, **settings)
+    trainer = trainer_for(ours, balance_coefficient=0, **settings)
     groups = [
         {"params": [w for w in plain.parameters() if (w.ndim > 1) == on], "weight_decay": 0.1 * on}
         for on in (True, False)
     ]
     optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95))
     for step in (1, 2, 3):
-        metrics = learner.step(step, batches_of(SAMPLES))
+        metrics = trainer.step(step, batches_of(SAMPLES))
         plain_backward(plain, 0)
         norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.1).item()
         assert metrics["train/grad_norm"] == pytest.approx(norm, rel=1e-4)
         optimizer.step()
         optimizer.zero_grad()
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), rtol=0, atol=5e-5)
-    moments = [o.state[m.lm_head.weight]["exp_avg"] for o, m in ((learner.optimizer, ours), (optimizer, plain))]
+    moments = [o.state[m.lm_head.weight]["exp_avg"] for o, m in ((trainer.optimizer, ours), (optimizer, plain))]
     torch.testing.assert_close(*moments, rtol=1e-3, atol=1e-7)
 
 
@@ -131,16 +110,16 @@ def test_the_balance_loss_evens_out_a_lopsided_router():
     with torch.no_grad():
         for layer in module.model.layers:
             layer.mlp.router.bias[:2] = 3
-    learner = learner_for(module, lr=0.005, steps=80)
-    history = [learner.step(n, batches_of([sample(0, 32 - (n + i) % 9, 0) for i in range(4)])) for n in range(1, 81)]
+    trainer = trainer_for(module, lr=0.005, steps=80)
+    history = [trainer.step(n, batches_of([sample(0, 32 - (n + i) % 9, 0) for i in range(4)])) for n in range(1, 81)]
     assert history[0]["train/balance_loss"] > 1.8
     assert history[-1]["train/balance_loss"] < 1.05
-    assert min(map(min, learner.routers.saved_shares())) > 0.15
+    assert min(map(min, trainer.router_losses.state_dict()["expert_shares"])) > 0.15
 
 
 def test_the_default_coefficient_is_the_models_own():
     module = tiny_model("mixtral", router_aux_loss_coef=0.03, output_router_logits=True)
-    assert learner_for(module, balance_coefficient=None).routers.coefficient == 0.06
+    assert trainer_for(module, balance_coefficient=None).router_losses.coefficient == 0.06
     assert (
         "train/balance_loss"
         not in backward(tiny_model("deepseek_v3"), batches_of(SAMPLES), balance_coefficient=None)[0]
@@ -156,13 +135,13 @@ def test_recomputation_is_identical(variant):
             torch.nn.init.zeros_(module.model.layers[0].mlp.gate.weight)
         if variant == "lora":
             randomize(polymoe.add_lora(module, rank=2), ".b")
-        learner = learner_for(module, recompute=recompute)
+        trainer = trainer_for(module, recompute=recompute)
         module.model.layers[0].mlp.experts.register_forward_pre_hook(lambda *_, on=recompute: calls.append(on))
         results.append(
             (
-                learner.backward(batches_of(SAMPLES, 32)) | learner.routers.finish(update=True),
+                trainer.passes(batches_of(SAMPLES, 32)) | trainer.router_losses.finish(update=True),
                 gradients(module),
-                learner.routers.saved_shares(),
+                trainer.router_losses.state_dict()["expert_shares"],
             )
         )
     assert calls.count(True) == calls.count(False) + 2
@@ -183,14 +162,14 @@ def test_bf16_stays_near_fp32(device):
 @pytest.mark.parametrize("where", ["loss", "gradient"])
 def test_a_step_that_is_not_finite_reaches_neither_weights_nor_moments(where):
     module, twin = tiny_model("mixtral"), tiny_model("mixtral")
-    learner, twin_learner = learner_for(module), learner_for(twin)
+    trainer, twin_trainer = trainer_for(module), trainer_for(twin)
     if where == "loss":
         poison = module.model.embed_tokens.register_forward_hook(lambda _, __, output: output * torch.nan)
     else:
         poison = module.model.norm.weight.register_hook(lambda grad: grad * torch.inf)
     with poison:
-        assert learner.step(1, batches_of(SAMPLES))["train/skipped"] == 1
-    assert learner.step(2, batches_of(SAMPLES)) == twin_learner.step(2, batches_of(SAMPLES))
+        assert trainer.step(1, batches_of(SAMPLES))["train/skipped"] == 1
+    assert trainer.step(2, batches_of(SAMPLES)) == twin_trainer.step(2, batches_of(SAMPLES))
     torch.testing.assert_close(module.state_dict(), twin.state_dict(), rtol=0, atol=0)
 
 
@@ -224,8 +203,8 @@ class HostReads(torch.overrides.TorchFunctionMode):
 
 def test_the_host_prepares_the_next_step_before_it_reads_anything_from_the_device(monkeypatch):
     monkeypatch.setattr("polymoe.kernels.interface._choose_backend", lambda *_: "grouped_mm")
-    learner = learner_for(tiny_model("deepseek_v3"), correction_rate=0.01)
-    learner.monitor, batches = polymoe.Monitor(learner.model.module, TASKS, every=0), batches_of(SAMPLES, 32)
+    module, batches = tiny_model("deepseek_v3"), batches_of(SAMPLES, 32)
+    trainer = trainer_for(module, monitor=polymoe.Monitor(module, TASKS, every=0), correction_rate=0.01)
     with HostReads() as reads:
-        learner.step(1, batches, meanwhile=lambda: reads.places.append("next step"))
+        trainer.step(1, batches, meanwhile=lambda: reads.places.append("next step"))
     assert reads.places[:2] == ["next step", "polymoe.run.train.loss"]

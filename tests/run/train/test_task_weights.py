@@ -15,7 +15,7 @@ from tests.helpers.projects import At, Project, stop_at
 from tests.helpers.ranks import run_ranks
 from tests.helpers.tiny import tiny_model
 from tests.run.jobs import assert_close_runs, steady_project
-from tests.run.train.test_step import SAMPLES, TASKS, batches_of, learner_for
+from tests.run.train.steps import SAMPLES, TASKS, batches_of, trainer_for
 
 SHORT = "train.steps=4", "eval.every=2", "checkpoint.every=0", "monitor.every=3"
 RARE = "tasks.sums.weight=0.15"  # absent from some steps
@@ -41,10 +41,12 @@ class Mine(polymoe.BalanceMethod):
 
 
 def backward_with(module, method, exact, **options):
-    learner = learner_for(module, **{"balance_coefficient": 0.5} | options.pop("settings", {}))
-    learner.monitor = Monitor(module, TASKS, exact, every=0, buckets=1 << 17)
-    learner.balancer = Balancer(learner.monitor, method, **options)
-    return learner.backward(batches_of(SAMPLES, 32)), gradients(module)
+    monitor = Monitor(module, TASKS, exact, every=0, buckets=1 << 17)
+    trainer = trainer_for(module, monitor=monitor, **options.pop("settings", {}))
+    step = trainer.passes.start(batches_of(SAMPLES, 32))
+    for weights_T in Balancer(monitor, method, **options).passes([TASKS[task] for task in step.tasks]):
+        losses = trainer.passes.run(step, weights_T)
+    return trainer.passes.metrics(losses, step), gradients(module)
 
 
 @pytest.mark.parametrize("exact", [True, False])

@@ -10,7 +10,7 @@ from polymoe.config import load_config
 from polymoe.kernels import triton_backend
 from polymoe.monitor import monitor
 from polymoe.report import runs as source
-from polymoe.run.output.console import Display
+from polymoe.run.output.console import RunConsole
 from tests.helpers.projects import At, Project, stop_at
 from tests.kernels.cases import TRITON_DEVICE, needs_triton
 
@@ -147,7 +147,7 @@ def test_the_report_and_the_printed_findings_share_one_diagnosis(project):
     with (
         mock.patch.object(source, "diagnose", diagnose),
         mock.patch.object(monitor, "diagnose", diagnose),
-        mock.patch.object(Display, "show_findings") as show,
+        mock.patch.object(RunConsole, "show_findings") as show,
     ):
         project.train("monitor.every=1", callbacks=[At(1, runs.append)])
     assert diagnose.call_count == 1

@@ -1,115 +1,110 @@
 """Writes checkpoints in the background, one at a time."""
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from concurrent import futures
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from polymoe.config import Config
 from polymoe.evidence.history import History
 from polymoe.ranks.collectives import LostRank, Ranks
-from polymoe.ranks.failures import naming_lost_ranks
-from polymoe.run.checkpoint.tensor_files import expect_no_group, save_tensors, snapshot
-from polymoe.store.checkpoints import MONITOR_FILE, Checkpoints, checksums
+from polymoe.ranks.failures import naming_lost_ranks, on_first_rank
+from polymoe.run.checkpoint.tensor_files import finish_saving, start_saving
+from polymoe.store.checkpoints import MONITOR_FILE, Checkpoints, write_record
 
 # Once a rank is lost, a write can hardly end well. This is only the time to learn whether it was the cause.
 _SECONDS_AFTER_LOSS = 2
 
 
+class Provenance(NamedTuple):
+    """What every checkpoint of a run records of its settings, its base and its data."""
+
+    settings: dict[str, Any]
+    state: dict[str, Any]
+
+
 class Saver:
     """All ranks call each method together. They all write tensors; rank 0 adds the rest and makes it whole."""
 
-    def __init__(self, checkpoints: Checkpoints, keep: int, writers: Ranks, settings: dict[str, Any] | None) -> None:
-        self._checkpoints, self._keep, self._writers, self._world = checkpoints, keep, writers, Ranks.world()
-        self._settings = settings
-        self._thread: threading.Thread | None = None
-        self._error: BaseException | None = None
+    def __init__(
+        self, checkpoints: Checkpoints, keep: int, world: Ranks, writers: Ranks, provenance: Provenance
+    ) -> None:
+        self._checkpoints, self._keep, self._provenance = checkpoints, keep, provenance
+        self._world, self._writers = world, writers
+        self._saving: futures.Future[Any] | None = None
+        self._draft = ExitStack()  # closing it gives the checkpoint its name, and an error inside it removes the draft
 
     def start(
         self, step: int, eval_loss: float | None, state: dict[str, Any], tensors: dict[str, Tensor], history: History
     ) -> None:
         """Returns as soon as everything is copied."""
-        assert self._thread is None
-        copies = snapshot(tensors, self._world)
-        if self._world.rank == 0:
-            work = partial(self._lead, step, eval_loss, deepcopy(state), copies, deepcopy(history))
-        else:
-            work = partial(self._follow, copies)
-        expect_no_group()
+        assert self._saving is None
         self._path = self._checkpoints.path(step)
-        self._thread = threading.Thread(target=self._write, args=(work,), name="polymoe-checkpoint", daemon=True)
-        self._thread.start()
+        draft = on_first_rank(
+            self._world, "beginning a checkpoint", lambda: self._draft.enter_context(self._checkpoints.adding(step))
+        )
+        rest = deepcopy((self._provenance.state | state, history)) if self._world.rank == 0 else ()
+        commit = partial(self._commit, draft, step, eval_loss, *rest)
+        self._saving = start_saving(tensors, draft, self._writers, commit)
 
     def collect(self, wait: bool) -> Path | None:
-        """The checkpoint that has become whole since the last call, if any. Raises what its writing has raised."""
-        if self._thread is None:
+        """Returns the checkpoint that has become whole since the last call, or raises what its writing has raised."""
+        if self._saving is None:
             return None
-        if wait:
-            self._thread.join()
-        elif self._error is None:
-            is_writing = torch.tensor(int(self._thread.is_alive()), device="cpu")
-            if self._world.max(is_writing, "the other ranks to finish the step").item():
-                return None
-        self._thread, error = None, self._error
-        if error is not None:
-            raise error
+        is_writing = torch.tensor(int(not self._saving.done()), device="cpu")
+        has_failed = not is_writing and self._saving.exception() is not None
+        if not (wait or has_failed) and self._world.max(is_writing, "the other ranks to finish the step").item():
+            return None
+        futures.wait([self._saving])
+        saving, self._saving = self._saving, None
+        with self._draft:
+            finish_saving(saving, self._writers)
         return self._path
 
     def finish_after(self, cause: BaseException) -> None:
         """A failing run still leaves the checkpoint that it had begun. This needs no other rank to call it."""
-        if self._thread is None:
-            return
         is_lost = isinstance(cause, LostRank)
-        self._thread.join(_SECONDS_AFTER_LOSS if is_lost else None)
-        if self._error is not None and not isinstance(self._error, LostRank):
-            if is_lost:
-                raise self._error
-            cause.add_note(f"Writing {self._path} failed too: {self._error!r}")
+        if self._saving is None:
+            self._draft.__exit__(type(cause), cause, None)
+        elif futures.wait([self._saving], _SECONDS_AFTER_LOSS if is_lost else None).done:
+            try:
+                self.collect(wait=True)
+            except LostRank:
+                pass
+            except Exception as error:
+                if is_lost:
+                    raise
+                cause.add_note(f"Writing {self._path} failed too: {error!r}")
 
-    def _write(self, work: Callable[[], None]) -> None:
-        try:
-            work()
-            self._writers.barrier("rank 0 to complete a checkpoint")
-        except BaseException as error:
-            self._error = error
-
-    def _lead(
-        self, step: int, eval_loss: float | None, state: dict[str, Any], tensors: dict[str, Tensor], history: History
+    def _commit(
+        self,
+        draft: Path,
+        step: int,
+        eval_loss: float | None,
+        state: dict[str, Any],
+        history: History,
+        checksums: dict[str, int],
     ) -> None:
-        def fill(draft: Path) -> dict[str, int]:
-            self._writers.broadcast(draft, "the other ranks to begin a checkpoint")
-            known = self._write_own(tensors, draft)
+        with self._draft:
             history.save(draft / MONITOR_FILE)
-            return known
-
-        self._checkpoints.add(step, eval_loss, state, fill, self._settings)
+            write_record(draft, step, eval_loss, state, self._provenance.settings, checksums)
         self._checkpoints.prune(self._keep)
-
-    def _follow(self, tensors: dict[str, Tensor]) -> None:
-        self._write_own(tensors, self._writers.broadcast(Path(), "rank 0 to begin a checkpoint"))
-
-    def _write_own(self, tensors: dict[str, Tensor], draft: Path) -> dict[str, int]:
-        """Rank 0 gets the checksums. Each rank takes that of its own file, which its host still has in memory."""
-        save_tensors(tensors, draft, self._writers)
-        own = checksums(draft.glob(f"__{self._writers.rank}_*"))
-        parts = self._writers.gather_on_first(own, "the other ranks' checksums")
-        return {name: value for part in parts for name, value in part.items()}
 
 
 @contextmanager
-def open_saver(
-    checkpoints: Checkpoints, keep: int, timeout: timedelta, settings: dict[str, Any] | None = None
-) -> Iterator[Saver]:
+def open_saver(checkpoints: Checkpoints, config: Config, world: Ranks, provenance: Provenance) -> Iterator[Saver]:
     # On the group of the training step, the two threads' collectives would meet in another order on each rank.
-    group: Any = dist.new_group(backend="gloo", timeout=timeout) if Ranks.world().size > 1 else None
-    saver = Saver(checkpoints, keep, Ranks(group), settings)
+    timeout = timedelta(seconds=config.parallel.timeout)
+    group: Any = None if world.group is None else dist.new_group(backend="gloo", timeout=timeout)
+    saver = Saver(checkpoints, config.checkpoint.keep, world, Ranks(group), provenance)
     try:
         with naming_lost_ranks():
             yield saver
@@ -117,5 +112,5 @@ def open_saver(
         saver.finish_after(error)
         raise
     if group is not None:
-        Ranks.world().barrier("the other ranks to finish the last checkpoint")
+        world.barrier("the other ranks to finish the last checkpoint")
         dist.destroy_process_group(group)

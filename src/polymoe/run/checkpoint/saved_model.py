@@ -18,12 +18,12 @@ from polymoe.models.lora import has_lora
 from polymoe.models.routers import store_biases_as_buffers
 from polymoe.models.token_rows import ROWS, add_token_rows, trained_tokens, untrained_tokens
 from polymoe.nn.local_experts import LocalExperts, local_experts, split_weights
-from polymoe.ranks.collectives import Ranks
 from polymoe.ranks.failures import failing_together
 from polymoe.run.checkpoint.base_model import has_frozen_base, require_same_architecture, require_same_weights
 from polymoe.run.checkpoint.origin import save_origin
-from polymoe.run.checkpoint.resume import moved_along, require_unedited
+from polymoe.run.checkpoint.resume import require_unedited
 from polymoe.run.checkpoint.tensor_files import load_tensors, stored_shapes
+from polymoe.run.config_changes import moved_along
 from polymoe.run.model_spec import ModelSpec
 from polymoe.run.placement import Placement
 from polymoe.run.train.optimizer import trainable
@@ -32,7 +32,7 @@ from polymoe.store.folder import RunFolder
 
 
 def model_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Everything but the base under LoRA, and a tied weight once. Some families keep state in frozen parameters."""
+    """Returns all but the base under LoRA, and a tied weight once. Some families keep state in frozen parameters."""
     weights = trainable(module) if has_lora(module) else dict(module.named_parameters())
     persistent = module.state_dict().keys()
     buffers = {name: buffer for name, buffer in module.named_buffers() if name in persistent}
@@ -40,7 +40,7 @@ def model_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def placed_tensors(model: LanguageModel) -> dict[str, Tensor]:
-    """The same as parts of whole tensors, so that a checkpoint fits any number of ranks."""
+    """Returns `model_tensors` as parts of whole tensors, so that a checkpoint fits any number of ranks."""
     model.parallel.reshard()
     return {key: model.parallel.whole(key.removeprefix("model."), t) for key, t in model_tensors(model.module).items()}
 
@@ -50,7 +50,7 @@ def optimizer_tensors(model: LanguageModel, optimizer: torch.optim.Optimizer) ->
 
 
 def _shares(module: nn.Module) -> dict[str, LocalExperts]:
-    """Of the stacks of experts. A list of experts needs none, since its members keep their names."""
+    """Returns the part that this rank has of each stack of experts. Experts in a list keep their names instead."""
     return {
         f"model.{place}.{name}": share
         for place, experts in module.named_modules()
@@ -77,7 +77,7 @@ def save_model_folder(folder: RunFolder, module: Any, spec: ModelSpec, tasks: Se
 
 
 def learn_untrained_tokens(module: Any, tokenizer: Any, tasks: Sequence[Task]) -> None:
-    """For a new run. Under LoRA, frees the rows of the added tokens that the tasks teach and the base never learnt."""
+    """Under LoRA, a new run frees the rows of the added tokens that the tasks teach and the base never learnt."""
     if has_lora(module):
         ends = {token for task in tasks for token in task.train.end_tokens}
         taught = {token for task in tasks for token in task.train.target_tokens}
@@ -128,10 +128,10 @@ class SavedModel:
 
     @property
     def moves_correction_bias(self) -> bool:
-        return self.checkpoint.state.get("moves_correction_bias", False)
+        return self.checkpoint.state["moves_correction_bias"]
 
     def load(self, dtype: torch.dtype) -> Any:
-        """The whole model, on the CPU of this process alone."""
+        """Returns the whole model, on the CPU of this process alone."""
         self.checkpoint.verify_contents()
         require_same_weights(self.spec, self.checkpoint)
         module = self._adapt(self.spec.build(dtype, blank=self.spec.settings.lora is None))
@@ -140,10 +140,10 @@ class SavedModel:
         return module
 
     def place(self, placement: Placement, tasks: Sequence[str] = ()) -> LanguageModel:
-        """On all ranks together. Each reads only its own share. Call `verify_contents` on the checkpoint first."""
+        """All ranks call this together, once the checkpoint is verified. Each reads only its own share."""
         is_full = self.spec.settings.lora is None
         module = placement.build(self.spec, blank=is_full)
-        with failing_together(Ranks.world(), "loading the checkpoint"):
+        with failing_together(placement.world, "loading the checkpoint"):
             self._adapt(module)
             if is_full:  # before placing, which tries the model out
                 load_tensors(model_tensors(module), self.checkpoint, _shares(module))
@@ -153,7 +153,7 @@ class SavedModel:
                     weight.requires_grad_(f"optimizer.{name}.step" in stored)
         model = placement.place(module, tasks)
         if not is_full:
-            with failing_together(Ranks.world(), "loading the adapters"):
+            with failing_together(placement.world, "loading the adapters"):
                 require_same_base(module, model.fingerprint, self.checkpoint)
                 load_tensors(placed_tensors(model), self.checkpoint)
         return model

@@ -43,15 +43,17 @@ class Settings:
         defaults = _merged(changed_defaults(config), former_meanings(config, folder, now.tasks))
         return cls(config.model_dump(mode="json"), defaults)
 
-    def adding(self, defaults: Values) -> "Settings":
-        return Settings(self.config, _merged(self.defaults, defaults))
+    def continued(self, config: Config) -> "Settings":
+        """Returns the settings of this run as it resumes with `config`, which may have changed what is free to."""
+        return Settings(self.as_given(config), _merged(Settings.given(config).defaults, self.defaults))
 
     def resolving(self, found: Values) -> "Settings":
         """Takes from `found` what each `auto` and each null came to."""
-        return self.adding(_selected(found, lambda path: _at(self.config, path) in _OPEN))
+        chosen = _selected(found, lambda path: _at(self.config, path) in _OPEN)
+        return Settings(self.config, _merged(self.defaults, chosen))
 
     def of_examples(self) -> "Settings":
-        """For commands that only look at the run's model. Its precision, and whether to generate, are up to them."""
+        """Keeps what `eval`, `predict` and `inspect` need. The precision, and whether to generate, are up to them."""
 
         def is_kept(path: tuple[str, ...]) -> bool:
             return path[-1] not in _SECTIONS and any(path[: len(start)] == start for start in _OF_EXAMPLES)
@@ -59,7 +61,7 @@ class Settings:
         return Settings(self.config, _selected(self.defaults, is_kept))
 
     def keep(self, config: Config) -> Config:
-        """`config`, with the run's own value wherever it still leaves the choice to polymoe."""
+        """Returns `config` with the run's own value wherever it still leaves the choice to polymoe."""
         values, given = config.model_dump(mode="json"), config.model_dump(mode="json", exclude_unset=True)
         for path, value in _leaves(self.defaults):
             is_open = _at(given, path) is ... or _at(values, path) == _at(self.config, path) in _OPEN
@@ -75,6 +77,13 @@ class Settings:
             if _at(values, path) == value and _at(self.config, path) in _OPEN and path not in _CHOSEN_AGAIN:
                 _replace(values, path, _at(self.config, path))
         return values
+
+
+def saved_settings(config: Config) -> Settings | None:
+    """Returns those of the run in the config's output, if it has a checkpoint to resume from."""
+    folder = RunFolder(config.output)
+    folder.check_usable()
+    return None if (checkpoint := folder.checkpoints.last()) is None else Settings.read(folder, checkpoint, config)
 
 
 def _left_out(values: Values, given: Values) -> Values:
@@ -107,7 +116,7 @@ def _leaves(values: Values, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[
 
 
 def _at(values: Any, path: tuple[str, ...]) -> Any:
-    """`...` where there is no such key."""
+    """Returns `...` where there is no such key."""
     for key in path:
         values = values.get(key, ...) if isinstance(values, dict) else ...
     return values

@@ -8,10 +8,12 @@ from polymoe.data import Task
 from polymoe.data.token_store import tokenizer_digest
 from polymoe.errors import UserError
 from polymoe.run.checkpoint.format1_data import Format1Data
-from polymoe.run.checkpoint.resume import RESTORE, data_fingerprints
+from polymoe.run.config_changes import data_fingerprints
 from polymoe.run.model_spec import ModelSpec
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.folder import RunFolder
+
+RESTORE = "Restore it to resume, or choose another output to start a new run."
 
 
 def describe_data(spec: ModelSpec, tasks: Sequence[Task]) -> dict[str, Any]:

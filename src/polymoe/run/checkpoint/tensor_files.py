@@ -3,10 +3,11 @@
 import pickle
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -19,7 +20,7 @@ from polymoe.nn.local_experts import LocalExperts
 from polymoe.parallel.gradients import is_sharded, local_part
 from polymoe.ranks.collectives import LostRank, Ranks
 from polymoe.ranks.failures import naming_lost_ranks
-from polymoe.store.checkpoints import Checkpoint, delete_advice
+from polymoe.store.checkpoints import Checkpoint, checksums, delete_advice
 from polymoe.store.files import naming_full_disk
 
 # The format's index is a pickle. These are all that an index of tensors is made of. BytesStorageMetadata is left out
@@ -56,9 +57,27 @@ class _Reader(dcp.FileSystemReader):
 
 
 class _Writer(dcp.FileSystemWriter):
+    """Fills the hooks of `async_save` with what polymoe adds: one copy of each value, checksums and a commit."""
+
+    def __init__(self, folder: Path, ranks: Ranks, commit: Callable[[dict[str, int]], None]) -> None:
+        super().__init__(folder, per_thread_copy_ahead=0)  # or else it would use a GPU's streams
+        self._folder, self._ranks, self._commit = folder, ranks, commit
+
+    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """PyTorch's own staging would copy a replicated weight on every rank."""
+        return _snapshot(state_dict, self._ranks)
+
     def write_data(self, *args: Any, **kwargs: Any) -> Any:
-        with naming_full_disk(Path(self.path).parent):  # here, since an error loses its cause on its way between ranks
-            return super().write_data(*args, **kwargs)
+        """Each rank adds the checksum of its own file, which its host still has in memory, to its results."""
+        with naming_full_disk(self._folder.parent):  # here, since an error loses its cause on its way between ranks
+            written = super().write_data(*args, **kwargs)
+        return written.then(lambda done: (done.value(), checksums(self._folder.glob(f"__{self._ranks.rank}_*"))))
+
+    def finish(self, metadata: dcp.Metadata, results: list[Any]) -> None:
+        """Runs on rank 0, while the others wait for its outcome."""
+        with naming_full_disk(self._folder.parent):
+            super().finish(metadata, [written for written, _ in results])
+            self._commit({name: value for _, part in results for name, value in part.items()})
 
 
 class _SharePlanner(dcp.DefaultLoadPlanner):
@@ -85,13 +104,13 @@ class _SharePlanner(dcp.DefaultLoadPlanner):
         return self.state_dict[index.fqn]
 
 
-def expect_no_group() -> None:
+def _expect_no_group() -> None:
     """PyTorch warns of that even when it is told. `catch_warnings` would not do, since saving has its own thread."""
     warnings.filterwarnings("ignore", message="torch.distributed is disabled")
 
 
 @contextmanager
-def _own_errors(rank: int = 0) -> Iterator[None]:
+def _unwrapping_errors(rank: int = 0) -> Iterator[None]:
     """PyTorch wraps errors for sending between ranks."""
     try:
         yield
@@ -104,8 +123,8 @@ def _own_errors(rank: int = 0) -> Iterator[None]:
         raise LostRank(f"Rank {other} failed to write its part of a checkpoint: {error!r}") from None
 
 
-def snapshot(tensors: dict[str, Tensor], world: Ranks) -> dict[str, Tensor]:
-    """Copies in host memory. Of the ranks that hold the same values, only one takes them."""
+def _snapshot(tensors: dict[str, Tensor], world: Ranks) -> dict[str, Tensor]:
+    """Copies the tensors to host memory. Of the ranks that hold the same values, only one takes them."""
     pieces = {(name, _piece(tensor)): local_part(tensor).nbytes for name, tensor in tensors.items()}
     holders = defaultdict[tuple[str, tuple[int, ...]], list[int]](list)
     sizes = world.gather(pieces, "the list of tensors for a checkpoint")
@@ -122,17 +141,28 @@ def snapshot(tensors: dict[str, Tensor], world: Ranks) -> dict[str, Tensor]:
 
 
 def _piece(tensor: Any) -> tuple[int, ...]:
-    """Which part of the whole tensor this rank has."""
+    """Says which part of the whole tensor this rank has."""
     if not is_sharded(tensor):
         return ()
     places = zip(tensor.device_mesh.get_coordinate(), tensor.placements, strict=True)
     return tuple(place for place, placement in places if not placement.is_replicate())
 
 
-def save_tensors(tensors: dict[str, Tensor], folder: Path, ranks: Ranks) -> None:
-    writer = _Writer(folder, per_thread_copy_ahead=0)  # or else it would use a GPU's streams
-    with naming_lost_ranks("the other ranks' parts of a checkpoint"), _own_errors(ranks.rank):
-        dcp.save(tensors, storage_writer=writer, process_group=ranks.group, no_dist=ranks.size == 1)
+def start_saving(
+    tensors: dict[str, Tensor], folder: Path, ranks: Ranks, commit: Callable[[dict[str, int]], None]
+) -> Future[Any]:
+    """Returns once the tensors are copied. When all ranks have written theirs, rank 0 calls `commit` with the files'
+    checksums, still in the background."""
+    _expect_no_group()
+    writer = _Writer(folder, ranks, commit)
+    options: dict[str, Any] = {"process_group": ranks.group, "no_dist": ranks.size == 1}
+    return cast(Future[Any], dcp.async_save(tensors, storage_writer=writer, async_stager=writer, **options))
+
+
+def finish_saving(saving: Future[Any], ranks: Ranks) -> None:
+    """Waits for the write, and raises what it has raised on any rank."""
+    with naming_lost_ranks("the other ranks' parts of a checkpoint"), _unwrapping_errors(ranks.rank):
+        saving.result()
 
 
 def stored_shapes(checkpoint: Checkpoint) -> dict[str, torch.Size]:
@@ -148,8 +178,8 @@ def load_tensors(
     reader = _Reader(checkpoint.path)
     with _naming_damage(checkpoint):
         reader.read_metadata()  # on its own, since `load` logs and retries when this fails
-        expect_no_group()
-        with _own_errors():
+        _expect_no_group()
+        with _unwrapping_errors():
             dcp.load(tensors, storage_reader=reader, planner=_SharePlanner(shares) if shares else None, no_dist=True)
 
 

@@ -5,7 +5,9 @@ No rank reads what another writes, so hosts need no shared folder.
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from polymoe.config import Config, GenerateConfig
@@ -13,15 +15,10 @@ from polymoe.data.chat import Reply
 from polymoe.data.prompts import Prompt, read_prompts
 from polymoe.errors import UserError
 from polymoe.models.language_model import LanguageModel
-from polymoe.models.upcycling import layer_settings
-from polymoe.ranks.failures import failing_together
-from polymoe.run.checkpoint.resume import require_same_on_all_ranks
-from polymoe.run.checkpoint.settings import Settings
-from polymoe.run.evaluate.predictions import Exam, Questions, find_answer, require_writable, write_predictions
-from polymoe.run.evaluate.tasks import Scores, evaluate_tasks
-from polymoe.run.output.console import Display, open_display
-from polymoe.run.session import ModelSource, joined
-from polymoe.store.files import naming_full_disk
+from polymoe.run.evaluate.predictions import Predictor, find_answer, write_predictions
+from polymoe.run.evaluate.tasks import Scores, TaskEvaluator
+from polymoe.run.session import Session, open_session
+from polymoe.store.files import make_folder, naming_full_disk
 from polymoe.store.folder import RunFolder
 from polymoe.store.ownership import is_predictions, require_free
 
@@ -30,74 +27,57 @@ def evaluate_config(
     config: Config, run: Path | None = None, best: bool = False, predictions: Path | None = None
 ) -> Scores:
     """Scores the config's tasks on its own model, or on a checkpoint of `run`."""
-    with (
-        joined(config) as world,
-        naming_full_disk(predictions or config.output),
-        open_display(None, quiet=False) as display,
-    ):
-        with failing_together(world, "checking the config and tokenising"):
-            source = ModelSource(config, run, best)
-            config = with_kept_defaults(config, source)
-            with display.waiting("Reading and tokenising the tasks"):
-                tasks = source.spec.tasks(config, eval_only=True)
-            exam = Exam(config, source.spec, tasks)
-            if predictions is not None and not exam.parts:
+    with open_session(config, run, best) as session, naming_full_disk(predictions or config.output):
+        tasks = session.read_tasks(eval_only=True)
+        with session.together("checking the tasks"):
+            evaluator = TaskEvaluator(session.config, session.spec, tasks)
+            if predictions is not None and not evaluator.generates:
                 raise UserError("--predictions: no task generates any. Give one a 'generate' section and eval data.")
-            predictions = predictions or RunFolder(config.output).evaluation / "predictions.jsonl"
-            if exam.parts and world.rank == 0:
-                _require_own_file(predictions, config)
-        require_same_on_all_ranks(config, tasks, world)
-        model = _place(source, config, list(config.tasks), display)
-        return evaluate_tasks(model, tasks, config.train, exam, predictions)
+        predictions = predictions or RunFolder(config.output).evaluation / "predictions.jsonl"
+        if evaluator.generates:
+            session.on_first_rank("checking the predictions' file", partial(_require_writable, predictions, config))
+        return evaluator.evaluate(_load_model(session, list(config.tasks)), predictions)
 
 
 def predict_file(
     config: Config, prompts: Path, out: Path, task: str | None = None, run: Path | None = None, best: bool = False
 ) -> int:
     """Returns the number of predictions."""
-    with joined(config) as world, naming_full_disk(out), open_display(None, quiet=False) as display:
-        with failing_together(world, "checking the config and the prompts"):
-            source = ModelSource(config, run, best)
-            config = with_kept_defaults(config, source)
-            sets = (layer_settings(source.spec.architecture) or {}).get("experts_by_task")
-            tokenizer, stop_tokens = source.spec.tokenizer, source.spec.stop_tokens
-            found = read_prompts(prompts, config.tasks, task, tokenizer, bool(sets), stop_tokens)
-            source.spec.check_task_names([found.task])
-            settings = config.tasks[found.task].generate or GenerateConfig()
-            questions = Questions(found, settings, source.spec)
-            if world.rank == 0:
-                _require_own_file(out, config, prompts)
-        require_same_on_all_ranks(config, [], world)
+    with open_session(config, run, best) as session, naming_full_disk(out):
+        spec, tasks = session.spec, session.config.tasks
+        with session.together("reading the prompts"):
+            found = read_prompts(prompts, tasks, task, spec.tokenizer, bool(spec.experts_by_task), spec.stop_tokens)
+            spec.check_task_names([found.task])
+            settings = tasks[found.task].generate or GenerateConfig()
+            predictor = Predictor(found, settings, spec)
+        session.on_first_rank("checking the predictions' file", partial(_require_writable, out, config, prompts))
 
         def line(prompt: Prompt, reply: Reply) -> dict[str, Any]:
             pattern = settings.answer_pattern
-            return questions.line(prompt, reply) | ({"answer": find_answer(reply.answer, pattern)} if pattern else {})
+            return predictor.line(prompt, reply) | ({"answer": find_answer(reply.answer, pattern)} if pattern else {})
 
-        replies = questions.ask(_place(source, config, [found.task], display), task_id=0)
-        with failing_together(world, "writing the predictions"):
-            if world.rank == 0:
-                write_predictions(out, map(line, questions.prompts, replies))
+        replies = predictor.generate(_load_model(session, [found.task]), task_id=0)
+        lines = map(line, predictor.prompts, replies)
+        session.on_first_rank("writing the predictions", partial(write_predictions, out, lines))
         return len(replies)
 
 
-def with_kept_defaults(config: Config, source: ModelSource) -> Config:
-    """So that the tasks are read as the checkpoint's run read them."""
-    if (saved := source.saved) is None:
-        return config
-    return Settings.read(saved.folder, saved.checkpoint, config).of_examples().keep(config)
-
-
-def _place(source: ModelSource, config: Config, tasks: Sequence[str], display: Display) -> LanguageModel:
+def _load_model(session: Session, tasks: Sequence[str]) -> LanguageModel:
     with suppress(OSError):  # a run on a read-only disk can still be scored
-        display.log.move_to(RunFolder(config.output).evaluation / "log.txt")
-    source.require_same_on_all_ranks()
-    with display.waiting():
-        return source.place(tasks)
+        session.console.log.move_to(RunFolder(session.config.output).evaluation / "log.txt")
+    return session.load_model(tasks)
 
 
-def _require_own_file(out: Path, config: Config, *inputs: Path) -> None:
+def _require_writable(out: Path, config: Config, *inputs: Path) -> None:
+    """This comes first, so that hours of generation are not lost to a typing mistake."""
     data = [source for task in config.tasks.values() for source in (task.train, task.eval) if isinstance(source, Path)]
     if out.resolve() in {path.resolve() for path in (*inputs, *data)}:
         raise UserError(f"{out}: is an input, which the predictions would overwrite. Choose another file.")
-    require_writable(out)
+    make_folder(out.parent)
+    if out.exists() and not out.is_file():
+        raise UserError(f"{out}: is a folder or a device. Give the name of a file for the predictions.")
+    try:
+        TemporaryFile(dir=out.parent).close()
+    except OSError as error:
+        raise UserError(f"{out}: cannot be written ({error.strerror}). Choose another place.") from None
     require_free(out, is_predictions)

@@ -6,23 +6,19 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any
 
-from polymoe.config import Config, GenerateConfig
+from polymoe.config import GenerateConfig
 from polymoe.config.written_float import WrittenFloat
-from polymoe.data import Task
 from polymoe.data.chat import Reply
-from polymoe.data.prompts import Prompt, Prompts, eval_prompts
+from polymoe.data.prompts import Prompt, Prompts
 from polymoe.data.records import as_json
 from polymoe.errors import UserError
 from polymoe.evaluation.evaluate import evaluate
 from polymoe.models.generation import end_tokens, generate, position_limit
 from polymoe.models.language_model import LanguageModel
-from polymoe.ranks.collectives import Ranks
-from polymoe.ranks.failures import failing_together
 from polymoe.run.model_spec import ModelSpec
-from polymoe.run.user_code import load_callable
+from polymoe.run.user_code import check_callable, load_callable
 from polymoe.store.files import atomic, make_folder
 from polymoe.store.ownership import is_predictions
 
@@ -32,8 +28,8 @@ LOSS_KEYS = ("loss", "examples", "tokens", *SHORTFALL_KEYS)
 
 
 def find_answer(text: str, pattern: str | None) -> str | None:
-    """The last match, since a model may name other values on its way. Of a pattern with groups, the first that took
-    part."""
+    """Returns the last match, since a model may name other values on its way. Of a pattern with groups, the first that
+    took part."""
     if pattern is None:
         return text.strip()
     if not (matches := list(re.finditer(pattern, text))):
@@ -42,11 +38,13 @@ def find_answer(text: str, pattern: str | None) -> str | None:
 
 
 class Scorer:
-    """Creating it runs the metric's file, so only what is about to score may do that, never a loader."""
+    """Scores one task's answers. Creating it runs the metric's file, or without `run_code` only parses it."""
 
-    def __init__(self, settings: GenerateConfig, key: str) -> None:
+    def __init__(self, settings: GenerateConfig, key: str, run_code: bool = True) -> None:
         self._pattern, self._key = settings.answer_pattern, f"{key}.metric"
-        self._metric = None if settings.metric is None else load_callable(settings.metric, self._key)
+        self._metric = load_callable(settings.metric, self._key) if settings.metric and run_code else None
+        if settings.metric and not run_code:
+            check_callable(settings.metric, self._key)
         self._matches_exactly = settings.metric is None or self._pattern is not None
 
     def judge(self, prompt: Prompt, text: str) -> dict[str, Any]:
@@ -88,8 +86,8 @@ class Scorer:
 _SORTED_BATCHES = 64
 
 
-class Questions:
-    """One task's prompts, checked against the model before its weights load."""
+class Predictor:
+    """Answers one task's prompts, which it checks against the model before the weights load."""
 
     def __init__(self, prompts: Prompts, settings: GenerateConfig, spec: ModelSpec) -> None:
         self.task, self.prompts, self._reply = prompts.task, prompts.items, prompts.reply
@@ -108,8 +106,8 @@ class Questions:
                     "model's own tokenizer."
                 )
 
-    def ask(self, model: LanguageModel, task_id: int) -> list[Reply]:
-        """On all ranks together. Each gets all the answers."""
+    def generate(self, model: LanguageModel, task_id: int) -> list[Reply]:
+        """All ranks call this together, and each gets all the answers."""
         ends, settings = self._stop_tokens | end_tokens(model), self._settings
         # A character may take four tokens, and a text's first token may decode without its space.
         tail = 4 * max(map(len, self._stop_texts), default=0) + 2
@@ -142,48 +140,6 @@ class Questions:
 
     def _cut(self, text: str) -> str:
         return text[: min((text.index(stop) for stop in self._stop_texts if stop in text), default=None)]
-
-
-class Exam:
-    """The eval examples of the tasks that have a `generate` section. Creating it runs their metrics' files."""
-
-    def __init__(self, config: Config, spec: ModelSpec, tasks: Sequence[Task]) -> None:
-        self.parts: dict[int, tuple[Questions, Scorer]] = {}
-        for task_id, task in enumerate(tasks):
-            source = config.tasks[task.name]
-            if (settings := source.generate) is not None and len(task.eval):
-                prompts = eval_prompts(task.name, source, task.eval, spec.tokenizer, spec.stop_tokens)
-                scorer = Scorer(settings, f"tasks.{task.name}.generate")
-                self.parts[task_id] = Questions(prompts, settings, spec), scorer
-
-    def take(self, model: LanguageModel, predictions: Path) -> dict[str, dict[str, float]]:
-        """On all ranks together. Returns the scores by task. Rank 0 writes the predictions file."""
-        if not self.parts:
-            return {}
-        world, scores = Ranks.world(), {}
-        answered = [(part, scorer, part.ask(model, task_id)) for task_id, (part, scorer) in self.parts.items()]
-        with failing_together(world, "scoring the predictions"):
-            if world.rank == 0:
-                lines = (
-                    part.line(prompt, reply) | {"reference": prompt.reference} | scorer.judge(prompt, reply.answer)
-                    for part, scorer, replies in answered
-                    for prompt, reply in zip(part.prompts, replies, strict=True)
-                )
-                write_predictions(predictions, lines)  # first, so that they outlast a faulty metric
-                for part, scorer, replies in answered:
-                    scores[part.task] = scorer.scores(part.prompts, [reply.answer for reply in replies])
-        return world.broadcast(scores, "the scores")
-
-
-def require_writable(path: Path) -> None:
-    """So that hours of generation are not lost to a typing mistake."""
-    make_folder(path.parent)
-    if path.exists() and not path.is_file():
-        raise UserError(f"{path}: is a folder or a device. Give the name of a file for the predictions.")
-    try:
-        TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise UserError(f"{path}: cannot be written ({error.strerror}). Choose another place.") from None
 
 
 def write_predictions(path: Path, lines: Iterable[dict[str, Any]]) -> None:

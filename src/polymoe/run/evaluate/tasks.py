@@ -1,17 +1,20 @@
 """Each task's loss and other scores on its eval examples: before, during and after training, and for `polymoe eval`."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
-from polymoe.config import TrainConfig
+from polymoe.config import Config, TrainConfig
 from polymoe.data import Sample, Task, TokenStore
+from polymoe.data.prompts import eval_prompts
 from polymoe.evaluation.evaluate import evaluate
 from polymoe.models.language_model import LanguageModel
-from polymoe.run.evaluate.predictions import LOSS_KEYS, SHORTFALL_KEYS, Exam
+from polymoe.ranks.failures import on_first_rank
+from polymoe.run.evaluate.predictions import LOSS_KEYS, SHORTFALL_KEYS, Predictor, Scorer, write_predictions
+from polymoe.run.model_spec import ModelSpec
 from polymoe.run.train.batches import packed
 from polymoe.run.train.loss import TaskLosses, hidden_states, score_targets
 
@@ -24,12 +27,72 @@ TaskScore = dict[str, Any]
 Scores = dict[str, TaskScore]
 
 
-def evaluate_tasks(
-    model: LanguageModel, tasks: Sequence[Task], settings: TrainConfig, exam: Exam, predictions: Path
-) -> Scores:
-    """On all ranks together."""
-    losses, generated = _task_losses(model, tasks, settings), exam.take(model, predictions)
-    return {name: score | generated.get(name, {}) for name, score in losses.items()}
+class TaskEvaluator:
+    """Evaluates every task's loss, and the answers of those that have a `generate` section."""
+
+    def __init__(self, config: Config, spec: ModelSpec, tasks: Sequence[Task], run_code: bool = True) -> None:
+        self._tasks, self._settings = tasks, config.train
+        self._generating: dict[int, tuple[Predictor, Scorer]] = {}
+        for task_id, task in enumerate(tasks):
+            source = config.tasks[task.name]
+            if (settings := source.generate) is not None and len(task.eval):
+                prompts = eval_prompts(task.name, source, task.eval, spec.tokenizer, spec.stop_tokens)
+                scorer = Scorer(settings, f"tasks.{task.name}.generate", run_code)
+                self._generating[task_id] = Predictor(prompts, settings, spec), scorer
+        self.generates = bool(self._generating)
+
+    def evaluate(self, model: LanguageModel, predictions: Path) -> Scores:
+        """All ranks call this together. Rank 0 writes the predictions file."""
+        losses = _task_losses(model, self._tasks, self._settings)
+        if not self.generates:
+            return losses
+        answered = [(*parts, parts[0].generate(model, task_id)) for task_id, parts in self._generating.items()]
+
+        def score() -> Scores:
+            lines = (
+                predictor.line(prompt, reply) | {"reference": prompt.reference} | scorer.judge(prompt, reply.answer)
+                for predictor, scorer, replies in answered
+                for prompt, reply in zip(predictor.prompts, replies, strict=True)
+            )
+            write_predictions(predictions, lines)  # first, so that they outlast a faulty metric
+            return {
+                predictor.task: scorer.scores(predictor.prompts, [reply.answer for reply in replies])
+                for predictor, scorer, replies in answered
+            }
+
+        generated = on_first_rank(model.parallel.mesh.world, "scoring the predictions", score)
+        return {name: loss | generated.get(name, {}) for name, loss in losses.items()}
+
+
+class RunScores:
+    """The scores with which a run began, and those of its weights as they are now, if they have been evaluated."""
+
+    def __init__(self) -> None:
+        self.first: Scores | None = None
+        self.current: Scores | None = None
+
+    def add(self, scores: Scores) -> None:
+        self.first, self.current = self.first or scores, scores
+
+    def outdate(self) -> None:
+        self.current = None
+
+    def forget(self, tasks: Sequence[str]) -> None:
+        """These tasks have other eval examples by now, so their earlier scores do not compare."""
+        if tasks and self.first:
+            self.first, self.current = self.first | {name: {"loss": None} for name in tasks}, None
+
+    def before_and_after(self) -> dict[str, Any]:
+        """Returns each task's part of the run's summary."""
+        assert self.first is not None
+        assert self.current is not None
+        return {name: _before_and_after(self.first[name], score) for name, score in self.current.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scores_before": self.first, "scores": self.current}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.first, self.current = state["scores_before"], state["scores"]
 
 
 def _task_losses(model: LanguageModel, tasks: Sequence[Task], settings: TrainConfig) -> Scores:
@@ -49,7 +112,7 @@ def _task_losses(model: LanguageModel, tasks: Sequence[Task], settings: TrainCon
 
 
 def _example_losses(model: LanguageModel, samples: list[Sample], settings: TrainConfig) -> list[tuple[float, int]]:
-    """Each one's summed loss, and its number of targets."""
+    """Returns each example's summed loss, and its number of targets."""
     sums = []
     for batch in packed(samples, model, settings):
         ids, example_RW = batch.example_ids.unique(return_inverse=True)
@@ -66,13 +129,13 @@ def _score(losses: list[tuple[float, int]]) -> TaskScore:
 
 
 def _shortfall(store: TokenStore) -> TaskScore:
-    """What a score does not cover, if anything."""
+    """Counts what a score does not cover, if anything."""
     counts = store.num_truncated, store.num_dropped
     return dict(zip(SHORTFALL_KEYS, counts, strict=True)) if any(counts) else {}
 
 
 def generation_scores(score: TaskScore) -> dict[str, float | None]:
-    """One that is not finite comes back from a checkpoint as None."""
+    """A score that is not finite comes back from a checkpoint as None."""
     return {name: value for name, value in score.items() if name not in LOSS_KEYS}
 
 
@@ -83,8 +146,8 @@ def eval_metrics(scores: Scores) -> dict[str, float]:
     return {"eval/loss": sum(losses.values()) / len(losses), **losses, **others} if losses else {}
 
 
-def before_and_after(before: TaskScore, after: TaskScore) -> dict[str, Any]:
-    """A task's part of the run's summary. A resumed run may have scores that it did not start with."""
+def _before_and_after(before: TaskScore, after: TaskScore) -> dict[str, Any]:
+    """A resumed run may have scores that it did not start with."""
     scores = {name: {"before": before.get(name), "after": value} for name, value in generation_scores(after).items()}
     shortfall = {key: after[key] for key in SHORTFALL_KEYS if key in after}
     return {"before": before["loss"], "after": after["loss"]} | shortfall | ({"scores": scores} if scores else {})

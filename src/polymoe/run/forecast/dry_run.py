@@ -12,40 +12,39 @@ from polymoe.config import Config
 from polymoe.data import summarize
 from polymoe.errors import in_units
 from polymoe.ranks.group import RankInfo
+from polymoe.run.checkpoint.resume import find_resume
 from polymoe.run.forecast.forecast import Forecast
 from polymoe.run.forecast.resources import Pool, pools
-from polymoe.run.output.console import open_display
 from polymoe.run.placement import Placement
-from polymoe.run.train.plan import check_run, checkpoint_to_resume, saved_settings
+from polymoe.run.session import open_session
+from polymoe.run.train.plan import plan_training
 from polymoe.store.folder import RunFolder
 
 
 def dry_run(config: Config, ranks: int) -> None:
-    """For so many ranks on this host. Raises what the run would raise. It writes only the token cache, and runs no code
-    that the config names."""
-    with open_display(None, quiet=False) as display:
-        folder = RunFolder(config.output)
-        config = saved.keep(config) if (saved := saved_settings(config)) else config
-        plan = check_run(config, ranks, display.waiting("Reading and tokenising the tasks"), run_code=False)
-        placement, spec, tasks = plan.placement, plan.spec, plan.tasks
-        checkpoint, notes = checkpoint_to_resume(plan, folder, read_weights=False)
-        forecast = Forecast.make(plan, checkpoint, _pools_by_rank(_devices(config, placement, ranks)))
+    """Plans for so many ranks on this host, and raises what the run would raise. It writes only the token cache, and
+    runs no code that the config names."""
+    with open_session(config, training=True, planned_ranks=ranks) as session:
+        plan, folder, say = plan_training(session, run_code=False), RunFolder(config.output), session.console.print
+        resume = find_resume(plan.config, plan.spec, plan.tasks, folder, read_weights=False)
+        checkpoint = resume.checkpoint if resume else None
+        forecast = Forecast.make(plan, checkpoint, _pools_by_rank(_devices(config, plan.placement, ranks)))
 
-        display.print(summarize(tasks, spec.tokenizer))
-        display.print("")
-        display.print(placement.describe(spec.skeleton(), ranks))
+        say(summarize(plan.tasks, plan.spec.tokenizer))
+        say("")
+        say(plan.placement.describe(plan.spec.skeleton()))
         for message in _plan(forecast):
-            display.print(message)
+            say(message)
         if refusal := forecast.refusal():
             raise refusal
-        for warning in (*forecast.warnings(), *notes):
-            display.print(warning)
+        for warning in (*forecast.warnings(), *(resume.notes if resume else ())):
+            say(warning)
         if checkpoint is None:
-            display.print(f"Without --dry-run, a new run would start in {folder.path}")
+            say(f"Without --dry-run, a new run would start in {folder.path}")
         elif forecast.steps_left:
-            display.print(f"Without --dry-run, the run in {folder.path} would resume after step {checkpoint.step}.")
+            say(f"Without --dry-run, the run in {folder.path} would resume after step {checkpoint.step}.")
         else:
-            display.print(f"The run in {folder.path} has finished already.")
+            say(f"The run in {folder.path} has finished already.")
 
 
 def _devices(config: Config, placement: Placement, ranks: int) -> list[torch.device]:

@@ -16,10 +16,10 @@ from polymoe.config import Config
 from polymoe.data import Task
 from polymoe.errors import UserError, in_units
 from polymoe.kernels.precision import has_fast_bf16
-from polymoe.run.forecast.memory import ACTIVATIONS, TOP_K_NAMES, Estimate, Part
+from polymoe.run.forecast.memory import ACTIVATIONS, TOP_K_NAMES, MemoryEstimate, MemoryPart
 from polymoe.run.forecast.resources import Pool
 from polymoe.run.placement import Placement
-from polymoe.run.train.plan import Plan
+from polymoe.run.train.plan import TrainingPlan
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.folder import RunFolder
 
@@ -56,7 +56,7 @@ class Demand(NamedTuple):
 
     pool: Pool
     ranks: int
-    parts: list[Part]
+    parts: list[MemoryPart]
 
     @property
     def size(self) -> float:
@@ -86,17 +86,19 @@ class Forecast:
     tasks: Sequence[Task]
     ranks: int
     steps_left: int
-    parts: list[Part]
+    parts: list[MemoryPart]
     demands: list[Demand]
     disk: Disk
     misfits: list[str]
-    estimate: Estimate
+    estimate: MemoryEstimate
 
     @classmethod
-    def make(cls, plan: Plan, checkpoint: Checkpoint | None, pools_by_rank: Sequence[Sequence[Pool]]) -> "Forecast":
+    def make(
+        cls, plan: TrainingPlan, checkpoint: Checkpoint | None, pools_by_rank: Sequence[Sequence[Pool]]
+    ) -> "Forecast":
         config, placement, tasks = plan.config, plan.placement, plan.tasks
         ranks, step = len(pools_by_rank), checkpoint.step if checkpoint else 0
-        estimate = Estimate(plan, ranks)
+        estimate = MemoryEstimate(plan)
         parts, has_gpu = estimate.parts(), placement.device.type == "cuda"
         pools = {pool.key: pool for own in pools_by_rank for pool in own}
         demands = [
@@ -205,7 +207,7 @@ def _who(demand: Demand) -> str:
     return "training needs" if demand.ranks == 1 else f"{demand.ranks} ranks need"
 
 
-def _advice(parts: Sequence[Part]) -> str:
+def _advice(parts: Sequence[MemoryPart]) -> str:
     largest = sorted((part for part in parts if part.advice and part.size), key=lambda part: -part.size)[:2]
     sizes = ", ".join(f"{part.name} {in_units(part.size)}" for part in largest)
     changes = dict.fromkeys(change for part in largest for change in part.advice)

@@ -14,7 +14,7 @@ from polymoe.monitor.catalog import Catalog
 from polymoe.nn.block import Block, find_blocks, stacked_weights
 from polymoe.run.train.loss import chunk_targets
 from polymoe.run.train.monitoring import balanced_scope, choose_modes, largest_step, less_to_keep
-from polymoe.run.train.plan import Plan
+from polymoe.run.train.plan import TrainingPlan
 
 ACTIVATIONS = "Activations"
 
@@ -26,7 +26,7 @@ _PASSING_SCORES = 2
 _GRAM_BYTES, _INTERVAL_BYTES = 280, 40
 
 
-class Part(NamedTuple):
+class MemoryPart(NamedTuple):
     name: str
     size: float  # in bytes, for one rank
     advice: Sequence[str]  # what would shrink it, such as "lower train.seq_len"
@@ -34,22 +34,22 @@ class Part(NamedTuple):
     on_host: bool = False  # even when the rank has a GPU
 
 
-class Longest(NamedTuple):
+class LongestExample(NamedTuple):
     task: str
     is_trained: bool
     tokens: int
 
 
-class Estimate:
-    def __init__(self, plan: Plan, ranks: int) -> None:
+class MemoryEstimate:
+    def __init__(self, plan: TrainingPlan) -> None:
         placement, skeleton, config = plan.placement, plan.spec.skeleton(), plan.config
-        self._config, self._placement, self._model, self._ranks = config, placement, skeleton, ranks
+        self._config, self._placement, self._model, self._ranks = config, placement, skeleton, placement.ranks
         self._tasks, self._uses_gradients = plan.tasks, plan.method.uses_gradients
         self._text, self._blocks = skeleton.config.get_text_config(), find_blocks(skeleton)
         self._routed = {weight for block in self._blocks for weight in block.experts.module.parameters()}
         self._learning = [weight for weight in skeleton.parameters() if weight.requires_grad]
         self._frozen = [weight for weight in skeleton.parameters() if not weight.requires_grad]
-        self._is_sharded = placement.parallel.shard and ranks > 1
+        self._is_sharded = placement.parallel.shard and placement.ranks > 1
         self._on_cpu, self._width = placement.device.type != "cuda", 2 if placement.bf16 else _FP32
         self._base_width = placement.base_dtype(config.model).itemsize
 
@@ -67,14 +67,16 @@ class Estimate:
     def most_experts(self) -> int:
         return max(block.num_experts for block in self._blocks)
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[MemoryPart]:
         parts = [*self._state(), *self._passes(), *self._task_gradients()]
         # Loading is over before the other parts exist, so only its excess counts.
         on_host = sum(part.size for part in parts if part.on_host or self._on_cpu)
-        parts.append(Part("Loading", max(self._loaded() - on_host, 0), ["start fewer ranks on a host"], on_host=True))
+        parts.append(
+            MemoryPart("Loading", max(self._loaded() - on_host, 0), ["start fewer ranks on a host"], on_host=True)
+        )
         return [part for part in parts if part.size]
 
-    def _state(self) -> list[Part]:
+    def _state(self) -> list[MemoryPart]:
         model, learning = self._config.model, _FP32 * self._held(self._learning)
         # Further ranks on one host's CPU would draw on the same memory.
         more = "" if self._ranks > 1 else ", on several hosts" if self._on_cpu else ", with more ranks"
@@ -89,17 +91,17 @@ class Estimate:
         is_mapped = self._on_cpu and not model.from_scratch
         certain_gradients = 0 if self._on_cpu else _FP32 * self._held(self._routed.intersection(self._learning))
         return [
-            Part("Frozen weights", frozen, narrower + spread, 0 if is_mapped else frozen),
-            Part("Trained weights", learning, fewer + spread, learning),
-            Part("Gradients", learning, fewer + spread, certain_gradients),
-            Part("AdamW's moments", 2 * learning, fewer + spread, 2 * learning),
-            Part("Copy for a checkpoint", copy, fewer, copy, on_host=True),
+            MemoryPart("Frozen weights", frozen, narrower + spread, 0 if is_mapped else frozen),
+            MemoryPart("Trained weights", learning, fewer + spread, learning),
+            MemoryPart("Gradients", learning, fewer + spread, certain_gradients),
+            MemoryPart("AdamW's moments", 2 * learning, fewer + spread, 2 * learning),
+            MemoryPart("Copy for a checkpoint", copy, fewer, copy, on_host=True),
         ]
 
-    def longest_examples(self) -> list[Longest]:
+    def longest_examples(self) -> list[LongestExample]:
         """Each task's, of its training data and of its eval data, where that needs a microbatch to itself."""
         found = [
-            Longest(task.name, is_trained, int(store.lengths.max(initial=0)))
+            LongestExample(task.name, is_trained, int(store.lengths.max(initial=0)))
             for task in self._tasks
             for store, is_trained in ((task.train, True), (task.eval, False))
         ]
@@ -127,7 +129,7 @@ class Estimate:
         is_plain = text._attn_implementation == "eager" or (self._on_cpu and getattr(text, "attention_dropout", 0))
         return getattr(text, "num_attention_heads", 1) if is_plain else 0
 
-    def _passes(self) -> list[Part]:
+    def _passes(self) -> list[MemoryPart]:
         settings, layers = self._config.train, self._text.num_hidden_layers
         longest = max(int(task.train.lengths.max()) for task in self._tasks)
         tokens = max(min(settings.microbatch_tokens, math.ceil(settings.tokens_per_step / self._ranks)), longest)
@@ -142,11 +144,11 @@ class Estimate:
         logits = chunk * self._text.vocab_size * (self._width + _FP32)
         copies = self._width * self._split(self._learning) if self._placement.bf16 else 0
         return [
-            Part(ACTIVATIONS, max(packed, alone), shorter + recompute),
-            Part("Logits", logits, shorter),
-            Part("One gradient, before it is added", _FP32 * max(self._split([w]) for w in self._learning), []),
-            Part("bf16 copies", copies / (layers if settings.recompute else 1), recompute),
-            Part("Gathered weights", self._gathered() if self._is_sharded else 0, ["raise parallel.experts"]),
+            MemoryPart(ACTIVATIONS, max(packed, alone), shorter + recompute),
+            MemoryPart("Logits", logits, shorter),
+            MemoryPart("One gradient, before it is added", _FP32 * max(self._split([w]) for w in self._learning), []),
+            MemoryPart("bf16 copies", copies / (layers if settings.recompute else 1), recompute),
+            MemoryPart("Gathered weights", self._gathered() if self._is_sharded else 0, ["raise parallel.experts"]),
         ]
 
     def _kept_for_a_token(self, row: int, is_masked: bool) -> float:
@@ -184,19 +186,19 @@ class Estimate:
             for weight in self._model.parameters()
         )
 
-    def _task_gradients(self) -> list[Part]:
+    def _task_gradients(self) -> list[MemoryPart]:
         config, settings = self._config, self._config.monitor
         step = StepSize(len(self._tasks), largest_step(config.train, self._tasks), self.choices)
         catalog = Catalog(self._model, settings.watch, (), balanced_scope(config.balance, self._uses_gradients))
         balanced, others = choose_modes(catalog, step, settings, config.balance)
         advice = "set monitor.mode=sketch" if settings.mode == "exact" else "lower monitor.memory_gib"
         return [
-            Part("Balancing", balanced.size, less_to_keep(config.balance, balanced.exact)),
-            Part("Monitor", others.size if settings.every else 0, [advice]),
+            MemoryPart("Balancing", balanced.size, less_to_keep(config.balance, balanced.exact)),
+            MemoryPart("Monitor", others.size if settings.every else 0, [advice]),
             self._evidence(catalog),
         ]
 
-    def _evidence(self, catalog: Catalog) -> Part:
+    def _evidence(self, catalog: Catalog) -> MemoryPart:
         """It grows with the square of the tasks: a sum for each pair, each group or expert, and each block of steps."""
         every, pairs = self._config.monitor.every, math.comb(len(self._tasks) + 1, 2)
         blocks = min(self._config.train.steps // every, MAX_BLOCKS) if every else 0
@@ -204,7 +206,9 @@ class Estimate:
         kept = _FP32 * blocks * sum(cells) * pairs
         # A checkpoint and the report take a copy, and intervals are worked out for one group at a time.
         working = pairs * (_GRAM_BYTES * sum(cells) + _INTERVAL_BYTES * blocks * (max(cells) + 4))
-        return Part("Monitor's evidence", 2 * kept + working if blocks else 0, ["set monitor.every=0"], kept, True)
+        return MemoryPart(
+            "Monitor's evidence", 2 * kept + working if blocks else 0, ["set monitor.every=0"], kept, True
+        )
 
     def _loaded(self) -> float:
         """Random and upcycled weights are made whole before they are cut."""

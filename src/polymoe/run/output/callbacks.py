@@ -1,5 +1,7 @@
 """Hooks into `polymoe.train`."""
 
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,3 +49,25 @@ class Callback:
 
     def on_end(self, run: RunState, summary: dict[str, Any]) -> None:
         """The run has finished, or a callback has stopped it."""
+
+
+class Callbacks:
+    """Calls polymoe's callbacks, and then the user's inside `uncaptured`, so that their prints reach the console."""
+
+    def __init__(
+        self,
+        builtin: Sequence[Callback],
+        users: Sequence[Callback],
+        uncaptured: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._builtin, self._users, self._uncaptured = builtin, users, uncaptured
+        # Such a callback may store `run.model` beside the checkpoint, so no step may come in between.
+        hooks = [getattr(callback.on_checkpoint, "__func__", None) for callback in users]
+        self.hear_of_checkpoints = any(hook is not Callback.on_checkpoint for hook in hooks)
+
+    def notify(self, call: Callable[[Callback], None]) -> None:
+        for callback in self._builtin:
+            call(callback)
+        for callback in self._users:
+            with self._uncaptured():
+                call(callback)

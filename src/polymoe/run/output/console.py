@@ -39,8 +39,8 @@ def plain_console(file: IO[str] | None = None, width: int | None = None) -> Cons
     return _Console(file=file, width=width, markup=False, emoji=False, highlight=False)
 
 
-class Display(Callback):
-    """Only rank 0 has the console."""
+class RunConsole:
+    """Every rank prints to its log, and rank 0 also to the terminal."""
 
     def __init__(self, log: RankLog, quiet: bool) -> None:
         self.log, self._console, self._log = log, plain_console(log.console), plain_console(log.file, width=120)
@@ -60,14 +60,18 @@ class Display(Callback):
         with suppress(OSError):  # a closed terminal
             self._console.print(message, soft_wrap=isinstance(message, str))
 
+    def print_progress(self, line: str) -> None:
+        """A terminal has the bar instead."""
+        (self._log if self._console.is_terminal else self).print(line)
+
     def print_from_signal_handler(self, message: str) -> None:
-        """Not `print`, which the signal may have interrupted. The reader may be gone, too."""
+        """This avoids `print`, which the signal may have interrupted. The reader may be gone, too."""
         with suppress(OSError, AttributeError):
             os.write(self.log.errors.fileno(), f"\n{message}\n".encode())
 
     @contextmanager
     def uncaptured(self) -> Iterator[None]:
-        """For prints that are meant for the user. Those of other ranks stay in their logs."""
+        """Lets prints that are meant for the user through. Those of other ranks stay in their logs."""
         with ExitStack() as stack:
             if self.log.rank == 0:
                 stack.enter_context(self.log.uncaptured())
@@ -86,52 +90,8 @@ class Display(Callback):
                     stack.enter_context(errors.status(status))
             yield
 
-    def on_start(self, run: RunState) -> None:
-        self._task = self.bar.add_task("", total=run.config.train.steps, completed=run.step)
-        self._first_step, self._started, self._last_line = run.step, time.monotonic(), 0.0
-        self.bar.start()
-
-    def on_step(self, run: RunState, metrics: dict[str, float]) -> None:
-        now, place = time.monotonic(), f"step {run.step}/{run.config.train.steps}"
-        if run.step == 0:
-            self._started = now
-        else:
-            left = (now - self._started) / (run.step - self._first_step) * (run.config.train.steps - run.step)
-            status = (
-                f"loss {metrics['train/loss']:.4f}  {metrics['train/tokens_per_second']:,.0f} tokens/s  "
-                f"{timedelta(seconds=round(left))} left"
-            )
-            self.bar.update(self._task, completed=run.step, description=status)
-            if now - self._last_line > _SECONDS_BETWEEN_LINES:
-                self._last_line = now
-                (self._log if self._console.is_terminal else self).print(f"{place}  {status}")
-        if "train/skipped" in metrics:
-            self.print(f"{place}  skipped: the loss or its gradient is not finite")
-        losses = [f"{name} {metrics[key]:.4f}" for name in run.config.tasks if (key := f"eval/loss/{name}") in metrics]
-        if losses:
-            self.print(f"{place}  eval loss: {'  '.join(losses)}")
-        scores = [(*key.split("/", 2)[1:], value) for key, value in metrics.items() if key.startswith("eval/")]
-        for kind in dict.fromkeys(score[0] for score in scores if score[0] != "loss"):
-            values = [f"{score[1]} {score[2]:.4f}" for score in scores if score[0] == kind]
-            self.print(f"{place}  {kind}: {'  '.join(values)}")
-
-    def on_end(self, run: RunState, summary: dict[str, Any]) -> None:
-        self.bar.stop()
-        cuts = _cut_columns(summary["tasks"])
-        table = _table("Eval loss before", "After", "Change", *cuts)
-        for name, task in summary["tasks"].items():
-            table.add_row(Text(name), *_change(task), *_counts(task, cuts))
-        self.print(table)
-        table = _table("Score", "Before", "After", "Change", *cuts)
-        for name, task in summary["tasks"].items():
-            for kind, score in task.get("scores", {}).items():
-                table.add_row(Text(name), Text(kind), *_change(score), *_counts(task, cuts))
-        if table.rows:
-            self.print(table)
-        self.print(f"{summary['status'].capitalize()} at step {run.step}. The run is in {summary['output']}")
-
     def track(self, steps: Sequence[Step]) -> Iterator[Step]:
-        """The bar, or a line now and then, for steps that are not training."""
+        """Shows the bar, or a line now and then, for steps that are not training."""
         last_line = time.monotonic()
         with self.bar:
             for number, step in enumerate(self.bar.track(steps, description=""), start=1):
@@ -145,15 +105,66 @@ class Display(Callback):
 
 
 @contextmanager
-def open_display(log_path: Path | None, quiet: bool) -> Iterator[Display]:
-    """On every rank, with rank 0's path. Without one, the log waits for `display.log.move_to`."""
-    with rank_log(log_path) as log:
-        display = Display(log, quiet)
+def open_console(quiet: bool) -> Iterator[RunConsole]:
+    """Every rank opens it. The log is kept aside until `console.log.move_to` gives it a place."""
+    with rank_log() as log:
+        console = RunConsole(log, quiet)
         try:
-            yield display
+            yield console
         finally:
             with suppress(OSError):
-                display.bar.stop()
+                console.bar.stop()
+
+
+class TrainingProgress(Callback):
+    """Shows a run's bar, its evaluations and its closing tables."""
+
+    def __init__(self, console: RunConsole) -> None:
+        self._console = console
+
+    def on_start(self, run: RunState) -> None:
+        self._task = self._console.bar.add_task("", total=run.config.train.steps, completed=run.step)
+        self._first_step, self._started, self._last_line = run.step, time.monotonic(), 0.0
+        self._console.bar.start()
+
+    def on_step(self, run: RunState, metrics: dict[str, float]) -> None:
+        now, place = time.monotonic(), f"step {run.step}/{run.config.train.steps}"
+        if run.step == 0:
+            self._started = now
+        else:
+            left = (now - self._started) / (run.step - self._first_step) * (run.config.train.steps - run.step)
+            status = (
+                f"loss {metrics['train/loss']:.4f}  {metrics['train/tokens_per_second']:,.0f} tokens/s  "
+                f"{timedelta(seconds=round(left))} left"
+            )
+            self._console.bar.update(self._task, completed=run.step, description=status)
+            if now - self._last_line > _SECONDS_BETWEEN_LINES:
+                self._last_line = now
+                self._console.print_progress(f"{place}  {status}")
+        if "train/skipped" in metrics:
+            self._console.print(f"{place}  skipped: the loss or its gradient is not finite")
+        losses = [f"{name} {metrics[key]:.4f}" for name in run.config.tasks if (key := f"eval/loss/{name}") in metrics]
+        if losses:
+            self._console.print(f"{place}  eval loss: {'  '.join(losses)}")
+        scores = [(*key.split("/", 2)[1:], value) for key, value in metrics.items() if key.startswith("eval/")]
+        for kind in dict.fromkeys(score[0] for score in scores if score[0] != "loss"):
+            values = [f"{score[1]} {score[2]:.4f}" for score in scores if score[0] == kind]
+            self._console.print(f"{place}  {kind}: {'  '.join(values)}")
+
+    def on_end(self, run: RunState, summary: dict[str, Any]) -> None:
+        self._console.bar.stop()
+        cuts = _cut_columns(summary["tasks"])
+        table = _table("Eval loss before", "After", "Change", *cuts)
+        for name, task in summary["tasks"].items():
+            table.add_row(Text(name), *_change(task), *_counts(task, cuts))
+        self._console.print(table)
+        table = _table("Score", "Before", "After", "Change", *cuts)
+        for name, task in summary["tasks"].items():
+            for kind, score in task.get("scores", {}).items():
+                table.add_row(Text(name), Text(kind), *_change(score), *_counts(task, cuts))
+        if table.rows:
+            self._console.print(table)
+        self._console.print(f"{summary['status'].capitalize()} at step {run.step}. The run is in {summary['output']}")
 
 
 def scores_table(scores: Scores) -> Table:
@@ -167,7 +178,7 @@ def scores_table(scores: Scores) -> Table:
 
 
 def _cut_columns(tasks: dict[str, dict[str, Any]]) -> dict[str, str]:
-    """Titles and keys for what a limit did to the eval examples, if it did anything."""
+    """Returns titles and keys for what a limit did to the eval examples, if it did anything."""
     columns = dict(zip(("Truncated", "Dropped"), SHORTFALL_KEYS, strict=True))
     return columns if any(task.get(key) for task in tasks.values() for key in columns.values()) else {}
 

@@ -43,8 +43,10 @@ class Trackers(Callback):
             pictures = {f"heatmaps/{tag}": self._wandb.image(image) for tag, image in images.items()}
             self._wandb.run.log({"step": run.step, **pictures})
 
-    def close(self, error: BaseException | None) -> None:
-        """`error` is what ends the run, if anything does."""
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         try:
             self._writer.close()
         finally:

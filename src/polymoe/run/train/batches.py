@@ -1,17 +1,18 @@
 """From a step's examples, which every rank knows, to this rank's microbatches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from polymoe.config import TrainConfig
-from polymoe.data import Batch, Mixture, Sample, deal, microbatches
+from polymoe.data import Batch, Mixture, Sample, Task, deal, microbatches
 from polymoe.models.language_model import LanguageModel
 
 
-def own_microbatches(samples: Sequence[Sample], model: LanguageModel, settings: TrainConfig) -> list[Batch]:
+def local_microbatches(samples: Sequence[Sample], model: LanguageModel, settings: TrainConfig) -> list[Batch]:
+    """Deals a step's examples to the ranks, and packs this rank's."""
     world = model.parallel.mesh.world
     return packed(deal(samples, world.rank, world.size), model, settings)
 
@@ -21,72 +22,70 @@ def packed(samples: Sequence[Sample], model: LanguageModel, settings: TrainConfi
     return microbatches(samples, seq_len=settings.seq_len, microbatch_tokens=tokens, pack=model.can_pack)
 
 
-def count_targets(samples: Sequence[Sample]) -> int:
-    return sum(int(sample.example.is_target[1:].sum()) for sample in samples)
-
-
-class Draw(NamedTuple):
-    batches: list[Batch]  # this rank's
-    num_targets: int  # all ranks'
-    position_after: dict[str, Any]
-
-
-class Feed:
+class StepLoader:
     """Reads and packs a step ahead. The mixture itself never runs ahead, since checkpoints save its position."""
 
-    def __init__(self, mixture: Mixture, model: LanguageModel, settings: TrainConfig) -> None:
-        self._mixture, self._model, self._settings = mixture, model, settings
-        self._ahead: Draw | None = None
+    def __init__(self, tasks: Sequence[Task], model: LanguageModel, settings: TrainConfig) -> None:
+        self.mixture = Mixture(tasks, seed=settings.seed, tokens_per_step=settings.tokens_per_step)
+        self._model, self._settings = model, settings
+        self._ahead: tuple[list[Batch], dict[str, Any]] | None = None  # with the mixture's position after them
         self._shares: list[float] | None = None
 
-    def reweigh(self, shares: list[float] | None) -> None:
+    def next_step(self, shares: list[float] | None) -> list[Batch]:
+        """Returns this rank's microbatches. `shares` replace the tasks' weights in the mixture."""
         if shares is not None and shares != self._shares:
-            self._mixture.reweigh(shares)
+            self.mixture.reweigh(shares)
             self._shares, self._ahead = shares, None
+        (batches, position), self._ahead = self._ahead or self._peek(), None
+        self.mixture.load_state_dict(position)
+        return batches
 
     def prefetch(self) -> None:
         self._ahead = self._peek()
 
-    def take(self) -> Draw:
-        draw, self._ahead = self._ahead or self._peek(), None
-        self._mixture.load_state_dict(draw.position_after)
-        return draw
+    def state_dict(self) -> dict[str, Any]:
+        return {"mixture": self.mixture.state_dict()}
 
-    def _peek(self) -> Draw:
-        before, samples = self._mixture.state_dict(), self._mixture.next_step()
-        batches = own_microbatches(samples, self._model, self._settings)
-        draw = Draw(batches, count_targets(samples), self._mixture.state_dict())
-        self._mixture.load_state_dict(before)
-        return draw
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.mixture.load_state_dict(state["mixture"])
+
+    def _peek(self) -> tuple[list[Batch], dict[str, Any]]:
+        before, samples = self.mixture.state_dict(), self.mixture.next_step()
+        ahead = local_microbatches(samples, self._model, self._settings), self.mixture.state_dict()
+        self.mixture.load_state_dict(before)
+        return ahead
 
 
-class Step(NamedTuple):
-    batches: list[Batch]  # this rank's
-    num_tokens: int  # all ranks'
+class Microbatch(NamedTuple):
+    on_host: Batch  # the monitor reads its ids here
+    on_device: Batch
+
+
+class StepBatches(NamedTuple):
+    """This rank's microbatches, and what all ranks' have together."""
+
+    microbatches: list[Microbatch]
+    num_tokens: int
     num_targets: int
     tasks: list[int]
 
 
-def agree_on_step(batches: Sequence[Batch], model: LanguageModel) -> Step:
+def agree_on_step(batches: Sequence[Batch], model: LanguageModel) -> StepBatches:
     """Counts the whole step, and fills up this rank's microbatches where all ranks must make the same passes.
 
     Each task's examples are numbered from 0, which splits them into even halves whatever the packing and the ranks.
     """
-    keys = [_keys(batch) for batch in batches]
+    keys = [(batch.task_ids << 40) + batch.example_ids for batch in batches]
     counts = len(batches), sum(b.num_tokens for b in batches), sum(b.num_targets for b in batches)
-    own = torch.cat([key.flatten() for key in keys]).unique().tolist() if keys else []
+    local = torch.cat([key.flatten() for key in keys]).unique().tolist() if keys else []
     all_keys, lengths, tokens, targets = zip(
-        *model.parallel.mesh.world.gather((own, *counts), "the step's sizes"), strict=True
+        *model.parallel.mesh.world.gather((local, *counts), "the step's sizes"), strict=True
     )
     known = torch.tensor([key for part in all_keys for key in part], dtype=torch.long).unique()
     numbered = [
         replace(batch, example_ids=torch.searchsorted(known, key) - torch.searchsorted(known, batch.task_ids << 40))
         for batch, key in zip(batches, keys, strict=True)
     ]
+    numbered += [Batch.filler()] * ((max(lengths) if model.parallel.needs_all_ranks else 1) - len(batches))
     present = [task for task in (known >> 40).unique().tolist() if task >= 0]
-    missing = (max(lengths) if model.parallel.needs_all_ranks else 1) - len(batches)
-    return Step(numbered + [Batch.filler()] * missing, sum(tokens), sum(targets), present)
-
-
-def _keys(batch: Batch) -> torch.Tensor:
-    return (batch.task_ids << 40) + batch.example_ids
+    return StepBatches([Microbatch(b, b.to(model.device)) for b in numbered], sum(tokens), sum(targets), present)

@@ -2,99 +2,136 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from contextlib import nullcontext
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from polymoe.balance.balancer import Balancer
 from polymoe.config import TrainConfig
 from polymoe.data import Batch
 from polymoe.models.language_model import LanguageModel
-from polymoe.monitor.monitor import Monitor
-from polymoe.run.train.batches import Step, agree_on_step
+from polymoe.monitor.monitor import Monitor, finish_or_give_up
+from polymoe.run.train.batches import Microbatch, StepBatches, agree_on_step
 from polymoe.run.train.loss import TaskLosses, score_targets, unrecorded
 from polymoe.run.train.optimizer import build_optimizer, learning_rate
 from polymoe.run.train.router_losses import OwnRouters, StockRouters
+from polymoe.run.train.task_weights import TaskWeights
 
 
-class Learner:
+class Trainer:
+    """Takes optimizer steps. Without `task_weights`, the tasks' losses are simply summed."""
+
     def __init__(
-        self, model: LanguageModel, settings: TrainConfig, task_names: Sequence[str], monitor: Monitor | None = None
+        self,
+        model: LanguageModel,
+        settings: TrainConfig,
+        tasks: Sequence[str],
+        monitor: Monitor | None = None,
+        task_weights: TaskWeights | None = None,
+        say: Callable[[str], None] = print,
     ) -> None:
-        self.model, self.settings, self.task_names, self.monitor = model, settings, task_names, monitor
-        self.routers = (StockRouters if model.routers is None else OwnRouters)(model, settings)
-        self.balancer: Balancer | None = None
+        self.model, self.passes = model, ForwardBackward(model, settings, tasks, monitor)
+        self.optimizer, self.router_losses = build_optimizer(model.module, settings), self.passes.router_losses
+        self._settings, self._monitor, self._task_weights, self._say = settings, monitor, task_weights, say
+
+    def step(
+        self, number: int, batches: Sequence[Batch], meanwhile: Callable[[], None] = lambda: None
+    ) -> dict[str, float]:
+        """Trains on this rank's `batches`, and returns the whole step's metrics, which are the same on every rank."""
+        settings, parallel, task_weights = self._settings, self.model.parallel, self._task_weights
+        _seed_dropout(settings.seed, number, parallel.mesh.world.rank)
+        parallel.step = number - 1
+
+        with task_weights.gradients_for_sampling(number) if task_weights else nullcontext() as task_gradients:
+            # Compute the gradients. Balancing from a sketch takes a second pass, with the weights that the first found.
+            step = self.passes.start(batches)
+            for repeat, weights_T in enumerate(task_weights.passes(step.tasks) if task_weights else [None]):
+                if repeat:
+                    self.router_losses.repeat()
+                losses = self.passes.run(step, weights_T)
+
+            # Sum them over the ranks, and clip them.
+            grad_norm = parallel.finish(settings.max_grad_norm)
+
+            # The host first waits for a GPU when it reads the losses, so its other work comes before that.
+            meanwhile()
+            metrics = self.passes.metrics(losses, step)
+            metrics |= {"train/grad_norm": grad_norm.item(), "train/lr": learning_rate(settings, number)}
+
+            # Update the weights, the routers' state and the tasks' shares, unless the step is not finite.
+            if is_finite := math.isfinite(metrics["train/loss"]) and math.isfinite(metrics["train/grad_norm"]):
+                for group in self.optimizer.param_groups:
+                    group["lr"] = metrics["train/lr"]
+                self.optimizer.step()
+            else:
+                metrics["train/skipped"] = 1
+            self.optimizer.zero_grad()
+            metrics |= self.router_losses.finish(update=is_finite)
+            if task_weights:
+                metrics |= task_weights.finish(metrics, task_gradients if is_finite else None)
+
+        # Add what the monitor has seen to its evidence.
+        if self._monitor:
+            per_target_T = (task_weights.loss_weights() if task_weights else 1.0) / max(step.num_targets, 1)
+            metrics |= finish_or_give_up(self._monitor, self._say, example_weights=per_target_T)
+        return metrics
+
+
+def _seed_dropout(seed: int, step: int, rank: int) -> None:
+    """Dropout depends on step and rank alone, so no generator state is saved and nothing between steps disturbs it."""
+    seeds = np.random.SeedSequence([seed, step], spawn_key=[rank] if rank else [])
+    torch.manual_seed(int(seeds.generate_state(1, np.uint64)[0]))
+
+
+class ForwardBackward:
+    """Leaves the gradient of a step's loss in `.grad`, and shows it to the monitor. The loss is put together here.
+
+    Every microbatch is normalised by the whole step's counts, so the division into microbatches changes nothing.
+    """
+
+    def __init__(
+        self, model: LanguageModel, settings: TrainConfig, tasks: Sequence[str], monitor: Monitor | None = None
+    ) -> None:
+        self._model, self._tasks, self._monitor = model, tasks, monitor
+        self.router_losses = (StockRouters if model.routers is None else OwnRouters)(model, settings)
         if settings.recompute:
             model.enable_recomputation()
 
-    @cached_property
-    def optimizer(self) -> torch.optim.AdamW:
-        """Inspecting needs none."""
-        return build_optimizer(self.model.module, self.settings)
+    def __call__(self, batches: Sequence[Batch], auxiliary: bool = True) -> dict[str, float]:
+        """Makes a step's one pass, and returns its metrics."""
+        step = self.start(batches)
+        return self.metrics(self.run(step, auxiliary=auxiliary), step)
 
-    def step(
-        self, step: int, batches: Sequence[Batch], meanwhile: Callable[[], None] = lambda: None
-    ) -> dict[str, float]:
-        """`batches` are this rank's. The metrics are the whole step's, the same on every rank.
+    def start(self, batches: Sequence[Batch]) -> StepBatches:
+        step = agree_on_step(batches, self._model)
+        self.router_losses.start([microbatch.on_device for microbatch in step.microbatches])
+        self._model.module.train()
+        return step
 
-        The host first waits for a GPU when it reads them. `meanwhile` is its work until then.
-        """
-        self.model.parallel.step = step - 1
-        losses, sizes = self._backward(batches, auxiliary=True)
-        grad_norm = self.model.parallel.finish(self.settings.max_grad_norm)
-        meanwhile()
-        metrics = self._metrics(losses, sizes)
-        metrics |= {"train/grad_norm": grad_norm.item(), "train/lr": learning_rate(self.settings, step)}
-        if math.isfinite(metrics["train/loss"]) and math.isfinite(metrics["train/grad_norm"]):
-            for group in self.optimizer.param_groups:
-                group["lr"] = metrics["train/lr"]
-            self.optimizer.step()
-        else:
-            metrics["train/skipped"] = 1
-        self.optimizer.zero_grad()
-        return metrics | self.routers.finish(update="train/skipped" not in metrics)
-
-    def backward(self, batches: Sequence[Batch], auxiliary: bool = True) -> dict[str, float]:
-        return self._metrics(*self._backward(batches, auxiliary))
-
-    def _backward(self, batches: Sequence[Batch], auxiliary: bool) -> tuple[TaskLosses, Step]:
-        """Every microbatch is normalised by the whole step's counts, so the division into them changes nothing."""
-        model, step = self.model, agree_on_step(batches, self.model)
-        # The monitor reads its ids on the host.
-        pairs = [(batch, batch.to(model.device)) for batch in step.batches]
-        self.routers.start([batch for _, batch in pairs])
-        model.module.train()
-        present = [self.task_names[task] for task in step.tasks]
-        for number, weights_T in enumerate([None] if self.balancer is None else self.balancer.passes(present)):
-            if number:
-                self.routers.repeat()
-            losses = self._pass(pairs, step, weights_T, auxiliary)
-        return losses, step
-
-    def _pass(
-        self, pairs: Sequence[tuple[Batch, Batch]], step: Step, weights_T: torch.Tensor | None, auxiliary: bool
-    ) -> TaskLosses:
-        model, losses = self.model, TaskLosses(len(self.task_names), self.model.device)
-        record = unrecorded if self.monitor is None else self.monitor.record
-        record_head = record if self.monitor is not None and self.monitor.is_measuring else unrecorded
-        per_target_T = torch.ones(len(self.task_names), device=model.device) if weights_T is None else weights_T
+    def run(self, step: StepBatches, weights_T: Tensor | None = None, auxiliary: bool = True) -> TaskLosses:
+        """`weights_T` multiply the tasks' losses. Without `auxiliary`, the routers' losses are left out."""
+        model, losses = self._model, TaskLosses(len(self._tasks), self._model.device)
+        record = unrecorded if self._monitor is None else self._monitor.record
+        record_head = record if self._monitor is not None and self._monitor.is_measuring else unrecorded
+        per_target_T = torch.ones(len(self._tasks), device=model.device) if weights_T is None else weights_T
         per_target_T = per_target_T / max(step.num_targets, 1)
 
-        def loss_of(pair: tuple[Batch, Batch]) -> torch.Tensor:
-            batch, task_N = pair[1], pair[1].task_ids.flatten()
+        def loss_of(microbatch: Microbatch) -> Tensor:
+            batch, task_N = microbatch.on_device, microbatch.on_device.task_ids.flatten()
             weight_N = None if weights_T is None else weights_T[task_N]
-            hidden_NH, router_loss = self.routers.forward(batch, step.num_tokens, weight_N)
+            hidden_NH, router_loss = self.router_losses.forward(batch, step.num_tokens, weight_N)
             grad_NH = score_targets(model, hidden_NH, batch, losses, per_target_T[task_N], record_head)
             # The first term's value is of no interest: it only hands the head's gradient to the body.
             return (hidden_NH * grad_NH).sum() + (router_loss if auxiliary else 0)
 
-        model.parallel.backward(loss_of, pairs, lambda pair: record(pair[0].task_ids, pair[0].example_ids))
+        model.parallel.backward(loss_of, step.microbatches, lambda m: record(m.on_host.task_ids, m.on_host.example_ids))
         return losses
 
-    def _metrics(self, losses: TaskLosses, step: Step) -> dict[str, float]:
-        by_task, num_targets = losses.read(self.model.parallel.sum), max(step.num_targets, 1)
+    def metrics(self, losses: TaskLosses, step: StepBatches) -> dict[str, float]:
+        by_task, num_targets = losses.read(self._model.parallel.sum), max(step.num_targets, 1)
         metrics = {"train/loss": sum(loss for loss, _ in by_task) / num_targets, "train/tokens": step.num_tokens}
-        for name, (loss, targets) in zip(self.task_names, by_task, strict=True):
+        for name, (loss, targets) in zip(self._tasks, by_task, strict=True):
             metrics[f"train/target_share/{name}"] = targets / num_targets
             if targets:
                 metrics[f"train/loss/{name}"] = loss / targets

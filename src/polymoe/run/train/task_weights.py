@@ -2,11 +2,12 @@
 
 import ast
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from polymoe.balance.balancer import Balancer, build_method
 from polymoe.balance.method import BalanceMethod
@@ -50,7 +51,7 @@ def _stand_in(source: ast.Module, name: str) -> BalanceMethod:
 
 
 def check_balance(config: Config, tasks: Sequence[Task]) -> None:
-    """All that is known before any weights load."""
+    """Checks all that is known before any weights load."""
     settings = config.balance
     if (floor := settings.sampling.floor) is not None and floor * len(tasks) > 1:
         raise UserError(f"balance.sampling.floor: found {floor}, which {len(tasks)} tasks cannot all have. Lower it.")
@@ -74,7 +75,7 @@ def _can_score(config: Config, task: Task, name: str) -> bool:
     return len(task.eval) > 0 and (name == "loss" or config.tasks[task.name].generate is not None)
 
 
-class Balancing:
+class TaskWeights:
     """Every rank holds the same state, since all are given the same metrics."""
 
     def __init__(self, config: Config, method: BalanceMethod, monitor: Monitor) -> None:
@@ -93,30 +94,34 @@ class Balancing:
         return len(self._reached) == len(self._names)
 
     def shares(self) -> list[float] | None:
-        """Of the next step's examples. None while only the config's weights decide."""
+        """Returns the tasks' shares of the next step's examples, or None while only the config's weights decide."""
         if self.is_done or not (self._targets or self._settings.sampling.every):
             return None
         return with_floor(self._sampler.shares_T * self._is_in_T(), self._floor).tolist()
 
     def gradients_for_sampling(self, step: int) -> AbstractContextManager[TaskGradients | None]:
-        """The step and `after_step` go inside. It gives None unless the shares are to adapt on this step."""
+        """The step and `finish` go inside. It gives None unless the shares are to adapt on this step."""
         if not (every := self._settings.sampling.every) or step % every:
             return nullcontext()
         return self._monitor.task_gradients("experts" if self._settings.per_expert else "model")
 
-    def after_step(self, metrics: Mapping[str, float], gradients: TaskGradients | None) -> dict[str, float]:
-        """Before the monitor finishes the step. Returns the weights and shares that the step had."""
+    def passes(self, present: Sequence[int]) -> Iterable[Tensor | None]:
+        """Yields the weights of the tasks' losses for each pass over the step, or None for their plain sum."""
+        return [None] if self._settings.method == "sum" else self.balancer.passes([self._names[t] for t in present])
+
+    def finish(self, metrics: Mapping[str, float], gradients: TaskGradients | None) -> dict[str, float]:
+        """Adapts the shares if there are `gradients`, and returns the weights and shares that the step had."""
         found = {
             f"balance/mixture/{name}": share for name, share in zip(self._names, self.shares() or (), strict=False)
         }
         if self._settings.method != "sum":
             found |= {f"balance/weight/{name}": weight for name, weight in self.balancer.weights.items()}
-        if gradients is not None and "train/skipped" not in metrics:
+        if gradients is not None:
             self._adapt(gradients, np.array([metrics[f"train/target_share/{name}"] for name in self._names]))
         return found
 
     def loss_weights(self) -> Array:
-        """What each task's loss was multiplied by in the pass that the monitor saw."""
+        """Returns what each task's loss was multiplied by in the pass that the monitor saw."""
         weights = {} if self.balancer.method.uses_gradients else self.balancer.weights
         return np.array([weights.get(name, 1.0) for name in self._names])
 
@@ -142,9 +147,10 @@ class Balancing:
             raise UserError(
                 f"balance.method: its state_dict cannot be saved ({error}). Return lists and numbers."
             ) from None
-        return state | ({"sampling": self._sampler.state_dict()} if self._settings.sampling.every else {})
+        return {"balance": state | ({"sampling": self._sampler.state_dict()} if self._settings.sampling.every else {})}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        state = state["balance"]
         self.balancer.load_state_dict(state["balancer"])
         self._reached = state["reached"]
         if "sampling" in state:

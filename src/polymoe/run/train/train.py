@@ -1,23 +1,25 @@
 """`polymoe.train`: checks all that it can, opens the run folder, and runs the loop."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from polymoe.config import ConfigLike, dump_yaml, load_config
 from polymoe.data import summarize
+from polymoe.errors import UserError
 from polymoe.evidence.findings import findings
-from polymoe.models.language_model import LanguageModel
 from polymoe.models.routers import store_biases_as_buffers
-from polymoe.ranks.collectives import Ranks
-from polymoe.ranks.failures import failing_together
 from polymoe.ranks.signals import deferred_signals
 from polymoe.report.page import write_own_report
 from polymoe.run.checkpoint.base_model import describe_base
-from polymoe.run.checkpoint.resume import require_same_on_all_ranks
+from polymoe.run.checkpoint.resume import Resume, find_resume
+from polymoe.run.checkpoint.save import Provenance, open_saver
 from polymoe.run.checkpoint.saved_model import (
     SavedModel,
     describe_token_rows,
@@ -28,16 +30,17 @@ from polymoe.run.checkpoint.settings import Settings
 from polymoe.run.checkpoint.task_data import describe_data
 from polymoe.run.forecast.forecast import Forecast
 from polymoe.run.forecast.resources import pools
-from polymoe.run.output.callbacks import Callback
-from polymoe.run.output.console import Display, open_display
+from polymoe.run.output.callbacks import Callback, Callbacks, RunState
+from polymoe.run.output.console import TrainingProgress
 from polymoe.run.output.trackers import Trackers
-from polymoe.run.session import joined, shared_folder
-from polymoe.run.train.loop import Loop, reusing_memory
-from polymoe.run.train.monitoring import build_monitor, largest_step
-from polymoe.run.train.plan import Plan, check_run, checkpoint_to_resume, saved_settings
-from polymoe.run.train.step import Learner
+from polymoe.run.placement import reusing_memory
+from polymoe.run.session import Session, open_session
+from polymoe.run.train.loop import TrainingLoop
+from polymoe.run.train.monitoring import balanced_scope, build_monitor, largest_step
+from polymoe.run.train.optimizer import warmup_steps
+from polymoe.run.train.plan import TrainingPlan, plan_training
 from polymoe.store.checkpoints import Checkpoint
-from polymoe.store.files import naming_full_disk, write_text
+from polymoe.store.files import write_text
 from polymoe.store.folder import RunFolder
 from polymoe.store.ownership import is_run_config
 from polymoe.store.versioned import write_versioned
@@ -50,157 +53,198 @@ def train(config: ConfigLike, *, callbacks: Sequence[Callback] = (), quiet: bool
     the data. Ctrl-C and SIGTERM first save a checkpoint, then raise `KeyboardInterrupt` and `SystemExit`. With
     `quiet`, messages go only to the run's log.
     """
-    config = load_config(config)
-    with joined(config) as world, naming_full_disk(config.output), open_display(None, quiet) as display:
-        with failing_together(world, "reading the saved settings"):
-            saved = None if world.rank else saved_settings(config)
-        if (saved := world.broadcast(saved, "the saved settings")) is not None:
-            config = saved.keep(config)
-        with failing_together(world, "checking the config and tokenising"):
-            plan = check_run(config, world.size, display.waiting("Reading and tokenising the tasks"))
-        require_same_on_all_ranks(config, plan.tasks, world)
-
+    with open_session(load_config(config), training=True, quiet=quiet) as session:
+        plan = plan_training(session)
         gpus = [plan.placement.device] if plan.placement.device.type == "cuda" else []
-        with shared_folder(config.output, world) as folder, torch.random.fork_rng(gpus), torch.enable_grad():
-            display.log.move_to(folder.log)
-            plan = plan._replace(config=config.model_copy(update={"output": folder.path}))
-            return _run(_prepare(plan, folder, display), display, callbacks)
+        with _shared_folder(session) as folder, torch.random.fork_rng(gpus), torch.enable_grad():
+            plan = plan._replace(config=plan.config.model_copy(update={"output": folder.path}))
+            with session.console.waiting("Checking the run folder"):
+                resume = session.on_first_rank("finding the last checkpoint", partial(_find_resume, plan, folder))
+            loop = _build_loop(session, plan, folder, resume)
+            provenance = session.on_first_rank(
+                "preparing the run folder", partial(_prepare_folder, plan, folder, resume, loop)
+            )
+            return _run(session, loop, folder, provenance, callbacks)
 
 
-def _prepare(plan: Plan, folder: RunFolder, display: Display) -> Loop:
-    config, placement, spec, tasks = plan.config, plan.placement, plan.spec, plan.tasks
-    world, names, settings = Ranks.world(), list(config.tasks), config.train
-    with failing_together(world, "finding the last checkpoint"), display.waiting("Checking the run folder"):
-        checkpoint, notes = (None, []) if world.rank else checkpoint_to_resume(plan, folder, read_weights=True)
-    checkpoint = world.broadcast(checkpoint, "the checkpoint to resume from")
-    display.print(summarize(tasks, spec.tokenizer))
-    for warning in _require_room(plan, checkpoint):
-        display.print(warning)
+@contextmanager
+def _shared_folder(session: Session) -> Iterator[RunFolder]:
+    """Rank 0 names and claims it. Every rank must see it, since each writes its own part of a checkpoint."""
+    with ExitStack() as claim:
+        with ExitStack() as marked:
 
-    with display.waiting():
-        if checkpoint is None:
-            model = _first_model(plan)
-        else:
-            with failing_together(world, "verifying the checkpoint"):
-                checkpoint.verify_contents(world.rank, world.size)
-            model = SavedModel(folder, checkpoint, spec).place(placement, names)
+            def claim_and_mark() -> Path:
+                claim.enter_context(RunFolder(output := session.config.output).claimed())
+                for leftover in output.glob(".visible-" + "[0-9a-f]" * 16):  # of a process that was killed here
+                    leftover.unlink()
+                (mark := output / f".visible-{secrets.token_hex(8)}").touch()
+                marked.callback(mark.unlink)
+                return mark
+
+            mark = session.on_first_rank("opening the run folder", claim_and_mark)
+            with suppress(OSError):  # NFS remembers that a name was missing until its folder is read again
+                next(mark.parent.parent.iterdir(), None)
+            seen = session.world.gather(mark.exists(), "the other ranks to find the run folder")
+        if not all(seen):
+            raise UserError(
+                f"output: rank {seen.index(False)} does not see the folder {mark.parent} of rank 0. Training needs it "
+                "on a file system that all hosts share, under the same path."
+            )
+        session.console.log.move_to((folder := RunFolder(mark.parent)).log)
+        yield folder
+
+
+def _find_resume(plan: TrainingPlan, folder: RunFolder) -> Resume | None:
+    return find_resume(plan.config, plan.spec, plan.tasks, folder, read_weights=True)
+
+
+def _build_loop(session: Session, plan: TrainingPlan, folder: RunFolder, resume: Resume | None) -> TrainingLoop:
+    """Loads the model if there is room for it, and says what is about to train."""
+    config, spec, tasks, say = plan.config, plan.spec, plan.tasks, session.console.print
+    checkpoint, names = resume.checkpoint if resume else None, list(config.tasks)
+    say(summarize(tasks, spec.tokenizer))
+    for warning in _require_room(session, plan, checkpoint):
+        say(warning)
+
+    def prepare(module: Any) -> None:
+        learn_untrained_tokens(module, spec.tokenizer, tasks)
+        if config.train.correction_rate:
+            store_biases_as_buffers(module)
+
+    model = session.load_model(names, SavedModel(folder, checkpoint, spec) if checkpoint else None, prepare)
     monitor, mode = build_monitor(
         model,
         names,
         config.monitor,
-        tokens=largest_step(settings, tasks),
-        seed=settings.seed,
+        tokens=largest_step(config.train, tasks),
+        seed=config.train.seed,
         balance=config.balance,
         uses_gradients=plan.method.uses_gradients,
     )
-    loop = Loop(plan, Learner(model, settings, names, monitor), folder, display.print)
-    model.parallel.reshard()
-    display.print(placement.describe(model.module, world.size, model.parallel.whole))
-    display.print(mode)
-    if note := describe_token_rows(model.module, spec.tokenizer):
-        display.print(note)
-    if not model.can_pack:
-        display.print("This family cannot keep packed documents apart, so each row holds one example.")
+    loop = TrainingLoop(session, plan, model, monitor, folder, checkpoint)
 
-    if checkpoint is not None:
-        loop.restore(checkpoint)
-        display.print("\n".join([f"Resuming after step {checkpoint.step}.", *notes]))
-    with failing_together(world, "preparing the run folder"):
-        if world.rank == 0:
-            if checkpoint is None:
-                save_model_folder(folder, model.module, spec, tasks)
-            folder.checkpoints.prune(config.checkpoint.keep)
-            loop.digests = {"base": describe_base(spec, folder, checkpoint), **describe_data(spec, tasks)}
-            loop.settings = asdict(_record_settings(plan, folder, checkpoint, loop.came_to()))
+    model.parallel.reshard()
+    say(plan.placement.describe(model.module, model.parallel.whole))
+    say(mode)
+    if note := describe_token_rows(model.module, spec.tokenizer):
+        say(note)
+    if not model.can_pack:
+        say("This family cannot keep packed documents apart, so each row holds one example.")
+    if resume:
+        say("\n".join([f"Resuming after step {resume.checkpoint.step}.", *resume.notes]))
     return loop
 
 
-def _record_settings(plan: Plan, folder: RunFolder, checkpoint: Checkpoint | None, came_to: dict[str, Any]) -> Settings:
-    """Writes the run's settings for people to read, and returns what its checkpoints keep for polymoe to check."""
-    settings = Settings.given(plan.config)
-    if checkpoint is not None:
-        saved = Settings.read(folder, checkpoint, plan.config)
-        settings = Settings(saved.as_given(plan.config), settings.defaults).adding(saved.defaults)
-    settings = settings.resolving(came_to)
-    write_text(folder.config, dump_yaml(settings.config), is_run_config)
-    folder.note(defaults=settings.defaults)
-    return settings
+def _require_room(session: Session, plan: TrainingPlan, checkpoint: Checkpoint | None) -> list[str]:
+    """Returns the warnings. Rank 0 decides for all, and all raise its very refusal, by whose type a search goes."""
+    pools_by_rank = session.world.gather_on_first(pools(plan.placement.device), "the other ranks' free memory")
 
+    def decide() -> tuple[UserError | None, list[str]]:
+        forecast = Forecast.make(plan, checkpoint, pools_by_rank)
+        return forecast.refusal(), forecast.warnings()
 
-def _require_room(plan: Plan, checkpoint: Checkpoint | None) -> list[str]:
-    """Returns the warnings. Rank 0 decides for all."""
-    world = Ranks.world()
-    pools_by_rank = world.gather_on_first(pools(plan.placement.device), "the other ranks' free memory")
-    with failing_together(world, "estimating memory and disk"):
-        forecast = None if world.rank else Forecast.make(plan, checkpoint, pools_by_rank)
-        verdict = (forecast.refusal(), forecast.warnings()) if forecast else (None, [])
-    refusal, warnings = world.broadcast(verdict, "rank 0 to estimate memory and disk")
+    refusal, warnings = session.on_first_rank("estimating memory and disk", decide)
     if refusal is not None:
         raise refusal
     return warnings
 
 
-def _first_model(plan: Plan) -> LanguageModel:
-    config, placement = plan.config, plan.placement
-    module = placement.build(plan.spec)
-    learn_untrained_tokens(module, plan.spec.tokenizer, plan.tasks)
-    if config.train.correction_rate:
-        store_biases_as_buffers(module)
-    return placement.place(module, list(config.tasks))
+def _prepare_folder(plan: TrainingPlan, folder: RunFolder, resume: Resume | None, loop: TrainingLoop) -> Provenance:
+    """Writes the model's definition and the settings for people to read, and returns what checkpoints keep of them."""
+    config, model = plan.config, loop.trainer.model
+    if resume is None:
+        save_model_folder(folder, model.module, plan.spec, plan.tasks)
+    folder.checkpoints.prune(config.checkpoint.keep)
+    state = {
+        "base": describe_base(plan.spec, folder, resume.checkpoint if resume else None),
+        **describe_data(plan.spec, plan.tasks),
+        "frozen_weights": model.fingerprint,
+        "moves_correction_bias": bool(config.train.correction_rate),
+    }
+    settings = (resume.settings.continued(config) if resume else Settings.given(config)).resolving(_came_to(plan, loop))
+    write_text(folder.config, dump_yaml(settings.config), is_run_config)
+    folder.note(defaults=settings.defaults)
+    return Provenance(asdict(settings), state)
 
 
-def _run(loop: Loop, display: Display, callbacks: Sequence[Callback]) -> dict[str, Any]:
-    world, state, folder, own = Ranks.world(), loop.state, loop.folder, list[Callback]([display])
+def _came_to(plan: TrainingPlan, loop: TrainingLoop) -> dict[str, Any]:
+    """Returns the settings in effect, of those that may be null or `auto` in a config."""
+    config, router_losses, lora = plan.config, loop.trainer.router_losses, plan.config.model.lora
+    mode = "exact" if loop.state.monitor.exact else "sketch"
+    is_balanced = balanced_scope(config.balance, plan.method.uses_gradients) is not None
+    return {
+        "model": {"lora": {"alpha": float(lora.alpha or lora.rank)}} if lora else {},
+        "train": {
+            "warmup_steps": warmup_steps(config.train),
+            "balance_coefficient": router_losses.coefficient,
+            "correction_rate": router_losses.correction_rate,
+            "precision": "bf16" if plan.placement.bf16 else "fp32",
+            "device": plan.placement.device.type,
+        },
+        "balance": ({"mode": mode} if is_balanced else {}) | {"sampling": {"floor": loop.task_weights.floor}},
+        "monitor": {"mode": mode} if config.monitor.every and not is_balanced else {},
+    }
 
-    def notify(call: Callable[[Callback], None]) -> None:
-        for callback in own:
-            call(callback)
-        for callback in callbacks:
-            with display.uncaptured():
-                call(callback)
 
-    # Such a callback may store `run.model` beside the checkpoint, so no step may come in between.
-    hears_of_saves = any(getattr(c.on_checkpoint, "__func__", None) is not Callback.on_checkpoint for c in callbacks)
+def _run(
+    session: Session, loop: TrainingLoop, folder: RunFolder, provenance: Provenance, users: Sequence[Callback]
+) -> dict[str, Any]:
+    state, console = loop.state, session.console
     with ExitStack() as closing:
-        with failing_together(world, "starting the trackers"):
-            if world.rank == 0:
-                first_step = state.step + 1 if state.step else 0
-                if (last_step := folder.metrics.rewind(first_step - 1)) < first_step - 1:
-                    display.print(
-                        f"Warning: {folder.metrics.path} lacks the steps from {last_step + 1} to {state.step}, which "
-                        "the checkpoint includes. They stay missing."
-                    )
-                with display.uncaptured():  # W&B may ask for a login, and says where the run is
-                    own.append(trackers := Trackers(loop.config, folder, first_step))
-                closing.push(lambda _kind, error, _traceback: trackers.close(error))
-        notify(lambda callback: callback.on_start(state))
-        with _stopping_on_signals(loop, display, world), reusing_memory():
-            loop.run(notify, await_saves=any(world.gather(hears_of_saves, "the other ranks to start")))
+        with session.together("starting the trackers"):
+            trackers = [] if session.world.rank else [closing.enter_context(_open_trackers(session, state, folder))]
+        callbacks = Callbacks([TrainingProgress(console), *trackers], users, console.uncaptured)
+        callbacks.notify(lambda callback: callback.on_start(state))
+        with (
+            _stopping_on_signals(session, state),
+            reusing_memory(),
+            open_saver(folder.checkpoints, state.config, session.world, provenance) as saver,
+        ):
+            loop.run(saver, callbacks)
         summary = loop.summary()
-        with failing_together(world, "writing the report"):
-            if world.rank == 0:
-                write_versioned(folder.summary, summary)
-                reported = write_own_report(folder)
-        notify(lambda callback: callback.on_end(state, summary))
-    if world.rank == 0:
-        # A run that stops before its first step has saved no evidence.
-        saved = reported.diagnosis if reported.monitor_step == state.monitor.history.step else None
-        display.show_findings([text for _, text in findings(saved or state.monitor.diagnosis())], folder.report)
+        found = session.on_first_rank("writing the report", partial(_write_results, state, folder, summary))
+        callbacks.notify(lambda callback: callback.on_end(state, summary))
+    if session.world.rank == 0:
+        console.show_findings(found, folder.report)
     return summary
 
 
 @contextmanager
-def _stopping_on_signals(loop: Loop, display: Display, world: Ranks) -> Iterator[None]:
+def _open_trackers(session: Session, state: RunState, folder: RunFolder) -> Iterator[Trackers]:
+    """Takes back what an earlier process logged past its last checkpoint."""
+    first_step = state.step + 1 if state.step else 0
+    if (last_step := folder.metrics.rewind(first_step - 1)) < first_step - 1:
+        session.console.print(
+            f"Warning: {folder.metrics.path} lacks the steps from {last_step + 1} to {state.step}, which the "
+            "checkpoint includes. They stay missing."
+        )
+    with session.console.uncaptured():  # W&B may ask for a login, and says where the run is
+        trackers = Trackers(state.config, folder, first_step)
+    with trackers:
+        yield trackers
+
+
+@contextmanager
+def _stopping_on_signals(session: Session, state: RunState) -> Iterator[None]:
     """Every rank ends as if it had had the signal itself."""
 
     def stop() -> None:
-        loop.state.stop()
-        display.print_from_signal_handler(
+        state.stop()
+        session.console.print_from_signal_handler(
             "Stopping after this step, with a checkpoint. Press Ctrl-C again to stop without one."
         )
 
-    with deferred_signals(stop, relayed=world.group is not None) as signals:
+    with deferred_signals(stop, relayed=session.world.group is not None) as signals:
         yield
-        if anywhere := [own[0] for own in world.gather(signals, "the other ranks to stop") if own]:
+        if anywhere := [got[0] for got in session.world.gather(signals, "the other ranks to stop") if got]:
             signals.insert(0, anywhere[0])
-            display.print(f"Interrupted after step {loop.state.step}. Run the same command to resume.")
+            session.console.print(f"Interrupted after step {state.step}. Run the same command to resume.")
+
+
+def _write_results(state: RunState, folder: RunFolder, summary: dict[str, Any]) -> list[str]:
+    """Writes the summary and the report, and returns the findings."""
+    write_versioned(folder.summary, summary)
+    reported = write_own_report(folder)
+    # A run that stops before its first step has saved no evidence.
+    saved = reported.diagnosis if reported.monitor_step == state.monitor.history.step else None
+    return [finding.text for finding in findings(saved or state.monitor.diagnosis())]

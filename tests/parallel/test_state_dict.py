@@ -10,6 +10,7 @@ import polymoe
 from polymoe.config import ModelConfig
 from polymoe.models import loading
 from polymoe.models.architecture import load_architecture
+from polymoe.models.fingerprints import frozen_fingerprint
 from polymoe.nn.block import find_blocks
 from polymoe.nn.local_experts import split_weights
 from polymoe.parallel.gradients import local_part
@@ -117,8 +118,8 @@ def load_share(folder, part):
 @pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_a_rank_reads_only_its_own_experts_and_gets_the_same_adapters(family, tmp_path, monkeypatch):
     tiny_model(family).save_pretrained(tmp_path, max_shard_size="20KB")
-    model, read, read_share = load_share(tmp_path, (0, 1)), {}, loading.read_share
-    monkeypatch.setattr(loading, "read_share", lambda *args: read.update(read_share(*args)) or dict(read))
+    model, read, read_share = load_share(tmp_path, (0, 1)), {}, loading._read_local_experts
+    monkeypatch.setattr(loading, "_read_local_experts", lambda *args: read.update(read_share(*args)) or dict(read))
     half = load_share(tmp_path, (1, 2))
     split = {f"{b.experts.name}.{name}" for b in find_blocks(model) for name in split_weights(b.experts.module)}
     expected = {name: tensor[2:] if name in split else tensor for name, tensor in model.state_dict().items()}
@@ -128,12 +129,12 @@ def test_a_rank_reads_only_its_own_experts_and_gets_the_same_adapters(family, tm
 
 
 def fingerprint(folder):
-    return loading.frozen_fingerprint(load_share(folder, (dist.get_rank(), 2)))
+    return frozen_fingerprint(load_share(folder, (dist.get_rank(), 2)))
 
 
 def test_the_fingerprint_of_a_base_does_not_depend_on_the_ranks(tmp_path):
     tiny_model("gpt_oss", intermediate_size=13).save_pretrained(tmp_path)
-    assert run_ranks(2, fingerprint, tmp_path) == [loading.frozen_fingerprint(load_share(tmp_path, (0, 1)))] * 2
+    assert run_ranks(2, fingerprint, tmp_path) == [frozen_fingerprint(load_share(tmp_path, (0, 1)))] * 2
 
 
 def save_spread(folder):

@@ -12,9 +12,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 from polymoe.errors import UserError
-from polymoe.models.formats import export_layout, peft
-from polymoe.models.formats.weight_files import weights_digest
-from polymoe.run import export as exporting
+from polymoe.models.fingerprints import weights_digest
+from polymoe.models.formats import config_files, merged, peft
 from polymoe.run.checkpoint.saved_model import SavedModel
 from polymoe.run.export import export
 from polymoe.store.files import filling
@@ -245,8 +244,8 @@ def test_an_earlier_run_that_stored_its_own_head_under_a_tied_config_exports_it(
 
 
 def test_it_stops_at_the_end_tokens_that_were_trained(chatting, tmp_path, command):
-    merged = exported(chatting, tmp_path / "merged")
-    assert GenerationConfig.from_pretrained(merged).eos_token_id == stock(merged).config.eos_token_id == [0, END]
+    whole = exported(chatting, tmp_path / "merged")
+    assert GenerationConfig.from_pretrained(whole).eos_token_id == stock(whole).config.eos_token_id == [0, END]
     _, output, _ = command("export", chatting.folder / "run", tmp_path / "adapter", "--adapter")
     assert "The base does not stop at </t>" in output
     assert GenerationConfig.from_pretrained(tmp_path / "adapter").eos_token_id == [0, END]
@@ -287,16 +286,16 @@ def test_a_setting_that_transformers_moves_is_refused_before_weights_load(projec
 
 
 def spoil_an_expert(monkeypatch):
-    write = export_layout.write_weights
+    write = merged.write_weights
 
     def spoilt(folder, shards, values):
         write(folder, shards, lambda key: values(key) + (1e-6 if "layers.1.block_sparse_moe.out" in key else 0))
 
-    monkeypatch.setattr(export_layout, "write_weights", spoilt)
+    monkeypatch.setattr(merged, "write_weights", spoilt)
 
 
 def spoil_the_config(monkeypatch):
-    monkeypatch.setattr(exporting.configs, "set_dtype", lambda config, _: config.update(num_experts_per_tok=1))
+    monkeypatch.setattr(config_files, "set_dtype", lambda config, _: config.update(num_experts_per_tok=1))
 
 
 def spoil_the_adapter(monkeypatch):
@@ -314,7 +313,7 @@ def test_a_failed_check_leaves_no_export(chatting, tmp_path, monkeypatch, spoil)
 
 @pytest.mark.parametrize("adapter", [False, True])
 def test_the_trained_model_is_freed_before_the_check_loads_one(chatting, tmp_path, monkeypatch, adapter):
-    load, load_stock, weights, alive = SavedModel.load, exporting._Export._load_stock, [], []
+    load, load_stock, weights, alive = SavedModel.load, merged.load_stock, [], []
 
     def noting(*args):
         module = load(*args)
@@ -326,7 +325,7 @@ def test_the_trained_model_is_freed_before_the_check_loads_one(chatting, tmp_pat
         return load_stock(*args)
 
     monkeypatch.setattr(SavedModel, "load", noting)
-    monkeypatch.setattr(exporting._Export, "_load_stock", counting)
+    monkeypatch.setattr(peft if adapter else merged, "load_stock", counting)
     exported(chatting, tmp_path / "out", adapter=adapter)
     assert (bool(weights), alive) == (True, [0])
 

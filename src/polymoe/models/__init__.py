@@ -1,1 +1,1 @@
-"""Everything that knows transformers or PEFT's file format."""
+"""Everything that knows transformers, PEFT or the layout of a model's files."""

@@ -1,80 +1,25 @@
 """A model's transformers config and tokenizer: everything that can be checked before weights load."""
 
-import copy
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import (
-    CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    GenerationConfig,
-    PreTrainedConfig,
-)
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer, GenerationConfig, PreTrainedConfig
 from transformers.integrations.mistral import convert_tekken_tokenizer, resolve_mistral_format
 
 from polymoe.config import ModelConfig
 from polymoe.errors import UserError, suggest
 from polymoe.models.formats.native import unwrap_config
-from polymoe.models.upcycling import SETTINGS, replace_feed_forwards, settings_from
+from polymoe.models.formats.weight_files import require_readable_weights
+from polymoe.models.internals import blamed_on, build_skeleton
+from polymoe.models.upcycling import SETTINGS_KEY, replace_feed_forwards, settings_from
 from polymoe.nn.block import Block, find_blocks
 
 
-def require_blocks(model: nn.Module, place: str) -> list[Block]:
-    if blocks := find_blocks(model):
-        return blocks
-    name = type(model).__name__
-    if any("expert" in f"{path}{type(module).__name__}".lower() for path, module in model.named_modules()):
-        raise UserError(
-            f"{place}: {name} computes its experts itself instead of through transformers' experts interface, so "
-            "polymoe cannot reach them. Choose another family, such as GraniteMoe, Mixtral, Qwen3-MoE or OLMoE."
-        )
-    raise UserError(
-        f"{place}: {name} is a dense model, with no Mixture-of-Experts layers. Choose an MoE, such as "
-        "ibm-granite/granite-3.1-1b-a400m-instruct, or make it one with model.upcycle: {} in a config."
-    )
-
-
-@contextmanager
-def blamed_on(place: str, fix: str) -> Iterator[None]:
-    """transformers reports bad files and settings with many kinds of exception, some of them pages long."""
-    try:
-        yield
-    except (UserError, MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        cause = f"unknown name {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
-        raise UserError(f"{place}: {cause[:400].rstrip('.')}. {fix}") from error
-
-
-def _require_exists(key: str, source: str) -> None:
-    if Path(source).is_absolute() and not Path(source).exists():
-        raise UserError(f"{key}: {source} does not exist. Paths are relative to the config file.")
-
-
-def load_tokenizer(model: ModelConfig) -> Any:
-    key, source = ("model.tokenizer", model.tokenizer) if model.tokenizer else ("model.path", model.path)
-    assert source is not None
-    _require_exists(key, source)
-    source = str(Path(source).parent) if source.endswith(".json") else source
-    fix = "Check the name, or set model.tokenizer to a tokenizer's folder or hub name."
-    with blamed_on(f"{key}: no tokenizer could be loaded from {source}", fix):
-        # mistral-common's tokenizer has no chat template and reports no offsets.
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False, mistral_format=False)
-        if not (tokenizer.chat_template and tokenizer.eos_token) and (tekken := resolve_mistral_format(source)[1]):
-            tokenizer = convert_tekken_tokenizer(tekken, tokenizer.chat_template)  # mistral-common writes a template
-    # From a folder without tokenizer files, transformers builds one that has only special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise UserError(f"{key}: {source} has no tokenizer files. {fix}")
-    return tokenizer
-
-
 def load_architecture(model: ModelConfig) -> Any:
+    """Returns the transformers config that a `model` section describes."""
     values: dict[str, Any] = {}
     if model.path is not None:
         _require_exists("model.path", model.path)
@@ -82,13 +27,13 @@ def load_architecture(model: ModelConfig) -> Any:
             values, _ = PreTrainedConfig.get_config_dict(model.path)
             values = unwrap_config(values, model.path)
     if (section := model.upcycle or model.moe) is not None:
-        if SETTINGS in values and not model.from_scratch:
+        if SETTINGS_KEY in values and not model.from_scratch:
             raise UserError(f"model.upcycle: {model.path} is an MoE already. Remove the section.")
-        values[SETTINGS] = settings_from(section, upcycle=model.upcycle is not None)
+        values[SETTINGS_KEY] = settings_from(section, upcycle=model.upcycle is not None)
     values |= model.config
     place = "model.config" if model.path is None else f"model.path: {model.path}"
     with blamed_on(place, "Correct its quantization_config or text_config."):
-        _refuse_quantised(values, place)
+        require_readable_weights(values, place)
     model_type = values.get("model_type")
     if model_type is None:
         raise UserError(f"{place}: found no config.json with a 'model_type'. Give the folder of a transformers model.")
@@ -116,8 +61,30 @@ def load_architecture(model: ModelConfig) -> Any:
     return architecture
 
 
+def load_tokenizer(model: ModelConfig) -> Any:
+    key, source = ("model.tokenizer", model.tokenizer) if model.tokenizer else ("model.path", model.path)
+    assert source is not None
+    _require_exists(key, source)
+    source = str(Path(source).parent) if source.endswith(".json") else source
+    fix = "Check the name, or set model.tokenizer to a tokenizer's folder or hub name."
+    with blamed_on(f"{key}: no tokenizer could be loaded from {source}", fix):
+        # mistral-common's tokenizer has no chat template and reports no offsets.
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False, mistral_format=False)
+        if not (tokenizer.chat_template and tokenizer.eos_token) and (tekken := resolve_mistral_format(source)[1]):
+            tokenizer = convert_tekken_tokenizer(tekken, tokenizer.chat_template)  # mistral-common writes a template
+    # From a folder without tokenizer files, transformers builds one that has only special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise UserError(f"{key}: {source} has no tokenizer files. {fix}")
+    return tokenizer
+
+
+def _require_exists(key: str, source: str) -> None:
+    if Path(source).is_absolute() and not Path(source).exists():
+        raise UserError(f"{key}: {source} does not exist. Paths are relative to the config file.")
+
+
 def load_stop_tokens(source: str | None, architecture: Any) -> frozenset[int]:
-    """Those at which stock `generate` stops: the generation config's, or without that file the model config's."""
+    """Stock `generate` stops at the generation config's tokens, or without that file at the model config's."""
     settings = GenerationConfig.from_model_config(architecture)
     if source is not None:
         with suppress(OSError):
@@ -130,29 +97,23 @@ def token_list(ids: int | list[int] | None) -> list[int]:
     return [] if ids is None else [ids] if isinstance(ids, int) else ids
 
 
-def _refuse_quantised(values: dict[str, Any], place: str) -> None:
-    for section in (values, values.get("text_config") or {}):
-        if quantisation := section.get("quantization_config"):
-            raise UserError(
-                f"{place}: a quantised checkpoint ({quantisation.get('quant_method', 'quantization_config')}), which "
-                "polymoe cannot train. Use the model's bf16 or fp32 weights."
-            )
-
-
-def build_options(architecture: Any) -> dict[str, Any]:
-    """Named outright, since a config may otherwise pick an attention kernel that is downloaded and run."""
-    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(architecture)]
-    return {"attn_implementation": "sdpa" if model_class._supports_sdpa else "eager", "trust_remote_code": False}
-
-
-def build_skeleton(architecture: Any) -> Any:
-    """The stock model, on the meta device."""
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(architecture), **build_options(architecture))
-
-
 def require_moe(architecture: Any) -> None:
     with blamed_on("model", "Correct the model's settings."), torch.device("meta"):
         skeleton = build_skeleton(architecture)
         replace_feed_forwards(skeleton, fill=False)
     require_blocks(skeleton, "model")
+
+
+def require_blocks(model: nn.Module, place: str) -> list[Block]:
+    if blocks := find_blocks(model):
+        return blocks
+    name = type(model).__name__
+    if any("expert" in f"{path}{type(module).__name__}".lower() for path, module in model.named_modules()):
+        raise UserError(
+            f"{place}: {name} computes its experts itself instead of through transformers' experts interface, so "
+            "polymoe cannot reach them. Choose another family, such as GraniteMoe, Mixtral, Qwen3-MoE or OLMoE."
+        )
+    raise UserError(
+        f"{place}: {name} is a dense model, with no Mixture-of-Experts layers. Choose an MoE, such as "
+        "ibm-granite/granite-3.1-1b-a400m-instruct, or make it one with model.upcycle: {} in a config."
+    )

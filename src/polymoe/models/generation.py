@@ -19,7 +19,7 @@ Tokens = list[int]
 
 
 def position_limit(architecture: Any) -> int | None:
-    """Only learned positions have a hard one."""
+    """Only learned positions have a hard limit."""
     return getattr(architecture.get_text_config(), "n_positions", None)
 
 
@@ -36,7 +36,7 @@ def generate(
     batch_size: int,
     is_finished: Callable[[Tokens], bool],
 ) -> list[Tokens]:
-    """What follows each prompt, up to and with the token at which `is_finished` says so. Call it in evaluation mode."""
+    """Returns what follows each prompt, including the token that `is_finished` ends it at. Use evaluation mode."""
     limit = position_limit(model.module.config)
     # Padding would shift the tokens of a family that takes no positions.
     may_pad = "position_ids" in signature(model.module.forward).parameters
@@ -50,14 +50,14 @@ def generate(
     for (budget, _), group in groupby(sorted(range(len(prompts)), key=lambda index: -len(prompts[index])), kind):
         indices = list(group)
         for batch in (indices[start : start + batch_size] for start in range(0, len(indices), batch_size)):
-            rows = _Rows([prompts[index] for index in batch], is_finished, model.device)
+            rows = _PromptBatch([prompts[index] for index in batch], is_finished, model.device)
             _decode(model, rows, task, budget)
             results |= zip(batch, rows.written, strict=True)
     return [results[index] for index in range(len(prompts))]
 
 
-class _Rows(StoppingCriteria):
-    """A batch, padded on the left. `is_real_BS` grows with it, and is false once a row has finished."""
+class _PromptBatch(StoppingCriteria):
+    """The batch is padded on the left. `is_real_BS` grows with it, and is false once a row has finished."""
 
     def __init__(self, prompts: list[Tokens], is_finished: Callable[[Tokens], bool], device: torch.device) -> None:
         width = max(map(len, prompts))
@@ -76,9 +76,9 @@ class _Rows(StoppingCriteria):
         return ~is_open_B
 
 
-def _decode(model: LanguageModel, rows: _Rows, task: int, budget: int) -> None:
+def _decode(model: LanguageModel, rows: _PromptBatch, task: int, budget: int) -> None:
     settings = GenerationConfig(do_sample=False, num_beams=1, use_cache=True, max_new_tokens=budget)
-    with _without_own_settings(model.module), _labelling(model, rows, task):
+    with _without_generation_config(model.module), _labelling(model, rows, task):
         model.module.generate(
             input_ids=rows.prompts_BS,
             attention_mask=rows.is_real_BS.long(),
@@ -89,17 +89,17 @@ def _decode(model: LanguageModel, rows: _Rows, task: int, budget: int) -> None:
 
 
 @contextmanager
-def _without_own_settings(module: Any) -> Iterator[None]:
-    """`generate` fills in whatever it is not told from the model's own settings, such as a repetition penalty."""
-    own, module.generation_config = module.generation_config, GenerationConfig()
+def _without_generation_config(module: Any) -> Iterator[None]:
+    """`generate` fills in whatever it is not told from the model's generation config, such as a repetition penalty."""
+    saved, module.generation_config = module.generation_config, GenerationConfig()
     try:
         yield
     finally:
-        module.generation_config = own
+        module.generation_config = saved
 
 
 @contextmanager
-def _labelling(model: LanguageModel, rows: _Rows, task: int) -> Iterator[None]:
+def _labelling(model: LanguageModel, rows: _PromptBatch, task: int) -> Iterator[None]:
     """Before each pass, tells the MoE layers the task, and which tokens to skip."""
     experts = [block.experts.module for block in model.blocks]
 

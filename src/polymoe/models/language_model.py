@@ -1,7 +1,7 @@
 """A transformers causal language model, seen as the two functions that training needs."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
@@ -11,15 +11,96 @@ from torch import Tensor, nn
 
 from polymoe.errors import UserError
 from polymoe.kernels import RowContext
-from polymoe.models.architecture import blamed_on
-from polymoe.models.loading import frozen_fingerprint
-from polymoe.models.upcycling import layer_settings, own_layers
+from polymoe.models.fingerprints import frozen_fingerprint
+from polymoe.models.internals import blamed_on
+from polymoe.models.upcycling import layer_settings, polymoe_layers
 from polymoe.nn.block import find_blocks
 from polymoe.nn.context import AttachedContexts, checkpoint_contexts
 from polymoe.nn.moe import Routers
 from polymoe.nn.probing import isolates_documents, probe_document
-from polymoe.parallel.parallelize import Parallel, parallelize
+from polymoe.parallel.parallelize import parallelize
 from polymoe.ranks.collectives import Ranks
+
+
+class LanguageModel:
+    def __init__(self, module: Any, *, autocast: bool = False, tasks: Sequence[str] = (), **parallel: Any) -> None:
+        """`parallel` holds the arguments of `parallelize`. The checks come first, so that they need no other rank."""
+        self.module, self.device, self._uses_bf16 = module, module.device, autocast
+        self.blocks = find_blocks(module)
+        self._experts = [block.experts.module for block in self.blocks]
+        self.routers = Routers(module, Ranks.world().sum) if polymoe_layers(module) else None
+        self._head = _OutputHead(module)
+        for config in (module.config, module.config.get_text_config()):
+            if getattr(config, "output_router_logits", False):
+                config.output_router_logits = False  # transformers' load-balancing loss would count padding
+        module.eval()
+        failure = f"model: {type(module).__name__} fails on a short text"
+        with blamed_on(failure, "Check that its settings fit together."), self._probing():
+            self._check_head()
+            with self.computing():
+                self.can_pack = isolates_documents(module.base_model)
+            self.choices_per_token = self._count_choices()
+        self.fingerprint = frozen_fingerprint(module)
+        self.parallel = parallelize(module, **parallel)
+        self.device = self.parallel.device
+        self._routed_as_T = _task_numbers(module.config, tasks).to(self.device)
+
+    def hidden(self, input_ids: Tensor, position_ids: Tensor, context: RowContext | None = None) -> Tensor:
+        """Maps [rows, width] to [rows, width, hidden]. A document starts wherever the positions restart."""
+        with AttachedContexts(dict.fromkeys(self._experts, context)):
+            return self.parallel.call(self._body, input_ids, position_ids)
+
+    def _body(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
+        # With a cache or a 2-D attention mask, transformers lets packed documents see each other.
+        with self.computing():
+            return self.module.base_model(input_ids=input_ids, position_ids=position_ids, use_cache=False)[0]
+
+    def computing(self) -> AbstractContextManager[None]:
+        """Sets the precision and the attention kernels of every forward pass."""
+        return WithoutCudnnAttention(torch.autocast(self.device.type, torch.bfloat16, enabled=self._uses_bf16))
+
+    def labelled(self, task_ids: Tensor, position_ids: Tensor) -> AbstractContextManager[None]:
+        """Tells `polymoe.MoE` layers each token's task and document. A task id of -1 is padding."""
+        if self.routers is None:
+            return nullcontext()
+        documents = (position_ids == 0).flatten().cumsum(0).view_as(position_ids)
+        routed_as = self._routed_as_T[task_ids.clamp(0, len(self._routed_as_T) - 1)]
+        return self.routers.record(routed_as, mask=task_ids >= 0, example_ids=documents)
+
+    def _probing(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.routers is None else self.routers.record(torch.zeros(1, dtype=torch.long))
+
+    def logits(self, hidden_NH: Tensor) -> Tensor:
+        with self.computing():
+            return self._head(hidden_NH)
+
+    def _count_choices(self) -> int:
+        """They are counted on a short text, since families have many names for this setting."""
+        widths = [0]
+        with torch.no_grad(), ExitStack() as hooks:
+            for experts in self._experts:
+                hooks.enter_context(
+                    experts.register_forward_pre_hook(
+                        lambda _, args, kwargs: widths.append([*args, *kwargs.values()][1].shape[-1]), with_kwargs=True
+                    )
+                )
+            self._body(*probe_document(self.module, 0))
+        return max(widths)
+
+    def enable_recomputation(self) -> None:
+        if not self.module.supports_gradient_checkpointing:
+            raise UserError(f"train.recompute: {type(self.module).__name__} does not support it. Set it to false.")
+        enable = getattr(self.module, "activation_checkpointing_enable", self.module.gradient_checkpointing_enable)
+        enable({"use_reentrant": False, "context_fn": partial(_checkpoint_contexts, self._experts)})
+
+    @torch.no_grad()
+    def _check_head(self) -> None:
+        tokens, positions = probe_document(self.module, 0)
+        with self.computing():
+            whole = self.module(input_ids=tokens, position_ids=positions, use_cache=False, return_dict=True).logits[0]
+        if not torch.allclose(self.logits(self._body(tokens, positions)[0]), whole, 1e-2, 1e-3, equal_nan=True):
+            name = type(self.module).__name__
+            raise UserError(f"model: the logits of {name} do not follow from its last hidden state. Choose another.")
 
 
 class WithoutCudnnAttention(AbstractContextManager[None]):
@@ -61,9 +142,9 @@ class _SkippedBody(nn.Module):
         return _BodyOutput(inputs_embeds)
 
 
-class Head:
-    """Hidden states to logits. Families scale, cap or trim their logits in their own `forward`, so this runs that
-    very code, on a shallow copy of the model whose body passes its input through."""
+class _OutputHead:
+    """Maps hidden states to logits. Families scale, cap or trim their logits in `forward`, so this runs that very
+    code, on a shallow copy of the model whose body passes its input through."""
 
     def __init__(self, model: Any) -> None:
         self._model = copy.copy(model)
@@ -76,7 +157,7 @@ class Head:
 
 
 def _task_numbers(architecture: Any, tasks: Sequence[str]) -> Tensor:
-    """Under `experts_by_task`, each task's set of experts. Sets are in the order of their sorted names."""
+    """Finds each task's set of experts under `experts_by_task`. Sets are in the order of their sorted names."""
     sets = sorted((layer_settings(architecture) or {}).get("experts_by_task", ()))
     return torch.tensor([sets.index(task) for task in tasks if sets] or [0])
 
@@ -85,91 +166,3 @@ def _checkpoint_contexts(experts: Sequence[Any]) -> tuple[AbstractContextManager
     """A layer is recomputed in backward, outside `computing`. PyTorch itself restores only the precision."""
     first, again = checkpoint_contexts(experts)
     return first, WithoutCudnnAttention(again)
-
-
-class LanguageModel:
-    def __init__(
-        self,
-        module: Any,
-        *,
-        autocast: bool = False,
-        tasks: Sequence[str] = (),
-        spread: Callable[[Any], Parallel] = parallelize,
-    ) -> None:
-        """The checks come before `spread`, so that they need no other rank."""
-        self.module, self.device, self._uses_bf16 = module, module.device, autocast
-        self.blocks = find_blocks(module)
-        self._experts = [block.experts.module for block in self.blocks]
-        self.routers = Routers(module, Ranks.world().sum) if own_layers(module) else None
-        self._head = Head(module)
-        for config in (module.config, module.config.get_text_config()):
-            if getattr(config, "output_router_logits", False):
-                config.output_router_logits = False  # transformers' own balance loss would count padding
-        module.eval()
-        failure = f"model: {type(module).__name__} fails on a short text"
-        with blamed_on(failure, "Check that its settings fit together."), self._probing():
-            self._check_head()
-            with self.computing():
-                self.can_pack = isolates_documents(module.base_model)
-            self.choices_per_token = self._count_choices()
-        self.fingerprint = frozen_fingerprint(module)
-        self.parallel = spread(module)
-        self.device = self.parallel.device
-        self._routed_as_T = _task_numbers(module.config, tasks).to(self.device)
-
-    def hidden(self, input_ids: Tensor, position_ids: Tensor, context: RowContext | None = None) -> Tensor:
-        """[rows, width] to [rows, width, hidden]. A document starts wherever the positions restart."""
-        with AttachedContexts(dict.fromkeys(self._experts, context)):
-            return self.parallel.call(self._body, input_ids, position_ids)
-
-    def _body(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
-        # With a cache or a 2-D attention mask, transformers lets packed documents see each other.
-        with self.computing():
-            return self.module.base_model(input_ids=input_ids, position_ids=position_ids, use_cache=False)[0]
-
-    def computing(self) -> AbstractContextManager[None]:
-        """The precision and the attention kernels of every forward pass."""
-        return WithoutCudnnAttention(torch.autocast(self.device.type, torch.bfloat16, enabled=self._uses_bf16))
-
-    def labelled(self, task_ids: Tensor, position_ids: Tensor) -> AbstractContextManager[None]:
-        """Tells `polymoe.MoE` layers each token's task and document. A task id of -1 is padding."""
-        if self.routers is None:
-            return nullcontext()
-        documents = (position_ids == 0).flatten().cumsum(0).view_as(position_ids)
-        routed_as = self._routed_as_T[task_ids.clamp(0, len(self._routed_as_T) - 1)]
-        return self.routers.record(routed_as, mask=task_ids >= 0, example_ids=documents)
-
-    def _probing(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.routers is None else self.routers.record(torch.zeros(1, dtype=torch.long))
-
-    def logits(self, hidden_NH: Tensor) -> Tensor:
-        with self.computing():
-            return self._head(hidden_NH)
-
-    def _count_choices(self) -> int:
-        """Seen on a short text, since families have many names for this setting."""
-        widths = [0]
-        with torch.no_grad(), ExitStack() as hooks:
-            for experts in self._experts:
-                hooks.enter_context(
-                    experts.register_forward_pre_hook(
-                        lambda _, args, kwargs: widths.append([*args, *kwargs.values()][1].shape[-1]), with_kwargs=True
-                    )
-                )
-            self._body(*probe_document(self.module, 0))
-        return max(widths)
-
-    def enable_recomputation(self) -> None:
-        if not self.module.supports_gradient_checkpointing:
-            raise UserError(f"train.recompute: {type(self.module).__name__} does not support it. Set it to false.")
-        enable = getattr(self.module, "activation_checkpointing_enable", self.module.gradient_checkpointing_enable)
-        enable({"use_reentrant": False, "context_fn": partial(_checkpoint_contexts, self._experts)})
-
-    @torch.no_grad()
-    def _check_head(self) -> None:
-        tokens, positions = probe_document(self.module, 0)
-        with self.computing():
-            whole = self.module(input_ids=tokens, position_ids=positions, use_cache=False, return_dict=True).logits[0]
-        if not torch.allclose(self.logits(self._body(tokens, positions)[0]), whole, 1e-2, 1e-3, equal_nan=True):
-            name = type(self.module).__name__
-            raise UserError(f"model: the logits of {name} do not follow from its last hidden state. Choose another.")

@@ -15,25 +15,27 @@ from polymoe.nn.local_experts import local_experts
 from polymoe.nn.lora import LoraAdapter, LoraLinear
 from polymoe.parallel.parallelize import parallel_of
 
-Model = TypeVar("Model", bound=nn.Module)
+_Model = TypeVar("_Model", bound=nn.Module)
 
-TARGETS = ("attention", "experts")
+_TARGETS = ("attention", "experts")
 _HOOKS = "polymoe_lora_hooks"
 _BLOCK_NAME = re.compile(r"\w+(?=\.experts\.lora\.)")
 
 
-def add_lora(model: Model, rank: int = 8, *, alpha: float | None = None, targets: Collection[str] = TARGETS) -> Model:
+def add_lora(
+    model: _Model, rank: int = 8, *, alpha: float | None = None, targets: Collection[str] = _TARGETS
+) -> _Model:
     """Freezes `model` and gives it trainable adapters, in place. The experts switch to the polymoe backend.
 
     Args:
-        rank: of each adapter. Every routed expert has its own, on both of its projections.
+        rank: of each adapter. Every routed expert has one on each of its projections.
         alpha: the update is scaled by `alpha / rank`. By default it equals the rank.
         targets: "attention" for the linear layers of attention modules, "experts" for the routed experts.
     """
     alpha = rank if alpha is None else alpha
     if not isinstance(rank, int) or rank < 1 or not alpha > 0:
         raise UserError(f"add_lora: found rank={rank!r} and alpha={alpha!r}. Give a positive integer and number.")
-    if not targets or not set(targets) <= set(TARGETS):
+    if not targets or not set(targets) <= set(_TARGETS):
         raise UserError(f"add_lora: found targets={targets!r}. Give a list with 'attention', 'experts' or both.")
     if has_lora(model):
         raise UserError("add_lora: this model already has adapters. Call merge_lora first.")
@@ -62,7 +64,7 @@ def add_lora(model: Model, rank: int = 8, *, alpha: float | None = None, targets
     return model
 
 
-def merge_lora(model: Model) -> Model:
+def merge_lora(model: _Model) -> _Model:
     """Adds the adapters into the weights and removes them, in place, which leaves a stock transformers model."""
     if not has_lora(model):
         raise UserError("merge_lora: this model has no adapters from add_lora.")
@@ -85,7 +87,7 @@ def has_lora(model: nn.Module) -> bool:
 
 
 def _attention_linears(model: nn.Module) -> dict[str, nn.Linear]:
-    # Subclasses of Linear have a forward of their own, which an adapter would replace.
+    # Subclasses of Linear override forward, which an adapter would replace.
     return {
         f"{name}.{key}".lstrip("."): child
         for name, module in model.named_modules()
@@ -98,9 +100,9 @@ def _attention_linears(model: nn.Module) -> dict[str, nn.Linear]:
 def _restore_adapter_names(model: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     """`save_pretrained` gives some families' blocks their old names, and `Trainer` resumes without changing them
     back, which would leave the experts' adapters at zero."""
-    own = {_BLOCK_NAME.sub("*", name): name for name, _ in model.named_parameters(prefix.removesuffix("."))}
+    current = {_BLOCK_NAME.sub("*", name): name for name, _ in model.named_parameters(prefix.removesuffix("."))}
     for saved in list(state):
-        if (name := own.get(_BLOCK_NAME.sub("*", saved), saved)) not in state:
+        if (name := current.get(_BLOCK_NAME.sub("*", saved), saved)) not in state:
             state[name] = state.pop(saved)
 
 

@@ -19,16 +19,16 @@ _CHUNK_ROWS = 4096
 
 @torch.no_grad()
 def untrained_tokens(model: Any, candidates: Collection[int]) -> list[int]:
-    """Those whose row in the head is hardly different from another token's, from the mean row or from zero."""
+    """Finds those whose row in the head hardly differs from another token's, from the mean row or from zero."""
     head_VH, tokens = model.get_output_embeddings().weight, sorted(candidates)
     if not tokens:
         return []
-    chunks, own_TH = head_VH.split(_CHUNK_ROWS), head_VH[tokens].float()
+    chunks, rows_TH = head_VH.split(_CHUNK_ROWS), head_VH[tokens].float()
     mean_H = sum(chunk.float().sum(0) for chunk in chunks) / len(head_VH)
     typical = torch.cat([(chunk.float() - mean_H).norm(dim=1) for chunk in chunks]).median()
     limit = _ALIKE * typical
-    alike_T = sum((torch.cdist(own_TH, chunk.float()) < limit).sum(1) for chunk in chunks)  # each counts itself
-    is_untrained_T = (alike_T > 1) | ((own_TH - mean_H).norm(dim=1) < limit) | (own_TH.norm(dim=1) < limit)
+    alike_T = sum((torch.cdist(rows_TH, chunk.float()) < limit).sum(1) for chunk in chunks)  # each counts itself
+    is_untrained_T = (alike_T > 1) | ((rows_TH - mean_H).norm(dim=1) < limit) | (rows_TH.norm(dim=1) < limit)
     return [token for token, is_untrained in zip(tokens, is_untrained_T.tolist(), strict=True) if is_untrained]
 
 
@@ -56,10 +56,10 @@ def _change_logits(head: Any, args: tuple[Tensor], logits: Tensor) -> Tensor:
     return logits.index_add(-1, head.token_rows.tokens, change.to(logits.dtype))
 
 
-def row_owners(model: nn.Module) -> dict[str, Any]:
-    """The embedding, and the head unless it is tied to that, if rows of theirs train."""
-    owners = {part.token_rows.weight: (name, part) for name, part in reversed(_with_rows(model))}
-    return dict(reversed(owners.values()))
+def layers_with_rows(model: nn.Module) -> dict[str, Any]:
+    """Finds the embedding, and the head unless it is tied to that, if rows of theirs train."""
+    by_weight = {part.token_rows.weight: (name, part) for name, part in reversed(_with_rows(model))}
+    return dict(reversed(by_weight.values()))
 
 
 def _with_rows(model: nn.Module) -> list[tuple[str, Any]]:
@@ -70,14 +70,14 @@ def trained_tokens(model: nn.Module) -> list[int]:
     return next((part.token_rows.tokens.tolist() for _, part in _with_rows(model)), [])
 
 
-def trained_rows(owner: Any) -> Tensor:
-    return (owner.weight[owner.token_rows.tokens] + owner.token_rows.weight).detach()
+def trained_rows(layer: Any) -> Tensor:
+    return (layer.weight[layer.token_rows.tokens] + layer.token_rows.weight).detach()
 
 
 @torch.no_grad()
 def merge_token_rows(model: nn.Module) -> None:
-    for owner in row_owners(model).values():
-        owner.weight[owner.token_rows.tokens] = trained_rows(owner).to(owner.weight.dtype)
+    for layer in layers_with_rows(model).values():
+        layer.weight[layer.token_rows.tokens] = trained_rows(layer).to(layer.weight.dtype)
     for _, part in _with_rows(model):
         part.token_rows_hook.remove()
         del part.token_rows, part.token_rows_hook

@@ -17,22 +17,65 @@ from polymoe.nn.moe import MoE
 from polymoe.nn.probing import evaluation_mode
 from polymoe.nn.stacked_experts import activation_name
 
+SETTINGS_KEY = "polymoe_moe"
+_PROBE_TOKENS = 4
 
-class FeedForward(NamedTuple):
+
+class _FeedForward(NamedTuple):
     up_PIH: Tensor  # P is 2 with a gate, which comes first, and else 1
     down_HI: Tensor
     up_bias_PI: Tensor | None
     down_bias_H: Tensor | None
 
 
-def find_feed_forwards(model: nn.Module) -> dict[int, str]:
-    """Their names, by the number of their layer."""
+def replace_feed_forwards(model: Any, fill: bool) -> None:
+    """Without `fill`, the new weights are about to be loaded, or do not exist."""
+    if (settings := layer_settings(model.config)) is None:
+        return
+    options, decoder = dict(settings), model.get_decoder()
+    upcycle, names = options.pop("upcycle"), _find_feed_forwards(decoder)
+    place, numbers = "model.upcycle" if upcycle else "model.moe", options.pop("layers", list(names))
+    if find_blocks(model):
+        raise UserError(f"{place}: {type(model).__name__} is an MoE already. Remove the section.")
+    if not names:
+        raise UserError(f"{place}: found no feed-forward blocks in {type(model).__name__}. Choose another family.")
+    if unknown := sorted(set(numbers) - set(names)):
+        raise UserError(f"{place}.layers: found {unknown[0]}. The model's feed-forward blocks are in {list(names)}.")
+    text_model = model.config.get_text_config()
+    for name in (names[number] for number in sorted(set(numbers))):
+        block = decoder.get_submodule(name)
+        with torch.no_grad():
+            dense = _read_feed_forward(name, block)
+            dtype = dense.down_HI.dtype
+            layer = _build(dense, _activation_of(text_model, dense), options, upcycle, place)
+            if fill:
+                _randomize(layer, getattr(text_model, "initializer_range", 0.02), router_only=upcycle)
+            if fill and upcycle:
+                _copy(dense, layer)
+                _require_same_function(name, block, layer)
+        decoder.set_submodule(name, layer.to(dtype).train(block.training))
+
+
+def layer_settings(architecture: Any) -> dict[str, Any] | None:
+    return getattr(architecture, SETTINGS_KEY, None)
+
+
+def polymoe_layers(model: nn.Module) -> dict[str, MoE]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, MoE)}
+
+
+def settings_from(section: MoeConfig, upcycle: bool) -> dict[str, Any]:
+    return section.model_dump(exclude_none=True) | {"upcycle": upcycle}
+
+
+def _find_feed_forwards(model: nn.Module) -> dict[int, str]:
+    """Returns their names, by the number of their layer."""
     paths = [name.split(".") for name, _ in model.named_modules()]
     found = [path for path in paths if len(path) > 1 and path[-2].isdigit() and path[-1] in ("mlp", "feed_forward")]
     return {int(path[-2]): ".".join(path) for path in found}
 
 
-def read_feed_forward(name: str, block: nn.Module) -> FeedForward:
+def _read_feed_forward(name: str, block: nn.Module) -> _FeedForward:
     linears: dict[str, Any] = {
         key: part for key, part in block.named_children() if isinstance(part, nn.Linear | Conv1D)
     }
@@ -47,11 +90,11 @@ def read_feed_forward(name: str, block: nn.Module) -> FeedForward:
         (hidden, width), up = down_HI.shape, torch.cat(ups)
         if up.shape in ((width, hidden), (2 * width, hidden)):
             up_bias = None if any(bias is None for bias in up_biases) else torch.cat(up_biases).view(-1, width)
-            return FeedForward(up.view(-1, width, hidden), down_HI, up_bias, down_bias)
+            return _FeedForward(up.view(-1, width, hidden), down_HI, up_bias, down_bias)
     raise UserError(f"model: {name} is not two projections around an activation. Choose another family, such as Llama.")
 
 
-def activation_of(architecture: Any, block: FeedForward) -> str:
+def _activation_of(architecture: Any, block: _FeedForward) -> str:
     keys = ("hidden_activation", "hidden_act", "activation_function", "activation")
     name = next((value for key in keys if (value := getattr(architecture, key, None))), None)
     function = ACT2FN[name] if isinstance(name, str) and name in ACT2FN else None
@@ -60,51 +103,7 @@ def activation_of(architecture: Any, block: FeedForward) -> str:
     return activation
 
 
-SETTINGS = "polymoe_moe"
-_PROBE_TOKENS = 4
-
-
-def layer_settings(architecture: Any) -> dict[str, Any] | None:
-    return getattr(architecture, SETTINGS, None)
-
-
-def own_layers(model: nn.Module) -> dict[str, MoE]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, MoE)}
-
-
-def settings_from(section: MoeConfig, upcycle: bool) -> dict[str, Any]:
-    return section.model_dump(exclude_none=True) | {"upcycle": upcycle}
-
-
-def replace_feed_forwards(model: Any, fill: bool) -> None:
-    """Without `fill`, the new weights are about to be loaded, or do not exist."""
-    if (settings := layer_settings(model.config)) is None:
-        return
-    options, decoder = dict(settings), model.get_decoder()
-    upcycle, names = options.pop("upcycle"), find_feed_forwards(decoder)
-    place, numbers = "model.upcycle" if upcycle else "model.moe", options.pop("layers", list(names))
-    if find_blocks(model):
-        raise UserError(f"{place}: {type(model).__name__} is an MoE already. Remove the section.")
-    if not names:
-        raise UserError(f"{place}: found no feed-forward blocks in {type(model).__name__}. Choose another family.")
-    if unknown := sorted(set(numbers) - set(names)):
-        raise UserError(f"{place}.layers: found {unknown[0]}. The model's feed-forward blocks are in {list(names)}.")
-    text_model = model.config.get_text_config()
-    for name in (names[number] for number in sorted(set(numbers))):
-        block = decoder.get_submodule(name)
-        with torch.no_grad():
-            dense = read_feed_forward(name, block)
-            dtype = dense.down_HI.dtype
-            layer = _build(dense, activation_of(text_model, dense), options, upcycle, place)
-            if fill:
-                _randomize(layer, getattr(text_model, "initializer_range", 0.02), router_only=upcycle)
-            if fill and upcycle:
-                _copy(dense, layer)
-                _require_same_function(name, block, layer)
-        decoder.set_submodule(name, layer.to(dtype).train(block.training))
-
-
-def _build(dense: FeedForward, activation: str, settings: dict[str, Any], upcycle: bool, place: str) -> MoE:
+def _build(dense: _FeedForward, activation: str, settings: dict[str, Any], upcycle: bool, place: str) -> MoE:
     (hidden, width), options = dense.down_HI.shape, dict(settings)
     if upcycle:
         shared = options.get("shared_expert_size", 0)
@@ -137,7 +136,7 @@ def _randomize(layer: MoE, deviation: float, router_only: bool) -> None:
         weight.zero_() if name.endswith("bias") else weight.normal_(std=deviation)
 
 
-def _copy(dense: FeedForward, layer: MoE) -> None:
+def _copy(dense: _FeedForward, layer: MoE) -> None:
     """The shared expert takes the block's first units, and every routed expert the rest, so their sum is the block."""
     (up, down), shared = stacked_weights(layer.experts), layer.shared_expert
     first, rest = slice(split := layer.options.shared_expert_size or 0), slice(split, None)

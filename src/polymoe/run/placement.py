@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -20,7 +19,6 @@ from polymoe.models.language_model import LanguageModel
 from polymoe.nn.block import find_blocks
 from polymoe.parallel.exchange.overlap import Overlap
 from polymoe.parallel.mesh import check_expert_ranks
-from polymoe.parallel.parallelize import parallelize
 from polymoe.parallel.splitting import check_splittable
 from polymoe.ranks.collectives import Ranks
 from polymoe.ranks.failures import failing_together
@@ -85,16 +83,10 @@ class Placement:
 
     def place(self, module: Any, tasks: Sequence[str] = ()) -> LanguageModel:
         settings = self.parallel
-        spread = partial(
-            parallelize,
-            **settings.model_dump(exclude={"timeout"}),
-            seed=self.seed,
-            device=self.device,
-            timeout=timedelta(seconds=settings.timeout),
-        )
         # A model that is to be sharded may not fit on the device before that.
         module = module if settings.shard else module.to(self.device)
-        model = LanguageModel(module, autocast=self.bf16, tasks=tasks, spread=spread)
+        options = settings.model_dump() | {"timeout": timedelta(seconds=settings.timeout)}
+        model = LanguageModel(module, autocast=self.bf16, tasks=tasks, seed=self.seed, device=self.device, **options)
         for block in model.blocks if self.backend != "auto" else ():
             cast(Any, block.experts.module).backend = self.backend
         return model

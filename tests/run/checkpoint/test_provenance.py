@@ -12,7 +12,7 @@ import polymoe
 from polymoe import UserError
 from polymoe.config import TrainConfig, load_config
 from polymoe.data.encode import Encoder
-from polymoe.models.formats.weight_files import architecture_changes, weights_digest
+from polymoe.models.fingerprints import architecture_changes, weights_digest
 from polymoe.run.evaluate.commands import evaluate_config
 from polymoe.run.placement import Placement
 from polymoe.run.train import optimizer, router_losses

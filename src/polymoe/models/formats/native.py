@@ -1,9 +1,10 @@
-"""A model with `polymoe.MoE` layers that no stock class can hold, as a folder.
+"""polymoe's native format, for a model with `polymoe.MoE` layers that no stock class can hold.
 
 Its `model_type` is "polymoe". With the dense model's own type, transformers would load it with random feed-forward
 blocks and only warn.
 """
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,32 +15,36 @@ from transformers.utils import cached_file
 from polymoe.parallel.state_dict import holds_a_part, partial_save_error
 from polymoe.store.versioned import require_known_format, write_versioned
 
-MODEL_TYPE = "polymoe"
+_MODEL_TYPE = "polymoe"
 _WEIGHTS = "model.safetensors"
 
 
-def save_own_model(model: Any, save_directory: str | Path, **_: Any) -> None:
-    """It stands in for such a model's `save_pretrained`."""
+def use_native_format(model: Any) -> None:
+    """Replaces the model's `save_pretrained`, which would write a folder that passes for the dense model's."""
+    model.save_pretrained = partial(_save_pretrained, model)
+
+
+def _save_pretrained(model: Any, save_directory: str | Path, **_: Any) -> None:
     if holds_a_part(model):
         raise partial_save_error()
     folder = Path(save_directory)
     folder.mkdir(parents=True, exist_ok=True)
     model.generation_config.to_json_file(folder / "generation_config.json")
-    save_own_files(model, folder, model.config.to_dict())
+    save_native(model, folder, model.config.to_dict())
 
 
-def save_own_files(model: Any, folder: Path, config: dict[str, Any]) -> None:
-    write_versioned(folder / "config.json", {"model_type": MODEL_TYPE, "base": config})
+def save_native(model: Any, folder: Path, config: dict[str, Any]) -> None:
+    write_versioned(folder / "config.json", {"model_type": _MODEL_TYPE, "base": config})
     save_model(model, str(folder / _WEIGHTS))
 
 
 def unwrap_config(values: dict[str, Any], source: str) -> dict[str, Any]:
-    if values.get("model_type") != MODEL_TYPE:
+    if values.get("model_type") != _MODEL_TYPE:
         return values
     require_known_format(values["format"], source)
     return values["base"]
 
 
-def load_own_weights(model: Any, source: str) -> None:
+def load_native_weights(model: Any, source: str) -> None:
     load_model(model, str(cached_file(source, _WEIGHTS)))
     model.generation_config = GenerationConfig.from_pretrained(source)

@@ -1,4 +1,4 @@
-"""polymoe's adapters as files that stock PEFT and vLLM load, and a reader of those files that needs neither."""
+"""Writes polymoe's adapters as files that stock PEFT and vLLM load, and checks those files without either."""
 
 import json
 import os
@@ -8,12 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from polymoe.errors import UserError
+from polymoe.models.formats.base_checkpoint import Origin
+from polymoe.models.formats.export_check import ExpectedLogits, UncheckedExport, load_stock
 from polymoe.models.formats.stored_names import expert_naming
-from polymoe.models.token_rows import row_owners, trained_rows, trained_tokens
+from polymoe.models.internals import build_skeleton
+from polymoe.models.token_rows import layers_with_rows, trained_rows, trained_tokens
 from polymoe.nn.block import find_blocks, is_experts, stacked_weights
 from polymoe.nn.local_experts import local_experts
 from polymoe.nn.lora import LoraAdapter, LoraLinear
@@ -29,18 +33,53 @@ _ONE_BY_ONE = {
 }
 _ONE_EXPERT = re.compile(r"(.+)\.\w+\.experts\.(\d+)\.(\w+)")
 
-Factors = Iterator[tuple[str, tuple[Tensor, Tensor]]]
+_NamedFactors = Iterator[tuple[str, tuple[Tensor, Tensor]]]
 
 
 def save_lora(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Saves the adapters from `add_lora` for `peft.PeftModel.from_pretrained`."""
-    save_adapter(model, Path(folder), model, getattr(model, "name_or_path", None))
+    _save_adapter(model, Path(folder), model, getattr(model, "name_or_path", None))
 
 
-def save_adapter(
+def export_adapter(module: Any, architecture: Any, origin: Origin, folder: Path, dtype: torch.dtype) -> UncheckedExport:
+    """`module` is in fp32, and its adapters are rounded in place. `architecture` is the base's whole config."""
+    source, notes = origin.base_path, []
+    if len(layers_with_rows(module)) > 1 and getattr(architecture, "tie_word_embeddings", False):
+        raise adapter_refusal(f"PEFT would tie the trained rows of the head, since the config of {source} says tied")
+    for adapter in (part for part in module.modules() if isinstance(part, LoraAdapter)):
+        for factor in (adapter.a, adapter.b):
+            factor.data = factor.data.to(dtype).float()
+    # AutoModelForCausalLM may give only the text model of the class that the base names.
+    base_class, base = type(module), module
+    if type(architecture) is not type(module.config) and architecture.architectures:
+        base_class = getattr(transformers, architecture.architectures[0], base_class)
+    if base_class is not type(module):
+        base = build_skeleton(architecture, base_class)
+        notes.append(f"Load its base as {base_class.__name__}: AutoModelForCausalLM gives only the text model.")
+    if layers_with_rows(module):
+        notes.append("vLLM refuses an adapter with trained token rows. To serve it there, export it merged.")
+    logits = ExpectedLogits(module)
+    _save_adapter(module, folder, base, source, dtype, to_serve=True)
+    origin.write_side_files(folder, with_processor=True)
+    # The base's model card would tell a hub that this is a whole model, and name another base.
+    (folder / "README.md").unlink(missing_ok=True)
+
+    def check() -> None:
+        stock = load_stock(base_class, str(source))
+        _apply_adapter(stock, folder)
+        logits.check(stock)
+
+    return UncheckedExport(check, notes)
+
+
+def adapter_refusal(reason: str) -> UserError:
+    return UserError(f"--adapter: {reason}. Export it without this flag, as a merged model.")
+
+
+def _save_adapter(
     model: Any, folder: Path, base: Any, source: str | None, dtype: torch.dtype | None = None, to_serve: bool = False
 ) -> None:
-    """`base` is of the class that the files are to fit: the model's own, or one that holds it as its text model.
+    """`base` is of the class that the files are to fit: that of `model`, or one that holds it as its text model.
 
     `to_serve` chooses the layout that vLLM reads by default. PEFT computes the same from it, but with other factors.
     """
@@ -79,20 +118,20 @@ def save_adapter(
         for name, pair in factors.items()
         for letter, factor in zip("AB", pair, strict=True)
     }
-    if owners := row_owners(model):
-        config["trainable_token_indices"] = {in_base(name): trained_tokens(model) for name in owners}
+    if with_rows := layers_with_rows(model):
+        config["trainable_token_indices"] = {in_base(name): trained_tokens(model) for name in with_rows}
     copies = {
         _PREFIX + key: tensor.detach().to("cpu", dtype, copy=True).contiguous() for key, tensor in tensors.items()
     }
     # These replace the base's rows, so rounding them would lose the change.
-    copies |= {_PREFIX + in_base(name) + _ROWS: trained_rows(owner).cpu() for name, owner in owners.items()}
+    copies |= {_PREFIX + in_base(name) + _ROWS: trained_rows(layer).cpu() for name, layer in with_rows.items()}
     folder.mkdir(parents=True, exist_ok=True)
     save_file(copies, folder / _WEIGHTS, metadata={"format": "pt"})
     (folder / _CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
 
 
 def _names_in(base: Any, model: Any) -> Callable[[str], str]:
-    """From a module's name in `model` to that in `base`. With whole names as targets, PEFT refuses another class."""
+    """Maps a module's name in `model` to that in `base`. With whole names as targets, PEFT refuses another class."""
     if type(base) is type(model):
         return str
     ours, theirs = (next(n for n, part in m.named_modules() if part is m.get_decoder()) + "." for m in (model, base))
@@ -103,7 +142,7 @@ def _adapted(experts: Any) -> list[str]:
     return [key for key, _ in experts.named_parameters(recurse=False) if key in experts.lora]
 
 
-def _fused(name: str, experts: Any) -> Factors:
+def _fused(name: str, experts: Any) -> _NamedFactors:
     """PEFT wraps the module once per parameter, the last one outermost. It flattens A by (expert, rank) but B by
     (rank, expert)."""
     for depth, attribute in enumerate(reversed(_adapted(experts))):
@@ -111,7 +150,7 @@ def _fused(name: str, experts: Any) -> Factors:
         yield name + ".base_layer" * depth, (lora.a.flatten(0, 1), lora.b.permute(1, 2, 0).flatten(1))
 
 
-def _one_by_one(name: str, experts: Any, naming: tuple[str, ...]) -> Factors:
+def _one_by_one(name: str, experts: Any, naming: tuple[str, ...]) -> _NamedFactors:
     (_, gate, up, down), first, second = naming, experts.lora.gate_up_proj, experts.lora.down_proj
     for number in range(len(first.a)):
         for projection, b in zip((gate, up), first.b[number].chunk(2), strict=True):
@@ -120,8 +159,8 @@ def _one_by_one(name: str, experts: Any, naming: tuple[str, ...]) -> Factors:
 
 
 @torch.no_grad()
-def apply_adapter(base: Any, folder: Path) -> None:
-    """Merges such files into a stock model by PEFT's rules."""
+def _apply_adapter(base: Any, folder: Path) -> None:
+    """Merges the files into a stock model by PEFT's rules."""
     config, tensors = json.loads((folder / _CONFIG).read_bytes()), load_file(folder / _WEIGHTS)
     rank, scale = config["r"], config["lora_alpha"] / config["r"]
     for key, tensor in tensors.items():
@@ -138,7 +177,7 @@ def apply_adapter(base: Any, folder: Path) -> None:
 
 
 def _adapted_weight(base: Any, name: str) -> Tensor:
-    """A view as [out, in], or as [experts, out, in]."""
+    """Returns a view as [out, in], or as [experts, out, in]."""
     if match := _ONE_EXPERT.fullmatch(name):
         layer, number, projection = match.groups()
         first, second = (

@@ -1,6 +1,5 @@
 """Turns a model with `polymoe.MoE` layers into a stock transformers class that computes the same function."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,14 +8,14 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
-from polymoe.models.architecture import build_options
-from polymoe.models.upcycling import SETTINGS, own_layers
+from polymoe.models.internals import build_options
+from polymoe.models.upcycling import SETTINGS_KEY, polymoe_layers
 from polymoe.nn.moe import MoE
 from polymoe.nn.moe.options import Options
 
 _LLAMAS = ("llama", "mistral", "qwen2")
 _NEVER = ("experts_by_task", "eval_capacity_factor", "one_per_group", "expert_bias")
-# Settings of a dense family that a target may lack: they act only in training, or the weights and `_features` tell.
+# Dense settings that an MoE family may lack: they act only in training, or the weights and `_features` tell.
 _DISPENSABLE = {
     *("pretraining_tp", "attention_dropout", "attention_bias", "mlp_bias", "head_dim"),
     *("sliding_window", "use_sliding_window", "max_window_layers", "layer_types"),
@@ -27,7 +26,7 @@ class NoStockClass(Exception):
     """The message names what is in the way."""
 
 
-class _Target(NamedTuple):
+class _StockFamily(NamedTuple):
     bases: tuple[str, ...]  # dense families with the same attention
     features: set[str]  # what it can express, as named by `_features`
     shared: str | None = None  # its shared expert, relative to the decoder layer
@@ -35,21 +34,21 @@ class _Target(NamedTuple):
 
 
 # The first that fits is used.
-_TARGETS = {
-    "mixtral": _Target(("llama", "mistral"), {"sliding_window"}),
-    "qwen3_moe": _Target(("qwen3",), {"normalize", "layers"}),
-    "granitemoe": _Target(("granite",), set()),
-    "granitemoeshared": _Target(("granite",), {"shared_expert_size"}, "shared_mlp"),
-    "qwen2_moe": _Target(
+_FAMILIES = {
+    "mixtral": _StockFamily(("llama", "mistral"), {"sliding_window"}),
+    "qwen3_moe": _StockFamily(("qwen3",), {"normalize", "layers"}),
+    "granitemoe": _StockFamily(("granite",), set()),
+    "granitemoeshared": _StockFamily(("granite",), {"shared_expert_size"}, "shared_mlp"),
+    "qwen2_moe": _StockFamily(
         _LLAMAS, {"normalize", "layers", "shared_expert_size", "gate_shared_expert"}, "mlp.shared_expert"
     ),
-    "glm4_moe": _Target(
+    "glm4_moe": _StockFamily(
         (*_LLAMAS, "qwen3"),
         {"scores", "normalize", "layers", "correction_bias", "groups", "shared_expert_size"},
         "mlp.shared_experts",
         "e_score_correction_bias",
     ),
-    "ernie4_5_moe": _Target(
+    "ernie4_5_moe": _StockFamily(
         ("llama", "mistral", "ernie4_5"),
         {"layers", "correction_bias", "shared_expert_size"},
         "mlp.shared_experts",
@@ -60,23 +59,23 @@ _TARGETS = {
 
 def to_stock(model: Any) -> Any:
     """The result shares weights with `model`, which is in fp32 and without adapters."""
-    layers, base = own_layers(model), model.config
+    layers, base = polymoe_layers(model), model.config
     options = next(iter(layers.values())).options
     features = _features(options, base, len(layers))
-    candidates = {name: target for name, target in _TARGETS.items() if base.model_type in target.bases}
+    candidates = {name: family for name, family in _FAMILIES.items() if base.model_type in family.bases}
     if not candidates:
         raise NoStockClass(f"the attention of {base.model_type!r}")
     # Sigmoid scores are not an extra of this class but its only kind.
-    candidates = {name: target for name, target in candidates.items() if "scores" not in target.features - features}
-    for name, target in candidates.items():
-        is_fit = features <= target.features and not _lost_settings(base, name)
-        if is_fit and (stock := _convert(model, layers, name, target)) is not None:
+    candidates = {name: family for name, family in candidates.items() if "scores" not in family.features - features}
+    for name, family in candidates.items():
+        is_fit = features <= family.features and not _lost_settings(base, name)
+        if is_fit and (stock := _convert(model, layers, name, family)) is not None:
             return stock
-    if fitting := [name for name, target in candidates.items() if features <= target.features]:
+    if fitting := [name for name, family in candidates.items() if features <= family.features]:
         if lost := _lost_settings(base, fitting[0]):
             raise NoStockClass(f"the setting {' and '.join(lost)} of {base.model_type!r}")
         raise NoStockClass("the choice of layers" if "layers" in features else "the settings of its attention")
-    never = features.difference(*(target.features for target in candidates.values()))
+    never = features.difference(*(family.features for family in candidates.values()))
     raise NoStockClass(f"{' with '.join(sorted(never or features))} on {base.model_type!r}")
 
 
@@ -94,7 +93,7 @@ def _features(options: Options, base: Any, num_layers: int) -> set[str]:
 
 
 def _lost_settings(base: Any, name: str) -> list[str]:
-    """Those that the model has changed and the target lacks. The logits of a short text need not show their loss."""
+    """Finds those that the model has changed and the family lacks. A short text's logits need not show their loss."""
     known, defaults = {*vars(CONFIG_MAPPING[name]()), *_DISPENSABLE}, vars(type(base)())
     return [key for key, usual in defaults.items() if key not in known and getattr(base, key, usual) != usual]
 
@@ -110,7 +109,7 @@ def _aligned(width: int | None) -> int:
 
 
 @torch.no_grad()
-def _convert(model: Any, layers: dict[str, MoE], name: str, target: _Target) -> Any:
+def _convert(model: Any, layers: dict[str, MoE], name: str, family: _StockFamily) -> Any:
     config = _config(model, layers, name)
     with no_init_weights():
         stock = AutoModelForCausalLM.from_config(
@@ -121,7 +120,7 @@ def _convert(model: Any, layers: dict[str, MoE], name: str, target: _Target) -> 
         key: value for key, value in model.state_dict().items() if key.partition(".mlp.")[0] + ".mlp" not in layers
     }
     for path, layer in layers.items():
-        state |= _layer_weights(layer, path.removesuffix("mlp"), name, target, wanted)
+        state |= _layer_weights(layer, path.removesuffix("mlp"), name, family, wanted)
     if name == "ernie4_5_moe" and model.config.model_type != "ernie4_5":
         state |= {key: _interleaved(state[key], config.head_dim) for key in state if "q_proj" in key or "k_proj" in key}
     if {key: value.shape for key, value in state.items()} != {key: value.shape for key, value in wanted.items()}:
@@ -169,7 +168,7 @@ def _config(model: Any, layers: dict[str, MoE], name: str) -> Any:
     known = vars(CONFIG_MAPPING[name]())
     if "moe_intermediate_size" not in known:
         values["intermediate_size"] = size
-    values = {key: value for key, value in (base.to_dict() | values).items() if key in known and key != SETTINGS}
+    values = {key: value for key, value in (base.to_dict() | values).items() if key in known and key != SETTINGS_KEY}
     values["head_dim"] = attention.head_dim
     if name == "glm4_moe":
         values["rope_parameters"] = base.rope_parameters | {"partial_rotary_factor": 1.0}
@@ -179,29 +178,31 @@ def _config(model: Any, layers: dict[str, MoE], name: str) -> Any:
     )
 
 
-def _layer_weights(layer: MoE, prefix: str, name: str, target: _Target, wanted: dict[str, Tensor]) -> dict[str, Tensor]:
+def _layer_weights(
+    layer: MoE, prefix: str, name: str, family: _StockFamily, wanted: dict[str, Tensor]
+) -> dict[str, Tensor]:
     """What the class has and the layer lacks is zero, as is the padding of a narrower shared expert."""
     block, router = ("block_sparse_moe", "router") if name.startswith("granite") else ("mlp", "gate")
-    own: Callable[[str], Tensor] = layer.state_dict().__getitem__
-    gate_up_E2IH = own("experts.gate_up_proj").unflatten(1, (2, -1))
+    ours = layer.state_dict()
+    gate_up_E2IH = ours["experts.gate_up_proj"].unflatten(1, (2, -1))
     extra = _aligned(gate_up_E2IH.shape[2]) - gate_up_E2IH.shape[2]
     weights = {
-        f"{block}.{router}.weight": own("router.weight"),
+        f"{block}.{router}.weight": ours["router.weight"],
         f"{block}.experts.gate_up_proj": F.pad(gate_up_E2IH, (0, 0, 0, extra)).flatten(1, 2),
-        f"{block}.experts.down_proj": F.pad(own("experts.down_proj"), (0, extra)).mul_(layer.options.scale),
+        f"{block}.experts.down_proj": F.pad(ours["experts.down_proj"], (0, extra)).mul_(layer.options.scale),
     }
     if layer.options.correction_bias:
-        weights[f"{block}.{router}.{target.bias}"] = own("router.correction_bias")
+        weights[f"{block}.{router}.{family.bias}"] = ours["router.correction_bias"]
     if layer.shared_expert is not None:
-        gate, up, down = (own(f"shared_expert.{part}_proj.weight") for part in ("gate", "up", "down"))
+        gate, up, down = (ours[f"shared_expert.{part}_proj.weight"] for part in ("gate", "up", "down"))
         if layer.shared_expert_gate is not None:
-            weights["mlp.shared_expert_gate.weight"] = own("shared_expert_gate.weight")
-        elif "gate_shared_expert" in target.features:  # a zero gate lets one half through
+            weights["mlp.shared_expert_gate.weight"] = ours["shared_expert_gate.weight"]
+        elif "gate_shared_expert" in family.features:  # a zero gate lets one half through
             down = 2 * down
         parts = {"gate_proj": gate, "up_proj": up, "down_proj": down}
         if name == "granitemoeshared":
             parts = {"input_linear": torch.cat([gate, up]), "output_linear": down}
-        weights |= {f"{target.shared}.{part}.weight": weight for part, weight in parts.items()}
+        weights |= {f"{family.shared}.{part}.weight": weight for part, weight in parts.items()}
 
     state = {prefix + key: weight for key, weight in weights.items()}
     for key, like in wanted.items():

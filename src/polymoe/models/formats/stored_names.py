@@ -14,19 +14,19 @@ from transformers.conversion_mapping import _MODEL_TO_CONVERSION_PATTERN, get_mo
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 
 
-class Source(NamedTuple):
-    """What a stored tensor is a part of."""
-
-    weights: tuple[str, ...]
-    converter: Any = None
-    # The same weights, and this tensor, as the converter names them.
-    inputs: tuple[str, ...] = ()
-    output: str = ""
+class _Conversion(NamedTuple):
+    converter: Any
+    # The model's weights, and the stored tensor, as the converter names them.
+    inputs: tuple[str, ...]
+    output: str
 
 
 class StoredNames:
+    """`weights` has the model's weights that each stored tensor is a part of. It omits tensors that the model lacks."""
+
     def __init__(self, model: Any, names: Iterable[str]) -> None:
-        self._model, self.sources = copy.copy(model), dict[str, Source]()
+        self.weights: dict[str, tuple[str, ...]] = {}
+        self._model, self._conversions = model, dict[str, _Conversion]()
         self._last: tuple[object, dict[str, Tensor]] = None, {}
         state, prefix, conversions = model.state_dict(), model.base_model_prefix, get_model_conversion_mapping(model)
         renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
@@ -36,37 +36,41 @@ class StoredNames:
             weight, pattern = rename_source_key(name, renamings, converters, prefix, state)
             if weight not in state:
                 if name in state:
-                    self.sources[name] = Source((name,))
+                    self.weights[name] = (name,)
             elif pattern is None:
-                self.sources[name] = Source((weight,))
+                self.weights[name] = (weight,)
             else:
                 converter, renamed = by_pattern[pattern], rename_source_key(name, renamings, [])[0]
                 targets = converter.target_patterns
-                weights, inputs = (
+                self.weights[name], inputs = (
                     tuple(first.replace(targets[0], target) for target in targets)
                     for first in (weight, rename_source_key(renamed, [], converters)[0])
                 )
-                self.sources[name] = Source(weights, converter, inputs, renamed)
+                self._conversions[name] = _Conversion(converter, inputs, renamed)
 
     def tensor(self, name: str, state: Mapping[str, Tensor]) -> Tensor:
         """Only the last conversion is kept, so ask for the parts of one weight in a row."""
-        weights, converter, inputs, output = self.sources[name]
-        if converter is None:
+        weights = self.weights[name]
+        if name not in self._conversions:
             return state[weights[0]]
+        converter, inputs, output = self._conversions[name]
         if (wanted := (weights, state[weights[0]].is_meta)) != self._last[0]:
-            self._model._weight_conversions = [converter]
             parts = {key: state[weight] for key, weight in zip(inputs, weights, strict=True)}
-            self._last = wanted, revert_weight_conversion(self._model, parts)
+            self._last = wanted, _revert(self._model, parts, [converter])
         return self._last[1][output]
 
 
 def usual_tensors(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """`state` as transformers stores it for a new model of this class."""
+    """Returns `state` as transformers stores it for a new model of this class."""
+    return _revert(model, state, None)
+
+
+def _revert(model: Any, state: Mapping[str, Tensor], converters: list[Any] | None) -> dict[str, Tensor]:
     model = copy.copy(model)
-    model._weight_conversions = None
+    model._weight_conversions = converters
     return revert_weight_conversion(model, dict(state))
 
 
 def expert_naming(model_type: str | None) -> str | None:
-    """The family after which checkpoints of this type name their experts."""
+    """Returns the family after which checkpoints of this type name their experts."""
     return _MODEL_TO_CONVERSION_PATTERN.get(str(model_type), model_type)

@@ -1,26 +1,15 @@
 """What a checkpoint records of the run's base model and of its `model` folder, and the checks against that."""
 
 import json
-import zlib
-from contextlib import suppress
 from typing import Any
 
 from polymoe.errors import UserError
-from polymoe.models.architecture import blamed_on
-from polymoe.models.formats.weight_files import (
-    architecture_changes,
-    architecture_values,
-    bytes_of,
-    read_tensors,
-    weight_files,
-    weights_digest,
-)
+from polymoe.models.fingerprints import architecture_changes, architecture_values, weights_digest, weights_sample
 from polymoe.run.model_spec import ModelSpec
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.folder import RunFolder, file_digests
 
 _FIX = "Restore that model, or choose another output."
-_SAMPLED_VALUES = 64
 
 
 def describe_base(spec: ModelSpec, folder: RunFolder, checkpoint: Checkpoint | None) -> dict[str, Any]:
@@ -31,18 +20,9 @@ def describe_base(spec: ModelSpec, folder: RunFolder, checkpoint: Checkpoint | N
     return {
         "architecture": json.dumps(architecture_values(spec.architecture)),
         "weights": weights_digest(str(spec.settings.path)) if has_frozen_base(spec.settings) else None,
-        "sample": _sample(str(spec.settings.path)) if is_new_full_run else None,
+        "sample": weights_sample(str(spec.settings.path)) if is_new_full_run else None,
         "files": file_digests(folder.model),
     }
-
-
-def _sample(source: str) -> int | None:
-    """A checksum of the start of each tensor, which tells models apart. None if there are no weights to read."""
-    with suppress(UserError), blamed_on(source, _FIX):
-        tensors = {name: tensor for path in weight_files(source) for name, tensor in read_tensors(path).items()}
-        starts = (bytes_of(tensors[name].flatten()[:_SAMPLED_VALUES]) for name in sorted(tensors))
-        return zlib.crc32(b"".join(starts)) if tensors else None
-    return None
 
 
 def has_frozen_base(model: Any) -> bool:
@@ -84,7 +64,7 @@ def require_same_origin(spec: ModelSpec, folder: RunFolder, checkpoint: Checkpoi
     if checkpoint.settings is None or checkpoint.settings["config"]["model"]["path"] == path:
         return
     sample = checkpoint.state["base"].get("sample")
-    if sample is not None and _sample(path) not in (None, sample):
+    if sample is not None and weights_sample(path) not in (None, sample):
         raise UserError(f"model.path: the weights differ from those that the run in {folder.path} began with. {_FIX}")
 
 

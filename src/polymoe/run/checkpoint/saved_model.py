@@ -12,8 +12,9 @@ from transformers import GenerationConfig
 from polymoe.config import load_config
 from polymoe.data import Task
 from polymoe.errors import UserError
+from polymoe.models.fingerprints import frozen_fingerprint
 from polymoe.models.language_model import LanguageModel
-from polymoe.models.loading import frozen_fingerprint, untie_head
+from polymoe.models.loading import untie_head
 from polymoe.models.lora import has_lora
 from polymoe.models.routers import store_biases_as_buffers
 from polymoe.models.token_rows import ROWS, add_token_rows, trained_tokens, untrained_tokens

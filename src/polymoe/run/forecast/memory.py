@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from polymoe.data.tasks import DEFAULT_WIDTH
 from polymoe.evidence.sums import MAX_BLOCKS
-from polymoe.models.upcycling import layer_settings, own_layers
+from polymoe.models.upcycling import layer_settings, polymoe_layers
 from polymoe.monitor.budget import StepSize
 from polymoe.monitor.catalog import Catalog
 from polymoe.nn.block import Block, find_blocks, stacked_weights
@@ -170,7 +170,7 @@ class MemoryEstimate:
     def _choices(self, block: Block) -> int:
         """Families have many names for it. Only running the model would tell for certain."""
         owners = [vars(self._text)]
-        owners += [vars(layer.options) for layer in own_layers(self._model).values()]
+        owners += [vars(layer.options) for layer in polymoe_layers(self._model).values()]
         owners += [vars(part.module) for part in (block.router, block.layer) if part is not None]
         values = (owner.get(name) for owner in reversed(owners) for name in TOP_K_NAMES)
         return min(next((value for value in values if isinstance(value, int)), 2), block.num_experts)

@@ -14,7 +14,7 @@ from polymoe.data import Batch
 from polymoe.errors import UserError, suggest
 from polymoe.models.language_model import LanguageModel
 from polymoe.models.routers import CorrectionBiases, bias_owners, stated_balance_coefficient, watch_routers
-from polymoe.models.upcycling import own_layers
+from polymoe.models.upcycling import polymoe_layers
 from polymoe.nn.load_balancing import BalanceLoss
 from polymoe.run.model_spec import ModelSpec
 from polymoe.run.train.loss import hidden_states
@@ -23,8 +23,10 @@ from polymoe.run.train.loss import hidden_states
 def check_correction(settings: TrainConfig, spec: ModelSpec) -> None:
     if settings.correction_rate:
         model = spec.skeleton()
-        if not bias_owners(model) and not any(layer.options.correction_bias for layer in own_layers(model).values()):
-            fix = "Set correction_bias: true on its layers." if own_layers(model) else "Remove the key."
+        if not bias_owners(model) and not any(
+            layer.options.correction_bias for layer in polymoe_layers(model).values()
+        ):
+            fix = "Set correction_bias: true on its layers." if polymoe_layers(model) else "Remove the key."
             raise UserError(f"train.correction_rate: {type(model).__name__} has no correction bias. {fix}")
 
 
@@ -115,7 +117,7 @@ class OwnRouters(RouterLosses):
         assert model.routers is not None
         self._model, self._routers = model, model.routers
         given = settings.model_dump(include={"balance_coefficient", "correction_rate"}, exclude_none=True)
-        for layer in own_layers(model.module).values():
+        for layer in polymoe_layers(model.module).values():
             layer.options = options = replace(layer.options, **given)
             self.coefficient = options.balance_coefficient
             self.correction_rate = options.correction_rate if options.correction_bias else 0.0

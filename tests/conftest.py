@@ -47,3 +47,32 @@ def command(monkeypatch, capsys):
         return ending.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from tests.helpers.browser import start_browser
+
+    driver = start_browser()
+    if driver is None:
+        give_up = pytest.fail if os.environ.get("POLYMOE_REQUIRE_BROWSER") else pytest.skip
+        give_up("chromium and chromedriver are not both on PATH")
+    yield driver
+    driver.quit()
+
+
+@pytest.fixture
+def show(browser):
+    """Opens a report. Whatever the test then does, the console must stay empty and only the file be requested."""
+    from tests.helpers.browser import Page
+
+    pages = []
+
+    def open_page(path, **options):
+        pages.append(Page(browser, path, **options))
+        return pages[-1]
+
+    yield open_page
+    for page in pages:
+        page.assert_no_messages()
+        assert page.requests() == [page.address]

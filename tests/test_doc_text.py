@@ -17,7 +17,7 @@ from polymoe.config import Config, MoeConfig, load_config
 from polymoe.config.section import Section
 from polymoe.config.yaml_text import parse_yaml
 from polymoe.nn.moe.options import Options
-from polymoe.tune.space import Plan
+from polymoe.tune.spec import SearchSpec
 from tests.manual import PAGES, ROOT, blocks, commands, inline_code, page, prose
 
 COMMANDS = typer.main.get_command(cli.app).commands
@@ -58,7 +58,7 @@ def test_the_reference_gives_the_layers_own_defaults():
 def test_configs_load(name):
     for text in blocks(name, "yaml"):
         config = load_config(REST | parse_yaml(text, name))
-        assert config.tune is None or Plan.of(config, Path(name), 1).settings.space
+        assert config.tune is None or SearchSpec.of(config, Path(name), 1).settings.space
 
 
 def check_polymoe(words):

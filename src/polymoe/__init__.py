@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from polymoe.report import write_report
     from polymoe.run.output.callbacks import Callback
     from polymoe.run.train.train import train
-    from polymoe.tune.callbacks import OptunaCallback, RayCallback
+    from polymoe.tune.trial_callbacks import OptunaCallback, RayCallback
 
 __version__ = "0.1.0"
 __all__ = [
@@ -55,9 +55,9 @@ _HOMES = {
     "MoE": "nn.moe",
     "Monitor": "monitor.monitor",
     "MonitorCallback": "integrations.trainer",
-    "OptunaCallback": "tune.callbacks",
+    "OptunaCallback": "tune.trial_callbacks",
     "Parallel": "parallel.parallelize",
-    "RayCallback": "tune.callbacks",
+    "RayCallback": "tune.trial_callbacks",
     "Routers": "nn.moe",
     "UserError": "errors",
     "add_lora": "models.lora",

@@ -1,17 +1,10 @@
-import sys
-from contextlib import contextmanager
-
 import pytest
 
-import tests.helpers.ranks  # noqa: F401  (it tells the fork server what to import)
-from polymoe.config import dump_yaml, load_config
+import tests.helpers.processes  # noqa: F401  (it tells the fork server what to import)
+from polymoe.config import dump_yaml
 from polymoe.tune import local
-from polymoe.tune.space import Plan
-from polymoe.tune.study import open_study
 from tests.run.jobs import steady_project
 
-# The config's own rate is the upper end, so the first trial is hard to beat.
-RATES = "tune.space={train.lr: {low: 1e-6, high: 1e-2, log: true}}"
 # No estimate foresees what a user's own code allocates, and no machine has the addresses for this.
 GREEDY_SOURCE = """
 import polymoe, torch
@@ -40,22 +33,3 @@ def greedy(project):
 @pytest.fixture(autouse=True)
 def _shared_fork_server(monkeypatch):
     monkeypatch.setattr(local, "start_importing", lambda: None)
-
-
-def plan_of(project, *overrides, ranks=1):
-    return Plan.of(load_config(project.config, overrides), project.config, ranks)
-
-
-@contextmanager
-def study_of(project, *overrides):
-    with open_study(plan_of(project, *overrides)) as study:
-        yield study
-
-
-def trials_of(project, *overrides):
-    with study_of(project, *overrides) as study:
-        return study.trials()
-
-
-def polymoe_command(*arguments):
-    return [sys.executable, "-m", "polymoe", *map(str, arguments)]

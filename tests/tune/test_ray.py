@@ -13,10 +13,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.helpers.processes import wait_until
+from tests.helpers.processes import polymoe_command, wait_until
 from tests.manual import blocks
 from tests.run.jobs import assert_close_runs
-from tests.tune.conftest import RATES, polymoe_command, study_of, trials_of
+from tests.tune.studies import RATES, study_of, trials_of
 
 pytestmark = pytest.mark.slow
 

@@ -15,10 +15,10 @@ import polymoe
 from polymoe.config import load_config
 from polymoe.config.yaml_text import parse_yaml
 from polymoe.run.train.step import Trainer
-from tests.helpers.processes import wait_until
+from tests.helpers.processes import polymoe_command, wait_until
 from tests.helpers.ranks import run_ranks
 from tests.manual import blocks
-from tests.tune.conftest import RATES, polymoe_command, study_of, trials_of
+from tests.tune.studies import RATES, study_of, trials_of
 
 
 def test_two_rank_trials_are_pruned_together_and_the_search_goes_on(project, command):

@@ -2,16 +2,18 @@
 
 import math
 
+import numpy as np
 import pytest
+import torch
 
 import polymoe
 from polymoe import UserError
 from polymoe.config import load_config
 from polymoe.tune.results import importance, write_results
 from polymoe.tune.study import without_password
+from polymoe.tune.trial import run_trial
 from tests.helpers.projects import stop_at
-from tests.report.conftest import browser, show  # noqa: F401
-from tests.tune.conftest import RATES, plan_of, study_of, trials_of
+from tests.tune.studies import RATES, spec_of, study_of, trials_of
 
 MANY = "tune.trials=100"
 
@@ -28,9 +30,11 @@ def test_only_an_interrupted_trial_of_this_folder_is_taken_again(project, storag
     with study_of(project, *settings) as study, study_of(project, *settings) as beside:
         study.begin({})
         beside.begin({})
-        finished, interrupted, doomed = end(study, 1.0), study.take(), study.take()
-        study.record(doomed.number, 4, {"eval/loss": 9.0})
-        study.doom(doomed.number)
+        finished, interrupted, behind = study.take(), study.take(), study.take()
+        assert not study.report(finished.number, 4, {"eval/loss": 1.0}, is_last=False)
+        study.finish(finished.number, 8, {"eval/loss": 1.0}, pruned=False)
+        for _ in range(2):  # as after a restart on Ray
+            assert study.report(behind.number, 4, {"eval/loss": 9.0}, is_last=False)
         assert (end(beside, 2.0).number, beside.take()) == (3, None)
     with study_of(project, *settings) as study:
         assert study.has_work()
@@ -70,7 +74,7 @@ def test_a_torn_journal_still_resumes(project):
     with study_of(project, RATES) as study:
         study.begin({})
         end(study, 1.0)
-    with study.plan.folder.journal.open("a") as journal:
+    with study.spec.folder.journal.open("a") as journal:
         journal.write('{"op_code":4,"wor')
     with study_of(project, RATES) as study:
         end(study, math.nan)
@@ -113,7 +117,7 @@ def test_a_password_stays_out_of_a_broken_override(project, command):
 def test_a_trial_that_cannot_resume_is_kept_and_best_yaml_is_what_the_trial_ran(project):
     with study_of(project, RATES) as study:
         study.begin({})
-        config = study.plan.trial_config(0, study.take().values)
+        config = study.spec.trial_config(0, study.take().values)
         polymoe.train(config, callbacks=stop_at(2), quiet=True)
     with study_of(project, RATES, "train.microbatch_tokens=33") as study:
         with pytest.raises(UserError, match=r"Trial 0 is kept, but cannot resume\. Why"):
@@ -125,19 +129,47 @@ def test_a_trial_that_cannot_resume_is_kept_and_best_yaml_is_what_the_trial_ran(
     assert load_config(project.folder / "run/best.yaml").train == config.train
 
 
+def test_a_trial_that_fails_after_it_has_resumed_is_a_failure(project):
+    with study_of(project, RATES) as study:
+        study.begin({})
+        polymoe.train(next(study.pending())[1], callbacks=stop_at(2), quiet=True)
+    with study_of(project, RATES) as study:
+        number, config = next(study.pending())
+        with pytest.raises(ZeroDivisionError):
+            run_trial(config, lambda *_: 1 / 0)
+        study.fail(number, "Why")
+        assert [(trial.state, trial.error) for trial in study.trials()] == [("failed", "Why")]
+
+
+def test_a_stored_error_shows_whether_memory_ran_out(project):
+    expected = {
+        "torch.empty(2**50)": "out of memory",
+        "bytearray(2**50)": "out of memory",
+        "numpy.empty(2**50)": "out of memory",
+        "torch.empty(-1)": "failed",
+    }
+    with study_of(project, RATES, MANY) as study:
+        study.begin({})
+        for code in expected:
+            with pytest.raises((RuntimeError, MemoryError)) as raised:
+                eval(code, {"torch": torch, "numpy": np})
+            study.fail(study.take().number, raised.exconly())
+        assert [trial.status for trial in study.trials()] == list(expected.values())
+
+
 def test_a_password_stays_out_of_stored_errors(project):
     for url in ("postgresql://me:hun%40ter2@db/x", "postgresql://db/x?password=hun%40ter2&user=me"):
-        plan = plan_of(project, RATES, f"tune.storage='{url}'")
-        assert "ter2" not in without_password(f"{url} or hun@ter2", plan) + repr(plan)
+        spec = spec_of(project, RATES, f"tune.storage='{url}'")
+        assert "ter2" not in without_password(f"{url} or hun@ter2", spec) + repr(spec)
 
 
-def test_several_objectives_have_a_front_and_the_first_picks_the_config(project, show):  # noqa: F811
+def test_several_objectives_have_a_front_and_the_first_picks_the_config(project, show):
     with study_of(project, RATES, MANY, "tune.objective={speed: max, eval/loss: min}", "tune.keep=2") as study:
         study.begin({})
         trials = [end(study, loss, speed=speed) for loss, speed in [(1, 1), (3, 2), (2, 3), (4, 0)]]
         for trial in trials:
-            study.plan.folder.trial(trial.number).checkpoints.folder.mkdir(parents=True)
-        assert not study.should_prune(study.take().number)
+            study.spec.folder.trial(trial.number).checkpoints.folder.mkdir(parents=True)
+        assert not study.report(study.take().number, 4, {"eval/loss": math.nan, "speed": math.nan}, is_last=False)
         write_results(study)
     assert load_config(project.folder / "run/best.yaml").train.lr == trials[2].values["train.lr"]
     assert sorted(path.parent.name for path in project.folder.glob("run/search/*/checkpoints")) == [
@@ -147,7 +179,7 @@ def test_several_objectives_have_a_front_and_the_first_picks_the_config(project,
     assert show(project.folder / "run/search.html").texts("tr.best td:first-child") == ["0", "2"]
 
 
-def test_the_page_shows_what_matters_and_keeps_text_as_text(project, show):  # noqa: F811
+def test_the_page_shows_what_matters_and_keeps_text_as_text(project, show):
     name = "</script><img src=x onerror=alert(1)>"
     space = f"tune.space={{train.lr: {{low: 0, high: 1}}, 'tasks.{name}.text': ['<b>', '{{{{ 1 }}}}']}}"
     with study_of(project, f"tasks={{'{name}': {{train: words.txt}}}}", space, MANY) as study:

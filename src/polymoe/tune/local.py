@@ -14,7 +14,7 @@ from polymoe.config import Config
 from polymoe.errors import UserError
 from polymoe.ranks.launch import RankFailed, launch
 from polymoe.ranks.processes import child_processes
-from polymoe.tune.space import Plan
+from polymoe.tune.spec import SearchSpec
 from polymoe.tune.study import open_study
 
 T = TypeVar("T")
@@ -32,16 +32,16 @@ def start_importing() -> None:
         forkserver.ensure_running()
 
 
-def run_job(plan: Plan, function: Callable[[], T], devices: Devices) -> T:
-    timeout = timedelta(seconds=plan.config.parallel.timeout)
+def run_job(spec: SearchSpec, function: Callable[[], T], devices: Devices) -> T:
+    timeout = timedelta(seconds=spec.config.parallel.timeout)
     return launch(
-        function, plan.ranks, devices=devices, timeout=timeout, start_method="forkserver" if _FORKS else "spawn"
+        function, spec.ranks, devices=devices, timeout=timeout, start_method="forkserver" if _FORKS else "spawn"
     )
 
 
-def share_devices(plan: Plan, gpus: int) -> list[Devices]:
-    """Those of each of the trials that run at once."""
-    name, trials, ranks = plan.config.train.device, plan.settings.concurrent, plan.ranks
+def share_devices(spec: SearchSpec, gpus: int) -> list[Devices]:
+    """Returns the devices of each of the trials that run at once."""
+    name, trials, ranks = spec.config.train.device, spec.settings.concurrent, spec.ranks
     if trials == 1 or not (name.startswith("cuda") or (name == "auto" and gpus)):
         return [name] * trials
     if name.startswith("cuda:"):
@@ -56,56 +56,48 @@ def share_devices(plan: Plan, gpus: int) -> list[Devices]:
     return [[f"cuda:{trial * ranks + rank}" for rank in range(ranks)] for trial in range(trials)]
 
 
-def run_trials(plan: Plan, slots: Sequence[Devices]) -> None:
+def run_trials(spec: SearchSpec, slots: Sequence[Devices]) -> None:
     if len(slots) == 1:
-        _work(plan, slots[0])
+        _run_pending(spec, slots[0])
         return
-    # Not threads: only a process's main thread can pass signals on to the ranks.
-    with child_processes(partial(_be_worker, plan, slots), len(slots), "spawn") as (workers, _):
+    # They are no threads, since only a process's main thread can pass signals on to the ranks.
+    with child_processes(partial(_run_worker, spec, slots), len(slots), "spawn") as (workers, _):
         for worker in workers:
             worker.join()
     if status := next((worker.exitcode for worker in workers if worker.exitcode), None):
         raise ChildProcessError(f"A process of the search ended with status {status}. Run the same command to resume.")
 
 
-def _be_worker(plan: Plan, slots: Sequence[Devices], index: int) -> None:
+def _run_worker(spec: SearchSpec, slots: Sequence[Devices], index: int) -> None:
     os.setpgrp()  # Ctrl-C would come twice, from the terminal and from the search, and end a trial unsaved
     start_importing()
     try:
         with suppress(KeyboardInterrupt):
-            _work(plan, slots[index])
+            _run_pending(spec, slots[index])
     except UserError as error:
         sys.exit(f"error: {error}")
 
 
-def _work(plan: Plan, devices: Devices) -> None:
-    with open_study(plan) as study:
-        while (trial := study.take()) is not None:
+def _run_pending(spec: SearchSpec, devices: Devices) -> None:
+    with open_study(spec) as study:
+        for number, config in study.pending():
             try:
-                config = plan.trial_config(trial.number, trial.values)
-                outcome = run_job(plan, partial(_be_rank, plan, trial.number, config), devices)
+                outcome = run_job(spec, partial(_run_rank, spec, number, config), devices)
             except (UserError, RankFailed) as error:
-                study.fail(trial.number, str(error))
+                study.fail(number, str(error))
             else:
-                study.finish(trial.number, *outcome)
+                study.finish(number, *outcome)
 
 
-def _be_rank(plan: Plan, number: int, config: Config) -> Any:
+def _run_rank(spec: SearchSpec, number: int, config: Config) -> Any:
     import torch
 
     from polymoe.ranks.collectives import Ranks
     from polymoe.tune.trial import run_trial
 
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(torch.get_num_threads() // plan.settings.concurrent, 1))
+        torch.set_num_threads(max(torch.get_num_threads() // spec.settings.concurrent, 1))
     if Ranks.world().rank > 0:
         return run_trial(config, lambda *_: False)
-    with open_study(plan) as study:
-
-        def should_stop(step: int, metrics: dict[str, float], is_last: bool) -> bool:
-            study.record(number, step, metrics)
-            if is_doomed := not is_last and study.should_prune(number):
-                study.doom(number)
-            return is_doomed
-
-        return run_trial(config, should_stop)
+    with open_study(spec) as study:
+        return run_trial(config, partial(study.report, number))

@@ -1,4 +1,4 @@
-"""The process group of `--ray local`. Its ranks meet in a file, as PyTorch's TCP store listens on all interfaces."""
+"""Forms the process group of `--ray local`. Its ranks meet in a file, as a TCP store listens on all interfaces."""
 
 import secrets
 from dataclasses import dataclass

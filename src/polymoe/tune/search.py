@@ -1,4 +1,4 @@
-"""`polymoe tune`: checks all that it can, then runs the trials here or on Ray."""
+"""Runs `polymoe tune`: it checks all that it can, then runs the trials here or on Ray."""
 
 import json
 import tempfile
@@ -15,58 +15,59 @@ from polymoe.ranks.launch import RankFailed
 from polymoe.report.search_page import ranked
 from polymoe.store.folder import RunFolder
 from polymoe.tune import local
-from polymoe.tune.space import Plan
+from polymoe.tune.spec import SearchSpec
 from polymoe.tune.study import Study, open_study
 
 # Runs a function on the ranks of one trial.
 RunJob = Callable[[Callable[[], None]], None]
 
 
-def search(plan: Plan, ray_address: str | None) -> None:
-    with open_study(plan) as study, ExitStack() as stack:
+def search(spec: SearchSpec, ray_address: str | None) -> None:
+    with open_study(spec) as study:
         if ray_address is None and study.has_work():
             local.start_importing()  # while this process does the same
-        from polymoe.tune.results import following
+        spec = _as_begun(study)
+    from polymoe.tune.results import following
 
-        plan = _as_begun(study)
+    with open_study(spec) as study, ExitStack() as stack:
         is_new = _require_same_search(study)
-        run_trials = _prepare(plan, ray_address, stack) if study.has_work() else lambda: None
+        run_trials = _prepare(spec, ray_address, stack) if study.has_work() else lambda: None
         if is_new:
-            study.begin(_definition(plan))
+            study.begin(_definition(spec))
             _require_same_search(study)  # another process may have begun it meanwhile
-        with following(plan):
+        with following(spec):
             run_trials()
         _conclude(study)
 
 
-def _prepare(plan: Plan, ray_address: str | None, stack: ExitStack) -> Callable[[], None]:
+def _prepare(spec: SearchSpec, ray_address: str | None, stack: ExitStack) -> Callable[[], None]:
     import torch
 
-    _check_space(plan)
+    _check_space(spec)
     if ray_address is None:
-        slots = local.share_devices(plan, torch.cuda.device_count())
-        _rehearse(plan, partial(local.run_job, plan, devices=slots[0]))
-        return partial(local.run_trials, plan, slots)
-    from polymoe.tune.cluster import connected
+        slots = local.share_devices(spec, torch.cuda.device_count())
+        _check_one_step(spec, partial(local.run_job, spec, devices=slots[0]))
+        return partial(local.run_trials, spec, slots)
+    from polymoe.tune.ray_train import connected
 
-    cluster = stack.enter_context(connected(ray_address, plan.config, plan.ranks, plan.settings.concurrent))
-    from polymoe.tune.ray_search import run_trials  # not before `connected` has set the environment for Ray
+    cluster = stack.enter_context(connected(ray_address, spec.config, spec.ranks, spec.settings.concurrent))
+    from polymoe.tune.ray_tune import run_trials  # not before `connected` has set the environment for Ray
 
-    _rehearse(plan, cluster.run)
-    return partial(run_trials, plan, cluster)
+    _check_one_step(spec, cluster.run)
+    return partial(run_trials, spec, cluster)
 
 
-def _check_space(plan: Plan) -> None:
-    """What the schema cannot know."""
+def _check_space(spec: SearchSpec) -> None:
+    """Checks what the schema cannot know."""
     from polymoe.models.architecture import load_architecture
     from polymoe.run.output.trackers import require_wandb
 
-    if plan.config.wandb.project is not None:
+    if spec.config.wandb.project is not None:
         require_wandb()
-    for key, dimension in plan.settings.space.items():
+    for key, dimension in spec.settings.space.items():
         if key.startswith("model.config."):
             try:
-                architecture = load_architecture(plan.corner(key, dimension.corners[0]).model)
+                architecture = load_architecture(spec.corner(key, dimension.corners[0]).model)
             except UserError as error:
                 raise UserError(f"tune.space: {error}") from None
             default = getattr(type(architecture)(), key.removeprefix("model.config."), None)
@@ -74,31 +75,31 @@ def _check_space(plan: Plan) -> None:
                 raise UserError(f"tune.space: {key}: would take only whole numbers. Write low as {dimension.low}.0.")
 
 
-def _rehearse(plan: Plan, run_job: RunJob) -> None:
-    from polymoe.tune.trial import rehearse
+def _check_one_step(spec: SearchSpec, run_job: RunJob) -> None:
+    from polymoe.tune.trial import check_first_step
 
     print("Checking the config with one step.", flush=True)
     # A crash is no mistake in the config, and other values may well avoid it. If not, the trials will show it.
-    with tempfile.TemporaryDirectory(prefix="check-", dir=plan.folder.path) as folder, suppress(RankFailed):
-        run_job(partial(rehearse, plan.config, list(plan.settings.objective), Path(folder)))
+    with tempfile.TemporaryDirectory(prefix="check-", dir=spec.folder.path) as folder, suppress(RankFailed):
+        run_job(partial(check_first_step, spec.config, list(spec.settings.objective), Path(folder)))
 
 
-def _definition(plan: Plan) -> dict[str, Any]:
-    """What all trials of a study must share."""
+def _definition(spec: SearchSpec) -> dict[str, Any]:
+    """Returns what all trials of a study must share."""
     from polymoe.run.checkpoint.settings import Settings
 
-    settings = plan.settings.model_dump(mode="json")
+    settings = spec.settings.model_dump(mode="json")
     return {
-        "config": plan.config.model_dump(mode="json"),
-        "defaults": Settings.given(plan.config).defaults,
+        "config": spec.config.model_dump(mode="json"),
+        "defaults": Settings.given(spec.config).defaults,
         "space": settings["space"],
         "prune_after": settings["prune_after"],
         "objective": [list(pair) for pair in settings["objective"].items()],
     }
 
 
-def _as_begun(study: Study) -> Plan:
-    """Gives the study's plan the defaults that its first trials had."""
+def _as_begun(study: Study) -> SearchSpec:
+    """Returns the study's spec with the defaults that its first trials had."""
     from polymoe.run.checkpoint.format1_settings import changed_defaults
     from polymoe.run.checkpoint.settings import Settings
 
@@ -106,8 +107,8 @@ def _as_begun(study: Study) -> Plan:
         is_format_1 = stored["format"] == 1
         defaults = changed_defaults(load_config(stored["config"])) if is_format_1 else stored["defaults"]
         saved = Settings(stored["config"], defaults)
-        study.plan = replace(study.plan, config=saved.keep(study.plan.config), is_format_1=is_format_1)
-    return study.plan
+        return replace(study.spec, config=saved.keep(study.spec.config), is_format_1=is_format_1)
+    return study.spec
 
 
 def _comparable(definition: dict[str, Any]) -> dict[str, Any]:
@@ -138,11 +139,11 @@ def _require_same_search(study: Study) -> bool:
 
     if (stored := study.definition()) is None:
         return True
-    plan = study.plan
-    change = changed_setting(_comparable(stored), _comparable(_definition(plan)))
+    spec = study.spec
+    change = changed_setting(_comparable(stored), _comparable(_definition(spec)))
     if change is not None:
         key, old, new = change
-        other = "output" if plan.settings.storage is None else "output and tune.name"
+        other = "output" if spec.settings.storage is None else "output and tune.name"
         raise UserError(
             f"{key}: found {new!r}, but the search was started with {old!r}. Restore it to resume, or choose another "
             f"{other} to start a new search."
@@ -151,38 +152,39 @@ def _require_same_search(study: Study) -> bool:
 
 
 def _conclude(study: Study) -> None:
-    plan, trials = study.plan, study.trials()
+    spec, trials = study.spec, study.trials()
     if running := sum(trial.state == "running" for trial in trials):
         print(f"Other processes have {running} more to finish. Then the same command updates the results.")
-    if order := ranked(trials, plan.settings.objective):
+    if order := ranked(trials, spec.settings.objective):
         print(f"The best is trial {order[0].number}, with {order[0].describe()}")
-        print(f"Its config is {plan.folder.best}\nThe report is {plan.folder.report}")
+        print(f"Its config is {spec.folder.best}\nThe report is {spec.folder.report}")
     elif not running:
         raise ChildProcessError(
-            f"No trial of {len(trials)} finished. Their errors are in {plan.folder.report}. Add --debug to repeat the "
+            f"No trial of {len(trials)} finished. Their errors are in {spec.folder.report}. Add --debug to repeat the "
             "last that failed in this process."
         )
 
 
-def debug(plan: Plan) -> None:
+def debug_trial(spec: SearchSpec) -> None:
     """Repeats the last failed trial, or else runs one with the config's own values. The study stays as it is."""
     from polymoe.ranks.logs import debugging
     from polymoe.tune.trial import run_trial
 
-    with open_study(plan) as study:
-        plan = _as_begun(study)
+    with open_study(spec) as study:
+        spec = _as_begun(study)
+    with open_study(spec) as study:
         failed = [] if _require_same_search(study) else [trial for trial in study.trials() if trial.state == "failed"]
-    lowest = {key: dimension.corners[0] for key, dimension in plan.settings.space.items()}
-    values = failed[-1].values if failed else lowest | plan.own_values()
+    lowest = {key: dimension.corners[0] for key, dimension in spec.settings.space.items()}
+    values = failed[-1].values if failed else lowest | spec.configured_values()
     print(f"Running {f'trial {failed[-1].number} again' if failed else 'one trial'} in this process, with {values}")
-    RunFolder(plan.folder.debug).checkpoints.remove_all()  # so that it starts again
-    own = {"output": str(plan.folder.debug), "parallel": None, "wandb": None}
-    config = plan.like_first_trials(plan.configure(values | own))
+    RunFolder(spec.folder.debug).checkpoints.remove_all()  # so that it starts again
+    fixed = {"output": str(spec.folder.debug), "parallel": None, "wandb": None}
+    config = spec.like_first_trials(spec.configure(values | fixed))
 
     def show(step: int, metrics: dict[str, float], _is_last: bool) -> bool:
-        print(f"step {step}:", *(f"{key} {metrics[key]:.5g}" for key in plan.settings.objective if key in metrics))
+        print(f"step {step}:", *(f"{key} {metrics[key]:.5g}" for key in spec.settings.objective if key in metrics))
         return False
 
     with debugging():
         run_trial(config, show)
-    print(f"The run is in {plan.folder.debug}")
+    print(f"The run is in {spec.folder.debug}")

@@ -1,4 +1,4 @@
-"""What the ranks of a trial do. They are all handed one finished config, so none of them draws anything."""
+"""Runs a trial on its ranks. They are all handed one finished config, so none of them draws anything."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +10,8 @@ from polymoe.errors import UserError, suggest
 from polymoe.run.output.callbacks import Callback, RunState
 from polymoe.run.train.train import train
 from polymoe.store.folder import RunFolder
-from polymoe.tune.callbacks import AtEvaluations, last_values
+from polymoe.tune.spec import RESUMING
+from polymoe.tune.trial_callbacks import AtEvaluations, last_values
 
 # Every rank asks it at each evaluation, with the step, the metrics, and whether that is the last step. If it says yes
 # on one rank, all stop.
@@ -28,11 +29,19 @@ def run_trial(config: Config, should_stop: ShouldStop) -> Outcome:
         if should_stop(run.step, metrics, run.step == config.train.steps):
             run.stop()
 
-    summary = train(config, callbacks=[AtEvaluations(evaluated)], quiet=True)
+    summary = train(config, callbacks=[_NoteResumed(), AtEvaluations(evaluated)], quiet=True)
     return Outcome(summary["step"], last_values(RunFolder(config.output)), summary["status"] == "stopped")
 
 
-class _Rehearsed(Exception):
+class _NoteResumed(Callback):
+    """From here on a failure is the trial's, and does not mean that it cannot resume."""
+
+    def on_start(self, run: RunState) -> None:
+        if run.rank == 0:
+            (run.config.output / RESUMING).unlink(missing_ok=True)
+
+
+class _FirstStepDone(Exception):
     pass
 
 
@@ -43,14 +52,14 @@ class _FirstStep(Callback):
     def on_step(self, run: RunState, metrics: dict[str, float]) -> None:
         if run.step == 1:
             self.metrics = list(metrics)
-            raise _Rehearsed  # `stop` would write a checkpoint
+            raise _FirstStepDone  # `stop` would write a checkpoint
 
 
-def rehearse(config: Config, objective: list[str], output: Path) -> None:
+def check_first_step(config: Config, objective: list[str], output: Path) -> None:
     """Takes one step, which meets every mistake that training would, fills the token cache and names the metrics."""
     overrides = ["train.steps=1", "eval.max_examples=1", f"monitor.every={min(config.monitor.every, 1)}", "wandb="]
     first = _FirstStep()
-    with suppress(_Rehearsed):
+    with suppress(_FirstStepDone):
         train(load_config(config.model_copy(update={"output": output}), overrides), callbacks=[first], quiet=True)
     # A task need not be in the first step.
     families = {key.removesuffix(task) for key in first.metrics for task in config.tasks if key.endswith(f"/{task}")}

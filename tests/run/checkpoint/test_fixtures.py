@@ -11,7 +11,7 @@ from polymoe.config import load_config
 from polymoe.evidence.history import History
 from polymoe.store.folder import RunFolder
 from polymoe.tune import search
-from polymoe.tune.space import Plan
+from polymoe.tune.spec import SearchSpec
 from polymoe.tune.study import open_study
 from tests.helpers.fixtures import NAMES, unpack
 from tests.helpers.projects import At, edit, stop_at
@@ -152,7 +152,7 @@ def test_an_edit_of_an_old_runs_data_is_refused(tmp_path, name, has_cache, file,
 
 def test_new_trials_of_an_old_search_have_its_balance_loss(tmp_path):
     unpack("format1-search", tmp_path)
-    with open_study(Plan.of(load_config(tmp_path / "config.yaml"), tmp_path / "config.yaml", 1)) as study:
+    with open_study(SearchSpec.of(load_config(tmp_path / "config.yaml"), tmp_path / "config.yaml", 1)) as study:
         assert search._as_begun(study).trial_config(2, {}).train.balance_coefficient == 0.01
 
 

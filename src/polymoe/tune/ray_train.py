@@ -38,7 +38,7 @@ class Cluster:
     is_local: bool
 
     def run(self, function: Callable[[], T], callbacks: Any = ()) -> T:
-        """Like `launch`. If a worker dies, all start again, and the function is expected to resume."""
+        """Works like `launch`. If a worker dies, all start again, and the function is expected to resume."""
         from ray.train import TrainingFailedError
 
         from polymoe.ranks.collectives import LostRank
@@ -51,8 +51,8 @@ class Cluster:
             except TrainingFailedError as error:
                 failures = getattr(error, "worker_failures", {})
                 # An exception would only happen again.
-                if own := next((e for e in failures.values() if isinstance(e, UserError | RankFailed)), None):
-                    raise own from None
+                if raised := next((e for e in failures.values() if isinstance(e, UserError | RankFailed)), None):
+                    raise raised from None
                 deaths = [f"Rank {rank} died: {e}" for rank, e in failures.items() if not isinstance(e, LostRank)]
                 if (restarts := restarts + 1) > self.restarts:
                     raise RankFailed("\n".join(deaths) or str(error)) from None
@@ -64,18 +64,18 @@ class Cluster:
 
         from polymoe.tune.ray_local import LocalTorchConfig
 
-        meeting: Any = partial(LocalTorchConfig, folder=str(self.scratch)) if self.is_local else TorchConfig
+        torch_config: Any = partial(LocalTorchConfig, folder=str(self.scratch)) if self.is_local else TorchConfig
         has_gpu = self.resources.get("GPU", 0) > 0
         return TorchTrainer(
-            lambda: _be_rank(function),
-            torch_config=meeting("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout_s=round(self.timeout)),
+            lambda: _run_rank(function),
+            torch_config=torch_config("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout_s=round(self.timeout)),
             scaling_config=ScalingConfig(num_workers=self.ranks, use_gpu=has_gpu, resources_per_worker=self.resources),
             # A name of its own, or Ray would restore the state of an earlier job.
             run_config=RunConfig(name=os.urandom(8).hex(), storage_path=str(self.scratch), callbacks=list(callbacks)),
         )
 
 
-def _be_rank(function: Callable[[], T]) -> T:
+def _run_rank(function: Callable[[], T]) -> T:
     from polymoe.ranks.collectives import LostRank, Ranks
 
     try:
@@ -116,7 +116,7 @@ def connected(address: str, config: Config, ranks: int, jobs: int = 1) -> Iterat
         import ray
 
         try:
-            _fit(resources, ray.cluster_resources(), config.train.device, ranks, can_grow=not is_local)
+            _check_resources(resources, ray.cluster_resources(), config.train.device, ranks, can_grow=not is_local)
             make_folder(config.output)
             with tempfile.TemporaryDirectory(prefix=".ray-", dir=config.output, ignore_cleanup_errors=True) as scratch:
                 yield Cluster(ranks, resources, config.ray.restarts, config.parallel.timeout, Path(scratch), is_local)
@@ -128,14 +128,14 @@ def _start_locally(home: Path, cores: int) -> None:
     """Even with usage statistics off, Ray asks cloud metadata addresses where it runs, unless its home folder describes
     the cluster. So its services get such a home, and the workers get the user's back."""
     (home / "ray_bootstrap_config.yaml").write_text("{}", encoding="utf-8")
-    own_home = str(Path.home())
+    user_home = str(Path.home())
     # Ray would keep its token in the home folder, and Python finds a user's packages there.
     os.environ.update(_PRIVATE | loopback_only(), RAY_AUTH_TOKEN=secrets.token_hex(32))
     os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=str(home))
     try:
-        _join("local", num_cpus=cores, include_dashboard=False, runtime_env={"env_vars": {"HOME": own_home}})
+        _join("local", num_cpus=cores, include_dashboard=False, runtime_env={"env_vars": {"HOME": user_home}})
     finally:
-        os.environ["HOME"] = own_home
+        os.environ["HOME"] = user_home
 
 
 def _join(address: str, **options: Any) -> None:
@@ -150,7 +150,9 @@ def _join(address: str, **options: Any) -> None:
         ) from None
 
 
-def _fit(resources: dict[str, float], present: dict[str, float], device: str, ranks: int, can_grow: bool) -> None:
+def _check_resources(
+    resources: dict[str, float], present: dict[str, float], device: str, ranks: int, can_grow: bool
+) -> None:
     """Adds a GPU where the device calls for one. Ray would wait in silence for what the cluster lacks."""
     if device.startswith("cuda:"):
         raise UserError(f"train.device: found {device!r}, but Ray chooses each rank's GPU. Use 'cuda'.")
@@ -165,21 +167,21 @@ def _fit(resources: dict[str, float], present: dict[str, float], device: str, ra
             print(f"Waiting for the cluster to grow: {lack}.", flush=True)
 
 
-def train(address: str, ranks: int, config: Config) -> None:
+def train_on_ray(address: str, ranks: int, config: Config) -> None:
     with connected(address, config, ranks) as cluster, _console() as console:
         cluster.run(partial(_train, config.model_copy(update={"tune": None}), console))
 
 
 def _train(config: Config, console: Any) -> None:
-    from polymoe.run.train import train as training
+    from polymoe.run.train.train import train
 
-    with redirect_stdout(_Sender(console)):
-        training.train(config)
+    with redirect_stdout(_QueueWriter(console)):
+        train(config)
 
 
 @contextmanager
 def _console() -> Iterator[Any]:
-    """A queue whose text is printed here. Ray's own forwarding would bury it in prefixes and in Ray's logs."""
+    """Yields a queue whose text is printed here. Ray's own forwarding would bury it in prefixes and in Ray's logs."""
     from ray.exceptions import RayError
     from ray.util.queue import Queue
 
@@ -198,7 +200,7 @@ def _console() -> Iterator[Any]:
         thread.join()
 
 
-class _Sender(io.StringIO):
+class _QueueWriter(io.StringIO):
     def __init__(self, queue: Any) -> None:
         super().__init__()
         self._queue = queue

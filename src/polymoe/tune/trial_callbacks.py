@@ -1,4 +1,4 @@
-"""Callbacks for an Optuna objective or a Ray trainable that calls `polymoe.train`."""
+"""These callbacks report a run's evaluations to an Optuna trial or to Ray."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,7 @@ class AtEvaluations(Callback):
 
 
 def last_values(run: RunFolder) -> dict[str, float]:
-    """From the file, since a run that resumes at its end takes no step."""
+    """Reads the file, since a run that resumes at its end takes no step."""
     return {key: float(curve.values[-1]) for key, curve in read_metrics(run.metrics.path, ("",)).curves.items()}
 
 

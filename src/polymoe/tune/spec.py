@@ -1,4 +1,4 @@
-"""What is to be searched: the config and its checked space, and the config of each trial."""
+"""Checks a config's `tune` section, and makes the config of each trial."""
 
 import copy
 from dataclasses import dataclass, replace
@@ -14,33 +14,33 @@ from polymoe.store.search_folder import SearchFolder
 
 Values = dict[str, Any]  # by dotted key
 
-# Of the trials that reach a comparison, one in so many goes on, for so many times as long.
-REDUCTION = 3
+# The folder of an interrupted trial has this file from when it is taken again until its run has loaded the checkpoint.
+RESUMING = ".resuming"
 _NOT_SEARCHABLE = ("output", "cache", "tune", "ray", "train.device")
 
 
 @dataclass(frozen=True)
-class Plan:
+class SearchSpec:
     config: Config
     settings: TuneConfig
-    home: Path  # the config file's folder, to which paths in the space are relative too
+    config_folder: Path  # paths in the space are relative to it too
     ranks: int
     is_format_1: bool = False  # of the study, once that is open
 
     @classmethod
-    def of(cls, config: Config, file: Path, ranks: int) -> "Plan":
+    def of(cls, config: Config, file: Path, ranks: int) -> "SearchSpec":
         if not (config.tune and isinstance(config.tune, dict)):
             raise UserError(
                 f"{file}: tune: no such section. Add one, such as "
                 "tune: {space: {train.lr: {low: 1e-5, high: 1e-3, log: true}}}"
             )
-        home = file.absolute().parent
-        settings = checked(TuneConfig, config.tune, home, f"{file}: tune.")
-        plan = cls(config.model_copy(update={"tune": None}), settings, home, ranks)
+        config_folder = file.absolute().parent
+        settings = checked(TuneConfig, config.tune, config_folder, f"{file}: tune.")
+        spec = cls(config.model_copy(update={"tune": None}), settings, config_folder, ranks)
         for key in settings.space:
-            plan._check_key(key, f"{file}: tune.space")
-        space = {key: plan._typed(key, f"{file}: tune.space: ") for key in settings.space}
-        return replace(plan, settings=settings.model_copy(update={"space": space}))
+            spec._check_key(key, f"{file}: tune.space")
+        space = {key: spec._typed(key, f"{file}: tune.space: ") for key in settings.space}
+        return replace(spec, settings=settings.model_copy(update={"space": space}))
 
     @property
     def folder(self) -> SearchFolder:
@@ -60,14 +60,14 @@ class Plan:
         for key, value in values.items():
             section, name = locate(settings, key, prefix + key)
             section[name] = copy.deepcopy(value)
-        return keeping_left_out(self.config, checked(Config, settings, self.home, prefix))
+        return keeping_left_out(self.config, checked(Config, settings, self.config_folder, prefix))
 
     def trial_config(self, number: int, values: Values) -> Config:
-        own = {"output": str(self.folder.trial(number).path), "checkpoint.keep": 1}
-        return self.like_first_trials(self.configure(values | own))
+        fixed = {"output": str(self.folder.trial(number).path), "checkpoint.keep": 1}
+        return self.like_first_trials(self.configure(values | fixed))
 
     def like_first_trials(self, config: Config, run: RunFolder | None = None) -> Config:
-        """With what null meant for them. That depends on the model and the tasks, which may be searched too."""
+        """Gives null what it meant for the first trials. That depends on the model and tasks, which may be searched."""
         if not self.is_format_1:
             return config
         from polymoe.run.checkpoint.format1_settings import former_meanings
@@ -76,17 +76,17 @@ class Plan:
         tasks = config.tasks if run is None else self.config.tasks
         return Settings(config.model_dump(mode="json"), former_meanings(config, run, tasks)).keep(config)
 
-    def own_values(self) -> Values:
-        """The config's own, where they lie in the space. The first trial has them, as the one to beat."""
-        own = {}
+    def configured_values(self) -> Values:
+        """Returns the config's values, where they lie in the space. The first trial has them, as the one to beat."""
+        values = {}
         for key, dimension in self.settings.space.items():
             value = _read(self.config, key)
             if dimension.choices is not None:
                 if same := [choice for choice in dimension.choices if _read(self.corner(key, choice), key) == value]:
-                    own[key] = same[0]
+                    values[key] = same[0]
             elif isinstance(value, int | float) and dimension.corners[0] <= value <= dimension.corners[1]:
-                own[key] = value
-        return own
+                values[key] = value
+        return values
 
     def corner(self, key: str, value: Any, prefix: str = "") -> Config:
         """The other keys of the space are set too, since one may be valid only with another."""

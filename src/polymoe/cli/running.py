@@ -8,9 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from typing import Annotated, Any, NoReturn, TypeVar
-
-import typer
+from typing import Any, NoReturn, TypeVar
 
 from polymoe.config import Config
 from polymoe.errors import UserError, hide_passwords
@@ -18,8 +16,6 @@ from polymoe.ranks.launch import launch
 from polymoe.ranks.processes import exit_at_once
 
 T = TypeVar("T")
-
-Nproc = Annotated[int, typer.Option(metavar="N", min=1, help="Run N ranks on this host, one for each GPU.")]
 
 _SECONDS_FOR_THE_CAUSE = 5
 

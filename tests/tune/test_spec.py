@@ -3,7 +3,7 @@ import pytest
 from polymoe import UserError
 from polymoe.config import load_config
 from polymoe.tune.local import share_devices
-from tests.tune.conftest import RATES, plan_of
+from tests.tune.studies import RATES, spec_of
 
 
 @pytest.mark.parametrize(
@@ -41,31 +41,31 @@ def test_a_mistake_gets_one_message_before_any_trial(project, command, override,
 
 def test_the_schema_decides_which_ranges_are_whole(project):
     space = "tune.space={tasks.sums.weight: {low: 1, high: 4}, model.lora.rank: {low: 1.0, high: 4.0}}"
-    weight, rank = plan_of(project, space).settings.space.values()
+    weight, rank = spec_of(project, space).settings.space.values()
     assert (type(weight.low), type(weight.high), type(rank.low), type(rank.high)) == (float, float, int, int)
 
 
 def test_overrides_and_the_space_reach_names_with_dots(project):
     tasks = "tasks={v1.5: {train: words.txt}}"
     more = "tune.space.train.lr.high=0.5", "tune.space.tasks={v1.5.weight: [2, 3]}"
-    plan = plan_of(project, tasks, RATES, *more)
-    assert {key: d.corners for key, d in plan.settings.space.items()} == {
+    spec = spec_of(project, tasks, RATES, *more)
+    assert {key: d.corners for key, d in spec.settings.space.items()} == {
         "train.lr": [1e-6, 0.5],
         "tasks.v1.5.weight": [2, 3],
     }
-    assert plan.trial_config(0, {"tasks.v1.5.weight": 3}).tasks["v1.5"].weight == 3
+    assert spec.trial_config(0, {"tasks.v1.5.weight": 3}).tasks["v1.5"].weight == 3
 
 
 def test_own_values_are_those_inside_the_space(project):
     space = "{train.lr: {low: 0.1, high: 1}, train.steps: {low: 2, high: 9}, tasks.words.train: [a.txt, words.txt]}"
-    plan = plan_of(project, f"tune.space={space}")
-    assert plan.own_values() == {"train.steps": 8, "tasks.words.train": "words.txt"}
-    assert plan.trial_config(3, {"tasks.words.train": "a.txt"}).tasks["words"].train == project.folder / "a.txt"
+    spec = spec_of(project, f"tune.space={space}")
+    assert spec.configured_values() == {"train.steps": 8, "tasks.words.train": "words.txt"}
+    assert spec.trial_config(3, {"tasks.words.train": "a.txt"}).tasks["words"].train == project.folder / "a.txt"
 
 
 def test_concurrent_trials_get_gpus_of_their_own(project):
     def share(device, gpus):
-        return share_devices(plan_of(project, RATES, "tune.concurrent=2", f"train.device={device}", ranks=2), gpus)
+        return share_devices(spec_of(project, RATES, "tune.concurrent=2", f"train.device={device}", ranks=2), gpus)
 
     assert share("auto", 5) == [["cuda:0", "cuda:1"], ["cuda:2", "cuda:3"]]
     assert share("cpu", 4) == ["cpu", "cpu"]
@@ -94,7 +94,7 @@ def test_a_missing_extra_names_its_install_command(project, command, monkeypatch
 
 def test_moe_options_can_be_searched(project):
     space = "{model.upcycle.top_k: {low: 1, high: 4}, model.upcycle.scores: [softmax, sigmoid]}"
-    plan = plan_of(project, "model.upcycle={experts: 4}", f"tune.space={space}")
-    upcycle = plan.trial_config(0, {"model.upcycle.top_k": 3, "model.upcycle.scores": "sigmoid"}).model.upcycle
-    assert (plan.own_values(), upcycle.experts, upcycle.top_k) == ({"model.upcycle.top_k": 2}, 4, 3)
+    spec = spec_of(project, "model.upcycle={experts: 4}", f"tune.space={space}")
+    upcycle = spec.trial_config(0, {"model.upcycle.top_k": 3, "model.upcycle.scores": "sigmoid"}).model.upcycle
+    assert (spec.configured_values(), upcycle.experts, upcycle.top_k) == ({"model.upcycle.top_k": 2}, 4, 3)
     assert upcycle.scores == "sigmoid"

@@ -1,0 +1,239 @@
+"""Parses each command's arguments and prints its result. The library is imported only once they are known to be good.
+
+A function that `on_ranks` calls imports it itself, so that a launcher need not.
+"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from polymoe import __version__
+from polymoe.cli.running import is_rank, on_ranks
+from polymoe.config import Config, load_config
+from polymoe.errors import UserError, hide_passwords, require
+from polymoe.store.versioned import to_json
+from polymoe.tune.spec import SearchSpec
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-4.")]
+Best = Annotated[bool, typer.Option("--best", help="Use the checkpoint with the lowest eval loss, not the last.")]
+FromRun = Annotated[Path | None, typer.Option(metavar="RUN", help="Use this run's model.")]
+Nproc = Annotated[int, typer.Option(metavar="N", min=1, help="Run N ranks on this host, one for each GPU.")]
+Ray = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="Run the ranks on Ray: 'local' starts it, 'auto' or HOST:PORT joins it."),
+]
+
+
+class _PasswordHidingGroup(TyperGroup):
+    """The parser's own complaints quote arguments, which may hold a password."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if isinstance(message := vars(error).get("message"), str):
+                vars(error)["message"] = hide_passwords(message)
+            raise
+
+
+app = typer.Typer(
+    cls=_PasswordHidingGroup,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.callback(invoke_without_command=True)
+def polymoe(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Train Mixture-of-Experts models on several tasks at once."""
+    if version:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.command("demo")
+def demo_command(
+    overrides: Overrides = None,
+    output: Annotated[Path, typer.Option(help="The run folder.")] = Path("runs/demo"),
+    nproc: Nproc = 1,
+) -> None:
+    """Train a small MoE on text that ships with Python."""
+    from polymoe.run.demo import write_demo
+
+    train_command(write_demo(output), overrides, nproc)
+
+
+@app.command("train")
+def train_command(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    nproc: Nproc = 1,
+    ray: Ray = None,
+    is_dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check and show the plan, without loading weights.")
+    ] = False,
+) -> None:
+    """Train as the config says. The same command again resumes."""
+    settings = load_config(config, overrides or ())
+    if is_dry_run and (ray is not None or is_rank()):
+        raise UserError("--dry-run: it plans for this host alone. Run it with --nproc, without --ray or torchrun.")
+    if is_dry_run:
+        from polymoe.run.forecast.dry_run import dry_run
+
+        dry_run(settings, nproc)
+    elif ray is None:
+        on_ranks(nproc, _train, settings)
+    else:
+        _refuse_torchrun("--ray")
+        require("ray", "ray", "--ray")
+        from polymoe.tune.ray_train import train_on_ray
+
+        train_on_ray(ray, nproc, settings)
+
+
+def _train(config: Config) -> None:
+    from polymoe.run.train.train import train
+
+    train(config)
+
+
+@app.command("eval")
+def eval_command(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    checkpoint: FromRun = None,
+    best: Best = False,
+    json: Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")] = False,
+    predictions: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="By default, evaluation/predictions.jsonl in the output folder.")
+    ] = None,
+    nproc: Nproc = 1,
+) -> None:
+    """Print each task's eval loss, and the scores of those that generate."""
+    _require_run(best, checkpoint)
+    scores = on_ranks(nproc, _evaluate, load_config(config, overrides or ()), checkpoint, best, predictions)
+    if scores is not None and json:
+        print(to_json({"tasks": scores}))
+    elif scores is not None:
+        from polymoe.run.output.console import plain_console, scores_table
+
+        plain_console().print(scores_table(scores))
+
+
+def _evaluate(config: Config, *args: Any) -> dict[str, Any]:
+    from polymoe.run.evaluate.commands import evaluate_config
+
+    return evaluate_config(config, *args)
+
+
+@app.command("predict")
+def predict_command(
+    config: ConfigFile,
+    prompts: Annotated[Path, typer.Argument(metavar="PROMPTS", help="Records with the columns of a task's prompt.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="The JSON Lines file to write.")],
+    overrides: Overrides = None,
+    task: Annotated[str | None, typer.Option(metavar="NAME", help="By default, the one that fits the records.")] = None,
+    checkpoint: FromRun = None,
+    best: Best = False,
+    nproc: Nproc = 1,
+) -> None:
+    """Answer unlabelled prompts with greedy decoding."""
+    _require_run(best, checkpoint)
+    settings = load_config(config, overrides or ())
+    if (count := on_ranks(nproc, _predict, settings, prompts.absolute(), out, task, checkpoint, best)) is not None:
+        print(f"Wrote {count:,} prediction{'s' * (count != 1)} to {out}")
+
+
+def _predict(config: Config, *args: Any) -> int:
+    from polymoe.run.evaluate.commands import predict_file
+
+    return predict_file(config, *args)
+
+
+@app.command("inspect")
+def inspect_command(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    checkpoint: Annotated[Path | None, typer.Option(metavar="RUN", help="Inspect this run's model.")] = None,
+    best: Best = False,
+    nproc: Nproc = 1,
+) -> None:
+    """Show where the tasks conflict and which experts they use, without training."""
+    _require_run(best, checkpoint)
+    on_ranks(nproc, _inspect, load_config(config, overrides or ()), checkpoint, best)
+
+
+def _inspect(config: Config, run: Path | None, best: bool) -> None:
+    from polymoe.run.inspect import inspect
+
+    inspect(config, run, best)
+
+
+@app.command("tune")
+def tune_command(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    nproc: Nproc = 1,
+    ray: Ray = None,
+    debug: Annotated[bool, typer.Option("--debug", help="Run one trial in this process, for breakpoints.")] = False,
+) -> None:
+    """Search the config's tune.space, and write best.yaml. The same command again resumes."""
+    _refuse_torchrun("tune")
+    spec = SearchSpec.of(load_config(config, overrides or ()), Path(config), nproc)
+    if ray is not None and not debug:
+        require("ray", "ray", "--ray")  # first, since this extra includes the other
+    require("optuna", "tune", "tune")
+    from polymoe.tune.search import debug_trial, search
+
+    if debug:
+        debug_trial(spec)
+    else:
+        search(spec, ray)
+
+
+@app.command("report")
+def report_command(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Several are compared side by side.")],
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="By default, in the first run.")] = None,
+) -> None:
+    """Write a run's findings and figures as one HTML file."""
+    from polymoe.report import write_report
+
+    print(f"The report is {write_report(runs, output)}")
+
+
+@app.command("export")
+def export_command(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write only the LoRA adapter, for PEFT.")] = False,
+    best: Best = False,
+    bf16: Annotated[bool, typer.Option("--bf16", help="Half the size; rounding changes the losses a little.")] = False,
+) -> None:
+    """Write a run's model as its base with the trained weights, and check it."""
+    from polymoe.run.export import export
+
+    step, obstacle, notes = export(run, folder, adapter=adapter, best=best, bf16=bf16)
+    print(f"Exported step {step} of {run} to {folder}, and checked it against the trained model.")
+    for note in notes:
+        print(note)
+    if obstacle is not None:
+        print(
+            f"No transformers class computes this model, because of {obstacle}. Load it with polymoe.load, or as a "
+            "config's model.path."
+        )
+
+
+def _require_run(best: bool, checkpoint: Path | None) -> None:
+    if best and checkpoint is None:
+        raise UserError("--best: there is no run to choose from. Add --checkpoint RUN.")
+
+
+def _refuse_torchrun(place: str) -> None:
+    if is_rank():
+        raise UserError(f"{place}: starts its own ranks, but RANK and WORLD_SIZE are set. Use --nproc, not torchrun.")

@@ -31,6 +31,7 @@ INTERNAL = {
     "Monitor": "model task_gradients",
     "Parallel": "device in_lockstep mesh named_parameters needs_all_ranks overlap reshard sharding whole "
     "without_overlap",
+    "Routers": "finish_with loss_with",
 }
 
 

@@ -3,8 +3,6 @@ import torch
 
 from polymoe.models.generation import generate
 from polymoe.models.language_model import LanguageModel
-from polymoe.models.routers import watch_routers
-from polymoe.nn.block import Block, Submodule
 from tests.helpers.tiny import MOE_FAMILIES, some_tokens, tiny_model
 
 
@@ -49,29 +47,3 @@ def test_cudnn_attention_is_off_in_probes_training_recomputation_and_generation_
     total.backward()
     assert enabled == [False] * (probes + 4)
     assert torch.backends.cuda.cudnn_sdp_enabled()
-
-
-@pytest.mark.parametrize("family", MOE_FAMILIES)
-def test_router_probabilities_get_exactly_one_normalisation(family):
-    model, inputs = LanguageModel(tiny_model(family)), []
-    router = model.blocks[0].router.module
-    router.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
-    with watch_routers(model.blocks) as layers:
-        model.hidden(some_tokens(1), torch.arange(11)[None])
-    logits = torch.nn.functional.linear(inputs[0].view(11, -1), router.weight, getattr(router, "bias", None))
-    scores = logits.sigmoid() if family in ("deepseek_v3", "nemotron_h") else logits.exp()
-    torch.testing.assert_close(layers[0].probabilities_NE, scores / scores.sum(-1, keepdim=True))
-    assert [layer.expert_NK.shape for layer in layers] == [(11, 2)] * len(model.blocks)
-
-
-@pytest.mark.parametrize(
-    ("score_fn", "scores", "expected"),
-    [(torch.square, [1.0, -3.0], [0.1, 0.9]), (None, [0.25, 0.75], [0.25, 0.75]), (None, [0.0, 0.0], [0.5, 0.5])],
-)
-def test_a_routers_own_score_function_or_probabilities_are_used(score_fn, scores, expected):
-    router = torch.nn.Identity()
-    if score_fn:
-        router.score_fn = score_fn
-    with watch_routers([Block(None, Submodule("router", router), (), None, "kernel")]) as layers:
-        router((torch.tensor([scores]), torch.ones(1, 1), torch.tensor([[1]])))
-    torch.testing.assert_close(layers[0].probabilities_NE, torch.tensor([expected]))

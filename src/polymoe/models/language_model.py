@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from polymoe.errors import UserError
 from polymoe.kernels import RowContext
 from polymoe.models.fingerprints import frozen_fingerprint
 from polymoe.models.internals import blamed_on
+from polymoe.models.router_probe import probe_routers
 from polymoe.models.upcycling import layer_settings, polymoe_layers
 from polymoe.nn.block import find_blocks
 from polymoe.nn.context import AttachedContexts, checkpoint_contexts
@@ -39,7 +40,8 @@ class LanguageModel:
             self._check_head()
             with self.computing():
                 self.can_pack = isolates_documents(module.base_model)
-            self.choices_per_token = self._count_choices()
+            probe = probe_routers(self.blocks, lambda: self._body(*probe_document(module, 0)))
+        self.choices_per_token, self.score_functions = probe
         self.fingerprint = frozen_fingerprint(module)
         self.parallel = parallelize(module, **parallel)
         self.device = self.parallel.device
@@ -73,19 +75,6 @@ class LanguageModel:
     def logits(self, hidden_NH: Tensor) -> Tensor:
         with self.computing():
             return self._head(hidden_NH)
-
-    def _count_choices(self) -> int:
-        """They are counted on a short text, since families have many names for this setting."""
-        widths = [0]
-        with torch.no_grad(), ExitStack() as hooks:
-            for experts in self._experts:
-                hooks.enter_context(
-                    experts.register_forward_pre_hook(
-                        lambda _, args, kwargs: widths.append([*args, *kwargs.values()][1].shape[-1]), with_kwargs=True
-                    )
-                )
-            self._body(*probe_document(self.module, 0))
-        return max(widths)
 
     def enable_recomputation(self) -> None:
         if not self.module.supports_gradient_checkpointing:

@@ -1,6 +1,6 @@
-"""Reads the decisions of transformers' routers as they run, and keeps their correction biases updated."""
+"""Gives transformers' routers the load-balancing loss, and keeps their correction biases updated."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -9,10 +9,109 @@ import torch
 from torch import Tensor, nn
 
 from polymoe.errors import UserError
+from polymoe.models.router_probe import ScoreFunction, on_choices, read_output
 from polymoe.nn.block import Block
-from polymoe.nn.load_balancing import LayerRouting, Reduction, update_correction_bias
+from polymoe.nn.load_balancing import Reduction, count_choices, shares, update_correction_bias, weigh_gradient
 
+_BIAS = "e_score_correction_bias"
 _FIX = "Set train.balance_coefficient to 0."
+
+# Each router that ran, with what it returned.
+RouterOutputs = list[tuple[nn.Module, Any]]
+
+
+class StockLoadBalancing:
+    """Applies the load-balancing loss to the routers of a transformers family, with the shares of the step before."""
+
+    def __init__(
+        self,
+        blocks: Sequence[Block],
+        score_functions: Mapping[nn.Module, ScoreFunction],
+        reduce: Reduction = lambda local: local,
+    ) -> None:
+        for block in blocks:
+            if block.router is None:
+                raise UserError(f"{block.experts.name}: found no router for the balance loss. {_FIX}")
+        self._routers = [block.router.module for block in blocks if block.router is not None]
+        self._score_functions, self._reduce = score_functions, reduce
+        self._sums_2LE: Tensor | None = None  # this step's choices and probabilities
+
+    @contextmanager
+    def record(self) -> Iterator[RouterOutputs]:
+        """The hooks compute nothing, since they are gone when a checkpointed layer is recomputed, and both runs of it
+        must do the same operations."""
+        outputs: RouterOutputs = []
+        with ExitStack() as hooks:
+            for router in self._routers:
+                hooks.enter_context(router.register_forward_hook(lambda router, _, out: outputs.append((router, out))))
+            yield outputs
+
+    def loss(
+        self, outputs: RouterOutputs, shares_LE: Tensor | None, is_real_N: Tensor, weight_N: Tensor | None = None
+    ) -> Tensor:
+        """Counts a microbatch, and returns its loss under these shares, summed over tokens and averaged over layers."""
+        counts, sums, group_N = [], [], _group_of_real(is_real_N)
+        for router, output in outputs:
+            probabilities_NE, expert_NK = self._read(router, output)
+            probabilities_NE = weigh_gradient(probabilities_NE, None if weight_N is None else weight_N[:, None])
+            sums.append(probabilities_NE.masked_fill(~is_real_N[:, None], 0).sum(dim=0))
+            counts.append(count_choices(expert_NK, probabilities_NE.shape[1], group_N))
+        if len(set(map(len, sums))) > 1:
+            raise UserError(f"The balance loss needs the same number of experts in every layer. {_FIX}")
+        sums_LE = torch.stack(sums)
+        sums_2LE = torch.stack([torch.cat(counts).double(), sums_LE.detach().double()])
+        self._sums_2LE = sums_2LE if self._sums_2LE is None else self._sums_2LE + sums_2LE
+        return sums_LE.new_zeros(()) if shares_LE is None else _loss(shares_LE, sums_LE)
+
+    def finish(self) -> tuple[Tensor, Tensor]:
+        """Ends a step on all ranks together, and returns its shares [L, E] and its loss under them."""
+        assert self._sums_2LE is not None
+        (counts_LE, sums_LE), self._sums_2LE = self._reduce(self._sums_2LE), None
+        shares_LE = shares(counts_LE).float()
+        return shares_LE, _loss(shares_LE, (sums_LE / sums_LE.sum(dim=-1, keepdim=True)).float())
+
+    def _read(self, router: nn.Module, output: Any) -> tuple[Tensor, Tensor]:
+        name = type(router).__name__
+        if (read := read_output(output)) is None:
+            raise UserError(f"{name} does not return the scores that the balance loss needs. {_FIX}")
+        if router not in self._score_functions:
+            raise UserError(
+                f"The balance loss needs the probabilities of {name}, but polymoe cannot tell how they follow from "
+                f"the logits that it returns: it knows a softmax and a sigmoid. {_FIX}"
+            )
+        return self._score_functions[router](read[0].float()), read[1]
+
+
+class CorrectionBiases:
+    """Counts the choices in the blocks that have a correction bias, and moves it after a step."""
+
+    def __init__(self, blocks: Sequence[Block], rate: float, reduce: Reduction = lambda local: local) -> None:
+        self._rate, self._reduce = rate, reduce
+        self._holders = {
+            block.experts.module: holder
+            for block in blocks
+            if block.layer
+            for holder in bias_holders(block.layer.module)
+        }
+        self._counts: dict[nn.Module, Tensor] = {}
+
+    @contextmanager
+    def record(self, is_real_N: Tensor) -> Iterator[None]:
+        """It is to span only the forward pass, so that a recomputation is not counted."""
+        with ExitStack() as hooks:
+            for experts in self._holders:
+                hooks.enter_context(on_choices(experts, partial(self._count, experts, is_real_N)))
+            yield
+
+    def _count(self, experts: nn.Module, is_real_N: Tensor, expert_NK: Tensor) -> None:
+        num_experts = getattr(self._holders[experts], _BIAS).numel()
+        counts_E = count_choices(expert_NK, num_experts, _group_of_real(is_real_N))[0]
+        self._counts[experts] = counts_E + self._counts.get(experts, 0)
+
+    def finish(self, update: bool) -> None:
+        for experts, counts_E in self._counts.items() if update else ():
+            update_correction_bias(getattr(self._holders[experts], _BIAS), self._reduce(counts_E), self._rate)
+        self._counts = {}
 
 
 def stated_balance_coefficient(architecture: Any) -> float:
@@ -20,84 +119,22 @@ def stated_balance_coefficient(architecture: Any) -> float:
     return float(getattr(architecture.get_text_config(), "router_aux_loss_coef", None) or 0)
 
 
-@contextmanager
-def watch_routers(blocks: Sequence[Block]) -> Iterator[list[LayerRouting]]:
-    """The list is filled when the `with` block ends. The hooks compute nothing themselves, since they are gone
-    when a checkpointed layer is recomputed, and both runs of it must do the same operations."""
-    outputs: list[tuple[nn.Module, Any]] = []
-    layers: list[LayerRouting] = []
-    with ExitStack() as hooks:
-        for block in blocks:
-            if block.router is None:
-                raise UserError(f"{block.experts.name}: found no router for the balance loss. {_FIX}")
-            hook = block.router.module.register_forward_hook(lambda router, _, out: outputs.append((router, out)))
-            hooks.callback(hook.remove)
-        yield layers
-    layers += [_read(router, output) for router, output in outputs]
-    if len({layer.probabilities_NE.shape for layer in layers}) > 1:
-        raise UserError(f"The balance loss needs the same number of experts in every layer. {_FIX}")
-
-
-def _read(router: nn.Module, output: Any) -> LayerRouting:
-    """Routers return their scores, the chosen experts and their weights. Scores come first, or last after the ids."""
-    chosen = [part for part in output if not part.is_floating_point()] if isinstance(output, tuple) else []
-    if not chosen or len(output) < 3:
-        raise UserError(f"{type(router).__name__} does not return the scores that the balance loss needs. {_FIX}")
-    scores = output[-1] if output[0] is chosen[0] else output[0]
-    return LayerRouting(_probabilities(router, scores.flatten(0, -2).float()), chosen[0].flatten(0, -2))
-
-
-def _probabilities(router: Any, scores_NE: Tensor) -> Tensor:
-    if hasattr(router, "score_fn"):
-        return torch.nn.functional.normalize(router.score_fn(scores_NE), p=1, dim=-1)
-    # Otherwise no attribute says which function a router applies to its logits, but its code names it.
-    calls = type(router).forward.__code__.co_names
-    if "sigmoid" in calls and "softmax" not in calls:
-        return torch.nn.functional.logsigmoid(scores_NE).softmax(dim=-1)  # sigmoids, normalised per token
-    # Some routers, such as Gemma 4's, return probabilities, which must not get a second softmax.
-    normalised = (scores_NE >= 0).all() & ((scores_NE.sum(dim=-1) - 1).abs() < 0.02).all()
-    return torch.where(normalised, scores_NE, scores_NE.softmax(dim=-1))
-
-
-_BIAS = "e_score_correction_bias"
-
-
-def bias_owners(model: nn.Module) -> list[nn.Module]:
+def bias_holders(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(getattr(module, _BIAS, None), Tensor)]
 
 
 def store_biases_as_buffers(model: nn.Module) -> None:
     """ERNIE's is a frozen parameter, which under LoRA would count as part of the unchanging base."""
-    for owner in bias_owners(model):
-        bias = getattr(owner, _BIAS)
-        delattr(owner, _BIAS)
-        owner.register_buffer(_BIAS, bias.detach().float())
+    for holder in bias_holders(model):
+        bias = getattr(holder, _BIAS)
+        delattr(holder, _BIAS)
+        holder.register_buffer(_BIAS, bias.detach().float())
 
 
-class CorrectionBiases:
-    def __init__(self, blocks: Sequence[Block], rate: float, reduce: Reduction = lambda local: local) -> None:
-        self._rate, self._reduce = rate, reduce
-        self._owners = {
-            block.experts.module: owner for block in blocks if block.layer for owner in bias_owners(block.layer.module)
-        }
-        self._counts: dict[nn.Module, Tensor] = {}
+def _group_of_real(is_real_N: Tensor) -> Tensor:
+    """Real tokens are in group 0, and padding in -1."""
+    return is_real_N.long() - 1
 
-    @contextmanager
-    def counting(self, is_real_N: Tensor) -> Iterator[None]:
-        """For a forward pass only, so that a recomputation is not counted."""
-        with ExitStack() as hooks:
-            for experts in self._owners:
-                hooks.enter_context(
-                    experts.register_forward_pre_hook(partial(self._count, is_real_N), with_kwargs=True)
-                )
-            yield
 
-    def _count(self, is_real_N: Tensor, experts: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        expert_NK, bias = [*args, *kwargs.values()][1], getattr(self._owners[experts], _BIAS)
-        counts_E = self._counts.setdefault(experts, torch.zeros(bias.numel(), dtype=torch.long, device=bias.device))
-        counts_E.index_add_(0, expert_NK.flatten(), is_real_N[:, None].expand_as(expert_NK).flatten().long())
-
-    def finish(self, update: bool) -> None:
-        for experts, counts_E in self._counts.items() if update else ():
-            update_correction_bias(getattr(self._owners[experts], _BIAS), self._reduce(counts_E), self._rate)
-        self._counts = {}
+def _loss(shares_LE: Tensor, probabilities_LE: Tensor) -> Tensor:
+    return shares_LE.shape[1] * (shares_LE * probabilities_LE).sum(dim=-1).mean()

@@ -32,10 +32,8 @@ class ChoiceCounts:
         self._counts: dict[tuple[str, bool], Tensor] = {}
 
     def add(self, name: str, num_experts: int, group_N: Tensor, expert_NK: Tensor) -> None:
-        counts_GE, key = (
-            count_choices(expert_NK, num_experts, group_N, self._num_halves),
-            (name, torch.is_grad_enabled()),
-        )
+        key = name, torch.is_grad_enabled()
+        counts_GE = count_choices(expert_NK, num_experts, group_N, self._num_halves)
         self._counts[key] = counts_GE + self._counts[key] if key in self._counts else counts_GE
 
     def read(self) -> Array:

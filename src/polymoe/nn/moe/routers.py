@@ -1,8 +1,10 @@
 """`polymoe.Routers` connects the MoE layers of a model to its training loop."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,7 @@ from polymoe.nn.context import AttachedRecording, checkpoint_contexts
 from polymoe.nn.load_balancing import Reduction, update_correction_bias
 from polymoe.nn.moe.labels import LayerLabels
 from polymoe.nn.moe.layer import LayerCall, MoE, Recording
+from polymoe.nn.moe.options import Options
 from polymoe.nn.moe.statistics import RoutingSums, no_sums, statistics, sum_routing, weighted_loss
 
 
@@ -67,30 +70,39 @@ class Routers:
                 losses add up to the step's.
             weights: [batch] or [batch, sequence], such as a balancer's. They scale each token's gradient.
         """
+        return self.loss_with({}, tokens, weights)
+
+    def loss_with(self, changes: Mapping[str, Any], tokens: int | Tensor | None, weights: Tensor | None) -> Tensor:
+        """This is `loss` as if the layers' options had these changes, for a run's `train` section. It is internal."""
         if not self._has_recorded:
             raise UserError("Routers.loss: found nothing recorded. Run the model inside `with routers.record():`.")
         total = torch.zeros((), device=self._device())
         if not torch.is_grad_enabled():
             return total
+        options = {layer: replace(layer.options, **changes) for layer in self._layers.values()}
         for name, layer in self._layers.items():
-            if layer.options.has_losses and any(not call.had_grad for called, call in self._calls if called is layer):
+            if options[layer].has_losses and any(not call.had_grad for called, call in self._calls if called is layer):
                 raise UserError(
                     f"Routers.loss: {name or 'the layer'} ran without gradients, so its losses would train nothing. "
                     "Checkpoint with use_reentrant=False, and run passes under no_grad outside `record`."
                 )
         for layer, all_sums in self._sum_calls(weights).items():
             count = sum(sums.tokens_P1.sum() for sums in all_sums) if tokens is None else tokens
-            loss = sum(weighted_loss(layer, sums) for sums in all_sums) / torch.as_tensor(count).clamp(min=1)
+            loss = sum(weighted_loss(options[layer], sums) for sums in all_sums) / torch.as_tensor(count).clamp(min=1)
             total = total + loss.to(total.device)
         return total / len(self._layers)
 
-    @torch.no_grad()
     def finish(self, update: bool = True) -> dict[str, dict[str, float]]:
         """Ends an optimizer step, on all ranks together, and returns each layer's statistics by its name.
 
         Args:
             update: whether to move the correction biases and adopt the step's shares. False suits a skipped step.
         """
+        return self.finish_with({}, update)
+
+    @torch.no_grad()
+    def finish_with(self, changes: Mapping[str, Any], update: bool) -> dict[str, dict[str, float]]:
+        """This is `finish` as if the layers' options had these changes. It is internal."""
         self._sum_calls()
         device, layers = self._device(), self._layers.values()
         # A layer that did not run here may have run on another rank.
@@ -103,7 +115,7 @@ class Routers:
             sums = RoutingSums.unpack(packed, layer)
             result[name] = statistics(layer, sums)
             if update:
-                _update(layer, sums.counts_PE)
+                _update(layer, replace(layer.options, **changes), sums.counts_PE)
         self._has_recorded = False
         return result
 
@@ -138,9 +150,9 @@ def _for_tokens(weights: Tensor, num_tokens: int) -> Tensor:
     return weights.flatten().repeat_interleave(repeats)
 
 
-def _update(layer: MoE, counts_PE: Tensor) -> None:
+def _update(layer: MoE, options: Options, counts_PE: Tensor) -> None:
     layer.balance.remember(counts_PE)
-    if layer.options.correction_bias:
+    if options.correction_bias:
         even_E = layer.pools.even_load(counts_PE.sum(dim=1))
         bias_E = layer.router.get_buffer("correction_bias")
-        update_correction_bias(bias_E, counts_PE.sum(dim=0), layer.options.correction_rate, even_E)
+        update_correction_bias(bias_E, counts_PE.sum(dim=0), options.correction_rate, even_E)

@@ -9,6 +9,7 @@ from polymoe.nn.load_balancing import count_choices, shares, weigh_gradient
 from polymoe.nn.moe.gating import TINY, Router, full_precision
 from polymoe.nn.moe.labels import wide_float
 from polymoe.nn.moe.layer import LayerCall, MoE
+from polymoe.nn.moe.options import Options
 
 
 class RoutingSums(NamedTuple):
@@ -76,9 +77,8 @@ def _sums_to_one(layer: MoE) -> bool:
     return type(layer.router) is Router and layer.options.scores == "softmax" and not layer.options.one_per_group
 
 
-def weighted_loss(layer: MoE, sums: RoutingSums) -> Tensor:
+def weighted_loss(options: Options, sums: RoutingSums) -> Tensor:
     """The result is summed over tokens. A loss that is off stays out of the graph."""
-    options = layer.options
     terms = (
         (options.balance_coefficient, sums.balance_P1),
         (options.z_coefficient, sums.z_P1),

@@ -15,7 +15,7 @@ from polymoe.monitor.monitor import Monitor, finish_or_give_up
 from polymoe.run.train.batches import Microbatch, StepBatches, agree_on_step
 from polymoe.run.train.loss import TaskLosses, score_targets, unrecorded
 from polymoe.run.train.optimizer import build_optimizer, learning_rate
-from polymoe.run.train.router_losses import OwnRouters, StockRouters
+from polymoe.run.train.router_losses import RouterLosses
 from polymoe.run.train.task_weights import TaskWeights
 
 
@@ -94,7 +94,7 @@ class ForwardBackward:
         self, model: LanguageModel, settings: TrainConfig, tasks: Sequence[str], monitor: Monitor | None = None
     ) -> None:
         self._model, self._tasks, self._monitor = model, tasks, monitor
-        self.router_losses = (StockRouters if model.routers is None else OwnRouters)(model, settings)
+        self.router_losses = RouterLosses(model, settings)
         if settings.recompute:
             model.enable_recomputation()
 

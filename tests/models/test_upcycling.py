@@ -1,5 +1,7 @@
 """Dense models with `polymoe.MoE` in place of their feed-forward blocks."""
 
+import pickle
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
@@ -120,3 +122,15 @@ def test_a_setting_that_the_stock_class_lacks_is_not_dropped(tmp_path):
     model.config.attention_chunk_size = 8192
     with pytest.raises(NoStockClass, match="the setting attention_chunk_size of 'llama'"):
         to_stock(model)
+
+
+def test_a_refusal_by_the_layer_has_the_names_of_the_config(tmp_path):
+    save_dense(tmp_path, "llama")
+    with pytest.raises(UserError, match=r"^model\.upcycle: found experts=8, but no task"):
+        build(tmp_path, upcycle={"experts_by_task": {"a": [0, 1]}})
+
+
+def test_the_layers_refusal_can_be_sent_to_other_ranks():
+    with pytest.raises(UserError) as refusal:
+        MoE(4, 4, top_k=9)
+    assert str(pickle.loads(pickle.dumps(refusal.value))) == str(refusal.value)

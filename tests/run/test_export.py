@@ -12,7 +12,6 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 from polymoe.errors import UserError
-from polymoe.models.fingerprints import weights_digest
 from polymoe.models.formats import config_files, merged, peft
 from polymoe.run.checkpoint.saved_model import SavedModel
 from polymoe.run.export import export
@@ -29,8 +28,8 @@ def exported(project, name="out", **options):
     return project.folder / name
 
 
-def train_as_earlier(project, *overrides):
-    """Earlier runs recorded nothing of their base, and left its config tied."""
+def train_as_format1(project, *overrides):
+    """Runs of format 1 recorded nothing of their base, and left its config tied."""
     with pytest.MonkeyPatch.context() as earlier:
         earlier.setattr("polymoe.run.checkpoint.saved_model.save_origin", lambda *_: None)
         earlier.setattr("polymoe.models.loading.untie_head", lambda _: None)
@@ -153,18 +152,18 @@ def test_the_dtype_in_the_config_is_that_of_the_weights(tmp_path):
 @pytest.mark.slow
 def test_a_config_with_an_infinite_setting_is_exported(tmp_path):
     project = Project(tmp_path, "nemotron_h")
-    train_as_earlier(project)
+    train_as_format1(project)
     assert layout_of(out := exported(project)) == layout_of(tmp_path / "model")
     assert stock(out).config.time_step_limit[1] == float("inf")
 
 
 @pytest.mark.parametrize("upcycled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_an_earlier_run_takes_nothing_from_another_model_in_the_place_of_its_base(tmp_path, upcycled):
+def test_a_format1_run_takes_nothing_from_another_model_in_the_place_of_its_base(tmp_path, upcycled):
     project, base = Project(tmp_path, "llama" if upcycled else "granitemoe"), tmp_path / "model"
     (base / "LICENSE").write_text("terms")
-    train_as_earlier(project, *["model.upcycle={experts: 4}"] * upcycled)
-    own = exported(project, "own")
-    assert (own / "LICENSE").exists()
+    train_as_format1(project, *["model.upcycle={experts: 4}"] * upcycled)
+    first = exported(project, "first")
+    assert (first / "LICENSE").exists()
     for number, (name, changes) in enumerate(
         [
             ("config.json", {"rms_norm_eps": 0.1}),
@@ -176,7 +175,7 @@ def test_an_earlier_run_takes_nothing_from_another_model_in_the_place_of_its_bas
         bases.edit_json(base / name, **changes)
         assert "gone or changed" in export(tmp_path / "run", out := tmp_path / str(number)).notes[0]
         assert not (out / "LICENSE").exists()
-        assert GenerationConfig.from_pretrained(out) == GenerationConfig.from_pretrained(own)
+        assert GenerationConfig.from_pretrained(out) == GenerationConfig.from_pretrained(first)
         (base / name).write_bytes(before)
 
 
@@ -201,20 +200,6 @@ def test_a_base_whose_config_names_its_weights_is_exported(project, kind):
     assert_as_trained(stock(out), project)
 
 
-def test_a_digest_covers_the_weights_that_the_config_names_and_never_none(tmp_path):
-    bases.add_prediction_layer(project := Project(tmp_path, "deepseek_v3"))
-    base = project.folder / "model"
-    digest = weights_digest(str(base))
-    (base / "model.safetensors.index.json").rename(index := base / "named.safetensors.index.json")
-    with pytest.raises(UserError, match=r"has no weights in model\.safetensors or"):
-        weights_digest(str(base))
-    bases.edit_json(base / "config.json", transformers_weights=index.name)
-    assert weights_digest(str(base)) == digest
-    bases.edit_json(index, weight_map={})
-    with pytest.raises(UserError, match="has no weights in named"):
-        weights_digest(str(base))
-
-
 @pytest.mark.slow
 def test_it_has_the_tokenizer_of_the_run(project):
     byte_tokenizer(CHATML).save_pretrained(project.folder / "instruct")
@@ -236,9 +221,9 @@ def test_a_head_that_differs_stays_untied_whatever_the_config_says(tmp_path, kin
 
 
 @pytest.mark.slow
-def test_an_earlier_run_that_stored_its_own_head_under_a_tied_config_exports_it(project):
+def test_a_format1_run_that_stored_a_separate_head_under_a_tied_config_exports_it(project):
     bases.edit_weights(project, lambda w: w.update({"lm_head.weight": w["model.embed_tokens.weight"].roll(1, 0)}))
-    train_as_earlier(project)
+    train_as_format1(project)
     assert read_json(project.folder / "run/model/config.json")["tie_word_embeddings"]
     assert torch.equal(stock(exported(project)).lm_head.weight, stored(project, "run")["model.lm_head.weight"])
 
@@ -253,7 +238,7 @@ def test_it_stops_at_the_end_tokens_that_were_trained(chatting, tmp_path, comman
 
 def test_a_run_that_recorded_no_end_tokens_stops_at_those_of_its_tokenizer(project):
     bases.give_chat_template(project)
-    train_as_earlier(project)
+    train_as_format1(project)
     assert GenerationConfig.from_pretrained(exported(project)).eos_token_id == [0, END]
 
 

@@ -8,11 +8,12 @@ from torch import nn
 
 from polymoe.errors import UserError
 from polymoe.models.architecture import require_blocks
-from polymoe.models.backend import IMPLEMENTATION, register
+from polymoe.models.backend import register
 from polymoe.models.token_rows import merge_token_rows
 from polymoe.nn.block import is_experts, stacked_weights
 from polymoe.nn.local_experts import local_experts
 from polymoe.nn.lora import LoraAdapter, LoraLinear
+from polymoe.nn.stacked_experts import IMPLEMENTATION, implementation_of, switch_to_kernel
 from polymoe.parallel.parallelize import parallel_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -53,13 +54,12 @@ def add_lora(
     hooks = [model.register_load_state_dict_pre_hook(_restore_adapter_names)]
     for block in blocks:
         experts: Any = block.experts.module
-        is_stock = hasattr(experts, "config")  # else those of `polymoe.MoE`, which have no other backends
-        if is_stock:
-            experts.config._experts_implementation = IMPLEMENTATION
+        switch_to_kernel(experts)
         if "experts" in targets:
             sides, share = stacked_weights(experts), local_experts(experts)
             experts.lora = nn.ModuleDict({s.attribute: LoraAdapter(s.matrix, rank, alpha, share) for s in sides})
-            hooks += [experts.register_forward_pre_hook(_refuse_other_backends)] if is_stock else []
+            if hasattr(experts, "config"):  # those of `polymoe.MoE` have no other backends
+                hooks.append(experts.register_forward_pre_hook(_refuse_other_backends))
     setattr(model, _HOOKS, hooks)
     return model
 
@@ -107,8 +107,8 @@ def _restore_adapter_names(model: nn.Module, state: dict[str, Any], prefix: str,
 
 
 def _refuse_other_backends(experts: Any, _: object) -> None:
-    if experts.config._experts_implementation != IMPLEMENTATION:
+    if implementation_of(experts) != IMPLEMENTATION:
         raise UserError(
-            f"The experts implementation {experts.config._experts_implementation!r} would ignore the adapters. "
+            f"The experts implementation {implementation_of(experts)!r} would ignore the adapters. "
             "Switch back to 'polymoe', or call merge_lora first."
         )

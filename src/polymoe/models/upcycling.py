@@ -14,6 +14,7 @@ from polymoe.config import MoeConfig
 from polymoe.errors import UserError
 from polymoe.nn.block import find_blocks, stacked_weights
 from polymoe.nn.moe import MoE
+from polymoe.nn.moe.options import OptionError
 from polymoe.nn.probing import evaluation_mode
 from polymoe.nn.stacked_experts import activation_name
 
@@ -127,8 +128,9 @@ def _build(dense: _FeedForward, activation: str, settings: dict[str, Any], upcyc
     options = {"expert_size": width, "num_experts": options.pop("experts")} | options
     try:
         return MoE(hidden, activation=activation, expert_bias=has_bias, **options)
-    except UserError as error:
-        raise UserError(str(error).replace("MoE", place, 1).replace("num_experts", "experts")) from None
+    except OptionError as error:
+        key = "experts" if error.option == "num_experts" else error.option
+        raise UserError(f"{place}: found {key}={error.detail}") from None
 
 
 def _randomize(layer: MoE, deviation: float, router_only: bool) -> None:

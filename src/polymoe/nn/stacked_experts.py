@@ -28,6 +28,16 @@ _ACTIVATIONS = {
 }
 
 
+def implementation_of(module: Any) -> str:
+    """transformers keeps this in a private setting. The experts of `polymoe.MoE` have no config, and no choice."""
+    return getattr(getattr(module, "config", None), "_experts_implementation", IMPLEMENTATION)
+
+
+def switch_to_kernel(module: Any) -> None:
+    if implementation_of(module) != IMPLEMENTATION:
+        module.config._experts_implementation = IMPLEMENTATION
+
+
 def activation_name(function: object, is_gated: bool) -> str | None:
     """The kernel's, if it knows this activation module."""
     plain = _ACTIVATIONS.get(type(function).__name__)

@@ -129,7 +129,7 @@ def test_a_pretrained_correction_bias_moves_against_the_load(tmp_path, command, 
     ("override", "message"),
     [
         ("model.upcycle={top_k: 1}", "model.upcycle: copies of a block equal it only if"),
-        ("model.upcycle={top_k: 9}", "model.upcycle: found top_k=9 with 8 experts. Lower it, or raise experts."),
+        ("model.upcycle={top_k: 9}", "model.upcycle: found top_k=9 with 8 experts. Lower it, or add experts."),
         ("model.upcycle={groups: 2}", "model.upcycle: found groups=2, which does nothing alone"),
         ("model.upcycle={expert_size: 3}", "model.upcycle.expert_size: it follows from the dense model's width, 12"),
         ("model.upcycle={shared_expert_size: 12}", "model.upcycle.shared_expert_size: found 12"),

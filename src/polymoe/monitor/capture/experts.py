@@ -21,7 +21,7 @@ from polymoe.monitor.catalog import Catalog, Slot
 from polymoe.monitor.labels import MicrobatchLabels
 from polymoe.nn.context import AttachedContexts, context_of, is_recomputing
 from polymoe.nn.load_balancing import count_choices
-from polymoe.nn.stacked_experts import IMPLEMENTATION, experts_forward
+from polymoe.nn.stacked_experts import IMPLEMENTATION, experts_forward, implementation_of
 
 
 class ChoiceCounts:
@@ -98,8 +98,7 @@ class ExpertHooks:
                 stack.enter_context(block.layer.module.register_forward_pre_hook(check, with_kwargs=True))
             stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
-            backend = getattr(getattr(module, "config", None), "_experts_implementation", IMPLEMENTATION)
-            is_on_kernel = backend == IMPLEMENTATION or module in self._catalog.layout.split
+            is_on_kernel = implementation_of(module) == IMPLEMENTATION or module in self._catalog.layout.split
             if self._tracer is not None and not is_on_kernel and module in self._catalog.kernel_slots:
                 own = vars(module).get("forward")
                 stack.callback(*((delattr, module, "forward") if own is None else (setattr, module, "forward", own)))

@@ -89,6 +89,17 @@ _DEFAULTS = {field.name: field.default for field in fields(Options)}
 _FLAGS = [name for name, default in _DEFAULTS.items() if isinstance(default, bool)] + ["normalize"]
 
 
+class OptionError(UserError):
+    """It keeps the parts of its message, for a caller that knows the layer and its options by other names."""
+
+    def __init__(self, option: str, detail: str) -> None:
+        super().__init__(f"MoE: found {option}={detail}")
+        self.option, self.detail = option, detail
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (self.option, self.detail)
+
+
 def read_options(given: dict[str, Any]) -> Options:
     for name, value in given.items():
         if name not in _DEFAULTS:
@@ -101,7 +112,7 @@ def read_options(given: dict[str, Any]) -> Options:
 
 
 def _refuse(options: Options, name: str, problem: str) -> NoReturn:
-    raise UserError(f"MoE: found {name}={getattr(options, name)!r}{problem}")
+    raise OptionError(name, f"{getattr(options, name)!r}{problem}")
 
 
 def _is_set(options: Options, name: str) -> bool:
@@ -129,7 +140,7 @@ def _check_value(name: str, value: Any, num_experts: int) -> None:
     ):
         fix = f"Give a list of different expert ids below {num_experts} for each, such as [[0, 1], [2, 3]]."
     if fix:
-        raise UserError(f"MoE: found {name}={value!r}. {fix}")
+        raise OptionError(name, f"{value!r}. {fix}")
 
 
 def _are_ids(ids: Any, num_experts: int) -> bool:
@@ -144,7 +155,7 @@ def _check_combinations(options: Options) -> None:
     if options.orthogonality_per_group and not options.orthogonality_coefficient:
         _refuse(options, "orthogonality_per_group", ", but that loss is off. Set orthogonality_coefficient too.")
     if options.top_k > options.num_experts:
-        _refuse(options, "top_k", f" with {options.num_experts} experts. Lower it, or raise num_experts.")
+        _refuse(options, "top_k", f" with {options.num_experts} experts. Lower it, or add experts.")
     if options.normalize and options.top_k == 1:
         _refuse(
             options, "normalize", " with top_k=1: every weight would be 1, so the router cannot learn. Leave it out."

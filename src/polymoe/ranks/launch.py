@@ -54,7 +54,7 @@ def launch(
     if ranks < 1 or not (isinstance(devices, str) or len(devices) == ranks):
         raise UserError(f"launch: found {ranks} ranks and devices={devices!r}. Give one device for each rank.")
     with tempfile.TemporaryDirectory(prefix="polymoe-") as name:
-        job = _Job(pickle.dumps(function), ranks, devices, timeout, Path(name))
+        job = _LaunchedJob(pickle.dumps(function), ranks, devices, timeout, Path(name))
         with child_processes(partial(_run_rank, job), ranks, start_method) as (processes, signals):
             _wait(job, processes)
             if (failure := _failure(job, processes, signals)) is not None:
@@ -63,7 +63,7 @@ def launch(
 
 
 @dataclass(frozen=True)
-class _Job:
+class _LaunchedJob:
     function: bytes  # unpickling imports for seconds, so a rank does it only once it would end with its launcher
     size: int
     devices: str | Sequence[str]
@@ -73,19 +73,19 @@ class _Job:
     def file(self, rank: int, kind: str) -> Path:
         return self.folder / f"{rank}.{kind}"
 
-    def endings(self) -> list["_Ending"]:
+    def endings(self) -> list["_RankExit"]:
         """The earliest comes first."""
         return sorted(pickle.loads(path.read_bytes()) for path in self.folder.glob("*.ending"))
 
 
-class _Ending(NamedTuple):
+class _RankExit(NamedTuple):
     time: float
     rank: int
     kind: Literal["mistake", "failure", "lost", "stop"]
     detail: Any  # the message, or the number of the signal
 
 
-def _wait(job: _Job, processes: Sequence[Any]) -> None:
+def _wait(job: _LaunchedJob, processes: Sequence[Any]) -> None:
     """Waits until all ranks have ended, or until a grace period after the first has ended badly."""
     deadline = None
     while running := [process.sentinel for process in processes if process.exitcode is None]:
@@ -96,7 +96,7 @@ def _wait(job: _Job, processes: Sequence[Any]) -> None:
             break
 
 
-def _failure(job: _Job, processes: Sequence[Any], signals: Sequence[int]) -> BaseException | None:
+def _failure(job: _LaunchedJob, processes: Sequence[Any], signals: Sequence[int]) -> BaseException | None:
     """An exception comes before a death, and either comes before the ranks that only waited in vain."""
     if not any(process.exitcode for process in processes):
         return None
@@ -127,12 +127,12 @@ def _cause_of_death(status: int) -> str:
     return f"was killed by signal {-status} ({signal.strsignal(-status)}).{hint}"
 
 
-def _stack(job: _Job, rank: int) -> str:
+def _stack(job: _LaunchedJob, rank: int) -> str:
     path = job.file(rank, "stack")
     return path.read_text(errors="replace") if path.exists() else ""
 
 
-def _run_rank(job: _Job, rank: int) -> None:
+def _run_rank(job: _LaunchedJob, rank: int) -> None:
     stack = os.open(job.file(rank, "stack"), os.O_WRONLY | os.O_CREAT)
     faulthandler.enable(stack, all_threads=False)
     faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
@@ -164,7 +164,7 @@ def _run_rank(job: _Job, rank: int) -> None:
         _end(job, rank, "failure", traceback.format_exc().rstrip())
 
 
-def _end(job: _Job, rank: int, kind: Any, detail: Any) -> NoReturn:
-    job.file(rank, "draft").write_bytes(pickle.dumps(_Ending(time.monotonic(), rank, kind, detail)))
+def _end(job: _LaunchedJob, rank: int, kind: Any, detail: Any) -> NoReturn:
+    job.file(rank, "draft").write_bytes(pickle.dumps(_RankExit(time.monotonic(), rank, kind, detail)))
     job.file(rank, "draft").rename(job.file(rank, "ending"))
     exit_at_once(1)

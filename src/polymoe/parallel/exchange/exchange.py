@@ -22,7 +22,7 @@ from polymoe.nn.local_experts import LocalExperts
 from polymoe.nn.stacked_experts import experts_forward
 from polymoe.parallel.exchange.all_to_all import AllToAll, in_backward
 from polymoe.parallel.exchange.overlap import Overlap
-from polymoe.parallel.exchange.routes import LayerCall, Route, TokenCounts
+from polymoe.parallel.exchange.routes import CallInfo, Route, TokenCounts
 from polymoe.ranks.collectives import InFlight, Ranks
 
 
@@ -85,7 +85,7 @@ class Exchange:
 
         has_grad_mode = torch.is_grad_enabled()
         needs_gradient = has_grad_mode and (x_NH.requires_grad or weight_NK.requires_grad)
-        call = LayerCall(self._layer, has_grad_mode, needs_gradient, expert_NK.numel(), self._overlap.is_suspended)
+        call = CallInfo(self._layer, has_grad_mode, needs_gradient, expert_NK.numel(), self._overlap.is_suspended)
         counts = TokenCounts(self._ranks, self._name, expert_NK // share.size, call)
         rows_per_expert = sum(other.num_choices for other in counts.calls) / share.total
         routes = counts.routes(self._overlap.chunks(rows_per_expert, self._expert_size))

@@ -41,7 +41,7 @@ class Route:
         return F.embedding_bag(self.by_token_R, y_RH, self.first_row_N, mode="sum")
 
 
-class LayerCall(NamedTuple):
+class CallInfo(NamedTuple):
     """Each rank sends this description of its call of a layer along with its counts."""
 
     layer: int
@@ -54,7 +54,7 @@ class LayerCall(NamedTuple):
 class TokenCounts:
     """Exchanges the counts of one call of a layer. This is the one place where the host waits for the device."""
 
-    def __init__(self, ranks: Ranks, name: str, owner_NK: Tensor, call: LayerCall) -> None:
+    def __init__(self, ranks: Ranks, name: str, owner_NK: Tensor, call: CallInfo) -> None:
         """`owner_NK` has each choice's rank, or `ranks.size` for one that is skipped."""
         self._ranks, self._name = ranks, name
         self._bounds = [len(owner_NK) * part // MAX_CHUNKS for part in range(MAX_CHUNKS + 1)]
@@ -67,7 +67,7 @@ class TokenCounts:
         ones = [1] * ranks.size
         incoming = ranks.exchange(outgoing, ones, ones, f"the token counts of {name}").wait()
         self._outgoing, self._incoming = torch.stack([outgoing, incoming]).tolist()
-        self.calls = [LayerCall(*row[2 * MAX_CHUNKS :]) for row in self._incoming]
+        self.calls = [CallInfo(*row[2 * MAX_CHUNKS :]) for row in self._incoming]
         if len({(other.layer, other.has_grad_mode) for other in self.calls}) > 1:
             raise UserError(
                 f"{name}: another rank is in another layer, or differs in no_grad. All ranks must run the same passes: "

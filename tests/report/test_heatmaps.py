@@ -1,9 +1,10 @@
+import matplotlib
 import numpy as np
 import pytest
 
 from polymoe.evidence.diagnosis import diagnose
 from polymoe.evidence.history import History
-from polymoe.report.colours import SCALES, cosine_position, shade
+from polymoe.report.colours import SCALES
 from polymoe.report.heatmaps import heatmap_images
 from tests.report.folders import TASKS, moe_groups, small_history
 
@@ -11,7 +12,12 @@ FREQUENCY, DIVERGENCE, COSINE = "routing/frequency", "routing/task_divergence", 
 
 
 def area(image, colour):
-    return (image == colour).all(axis=-1).sum()
+    return (np.abs(image - colour) < 2).all(axis=-1).sum()
+
+
+def cosine_colour(cosine):
+    position = (1 + np.sign(cosine) * abs(cosine) ** 0.5) / 2
+    return np.array([np.interp(position, np.linspace(0, 1, 5), channel) for channel in np.transpose(SCALES["cosine"])])
 
 
 @pytest.mark.parametrize(
@@ -21,6 +27,7 @@ def area(image, colour):
         ({"measured": 1, "steps": 1}, {FREQUENCY, DIVERGENCE, COSINE}),
         ({"measured": 0}, {FREQUENCY, DIVERGENCE}),
         ({"tasks": ["two\nlines"]}, {FREQUENCY}),
+        ({"tasks": ["$\\frac{$", "数学 🙂\udcff"]}, {FREQUENCY, DIVERGENCE, COSINE}),
         ({"sizes": ()}, {COSINE}),
         ({"measured": 0, "steps": 0}, set()),
     ],
@@ -42,7 +49,7 @@ def test_leaving_out_single_experts_changes_no_other_verdict(options):
 def test_only_clear_cells_have_colour(history, diagnosis):
     image, whole = heatmap_images(history)[COSINE], diagnosis.comparisons[0]
     assert whole.verdict[0, 1:3].tolist() == ["no clear effect", "agreement"]
-    unclear, clear = (area(image, colour) for colour in shade("cosine", cosine_position(whole.cosine[0, 1:3])))
+    unclear, clear = (area(image, cosine_colour(cosine)) for cosine in whole.cosine[0, 1:3])
     assert unclear < 100  # the legend has every colour
     assert clear > 3000
 
@@ -66,3 +73,10 @@ def test_a_large_model_fits_a_screen():
     history = History([f"task{task}" for task in range(26)], moe_groups([128] * 48))
     history.windows.add(np.random.default_rng(0).poisson(5, (26, 2, 48 * 128)))
     assert max(heatmap_images(history)[FREQUENCY].shape) <= 1600
+
+
+def test_a_users_matplotlib_settings_change_no_picture(history):
+    expected = heatmap_images(history)
+    settings = {"text.usetex": True, "figure.facecolor": "black", "figure.autolayout": True, "axes.grid": True}
+    with matplotlib.rc_context(settings | {"font.size": 30, "figure.dpi": 300}):
+        np.testing.assert_equal(heatmap_images(history), expected)

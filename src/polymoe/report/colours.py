@@ -1,9 +1,5 @@
 """Colours that stay apart under common colour blindness: scales after ColorBrewer, lines after Okabe and Ito."""
 
-import numpy as np
-
-from polymoe.evidence.sums import Array
-
 SCALES = {
     "cosine": [(178, 24, 43), (239, 138, 98), (247, 247, 247), (103, 169, 207), (33, 102, 172)],
     "conflict": [(253, 219, 199), (239, 138, 98), (178, 24, 43)],
@@ -13,15 +9,3 @@ SCALES = {
     "distance": [(231, 200, 240), (194, 145, 215), (140, 80, 175), (64, 0, 90)],
 }
 LINES = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222"]
-
-
-def shade(scale: str, positions: Array) -> Array:
-    """Positions run from 0 to 1. The result has a last dimension of red, green and blue."""
-    stops = np.linspace(0, 1, len(SCALES[scale]))
-    channels = [np.interp(np.nan_to_num(positions), stops, channel) for channel in zip(*SCALES[scale], strict=True)]
-    return np.stack(channels, axis=-1).round().astype(np.uint8)
-
-
-def cosine_position(cosine: Array) -> Array:
-    """By the square root, since real tasks' cosines are seldom far from zero."""
-    return (1 + np.sign(cosine) * np.sqrt(np.abs(cosine))) / 2

@@ -9,7 +9,6 @@ from torch.utils.tensorboard import SummaryWriter
 
 from polymoe.config import Config
 from polymoe.errors import UserError, missing_extra
-from polymoe.report.heatmaps import heatmap_images
 from polymoe.run.output.callbacks import Callback, RunState
 from polymoe.store.files import write_text
 from polymoe.store.folder import RunFolder
@@ -35,6 +34,8 @@ class Trackers(Callback):
             self._wandb.run.log({"step": run.step, **metrics})
 
     def on_checkpoint(self, run: RunState, path: Path) -> None:
+        from polymoe.report.heatmaps import heatmap_images  # matplotlib is slow to import
+
         images = heatmap_images(run.monitor.history)
         for tag, image in images.items():
             self._writer.add_image(tag, image, run.step, dataformats="HWC")

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from polymoe.config import TaskConfig
 from polymoe.data.encode import Encoder
-from polymoe.data.examples import Drafter
+from polymoe.data.examples import ExampleBuilder
 from polymoe.data.records import Record
 
 TURNS, TURNS_IN_ALL = (2, 10, 100, 1000), 4000
@@ -33,8 +33,8 @@ def main():
     tokenizer, task = AutoTokenizer.from_pretrained(options.tokenizer), TaskConfig(train="chats.jsonl")
 
     def ours(chats):
-        drafter = Drafter(task, "task")
-        list(Encoder(tokenizer, task, "task").encode(drafter.draft(Record("", {"messages": chat})) for chat in chats))
+        builder = ExampleBuilder(task, "task")
+        list(Encoder(tokenizer, task, "task").encode(builder.build(Record("", {"messages": chat})) for chat in chats))
 
     def stock(chats):
         tokenizer.apply_chat_template(chats)

@@ -56,12 +56,12 @@ def in_units(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
 
 
-def suggest(found: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or else lists them."""
+def suggest(found: str, known: Iterable[str], otherwise: str | None = None) -> str:
+    """Returns a sentence that offers the nearest known name. If none is near, it is `otherwise`, or lists them."""
     by_lower = {name.lower(): name for name in known}
     if nearest := difflib.get_close_matches(found.lower(), by_lower, n=1):
         return f"Did you mean {by_lower[nearest[0]]!r}?"
-    return f"Choose from: {', '.join(by_lower.values())}."
+    return otherwise or f"Choose from: {', '.join(by_lower.values())}."
 
 
 def require(package: str, extra: str, place: str) -> None:

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from polymoe.config import TaskConfig
 from polymoe.data.encode import Encoder
-from polymoe.data.examples import Drafter
+from polymoe.data.examples import ExampleBuilder
 from polymoe.data.records import Record
 from polymoe.errors import UserError
 from tests.helpers.texts import CHATML, PAIR, TOKENIZER, byte_tokenizer, jsonl, marked
@@ -99,7 +99,7 @@ def test_long_documents_are_split(write, prepare):
 def test_every_token_of_a_document_is_predicted_once(text, seq_len):
     task = TaskConfig(train="a.txt")
     encoder = Encoder(TOKENIZER, task, "t", piece_len=seq_len)
-    pieces = [item.example for item in encoder.encode([Drafter(task, "t").draft(Record("", {"text": text}))])]
+    pieces = [item.example for item in encoder.encode([ExampleBuilder(task, "t").build(Record("", {"text": text}))])]
     assert max(map(len, pieces)) <= seq_len
     assert TOKENIZER.decode([int(t) for piece in pieces for t in piece.tokens[piece.is_target]]) == text[1:] + "<eos>"
 

@@ -94,6 +94,7 @@ def test_unlabelled_records_are_written_as_their_task_writes_them(read, name, co
         (("p.jsonl", jsonl({"q": "1"}, {"q": None})), "line 2: found null in column 'q'"),
         (("p.jsonl", jsonl({"q": "1"}, {"q": "\ud83d"})), "line 2: found '\\ud83d', which is half of a character"),
         (("p.csv", b"q\ncaf\xe9", "sums"), "settings apply only to prompts with the extension of its files"),
+        (("p.ndjson", "[1]", "sums"), "set 'format: json'. A task's settings apply only"),
         (("p.csv", "q\nWell, why?", "sums"), "Put quotes around a cell that holds the delimiter"),
         (("p.jsonl", ""), "holds no records"),
     ],

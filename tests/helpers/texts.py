@@ -10,6 +10,12 @@ CHATML = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</t>\n{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
+# As GLM's: no token ends a turn, and the model stops by opening the next one.
+NO_END = (
+    "{% for m in messages %}{{ {'user': '<s>', 'assistant': '<bos>', 'tool': '<call>', 'system': '</t>'}[m.role] }}"
+    "{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}"
+    "{% endfor %}{% endfor %}{% if add_generation_prompt %}<bos>{% endif %}"
+)
 PAIR = {"prompt": "{q}", "response": "{a}"}
 
 

@@ -63,13 +63,13 @@ class TextCodec:
         return [self._by_json[name] for name in dict.fromkeys(self._names_in_json.findall(text))]
 
     def can_spell(self, name: str) -> bool:
-        """Not if the name is also a word of the vocabulary."""
+        """It cannot if the name is also a word of the vocabulary."""
         if not self._tokenizer.is_fast:
             return False
         return self.added.ids[name] not in self.tokenize([self.escape(name)])[0].ids
 
     def escape(self, value: Any) -> Any:
-        """In a text, or in all the texts of a list or an object."""
+        """Escapes the names in a text, or in all the texts of a list or an object."""
         if isinstance(value, list):
             return [self.escape(item) for item in value]
         if isinstance(value, dict):
@@ -93,14 +93,14 @@ class TextCodec:
         return results
 
     def tokenize_whole(self, texts: list[str]) -> Iterator[list[int]]:
-        """With what the tokenizer puts around a text, such as BOS, unless the text has that already."""
+        """Adds what the tokenizer puts around a text, such as BOS, unless the text has that already."""
         for ids, _ in self.tokenize(texts):
             before, behind = self._around
             has_start, has_end = ids[:1] == before[:1], ids[-1:] == behind[-1:]
             yield [*(() if has_start else before), *ids, *(() if has_end else behind)]
 
     def tokenize_after(self, prompts: list[str], texts: list[str]) -> Iterator[list[int]]:
-        """Each text as it follows its prompt's own tokens. A text of its own might be given a space at its start."""
+        """Tokenises each text as it follows its prompt. Alone, a text might be given a space at its start."""
         contexts = [self._end_of(prompt) for prompt in prompts]
         distinct = list(dict.fromkeys(contexts))
         alone = {context: tokens.ids for context, tokens in zip(distinct, self.tokenize(distinct), strict=True)}
@@ -126,14 +126,14 @@ class TextCodec:
         return "".join(self._decode(run) if is_control else self.escape(self._decode(run)) for is_control, run in runs)
 
     def plain(self, text: str) -> str:
-        """Without control tokens, and with the escaped names as they were."""
+        """Removes the control tokens, and restores the escaped names."""
         return self._names.sub("", text).replace(_ESCAPE, "")
 
     def _decode(self, tokens: Iterable[int]) -> str:
         return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 
     def _end_of(self, prompt: str) -> str:
-        """From its last added token on, since nothing before that affects the tokens after it."""
+        """The end starts at the last added token, since nothing before that affects the tokens after it."""
         end = prompt[-_CONTEXT_CHARS:]
         names = self.added.names_in(end)
         return end[end.rfind(names[-1]) :] if names else end

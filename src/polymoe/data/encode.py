@@ -1,4 +1,4 @@
-"""Drafts to tokens and targets, a batch at a time."""
+"""Raw examples to tokens and targets, a batch at a time."""
 
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
@@ -9,7 +9,7 @@ import numpy as np
 from polymoe.config import TaskConfig
 from polymoe.data.chat import Chat, ChatTemplate, chat_examples, is_answer
 from polymoe.data.codec import AddedTokens, TextCodec
-from polymoe.data.examples import Content, Draft, Pair
+from polymoe.data.examples import Content, Pair, RawExample
 from polymoe.data.records import short_hash
 from polymoe.data.token_store import Encoded, Example
 from polymoe.errors import UserError
@@ -26,9 +26,7 @@ _TEMPLATE_FIX = (
 )
 
 
-class _Whole(NamedTuple):
-    """An example before any cut."""
-
+class _UncutExample(NamedTuple):
     example: Example
     prompt_length: int
     unseen_reasoning: int = 0
@@ -52,13 +50,13 @@ class Encoder:
         self._seq_len, self._context, self._piece_len = seq_len, context, piece_len
         self._uses_template = task.chat and bool(tokenizer.chat_template)
 
-    def check(self, draft: Draft) -> None:
+    def check(self, raw: RawExample) -> None:
         """Refuses a tokenizer that cannot encode examples of this kind."""
-        if isinstance(draft.content, Chat) and not self._uses_template:
+        if isinstance(raw.content, Chat) and not self._uses_template:
             cause = "the tokenizer has none" if self._task.chat else "the task has 'chat: false'"
             fix = _TEMPLATE_FIX if self._task.chat else "Remove that setting"
             raise UserError(f"{self._key}: messages need a chat template, but {cause}. {fix}, or use 'prompt'.")
-        if not self._is_chat(draft):
+        if not self._is_chat(raw):
             if self._tokenizer.eos_token_id is None:
                 raise UserError(f"{self._key}: the tokenizer has no EOS token. Set model.tokenizer to one that has.")
         elif not self._tokenizer.is_fast:
@@ -67,29 +65,29 @@ class Encoder:
                 "Use one with a tokenizer.json, or write the format into 'prompt' and set 'chat: false'."
             )
 
-    def encode(self, drafts: Iterable[Draft]) -> Iterator[Encoded]:
-        for batch in _batches(drafts):
-            contents = [self.content(draft) for draft in batch]
+    def encode(self, raw_examples: Iterable[RawExample]) -> Iterator[Encoded]:
+        for batch in _batches(raw_examples):
+            contents = [self.content(raw) for raw in batch]
             contents = ["" if isinstance(c, Chat) and not any(map(is_answer, c.messages)) else c for c in contents]
             documents = self._documents([c for c in contents if isinstance(c, str) and c])
             pairs = self._pairs([c for c in contents if isinstance(c, Pair)])
             chats = self._chats([c for c in contents if isinstance(c, Chat)])
-            for draft, content in zip(batch, contents, strict=True):
+            for raw, content in zip(batch, contents, strict=True):
                 if not content:
-                    yield Encoded(None, draft.group, draft.group)
+                    yield Encoded(None, raw.group, raw.group)
                 elif isinstance(content, str):
-                    yield from self._pieces(next(documents), draft.group)
+                    yield from self._pieces(next(documents), raw.group)
                 else:
-                    yield self._limited(next(pairs if isinstance(content, Pair) else chats), draft)
+                    yield self._limited(next(pairs if isinstance(content, Pair) else chats), raw)
 
-    def content(self, draft: Draft) -> Content:
-        """With the special tokens in its cells settled, and as a chat where the template applies."""
-        if isinstance(draft.content, Chat) and not self._uses_template:
-            self.check(draft)
-        content = draft.content if self._task.special_tokens == "keep" else self._escaped(draft)
+    def content(self, raw: RawExample) -> Content:
+        """The result has the special tokens in its cells settled, and is a chat where the template applies."""
+        if isinstance(raw.content, Chat) and not self._uses_template:
+            self.check(raw)
+        content = raw.content if self._task.special_tokens == "keep" else self._escaped(raw)
         if isinstance(content, Pair) and self._uses_template:
             turns = [{"role": "user", "content": content.prompt}, {"role": "assistant", "content": content.response}]
-            return Chat(draft.place, turns)
+            return Chat(raw.place, turns)
         return content
 
     @cached_property
@@ -105,42 +103,42 @@ class Encoder:
     def chat_codec(self) -> TextCodec:
         return TextCodec(self._tokenizer, self.template.added, self.template.control_tokens)
 
-    def _is_chat(self, draft: Draft) -> bool:
-        return self._uses_template and not isinstance(draft.content, str)
+    def _is_chat(self, raw: RawExample) -> bool:
+        return self._uses_template and not isinstance(raw.content, str)
 
-    def _escaped(self, draft: Draft) -> Content:
-        codec = self.chat_codec if self._is_chat(draft) else self.text_codec
-        names = codec.names_in_json(draft.cells)
-        if names and not self._is_chat(draft) and self._task.special_tokens is None:
+    def _escaped(self, raw: RawExample) -> Content:
+        codec = self.chat_codec if self._is_chat(raw) else self.text_codec
+        names = codec.names_in_json(raw.cells)
+        if names and not self._is_chat(raw) and self._task.special_tokens is None:
             raise UserError(
-                f"{draft.place}: found {names[0]!r}, the name of a special token. Set {self._key}.special_tokens to "
+                f"{raw.place}: found {names[0]!r}, the name of a special token. Set {self._key}.special_tokens to "
                 "'keep' if the data is preformatted and means that token, or to 'text' if it means these characters."
             )
         if name := next((name for name in names if not codec.can_spell(name)), None):
             raise UserError(
-                f"{draft.place}: found {name!r}, which this tokenizer cannot write as text. Remove it, or set "
+                f"{raw.place}: found {name!r}, which this tokenizer cannot write as text. Remove it, or set "
                 f"{self._key}.special_tokens to 'keep' if it means that token."
             )
-        return draft.rewritten(codec.escape) if names else draft.content
+        return raw.rewritten(codec.escape) if names else raw.content
 
     def _documents(self, texts: list[str]) -> Iterator[np.ndarray]:
         for ids in self.text_codec.tokenize_whole(texts):
             yield np.array(self.text_codec.with_eos(ids))
 
-    def _pairs(self, pairs: list[Pair]) -> Iterator[_Whole]:
+    def _pairs(self, pairs: list[Pair]) -> Iterator[_UncutExample]:
         codec = self.text_codec
         prompts = codec.tokenize_whole([pair.prompt for pair in pairs])
         for prompt, response in zip(prompts, codec.tokenize([pair.response for pair in pairs]), strict=True):
             tokens = np.array([*prompt, *codec.with_eos(response.ids)])
             ends = {len(tokens) - 1: int(tokens[-1])}
-            yield _Whole(Example(tokens, np.arange(len(tokens)) >= len(prompt), ends), len(prompt))
+            yield _UncutExample(Example(tokens, np.arange(len(tokens)) >= len(prompt), ends), len(prompt))
 
-    def _chats(self, chats: list[Chat]) -> Iterator[_Whole]:
+    def _chats(self, chats: list[Chat]) -> Iterator[_UncutExample]:
         transcripts = [self.template.transcribe(chat) for chat in chats]
         for transcript, (example, prompt_length) in zip(
             transcripts, chat_examples(transcripts, self.chat_codec), strict=True
         ):
-            yield _Whole(example, prompt_length, transcript.unseen_reasoning)
+            yield _UncutExample(example, prompt_length, transcript.unseen_reasoning)
 
     def _pieces(self, tokens: np.ndarray, group: int) -> Iterator[Encoded]:
         """Each piece starts with the last token of the one before, so every token is predicted exactly once."""
@@ -152,27 +150,27 @@ class Encoder:
             ends = {len(piece) - 1: int(piece[-1])} if start + len(piece) == len(tokens) else {}
             yield Encoded(Example(piece, np.arange(len(piece)) > 0, ends), group, whole)
 
-    def _limited(self, whole: _Whole, draft: Draft) -> Encoded:
+    def _limited(self, whole: _UncutExample, raw: RawExample) -> Encoded:
         example, prompt = whole.example, short_hash(whole.example.tokens[: whole.prompt_length].tobytes())
         if self._seq_len is None and self._context and len(example) > self._context:
             raise UserError(
-                f"{draft.place}: has {len(example):,} tokens, but the model's context is {self._context:,}. "
+                f"{raw.place}: has {len(example):,} tokens, but the model's context is {self._context:,}. "
                 "Shorten the record, or set train.seq_len to cut such examples."
             )
         is_target = example.is_target[: self._seq_len]
         is_target[:1] = False
         if not is_target.any():
-            return Encoded(None, draft.group, prompt)
+            return Encoded(None, raw.group, prompt)
         ends = {at: token for at, token in example.ends.items() if at < len(is_target)}
         cut = Example(example.tokens[: self._seq_len], is_target, ends)
-        return Encoded(cut, draft.group, prompt, len(cut) < len(example), whole.unseen_reasoning)
+        return Encoded(cut, raw.group, prompt, len(cut) < len(example), whole.unseen_reasoning)
 
 
-def _batches(drafts: Iterable[Draft]) -> Iterator[list[Draft]]:
+def _batches(raw_examples: Iterable[RawExample]) -> Iterator[list[RawExample]]:
     batch, size = [], 0
-    for draft in drafts:
-        batch.append(draft)
-        size += len(draft.cells)
+    for raw in raw_examples:
+        batch.append(raw)
+        size += len(raw.cells)
         if len(batch) == _BATCH_RECORDS or size >= _BATCH_CHARS:
             yield batch
             batch, size = [], 0

@@ -13,32 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from polymoe.data.chat.messages import Chat
-from polymoe.data.token_store import Origin, TokenStore
-
-
-class Continuations:
-    """Two chats that merely start alike, as with a greeting, are not related."""
-
-    def __init__(self) -> None:
-        # Pairs of a chat's group and a hash of its messages through an answer: the last one, and each earlier one.
-        self._whole, self._starts = array("Q"), array("Q")
-
-    def add(self, chat: Chat, group: int) -> None:
-        so_far, hashes = hashlib.blake2b(digest_size=8), list[int]()
-        for message in chat.messages:
-            calls = [call["function"] for call in message.get("tool_calls", ())]
-            so_far.update(repr((message["role"], message["content"], calls)).encode())
-            if message["role"] == "assistant":
-                hashes += group, int.from_bytes(so_far.digest())
-        self._starts.extend(hashes[:-2])
-        self._whole.extend(hashes[-2:])
-
-    def origins(self) -> Iterator[Origin]:
-        """A chat and those that continue it get one in common."""
-        whole, starts = (np.array(pairs, np.uint64).reshape(-1, 2) for pairs in (self._whole, self._starts))
-        for these, others in ((whole, starts), (starts, whole)):
-            yield from (Origin(*map(int, pair)) for pair in these[np.isin(these[:, 1], others[:, 1])])
-
+from polymoe.data.token_store import RecordKey, TokenStore
 
 MAX_HELD_OUT_RECORDS = 1000
 
@@ -78,14 +53,38 @@ def count_overlap(evaluated: Sequence[TokenStore], trained: Sequence[TokenStore]
     return [int(_related(store, seen, by_prompt=True)[store.kept_rows].sum()) for store in evaluated]
 
 
+class Continuations:
+    """Finds the chats that continue others. Two that merely start alike, as with a greeting, are not related."""
+
+    def __init__(self) -> None:
+        # Pairs of a chat's group and a hash of its messages through an answer: the last one, and each earlier one.
+        self._whole, self._starts = array("Q"), array("Q")
+
+    def add(self, chat: Chat, group: int) -> None:
+        so_far, hashes = hashlib.blake2b(digest_size=8), list[int]()
+        for message in chat.messages:
+            calls = [call["function"] for call in message.get("tool_calls", ())]
+            so_far.update(repr((message["role"], message["content"], calls)).encode())
+            if message["role"] == "assistant":
+                hashes += group, int.from_bytes(so_far.digest())
+        self._starts.extend(hashes[:-2])
+        self._whole.extend(hashes[-2:])
+
+    def record_keys(self) -> Iterator[RecordKey]:
+        """A chat and those that continue it get a key in common."""
+        whole, starts = (np.array(pairs, np.uint64).reshape(-1, 2) for pairs in (self._whole, self._starts))
+        for these, others in ((whole, starts), (starts, whole)):
+            yield from (RecordKey(*map(int, pair)) for pair in these[np.isin(these[:, 1], others[:, 1])])
+
+
 def _clusters(stores: Mapping[str, TokenStore], by_prompt: Collection[str]) -> dict[str, np.ndarray]:
     """Names each row's cluster by a hash, so that the lowest names are a sample from all over the files.
 
     A group that is related to no other is its own name.
     """
     prompts = [(store.row_prompts, store.row_groups) for name, store in stores.items() if name in by_prompt]
-    origins = [(store.origins["cells"], store.origins["group"]) for store in stores.values()]
-    links = np.concatenate([_links(prompts), _links(origins)], axis=1)
+    record_keys = [(store.record_keys["cells"], store.record_keys["group"]) for store in stores.values()]
+    links = np.concatenate([_links(prompts), _links(record_keys)], axis=1)
     linked, _ = _runs(_sorted(links))
     # Hashed again, or large clusters would have the lowest names.
     names = linked[_roots(len(linked), _places(links[0], linked), _places(links[1], linked))] * _ODD
@@ -125,18 +124,18 @@ class _Candidates(NamedTuple):
 
     @classmethod
     def of(cls, groups: np.ndarray, clusters: np.ndarray, share: float) -> "_Candidates":
-        """From each row's group and cluster."""
+        """The arrays hold each row's group and cluster."""
         distinct = groups.argsort()
         distinct = distinct[_is_first(groups[distinct])]
         quota = min(max(round(share * len(distinct)), 1), MAX_HELD_OUT_RECORDS, len(distinct) - 1)
         return cls(*_runs(_sorted([clusters[distinct]])), quota)
 
     def indispensable(self) -> np.ndarray:
-        """The clusters that the task cannot spare, whichever task would like to hold them out."""
+        """Returns the clusters that the task cannot spare, whichever task would like to hold them out."""
         return self.names[self.sizes > min(max(self.quota, self.sizes.sum() // 2), MAX_HELD_OUT_RECORDS)]
 
     def pick(self, barred: np.ndarray) -> np.ndarray:
-        """The lowest that fit in the quota together, or else the smallest."""
+        """Picks the lowest clusters that fit in the quota together, or else the smallest."""
         allowed = ~_among(self.names, barred)
         picked, room = [], self.quota
         for index in np.flatnonzero(allowed & (self.sizes <= room))[: 2 * room]:
@@ -151,7 +150,7 @@ class _Candidates(NamedTuple):
 def _choose(
     stores: Mapping[str, TokenStore], shares: Mapping[str, float], clusters: Mapping[str, np.ndarray]
 ) -> tuple[np.ndarray, list[str]]:
-    """The names of the clusters to hold out, and the tasks that found none."""
+    """Returns the names of the clusters to hold out, and the tasks that found none."""
     candidates = {name: _Candidates.of(stores[name].row_groups, clusters[name], shares[name]) for name in stores}
     barred, picks = _sorted(each.indispensable() for each in candidates.values()), {}
     for name, store in stores.items():
@@ -178,17 +177,17 @@ def _prompt_counts(store: TokenStore) -> np.ndarray:
 
 
 def _hashes(store: TokenStore, by_prompt: bool) -> Iterable[np.ndarray]:
-    """All by which another record could be related to one of the store's examples."""
+    """Yields all hashes by which another record could be related to one of the store's examples."""
     groups = _sorted([store.row_groups[store.kept_rows]])
     yield groups
-    yield store.origins["cells"][_among(store.origins["group"], groups)]
+    yield store.record_keys["cells"][_among(store.record_keys["group"], groups)]
     if by_prompt:
         yield store.row_prompts[store.kept_rows]
 
 
 def _related(store: TokenStore, hashes: np.ndarray, by_prompt: bool) -> np.ndarray:
     """Marks the source's rows that have one of `hashes`."""
-    groups = _sorted([hashes, store.origins["group"][_among(store.origins["cells"], hashes)]])
+    groups = _sorted([hashes, store.record_keys["group"][_among(store.record_keys["cells"], hashes)]])
     return _among(store.row_groups, groups) | (by_prompt and _among(store.row_prompts, hashes))
 
 

@@ -14,6 +14,11 @@ from polymoe.data.tasks import DEFAULT_WIDTH
 
 IGNORE = -100
 
+_Row = list[Sample]
+
+# Long examples share a microbatch only with those that have this share of the longest one's length.
+_LEAST_FILL = 0.75
+
 
 @dataclass(frozen=True, eq=False)
 class Batch:
@@ -31,12 +36,12 @@ class Batch:
 
     @classmethod
     def filler(cls) -> Self:
-        """Only padding, for a rank that has run out but must take part in the others' passes."""
+        """This batch is only padding, for a rank that has run out but must take part in the others' passes."""
         input_ids, labels, task_ids = (torch.full((1, 2), padding) for padding in (0, IGNORE, -1))
         return cls(input_ids, torch.arange(2)[None], labels, task_ids, task_ids, num_tokens=0, num_targets=0)
 
     def to(self, device: torch.device | str) -> Self:
-        """To a GPU through pinned memory, so that the host goes on while the copy runs."""
+        """A GPU gets it through pinned memory, so that the host goes on while the copy runs."""
         is_gpu = torch.device(device).type == "cuda"
         tensors = {
             name: (value.pin_memory() if is_gpu and value.is_cpu else value).to(device, non_blocking=is_gpu)
@@ -44,6 +49,37 @@ class Batch:
             if isinstance(value, torch.Tensor)
         }
         return replace(self, **tensors)  # type: ignore[arg-type]
+
+
+def microbatches(samples: Sequence[Sample], *, seq_len: int | None, microbatch_tokens: int, pack: bool) -> list[Batch]:
+    """Each holds at most `microbatch_tokens` positions, unless one example alone is longer.
+
+    Attention's cost grows with the square of a row's width, so examples that exceed the usual width are kept apart.
+    """
+    width, ordered = seq_len or DEFAULT_WIDTH, _longest_first(samples)
+    num_long = sum(len(sample.example) > width for sample in ordered)
+    long, short = ordered[:num_long], ordered[num_long:]
+    rows = _fewest_rows(short, min(width, microbatch_tokens)) if pack else [[sample] for sample in short]
+    rows.sort(key=_length, reverse=True)
+
+    batches, start = [collate(group) for group in _of_similar_length(long, microbatch_tokens)], 0
+    while start < len(rows):
+        group = rows[start : start + max(microbatch_tokens // _length(rows[start]), 1)]
+        batches.append(collate(_levelled(group) if pack else group))
+        start += len(group)
+    return batches
+
+
+def deal(samples: Sequence[Sample], rank: int, ranks: int) -> list[Sample]:
+    """Returns a rank's part of the examples. All parts have about the same number of tokens."""
+    if ranks == 1:
+        return list(samples)
+    loads, mine = [(0, other) for other in range(ranks)], []
+    for sample in _longest_first(samples):
+        load, taker = loads[0]
+        heapq.heapreplace(loads, (load + len(sample.example), taker))
+        mine += [sample] if taker == rank else []
+    return mine
 
 
 def collate(rows: Sequence[Sequence[Sample]]) -> Batch:
@@ -74,45 +110,8 @@ def collate(rows: Sequence[Sequence[Sample]]) -> Batch:
     )
 
 
-_Row = list[Sample]
-
-# Long examples share a microbatch only with those that have this share of the longest one's length.
-_LEAST_FILL = 0.75
-
-
-def deal(samples: Sequence[Sample], rank: int, ranks: int) -> list[Sample]:
-    """A rank's part of the examples. All parts have about the same number of tokens."""
-    if ranks == 1:
-        return list(samples)
-    loads, own = [(0, other) for other in range(ranks)], []
-    for sample in _longest_first(samples):
-        load, taker = loads[0]
-        heapq.heapreplace(loads, (load + len(sample.example), taker))
-        own += [sample] if taker == rank else []
-    return own
-
-
-def microbatches(samples: Sequence[Sample], *, seq_len: int | None, microbatch_tokens: int, pack: bool) -> list[Batch]:
-    """Each holds at most `microbatch_tokens` positions, unless one example alone is longer.
-
-    Attention's cost grows with the square of a row's width, so examples that exceed the usual width are kept apart.
-    """
-    width, ordered = seq_len or DEFAULT_WIDTH, _longest_first(samples)
-    num_long = sum(len(sample.example) > width for sample in ordered)
-    long, short = ordered[:num_long], ordered[num_long:]
-    rows = _fewest_rows(short, min(width, microbatch_tokens)) if pack else [[sample] for sample in short]
-    rows.sort(key=_length, reverse=True)
-
-    batches, start = [collate(group) for group in _of_similar_length(long, microbatch_tokens)], 0
-    while start < len(rows):
-        group = rows[start : start + max(microbatch_tokens // _length(rows[start]), 1)]
-        batches.append(collate(_levelled(group) if pack else group))
-        start += len(group)
-    return batches
-
-
 def _of_similar_length(longest_first: Sequence[Sample], microbatch_tokens: int) -> list[list[_Row]]:
-    """Microbatches with one example in each row."""
+    """These microbatches have one example in each row."""
     groups: list[list[_Row]] = []
     width = 0
     for sample in longest_first:
@@ -152,7 +151,7 @@ def _fullest_fit(longest_first: Sequence[Sample], width: int) -> list[_Row]:
 
 
 def _best_subset(lengths: Iterable[int], room: int) -> list[int]:
-    """Those of `lengths` with the greatest sum up to `room`, favouring the earlier ones."""
+    """Returns those of `lengths` with the greatest sum up to `room`, favouring the earlier ones."""
     sums, tried = 1, []  # Bit n of `sums` says that some of the lengths tried add up to n.
     for length in lengths:
         tried.append((length, sums))

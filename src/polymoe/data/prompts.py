@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from polymoe.config import TaskConfig
 from polymoe.data.chat import Chat, Reply, ReplyFormat, is_answer
 from polymoe.data.encode import Encoder
-from polymoe.data.examples import Draft, Drafter, cell_text
+from polymoe.data.examples import ExampleBuilder, RawExample, cell_text
 from polymoe.data.readers import open_source, read_prompts_file
 from polymoe.data.records import Record
 from polymoe.data.token_store import TokenStore
@@ -30,14 +30,11 @@ class Prompt(NamedTuple):
 
 
 class Prompts:
-    """One task's, and the way back from what a model writes after them."""
+    """One task's prompts, and the way back from what a model writes after them."""
 
-    def __init__(
-        self, name: str, task: TaskConfig, tokenizer: "PreTrainedTokenizerBase", stop_tokens: Collection[int]
-    ) -> None:
-        self.task, self.items = name, list[Prompt]()
-        self._encoder = Encoder(tokenizer, task, f"tasks.{name}", stop_tokens=stop_tokens)
-        self._stop_tokens = {*stop_tokens, tokenizer.eos_token_id} - {None}
+    def __init__(self, writer: "_PromptWriter", items: list[Prompt]) -> None:
+        self.task, self.items = writer.task, items
+        self._encoder, self._stop_tokens = writer.encoder, writer.stop_tokens
 
     @property
     def end_tokens(self) -> set[int]:
@@ -46,40 +43,11 @@ class Prompts:
         return self._stop_tokens | {self._encoder.template.added.ids[name] for name in self._encoder.template.stops}
 
     def reply(self, prompt: Prompt, tokens: Sequence[int]) -> Reply:
-        """Without special tokens."""
+        """The reply has no special tokens."""
         if prompt.reply_format is None:
             return Reply(self._encoder.text_codec.plain(self._encoder.text_codec.decode(tokens)))
         codec = self._encoder.chat_codec
         return Reply(*map(codec.plain, prompt.reply_format.read(codec.decode(tokens))))
-
-    def prompt(self, record: Record, draft: Draft, *, is_answered: bool) -> Prompt:
-        """What asks for the draft's last answer, or if it is not answered, for what comes next."""
-        self._encoder.check(draft)
-        content, reply_format = self._encoder.content(draft), None
-        if isinstance(content, Chat):
-            codec = self._encoder.chat_codec
-            text, reference, reply_format = self._last_turn(content) if is_answered else self._next_turn(content)
-            tokens = codec.tokenize([text])[0].ids
-        else:
-            codec = self._encoder.text_codec
-            text, reference = (content, "") if isinstance(content, str) else content
-            tokens = next(codec.tokenize_whole([text]))
-        if not tokens:
-            raise UserError(f"{record.place}: the prompt is empty, so there is nothing to continue. Fill or remove it.")
-        return Prompt(record, tokens, codec.plain(reference) if is_answered else None, reply_format)
-
-    def _last_turn(self, chat: Chat) -> tuple[str, str, ReplyFormat]:
-        transcript, answer = self._encoder.template.transcribe(chat), [*filter(is_answer, chat.messages)][-1]
-        # The turn is read as a prediction is, which leaves out its reasoning and keeps its calls.
-        written = transcript.reply_format.read(transcript.written.removesuffix(transcript.stop)).answer
-        reference = answer["content"] if answer["content"].strip() == written.strip() else written
-        return transcript.prompt, reference, transcript.reply_format
-
-    def _next_turn(self, chat: Chat) -> tuple[str, str, ReplyFormat]:
-        """An answer at the end is written anew."""
-        ends_with_answer = bool(chat.messages) and chat.messages[-1]["role"] == "assistant"
-        text, reply_format = self._encoder.template.prompt(chat.until(-1) if ends_with_answer else chat)
-        return text, "", reply_format
 
 
 def eval_prompts(
@@ -89,21 +57,21 @@ def eval_prompts(
     tokenizer: "PreTrainedTokenizerBase",
     stop_tokens: Collection[int] = (),
 ) -> Prompts:
-    """One for each of the task's eval `examples`. In a conversation, the last assistant turn is the reference."""
+    """Each of the task's eval `examples` gets a prompt. In a chat, the last assistant turn is the reference."""
     key, side = f"tasks.{name}", "train" if task.eval is None else "eval"
-    drafter, prompts = Drafter(task, key), Prompts(name, task, tokenizer, stop_tokens)
-    source = open_source(getattr(task, side), task, f"{key}.{side}", drafter.columns)
+    builder, writer = ExampleBuilder(task, key), _PromptWriter(name, task, tokenizer, stop_tokens)
+    source = open_source(getattr(task, side), task, f"{key}.{side}", builder.columns)
     numbers = examples.record_numbers()
-    wanted = set(numbers)
+    wanted, items = set(numbers), []
     for number, record in enumerate(islice(source.records(), numbers[-1] + 1)):
         # The first record settles the layout.
         if number in wanted or not number:
-            draft = drafter.draft(record)
-            if isinstance(draft.content, str) and draft.content:
+            raw = builder.build(record)
+            if isinstance(raw.content, str) and raw.content:
                 raise UserError(f"{key}.generate: the task has documents, which have no answer to score. Remove it.")
             if number in wanted:
-                prompts.items.append(prompts.prompt(record, draft, is_answered=True))
-    return prompts
+                items.append(writer.prompt(record, raw, is_answered=True))
+    return Prompts(writer, items)
 
 
 def read_prompts(
@@ -114,7 +82,7 @@ def read_prompts(
     by_task: bool,
     stop_tokens: Collection[int] = (),
 ) -> Prompts:
-    """Every record of the file, written as the named task writes its prompts, or else the task that fits the file.
+    """Every record of the file is written as the named task writes its prompts, or else the task that fits the file.
 
     With `by_task`, the model treats tasks differently even if their prompts are the same.
     """
@@ -123,59 +91,96 @@ def read_prompts(
     fitting, errors = [], []
     for candidate in tasks if name is None else [name]:
         try:
-            prompts = Prompts(candidate, tasks[candidate], tokenizer, stop_tokens)
-            fitting.append(_Unlabelled(path, tasks[candidate], prompts))
+            writer = _PromptWriter(candidate, tasks[candidate], tokenizer, stop_tokens)
+            fitting.append(_PromptsFile(path, tasks[candidate], writer))
         except UserError as error:
             errors.append(str(error))
     if not fitting:
         hint = " The file fits none of the tasks; --task NAME shows what another lacks." if len(set(errors)) > 1 else ""
         raise UserError(errors[0] + hint)
     if len(fitting) > 1:
-        fitting = [each for each in fitting if each.is_in_own_layout()] or fitting
+        fitting = [each for each in fitting if each.has_training_layout()] or fitting
     if any(by_task or other.style != fitting[0].style for other in fitting[1:]):
-        names = ", ".join(other.prompts.task for other in fitting)
+        names = ", ".join(other.writer.task for other in fitting)
         raise UserError(f"{path}: fits the prompts of several tasks ({names}). Choose one with --task NAME.")
     return fitting[0].read()
 
 
-class _Unlabelled:
+class _PromptWriter:
+    def __init__(
+        self, name: str, task: TaskConfig, tokenizer: "PreTrainedTokenizerBase", stop_tokens: Collection[int]
+    ) -> None:
+        self.task, self.encoder = name, Encoder(tokenizer, task, f"tasks.{name}", stop_tokens=stop_tokens)
+        self.stop_tokens = {*stop_tokens, tokenizer.eos_token_id} - {None}
+
+    def prompt(self, record: Record, raw: RawExample, *, is_answered: bool) -> Prompt:
+        """The prompt asks for the example's last answer, or if it is not answered, for what comes next."""
+        self.encoder.check(raw)
+        content, reply_format = self.encoder.content(raw), None
+        if isinstance(content, Chat):
+            codec = self.encoder.chat_codec
+            text, reference, reply_format = self._last_turn(content) if is_answered else self._next_turn(content)
+            tokens = codec.tokenize([text])[0].ids
+        else:
+            codec = self.encoder.text_codec
+            text, reference = (content, "") if isinstance(content, str) else content
+            tokens = next(codec.tokenize_whole([text]))
+        if not tokens:
+            raise UserError(f"{record.place}: the prompt is empty, so there is nothing to continue. Fill or remove it.")
+        return Prompt(record, tokens, codec.plain(reference) if is_answered else None, reply_format)
+
+    def _last_turn(self, chat: Chat) -> tuple[str, str, ReplyFormat]:
+        transcript, answer = self.encoder.template.transcribe(chat), [*filter(is_answer, chat.messages)][-1]
+        # The turn is read as a prediction is, which leaves out its reasoning and keeps its calls.
+        written = transcript.reply_format.read(transcript.written.removesuffix(transcript.stop)).answer
+        reference = answer["content"] if answer["content"].strip() == written.strip() else written
+        return transcript.prompt, reference, transcript.reply_format
+
+    def _next_turn(self, chat: Chat) -> tuple[str, str, ReplyFormat]:
+        """An answer at the end is written anew."""
+        ends_with_answer = bool(chat.messages) and chat.messages[-1]["role"] == "assistant"
+        text, reply_format = self.encoder.template.prompt(chat.until(-1) if ends_with_answer else chat)
+        return text, "", reply_format
+
+
+class _PromptsFile:
     """A file as one task would read it. Creating it checks the first record."""
 
-    def __init__(self, path: Path, task: TaskConfig, prompts: Prompts) -> None:
-        self.prompts, self._path, self._task = prompts, path, task
+    def __init__(self, path: Path, task: TaskConfig, writer: _PromptWriter) -> None:
+        self.writer, self._path, self._task = writer, path, task
         self.style = task.model_dump(exclude={"train", "eval", "holdout", "weight", "response"})
-        self._drafter = Drafter(task, f"tasks.{prompts.task}", is_answered=False)
-        self._columns = self._drafter.columns
+        self._builder = ExampleBuilder(task, f"tasks.{writer.task}", is_answered=False)
+        self._columns = self._builder.columns
         first = next(self._records(), None)
         if first is None:
             raise UserError(f"{path}: holds no records. Add some prompts.")
         self._prompt(first)
-        self._layout = self._drafter.layout(first)
+        self._layout = self._builder.layout(first)
 
-    def is_in_own_layout(self) -> bool:
-        """A task that names no column reads any known layout, but a file in another than its own is hardly for it."""
+    def has_training_layout(self) -> bool:
+        """A task that names no column reads any known layout, but a file unlike its data is hardly meant for it."""
         if self._columns or not isinstance(self._task.train, Path):
             return True
         with suppress(UserError):  # predicting needs no training data
-            own = next(open_source(self._task.train, self._task, "", ()).records(), None)
-            return own is None or self._drafter.layout(own) == self._layout
+            trained = next(open_source(self._task.train, self._task, "", ()).records(), None)
+            return trained is None or self._builder.layout(trained) == self._layout
         return True
 
     def read(self) -> Prompts:
-        items = self.prompts.items = [self._prompt(record) for record in self._records()]
+        items = [self._prompt(record) for record in self._records()]
         if len(items) == 1 and self._is_document(only := items[0].record) and "\n" in cell_text(only, "text"):
             logger.warning("%s holds one prompt of several lines. Blank lines separate prompts.", self._path)
-        return self.prompts
+        return Prompts(self.writer, items)
 
     def _records(self) -> Iterator[Record]:
         return read_prompts_file(self._path, self._task, self._columns)
 
     def _is_document(self, record: Record) -> bool:
-        """Those of a text file fill a prompt that has one column, whatever its name."""
+        """The documents of a text file fill a prompt that has one column, whatever its name."""
         return self._task.prompt is not None and list(record.values) == ["text"] and len(self._columns) == 1
 
     def _prompt(self, record: Record) -> Prompt:
         named = (
             record._replace(values={self._columns[0]: record.values["text"]}) if self._is_document(record) else record
         )
-        return self.prompts.prompt(record, self._drafter.draft(named), is_answered=False)
+        return self.writer.prompt(record, self._builder.build(named), is_answered=False)

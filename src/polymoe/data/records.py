@@ -52,8 +52,7 @@ def listing(names: Iterable[str], limit: int = 20) -> str:
 
 def missing_column(column: str, found: Iterable[str]) -> str:
     found = list(found)
-    hint = suggest(column, found)
-    fix = hint if hint.startswith("Did you mean") else "Use one of those in the task, or add the column."
+    fix = suggest(column, found, "Use one of those in the task, or add the column.")
     return f"no column {column!r}; found {listing(found)}. {fix}"
 
 

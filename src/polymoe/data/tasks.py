@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 from polymoe.config import TaskConfig
 from polymoe.data.chat import Chat
 from polymoe.data.encode import Encoder
-from polymoe.data.examples import Draft, Drafter
+from polymoe.data.examples import ExampleBuilder, RawExample
 from polymoe.data.holdout import Continuations, count_overlap, held_rows
 from polymoe.data.readers import open_source
 from polymoe.data.records import short_hash
-from polymoe.data.token_store import Encoded, Origin, TokenStore, cached_store, empty_store, tokenizer_digest
+from polymoe.data.token_store import Encoded, RecordKey, TokenStore, cached_store, empty_store, tokenizer_digest
 from polymoe.errors import UserError
 
 if TYPE_CHECKING:
@@ -52,19 +52,19 @@ def prepare_tasks(
     eval_only: bool = False,
     stop_tokens: Collection[int] = (),
 ) -> list[Task]:
-    """The tasks in the order given, so that a task's id is its index.
+    """Returns the tasks in the order given, so that a task's id is its index.
 
     Without `seq_len` nothing is cut, and a prompt or chat that is longer than `context` is refused.
     With `eval_only`, a task that has an eval source gets an empty `train`, and its train source is not opened.
     """
     # Every source is opened and sampled first, so that a mistake in the last task does not wait for the others.
-    jobs = {
-        (name, side): _Job(name, task, side, tokenizer, seq_len, context, stop_tokens)
+    opened = {
+        (name, side): _TaskSource(name, task, side, tokenizer, seq_len, context, stop_tokens)
         for name, task in tasks.items()
         for side in (["train"] if task.eval is None else ["eval"] if eval_only else ["train", "eval"])
     }
     tokenizer_id = f"{tokenizer_digest(tokenizer)} {sorted(stop_tokens)}"
-    stores = {key: job.run(cache, tokenizer_id) for key, job in jobs.items()}
+    stores = {key: source.store(cache, tokenizer_id) for key, source in opened.items()}
 
     wholes = {name: store for (name, side), store in stores.items() if side == "train"}
     held = held_rows(wholes, {name: task.holdout for name, task in tasks.items() if task.eval is None})
@@ -83,14 +83,14 @@ def prepare_tasks(
             evaluated, withheld = held_out.spread(max_eval_examples), 0
         else:
             evaluated, withheld = stores.get((name, "eval"), empty_store()).head(max_eval_examples), len(held_out)
-        sources = {side: jobs[name, side].content for side in ("train", "eval") if (name, side) in jobs}
+        sources = {side: opened[name, side].content for side in ("train", "eval") if (name, side) in opened}
         prepared.append(Task(name, task.weight, train, evaluated, whole, sources, withheld))
     overlaps = count_overlap([task.eval for task in prepared], [task.train for task in prepared])
     return [replace(task, num_overlapping=count) for task, count in zip(prepared, overlaps, strict=True)]
 
 
-class _Job:
-    """One source on its way to the cache. Creating it makes the cheap checks."""
+class _TaskSource:
+    """A task's train or eval source. Creating it makes the cheap checks, and `store` tokenises it."""
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class _Job:
         stop_tokens: Collection[int],
     ) -> None:
         self._task, self._key, self._seq_len = task, f"tasks.{name}.{side}", seq_len
-        self._drafter = Drafter(task, f"tasks.{name}")
+        self._builder = ExampleBuilder(task, f"tasks.{name}")
         self._context = None if seq_len else context
         self._encoder = Encoder(
             tokenizer,
@@ -114,19 +114,19 @@ class _Job:
             context=self._context,
             piece_len=seq_len or min(DEFAULT_WIDTH, context or DEFAULT_WIDTH),
         )
-        self._source = open_source(getattr(task, side), task, self._key, self._drafter.columns)
+        self._source = open_source(getattr(task, side), task, self._key, self._builder.columns)
         first_records = list(islice(self._source.records(), _CHECKED_RECORDS))
         if not first_records:
             raise UserError(f"{self._key}: {self._source.name} holds no records. Add some, or remove the task.")
         for record in first_records:
-            self._drafter.check(record)
-            self._encoder.check(self._drafter.draft(record))
+            self._builder.check(record)
+            self._encoder.check(self._builder.build(record))
 
     @cached_property
     def content(self) -> str:
         return self._source.digest()
 
-    def run(self, cache: Path, tokenizer_id: str) -> TokenStore:
+    def store(self, cache: Path, tokenizer_id: str) -> TokenStore:
         settings = self._task.model_dump(mode="json", exclude={"train", "eval", "holdout", "weight", "generate"})
         identity = [self.content, settings, tokenizer_id, self._seq_len, self._context]
         store = cached_store(cache, identity, self._encode)
@@ -138,23 +138,23 @@ class _Job:
             )
         return store
 
-    def _encode(self) -> Iterator[Encoded | Origin]:
+    def _encode(self) -> Iterator[Encoded | RecordKey]:
         logger.info("Tokenising %s", self._source.name)
-        origins, continuations = list[Origin](), Continuations()
+        record_keys, continuations = list[RecordKey](), Continuations()
 
-        def drafts() -> Iterator[Draft]:
+        def raw_examples() -> Iterator[RawExample]:
             for record in self._source.records():
-                draft = self._drafter.draft(record)
-                origins.append(Origin(draft.group, short_hash(repr(list(record.values.values())).encode())))
-                if isinstance(draft.content, Chat):
-                    continuations.add(draft.content, draft.group)
-                yield draft
+                raw = self._builder.build(record)
+                record_keys.append(RecordKey(raw.group, short_hash(repr(list(record.values.values())).encode())))
+                if isinstance(raw.content, Chat):
+                    continuations.add(raw.content, raw.group)
+                yield raw
 
-        for encoded in self._encoder.encode(drafts()):
+        for encoded in self._encoder.encode(raw_examples()):
             yield encoded
-            yield from origins
-            origins.clear()
-        yield from continuations.origins()
+            yield from record_keys
+            record_keys.clear()
+        yield from continuations.record_keys()
         # Otherwise the new tokens would be cached under the old content's name.
         if self._source.digest() != self.content:
             raise UserError(f"{self._key}: {self._source.name} changed while it was read. Run again once it is whole.")

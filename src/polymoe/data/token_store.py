@@ -17,6 +17,9 @@ from filelock import FileLock
 from polymoe.errors import UserError
 from polymoe.store.files import atomic, discard, file_digest
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 # Raise this whenever the files below, or the way a record becomes tokens, change.
 FORMAT_VERSION = 3
 
@@ -34,15 +37,13 @@ _ROW = np.dtype(
     ]
 )
 _END = np.dtype([("position", "<i8"), ("token", "<i4")])
-# One for each record: its group, and a hash of all its cells, by which tasks that use other columns recognise it.
-# A chat has one more for each that it continues, or that continues it.
-_ORIGIN = np.dtype([("group", "<u8"), ("cells", "<u8")])
+_RECORD_KEY = np.dtype([("group", "<u8"), ("cells", "<u8")])
 _FILES: dict[str, np.dtype] = {
     "tokens.bin": np.dtype("<i4"),
     "is_target.bin": np.dtype("?"),
     "ends.bin": _END,
     "rows.bin": _ROW,
-    "origins.bin": _ORIGIN,
+    "origins.bin": _RECORD_KEY,
 }
 _MANIFEST = "manifest.json"
 
@@ -79,13 +80,18 @@ class Encoded(NamedTuple):
     unseen_reasoning: int = 0  # earlier turns whose reasoning the chat template leaves out
 
 
-class Origin(NamedTuple):
+class RecordKey(NamedTuple):
+    """Ties a record's group to a hash of all its cells, by which tasks that use other columns recognise it.
+
+    A chat has one more key for each chat that it continues, or that continues it.
+    """
+
     group: int
     cells: int
 
 
 class TokenStore:
-    """A sequence of examples whose tokens stay on disk. Views share the rows, and `members` marks their own."""
+    """A sequence of examples whose tokens stay on disk. Views share the rows, and `members` marks those in each."""
 
     def __init__(
         self,
@@ -93,12 +99,12 @@ class TokenStore:
         is_target: np.ndarray,
         ends: np.ndarray,
         rows: np.ndarray,
-        origins: np.ndarray,
+        record_keys: np.ndarray,
         digest: str,
         members: np.ndarray | None = None,
     ) -> None:
         self._tokens, self._is_target, self._rows, self._digest = tokens, is_target, rows, digest
-        self._ends, self.origins = ends, origins
+        self._ends, self.record_keys = ends, record_keys
         self._members = members = np.ones(len(rows), bool) if members is None else members
         self.kept_rows = np.flatnonzero(members & (rows["length"] > 0))
         self.lengths: np.ndarray = rows["length"][self.kept_rows]
@@ -132,7 +138,7 @@ class TokenStore:
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        """Those at which the source's answers and documents stop."""
+        """The source's answers and documents stop at these tokens."""
         return frozenset(np.unique(self._ends["token"]).tolist())
 
     @cached_property
@@ -146,7 +152,7 @@ class TokenStore:
 
     @property
     def row_groups(self) -> np.ndarray:
-        """Of all the source's rows, with those of dropped records."""
+        """This covers all the source's rows, with those of dropped records."""
         return self._rows["group"]
 
     @property
@@ -171,22 +177,24 @@ class TokenStore:
 
     def view(self, members: np.ndarray) -> Self:
         """`members` marks rows of the source, from its first on."""
-        files = self._tokens, self._is_target, self._ends, self._rows[: len(members)], self.origins
+        files = self._tokens, self._is_target, self._ends, self._rows[: len(members)], self.record_keys
         return type(self)(*files, self._digest, members)
 
 
 def empty_store() -> TokenStore:
-    tokens, is_target, ends, rows, origins = (np.empty(0, dtype) for dtype in _FILES.values())
-    return TokenStore(tokens, is_target, ends, rows, origins, "")
+    tokens, is_target, ends, rows, record_keys = (np.empty(0, dtype) for dtype in _FILES.values())
+    return TokenStore(tokens, is_target, ends, rows, record_keys, "")
 
 
-def write_store(folder: Path, items: Iterable[Encoded | Origin]) -> None:
+def write_store(folder: Path, items: Iterable[Encoded | RecordKey]) -> None:
     with ExitStack() as files:
-        tokens, is_target, ends, rows, origins = (files.enter_context((folder / name).open("wb")) for name in _FILES)
+        tokens, is_target, ends, rows, record_keys = (
+            files.enter_context((folder / name).open("wb")) for name in _FILES
+        )
         start = 0
         for item in items:
-            if isinstance(item, Origin):
-                origins.write(struct.pack("<QQ", *item))
+            if isinstance(item, RecordKey):
+                record_keys.write(struct.pack("<QQ", *item))
                 continue
             example, group, prompt, truncated, unseen_reasoning = item
             row = (start, group, prompt, 0, 0, -1, False, 0)
@@ -208,15 +216,15 @@ def write_store(folder: Path, items: Iterable[Encoded | Origin]) -> None:
 
 
 def open_store(folder: Path) -> TokenStore | None:
-    """None if the folder is missing, damaged or of another version."""
+    """Returns None if the folder is missing, damaged or of another version."""
     try:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         if manifest != _manifest(folder):
             return None
     except (OSError, ValueError):
         return None
-    tokens, is_target, ends, rows, origins = (_map(folder / name, dtype) for name, dtype in _FILES.items())
-    return TokenStore(tokens, is_target, ends, rows, origins, manifest["tokens.bin"] + manifest["is_target.bin"])
+    tokens, is_target, ends, rows, record_keys = (_map(folder / name, dtype) for name, dtype in _FILES.items())
+    return TokenStore(tokens, is_target, ends, rows, record_keys, manifest["tokens.bin"] + manifest["is_target.bin"])
 
 
 def _manifest(folder: Path) -> dict[str, int | str]:
@@ -228,11 +236,7 @@ def _map(path: Path, dtype: np.dtype) -> np.ndarray:
     return np.asarray(np.memmap(path, dtype, mode="r")) if path.stat().st_size else np.empty(0, dtype)
 
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
-
-def cached_store(cache: Path, identity: Any, encode: Callable[[], Iterable[Encoded | Origin]]) -> TokenStore:
+def cached_store(cache: Path, identity: Any, encode: Callable[[], Iterable[Encoded | RecordKey]]) -> TokenStore:
     """`identity` holds, as JSON values, everything that the result of `encode` depends on."""
     entry = cache / f"tokens-v{FORMAT_VERSION}" / _digest(identity)[:32]
     if (store := open_store(entry)) is not None:

@@ -14,182 +14,15 @@ from polymoe.evidence.findings import CLEAR_DIVERGENCE, count
 from polymoe.evidence.intervals import AGREEMENT, CONFLICT, MIN_BLOCKS, NO_CLEAR_EFFECT, NOT_ENOUGH_DATA, VERDICTS
 from polymoe.evidence.sums import Array
 from polymoe.report.colours import LINES, SCALES
-from polymoe.report.runs import LOSS_KEYS, MONITOR_KEYS, Run
+from polymoe.report.runs import LOSS_KEYS, MONITOR_KEYS, RunData
 
-Packed = dict[str, Any]
+_Packed = dict[str, Any]
 
 _MIN_EXPONENT, _MAX_EXPONENT = -36, 35
 
-
-def hundredths(values: ArrayLike) -> Packed:
-    """For values from -1 to 1, and NaN."""
-    return _pack("hundredths", np.nan_to_num(np.rint(np.multiply(values, 100)), nan=-128).astype(np.int8))
-
-
-def integers(values: ArrayLike) -> Packed:
-    """For values from 0 to 65,535."""
-    array = np.asarray(values)
-    return _pack("bytes", array.astype(np.uint8)) if array.max(initial=0) < 256 else _pack("words", array.astype("<u2"))
-
-
-def significant(values: ArrayLike) -> Packed:
-    """Three significant digits of values that are not negative. Code 0 is zero, 1 is NaN, and each exponent has 900."""
-    array = np.asarray(values, np.float64)
-    is_finite = np.isfinite(array)
-    is_positive = is_finite & (array >= 10.0**_MIN_EXPONENT)
-    positive = np.where(is_positive, array, 1).clip(max=10.0**_MAX_EXPONENT)
-    exponent = np.floor(np.log10(positive))
-    # Digits that round up to 1000 land on the next exponent's 100.
-    codes = 2 + (exponent - _MIN_EXPONENT) * 900 + np.rint(positive / 10 ** (exponent - 2)) - 100
-    return _pack("significant", np.where(is_positive, codes, ~is_finite).astype("<u2"))
-
-
-def _pack(code: str, array: np.ndarray) -> Packed:
-    return {"code": code, "shape": array.shape, "deflated": base64.b64encode(zlib.compress(array.tobytes())).decode()}
-
-
 _MAX_CLEAREST = {CONFLICT: 8, AGREEMENT: 3}
 
-
-class ExpertCell(NamedTuple):
-    verdict: str
-    tasks: tuple[str, str]
-    module: str
-    expert: int
-    cosine: float
-    low: float
-    high: float
-
-
-def can_compare(diagnosis: Diagnosis) -> bool:
-    return len(diagnosis.tasks) > 1 and diagnosis.steps >= MIN_BLOCKS and bool(diagnosis.comparisons)
-
-
-def pairs(values_TT: Array) -> Array:
-    first, second = np.triu_indices(values_TT.shape[-1], 1)
-    return values_TT[..., first, second]
-
-
-def padded(arrays: Sequence[Array], fill: float = np.nan) -> Array:
-    """Stacks arrays whose first dimensions, the experts, differ."""
-    stack = np.full((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), fill)
-    for row, array in zip(stack, arrays, strict=True):
-        row[: len(array)] = array
-    return stack
-
-
-def gradient_data(diagnosis: Diagnosis, over_time: bool) -> dict[str, Any]:
-    groups = [comparison for comparison in diagnosis.comparisons if comparison.kind != "experts"]
-    if not groups:
-        return {}
-    data: dict[str, Any] = {
-        "groups": [{"name": group.name, "kind": group.kind, "layer": group.layer} for group in groups],
-        "norm": significant([group.norm for group in groups]),
-        "ceiling": hundredths([group.ceiling for group in groups]),
-    }
-    if not can_compare(diagnosis):
-        return data
-    data["conflict"] = _intervals(groups) | {"verdict": integers([pairs(group.verdict_codes) for group in groups])}
-    data["firstPair"] = _pair_of_interest(diagnosis, groups[0])
-    if over_time and len(groups[0].periods) > 1:
-        data["periodSteps"] = [period.last_step for period in groups[0].periods]
-        data["headlinePeriods"], data["periods"] = _periods(groups[:1]), _periods(groups)
-    if singles := diagnosis.of_kind("experts"):
-        data |= _experts(singles)
-    return data
-
-
-def _intervals(groups: Sequence[Comparison]) -> dict[str, Any]:
-    return {key: hundredths([pairs(getattr(group, key)) for group in groups]) for key in ("cosine", "low", "high")}
-
-
-def _periods(groups: Sequence[Comparison]) -> dict[str, Any]:
-    return {
-        key: hundredths(pairs(np.array([[getattr(period, key) for period in group.periods] for group in groups])))
-        for key in ("cosine", "low", "high")
-    }
-
-
-def _pair_of_interest(diagnosis: Diagnosis, headline: Comparison) -> int:
-    """The one with the most conflicts, and among equals the lowest cosine."""
-    conflicts_P = np.vstack([pairs(c.verdict_codes) == CONFLICT for c in diagnosis.comparisons]).sum(axis=0)
-    return int(np.lexsort((pairs(headline.cosine), -conflicts_P))[0])
-
-
-def _experts(singles: Sequence[Comparison]) -> dict[str, Any]:
-    cosine, low, high = (
-        hundredths(padded([pairs(getattr(single, key)) for single in singles])) for key in ("cosine", "low", "high")
-    )
-    verdicts_LEP = padded([pairs(single.verdict_codes) for single in singles], NOT_ENOUGH_DATA)
-    return {
-        "experts": {
-            "layers": [{"name": single.name, "layer": single.layer, "size": len(single.cosine)} for single in singles],
-            "counts": integers([(verdicts_LEP == verdict).sum(axis=-1) for verdict in range(len(VERDICTS))]),
-        },
-        "expertPairs": {"cosine": cosine, "verdict": integers(verdicts_LEP)},
-        "expertIntervals": {"low": low, "high": high},
-    }
-
-
-def clearest_experts(diagnosis: Diagnosis) -> list[ExpertCell]:
-    """Ranked by the end of the interval that is nearest zero, as the findings are."""
-    found = []
-    first, second = np.triu_indices(len(diagnosis.tasks), 1)
-    for verdict, limit in _MAX_CLEAREST.items():
-        cells = []
-        for single in diagnosis.of_kind("experts"):
-            experts, places = np.nonzero(pairs(single.verdict_codes) == verdict)
-            where = experts, first[places], second[places]
-            margins = np.minimum(np.abs(single.low[where]), np.abs(single.high[where]))
-            for best in np.argsort(-margins)[:limit]:
-                expert, one, other = cell = tuple(int(side[best]) for side in where)
-                figures = (float(values[cell]) for values in (single.cosine, single.low, single.high))
-                tasks = diagnosis.tasks[one], diagnosis.tasks[other]
-                cells.append(ExpertCell(VERDICTS[verdict], tasks, single.name, expert, *figures))
-        found += sorted(cells, key=lambda cell: -min(abs(cell.low), abs(cell.high)))[:limit]
-    return found
-
-
-CLEAR = 0
-
-
-def routing_data(diagnosis: Diagnosis) -> dict[str, Any]:
-    """The first window is the one that the findings speak of."""
-    windows = [_window(size, window, diagnosis) for size, window in diagnosis.routing.items() if window.layers]
-    return {"window": windows[0], **({"longerWindows": windows[1:]} if windows[1:] else {})} if windows else {}
-
-
-def divergence_verdicts(divergence: Array, floor: Array) -> Array:
-    known = np.where(divergence > CLEAR_DIVERGENCE * floor, CLEAR, NO_CLEAR_EFFECT)
-    return np.where(np.isfinite(divergence + floor), known, NOT_ENOUGH_DATA)
-
-
-def _window(size: int | None, window: Window, diagnosis: Diagnosis) -> dict[str, Any]:
-    layers = window.layers.values()
-    divergence_LP = _mean_first(layer.divergence for layer in layers)
-    floor_LP = _mean_first(layer.noise_floor for layer in layers)
-    return {
-        "size": size,
-        "label": f"{'Last' if size else 'All'} {count(window.steps, 'step')}",
-        "layers": [
-            {"name": name, "layer": diagnosis.layers[name], "size": len(layer.load), "idle": layer.idle_experts}
-            for name, layer in window.layers.items()
-        ],
-        "frequency": significant(padded([layer.frequency.T for layer in layers])),
-        "entropy": significant([layer.entropy for layer in layers]),
-        "load": significant(padded([layer.load * len(layer.load) for layer in layers])),
-        "divergence": significant(divergence_LP),
-        "floor": significant(floor_LP),
-        "wasserstein": significant(_mean_first(layer.wasserstein for layer in layers)),
-        "verdict": integers(divergence_verdicts(divergence_LP, floor_LP)),
-    }
-
-
-def _mean_first(layers_TT: Iterable[Array]) -> Array:
-    """A row for the mean over the layers, then one for each."""
-    values_LP = pairs(np.stack(list(layers_TT)))
-    return np.vstack([values_LP.mean(axis=0), values_LP])
-
+_CLEAR = 0
 
 # This leaves room for the rest of the page under 10 MB.
 MAX_BYTES = 9_700_000
@@ -202,13 +35,52 @@ _DETAILS = {
 }
 
 
-def build_payload(runs: Sequence[Run]) -> dict[str, Any]:
+class ExpertCell(NamedTuple):
+    verdict: str
+    tasks: tuple[str, str]
+    module: str
+    expert: int
+    cosine: float
+    low: float
+    high: float
+
+
+def build_payload(runs: Sequence[RunData]) -> dict[str, Any]:
     data = [_run_data(run) for run in runs]
     _trim(data)
     return {"runs": data, "verdicts": VERDICTS, "scales": SCALES, "lines": LINES}
 
 
-def _run_data(run: Run) -> dict[str, Any]:
+def to_script_text(value: Any) -> str:
+    """JSON that no name can break out of: without "<" there is no "</script>" or "<!--"."""
+    return json.dumps(value, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+
+
+def clearest_experts(diagnosis: Diagnosis) -> list[ExpertCell]:
+    """They are ranked by the end of the interval that is nearest zero, as the findings are."""
+    found = []
+    first, second = np.triu_indices(len(diagnosis.tasks), 1)
+    for verdict, limit in _MAX_CLEAREST.items():
+        cells = []
+        for single in diagnosis.of_kind("experts"):
+            experts, places = np.nonzero(_pairs(single.verdict_codes) == verdict)
+            where = experts, first[places], second[places]
+            margins = np.minimum(np.abs(single.low[where]), np.abs(single.high[where]))
+            for best in np.argsort(-margins)[:limit]:
+                expert, one, other = cell = tuple(int(side[best]) for side in where)
+                figures = (float(values[cell]) for values in (single.cosine, single.low, single.high))
+                tasks = diagnosis.tasks[one], diagnosis.tasks[other]
+                cells.append(ExpertCell(VERDICTS[verdict], tasks, single.name, expert, *figures))
+        found += sorted(cells, key=lambda cell: -min(abs(cell.low), abs(cell.high)))[:limit]
+    return found
+
+
+def divergence_verdicts(divergence: Array, floor: Array) -> Array:
+    known = np.where(divergence > CLEAR_DIVERGENCE * floor, _CLEAR, NO_CLEAR_EFFECT)
+    return np.where(np.isfinite(divergence + floor), known, NOT_ENOUGH_DATA)
+
+
+def _run_data(run: RunData) -> dict[str, Any]:
     data: dict[str, Any] = {"name": run.name, "tasks": run.tasks, "curves": {}, "leftOut": []}
     for key, curve in run.metrics.curves.items():
         if key.startswith((*LOSS_KEYS, *MONITOR_KEYS)) and not run.is_inspection:
@@ -218,7 +90,7 @@ def _run_data(run: Run) -> dict[str, Any]:
                 data["curves"][key] = {"x": steps.astype(int).tolist(), "y": [float(f"{y:.4g}") for y in values]}
     if run.diagnosis:
         data["monitored"] = run.diagnosis.tasks
-        data |= gradient_data(run.diagnosis, over_time=not run.is_inspection) | routing_data(run.diagnosis)
+        data |= _gradient_data(run.diagnosis, over_time=not run.is_inspection) | _routing_data(run.diagnosis)
     return data
 
 
@@ -233,10 +105,135 @@ def _trim(runs: list[dict[str, Any]]) -> None:
                 excess -= size
 
 
-def to_script_text(value: Any) -> str:
-    """JSON that no name can break out of: without "<" there is no "</script>" or "<!--"."""
-    return json.dumps(value, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
-
-
 def _size(value: Any) -> int:
     return len(to_script_text(value))
+
+
+def _gradient_data(diagnosis: Diagnosis, over_time: bool) -> dict[str, Any]:
+    groups = [comparison for comparison in diagnosis.comparisons if comparison.kind != "experts"]
+    if not groups:
+        return {}
+    data: dict[str, Any] = {
+        "groups": [{"name": group.name, "kind": group.kind, "layer": group.layer} for group in groups],
+        "norm": _significant([group.norm for group in groups]),
+        "ceiling": _hundredths([group.ceiling for group in groups]),
+    }
+    if not _can_compare(diagnosis):
+        return data
+    data["conflict"] = _intervals(groups) | {"verdict": _integers([_pairs(group.verdict_codes) for group in groups])}
+    data["firstPair"] = _pair_of_interest(diagnosis, groups[0])
+    if over_time and len(groups[0].periods) > 1:
+        data["periodSteps"] = [period.last_step for period in groups[0].periods]
+        data["headlinePeriods"], data["periods"] = _periods(groups[:1]), _periods(groups)
+    if singles := diagnosis.of_kind("experts"):
+        data |= _experts(singles)
+    return data
+
+
+def _can_compare(diagnosis: Diagnosis) -> bool:
+    return len(diagnosis.tasks) > 1 and diagnosis.steps >= MIN_BLOCKS and bool(diagnosis.comparisons)
+
+
+def _intervals(groups: Sequence[Comparison]) -> dict[str, Any]:
+    return {key: _hundredths([_pairs(getattr(group, key)) for group in groups]) for key in ("cosine", "low", "high")}
+
+
+def _periods(groups: Sequence[Comparison]) -> dict[str, Any]:
+    return {
+        key: _hundredths(_pairs(np.array([[getattr(period, key) for period in group.periods] for group in groups])))
+        for key in ("cosine", "low", "high")
+    }
+
+
+def _pair_of_interest(diagnosis: Diagnosis, headline: Comparison) -> int:
+    """This is the pair with the most conflicts, and among equals the lowest cosine."""
+    conflicts_P = np.vstack([_pairs(c.verdict_codes) == CONFLICT for c in diagnosis.comparisons]).sum(axis=0)
+    return int(np.lexsort((_pairs(headline.cosine), -conflicts_P))[0])
+
+
+def _experts(singles: Sequence[Comparison]) -> dict[str, Any]:
+    cosine, low, high = (
+        _hundredths(_padded([_pairs(getattr(single, key)) for single in singles])) for key in ("cosine", "low", "high")
+    )
+    verdicts_LEP = _padded([_pairs(single.verdict_codes) for single in singles], NOT_ENOUGH_DATA)
+    return {
+        "experts": {
+            "layers": [{"name": single.name, "layer": single.layer, "size": len(single.cosine)} for single in singles],
+            "counts": _integers([(verdicts_LEP == verdict).sum(axis=-1) for verdict in range(len(VERDICTS))]),
+        },
+        "expertPairs": {"cosine": cosine, "verdict": _integers(verdicts_LEP)},
+        "expertIntervals": {"low": low, "high": high},
+    }
+
+
+def _routing_data(diagnosis: Diagnosis) -> dict[str, Any]:
+    """The first window is the one that the findings speak of."""
+    windows = [_window(size, window, diagnosis) for size, window in diagnosis.routing.items() if window.layers]
+    return {"window": windows[0], **({"longerWindows": windows[1:]} if windows[1:] else {})} if windows else {}
+
+
+def _window(size: int | None, window: Window, diagnosis: Diagnosis) -> dict[str, Any]:
+    layers = window.layers.values()
+    divergence_LP = _mean_first(layer.divergence for layer in layers)
+    floor_LP = _mean_first(layer.noise_floor for layer in layers)
+    return {
+        "size": size,
+        "label": f"{'Last' if size else 'All'} {count(window.steps, 'step')}",
+        "layers": [
+            {"name": name, "layer": diagnosis.layers[name], "size": len(layer.load), "idle": layer.idle_experts}
+            for name, layer in window.layers.items()
+        ],
+        "frequency": _significant(_padded([layer.frequency.T for layer in layers])),
+        "entropy": _significant([layer.entropy for layer in layers]),
+        "load": _significant(_padded([layer.load * len(layer.load) for layer in layers])),
+        "divergence": _significant(divergence_LP),
+        "floor": _significant(floor_LP),
+        "wasserstein": _significant(_mean_first(layer.wasserstein for layer in layers)),
+        "verdict": _integers(divergence_verdicts(divergence_LP, floor_LP)),
+    }
+
+
+def _mean_first(layers_TT: Iterable[Array]) -> Array:
+    """The first row is the mean over the layers, and then each has one."""
+    values_LP = _pairs(np.stack(list(layers_TT)))
+    return np.vstack([values_LP.mean(axis=0), values_LP])
+
+
+def _hundredths(values: ArrayLike) -> _Packed:
+    """Packs values from -1 to 1, and NaN."""
+    return _pack("hundredths", np.nan_to_num(np.rint(np.multiply(values, 100)), nan=-128).astype(np.int8))
+
+
+def _integers(values: ArrayLike) -> _Packed:
+    """Packs values from 0 to 65,535."""
+    array = np.asarray(values)
+    return _pack("bytes", array.astype(np.uint8)) if array.max(initial=0) < 256 else _pack("words", array.astype("<u2"))
+
+
+def _significant(values: ArrayLike) -> _Packed:
+    """Packs three digits of values that are not negative. Code 0 is zero, 1 is NaN, and each exponent has 900."""
+    array = np.asarray(values, np.float64)
+    is_finite = np.isfinite(array)
+    is_positive = is_finite & (array >= 10.0**_MIN_EXPONENT)
+    positive = np.where(is_positive, array, 1).clip(max=10.0**_MAX_EXPONENT)
+    exponent = np.floor(np.log10(positive))
+    # Digits that round up to 1000 land on the next exponent's 100.
+    codes = 2 + (exponent - _MIN_EXPONENT) * 900 + np.rint(positive / 10 ** (exponent - 2)) - 100
+    return _pack("significant", np.where(is_positive, codes, ~is_finite).astype("<u2"))
+
+
+def _pack(code: str, array: np.ndarray) -> _Packed:
+    return {"code": code, "shape": array.shape, "deflated": base64.b64encode(zlib.compress(array.tobytes())).decode()}
+
+
+def _pairs(values_TT: Array) -> Array:
+    first, second = np.triu_indices(values_TT.shape[-1], 1)
+    return values_TT[..., first, second]
+
+
+def _padded(arrays: Sequence[Array], fill: float = np.nan) -> Array:
+    """Stacks arrays whose first dimensions, the experts, differ."""
+    stack = np.full((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), fill)
+    for row, array in zip(stack, arrays, strict=True):
+        row[: len(array)] = array
+    return stack

@@ -15,7 +15,7 @@ from polymoe.evidence.findings import CLEAR_DIVERGENCE
 from polymoe.report import overview
 from polymoe.report.figures import build_payload, clearest_experts, to_script_text
 from polymoe.report.overview import all_findings, differences, facts, lowest_losses, summarize_losses, summarize_scores
-from polymoe.report.runs import MAX_POINTS, Run, read_runs, run_of_monitor
+from polymoe.report.runs import MAX_POINTS, RunData, read_runs, run_of_monitor
 from polymoe.store.files import atomic, make_folder
 from polymoe.store.folder import RunFolder
 from polymoe.store.ownership import is_report
@@ -55,14 +55,14 @@ def write_report(runs: "Source | Sequence[Source]", output: str | Path | None = 
     return output
 
 
-def write_own_report(folder: RunFolder) -> Run:
+def write_run_report(folder: RunFolder) -> RunData:
     """Returns what it read, since the diagnosis of a large model takes seconds."""
     (run,) = read_runs([folder.path])
     _write([run], folder.report)
     return run
 
 
-def _write(runs: Sequence[Run], output: Path) -> None:
+def _write(runs: Sequence[RunData], output: Path) -> None:
     page = _render(runs).encode(errors="replace")  # a folder's name need not be valid Unicode
     make_folder(output.parent)
     try:
@@ -72,7 +72,7 @@ def _write(runs: Sequence[Run], output: Path) -> None:
         raise UserError(f"{output}: cannot be written ({error.strerror}). Choose another output.") from None
 
 
-def _render(runs: Sequence[Run]) -> str:
+def _render(runs: Sequence[RunData]) -> str:
     payload = build_payload(runs)
     texts = [_text(run, data["leftOut"]) for run, data in zip(runs, payload["runs"], strict=True)]
     return render_page(
@@ -106,7 +106,7 @@ def render_page(template: str, scripts: Sequence[str], payload: Any, **values: A
     )
 
 
-def _text(run: Run, left_out: list[str]) -> dict[str, Any]:
+def _text(run: RunData, left_out: list[str]) -> dict[str, Any]:
     losses = summarize_losses(run)
     return {
         "name": run.name,

@@ -1,4 +1,4 @@
-"""What a run folder has to tell, read without its lock."""
+"""Reads a run folder's config, metrics, summary and monitor data, without its lock."""
 
 import json
 from collections import defaultdict
@@ -23,6 +23,10 @@ MAX_POINTS = 200
 _CHUNK_LINES = 2_000
 # The file has null for whatever is not finite, which leaves infinity free to mark a key that a line lacks.
 _ABSENT = np.inf
+
+LOSS_KEYS = ("train/loss", "eval/loss")
+MONITOR_KEYS = ("routing/", "monitor/grad_norm/", "balance/")
+_KEYS = (*LOSS_KEYS, *MONITOR_KEYS, "train/target_share/", "inspect/loss/", "eval/")
 
 
 class Curve(NamedTuple):
@@ -50,7 +54,7 @@ class Curve(NamedTuple):
         return Curve(steps[keep], values[keep])
 
 
-class Metrics(NamedTuple):
+class MetricCurves(NamedTuple):
     curves: dict[str, Curve]
     last_step: int | None
 
@@ -59,7 +63,41 @@ class Metrics(NamedTuple):
         return {name.removeprefix(prefix): curve for name, curve in self.curves.items() if name.startswith(prefix)}
 
 
-def read_metrics(path: Path, prefixes: tuple[str, ...]) -> Metrics:
+class RunSummary(NamedTuple):
+    status: str
+    losses: dict[str, float]  # on the eval examples, at the last step
+    scores: dict[str, float]  # of generated text, by their keys in the metrics
+
+
+@dataclass(frozen=True, eq=False)
+class RunData:
+    name: str
+    settings: dict[str, Any]  # the config, by dotted key
+    metrics: MetricCurves
+    summary: RunSummary | None  # None while the run goes on, after a crash, and where no summary is written
+    is_inspection: bool
+    diagnosis: Diagnosis | None
+    monitor_step: int | None
+
+    @property
+    def tasks(self) -> list[str]:
+        logged = [task for key in ("eval/loss", "train/loss", "inspect/loss") for task in self.metrics.by_task(key)]
+        return list(dict.fromkeys([*(self.diagnosis.tasks if self.diagnosis else ()), *logged]))
+
+
+def read_runs(paths: Sequence[Path]) -> list[RunData]:
+    """A folder that is given twice counts once."""
+    folders = {path.resolve(): RunFolder(path) for path in paths}
+    for folder in folders.values():
+        folder.manifest()
+    return [_read(folder, name) for folder, name in zip(folders.values(), _names(list(folders)), strict=True)]
+
+
+def run_of_monitor(history: History, name: str) -> RunData:
+    return RunData(name, {}, MetricCurves({}, history.step), None, False, diagnose(history), history.step)
+
+
+def read_metrics(path: Path, prefixes: tuple[str, ...]) -> MetricCurves:
     """Keeps the keys that start with one of `prefixes`. A run that has yet to write the file has no curves."""
     parts: dict[str, list[Curve]] = defaultdict(list)
     records, lines_read, last_step = _records(path), 0, None
@@ -79,7 +117,84 @@ def read_metrics(path: Path, prefixes: tuple[str, ...]) -> Metrics:
             parts[key].append(Curve(table[present, 0], values[present]))
         lines_read, last_step = lines_read + len(chunk), chunk[-1]["step"]
     curves = {key: Curve(*map(np.concatenate, zip(*pieces, strict=True))) for key, pieces in parts.items()}
-    return Metrics(curves, last_step)
+    return MetricCurves(curves, last_step)
+
+
+def _names(paths: list[Path]) -> list[str]:
+    """Each name is the shortest end of its path that no other path has."""
+
+    def name(path: Path) -> str:
+        # An inspection's name says only which weights it was of.
+        length = 3 if path.parent == RunFolder(path.parent.parent).inspection else 1
+        while any(other != path and other.parts[-length:] == path.parts[-length:] for other in paths):
+            length += 1
+        return Path(*path.parts[-length:]).as_posix()
+
+    return [name(path) for path in paths]
+
+
+def _read(folder: RunFolder, name: str) -> RunData:
+    try:
+        # Before the metrics, so that in a live run it is never ahead of them.
+        history = _history(folder)
+        metrics = read_metrics(folder.metrics.path, _KEYS)
+        settings, summary = _settings(folder.config), _summary(folder.summary, metrics.last_step)
+    except OSError as error:
+        raise UserError(f"{error.filename or folder.path}: cannot be read ({error.strerror}).") from None
+    is_inspection = bool(metrics.by_task("inspect/loss"))
+    diagnosis = diagnose(history) if history else None
+    if diagnosis and is_inspection:
+        diagnosis = diagnosis.without_windows()
+    return RunData(name, settings, metrics, summary, is_inspection, diagnosis, history.step if history else None)
+
+
+def _history(folder: RunFolder) -> History | None:
+    def load() -> History | None:
+        path = folder.monitor_file()
+        return History.load(path) if path else None
+
+    # A live run may prune a checkpoint between our finding it and reading it. By then there is a newer one.
+    try:
+        return load() or load()
+    except (FileNotFoundError, UserError):
+        return load()
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    """The config is not validated, since another release may have written it."""
+    if not path.exists():
+        return {}
+    config = parse_yaml(path.read_text(encoding="utf-8", errors="replace"), str(path))
+    if not isinstance(config, dict):
+        raise UserError(f"{path}: damaged. Restore it from a copy.")
+    return dict(_flatten(config, ""))
+
+
+def _flatten(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", json.loads(json.dumps(value, default=str))  # forgets how numbers were spelled
+
+
+def _summary(path: Path, last_step: int | None) -> RunSummary | None:
+    if not path.exists():
+        return None
+    fix = "Delete it: the report can do without."
+    summary = read_versioned(path, fix)
+    try:
+        if summary["step"] != last_step:  # left by an earlier stop
+            return None
+        tasks = summary["tasks"].items()
+        scores = {f"eval/{key}/{name}": score for name, task in tasks for key, score in task.get("scores", {}).items()}
+        return RunSummary(str(summary["status"]), _final_values(summary["tasks"]), _final_values(scores))
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise UserError(f"{path}: damaged. {fix}") from None
+
+
+def _final_values(pairs: dict[str, Any]) -> dict[str, float]:
+    return {name: float("nan" if pair["after"] is None else pair["after"]) for name, pair in pairs.items()}
 
 
 def _records(path: Path) -> Iterator[dict[str, Any]]:
@@ -100,119 +215,3 @@ def _records(path: Path) -> Iterator[dict[str, Any]]:
 
 def _damaged(path: Path, line: int) -> UserError:
     return UserError(f"{path}, line {line}: damaged. Repair or delete the line.")
-
-
-LOSS_KEYS = ("train/loss", "eval/loss")
-MONITOR_KEYS = ("routing/", "monitor/grad_norm/", "balance/")
-_KEYS = (*LOSS_KEYS, *MONITOR_KEYS, "train/target_share/", "inspect/loss/", "eval/")
-
-
-class Ending(NamedTuple):
-    status: str
-    losses: dict[str, float]  # on the eval examples, at the last step
-    scores: dict[str, float]  # of generated text, by their keys in the metrics
-
-
-@dataclass(frozen=True, eq=False)
-class Run:
-    name: str
-    settings: dict[str, Any]  # the config, by dotted key
-    metrics: Metrics
-    ending: Ending | None  # None while the run goes on, after a crash, and where no summary is written
-    is_inspection: bool
-    diagnosis: Diagnosis | None
-    monitor_step: int | None
-
-    @property
-    def tasks(self) -> list[str]:
-        logged = [task for key in ("eval/loss", "train/loss", "inspect/loss") for task in self.metrics.by_task(key)]
-        return list(dict.fromkeys([*(self.diagnosis.tasks if self.diagnosis else ()), *logged]))
-
-
-def run_of_monitor(history: History, name: str) -> Run:
-    return Run(name, {}, Metrics({}, history.step), None, False, diagnose(history), history.step)
-
-
-def read_runs(paths: Sequence[Path]) -> list[Run]:
-    """A folder that is given twice counts once."""
-    folders = {path.resolve(): RunFolder(path) for path in paths}
-    for folder in folders.values():
-        folder.manifest()
-    return [_read(folder, name) for folder, name in zip(folders.values(), _names(list(folders)), strict=True)]
-
-
-def _names(paths: list[Path]) -> list[str]:
-    """The shortest end of each path that no other path has."""
-
-    def name(path: Path) -> str:
-        # An inspection's own name says only which weights it was of.
-        length = 3 if path.parent == RunFolder(path.parent.parent).inspection else 1
-        while any(other != path and other.parts[-length:] == path.parts[-length:] for other in paths):
-            length += 1
-        return Path(*path.parts[-length:]).as_posix()
-
-    return [name(path) for path in paths]
-
-
-def _read(folder: RunFolder, name: str) -> Run:
-    try:
-        # Before the metrics, so that in a live run it is never ahead of them.
-        history = _history(folder)
-        metrics = read_metrics(folder.metrics.path, _KEYS)
-        settings, ending = _settings(folder.config), _ending(folder.summary, metrics.last_step)
-    except OSError as error:
-        raise UserError(f"{error.filename or folder.path}: cannot be read ({error.strerror}).") from None
-    is_inspection = bool(metrics.by_task("inspect/loss"))
-    diagnosis = diagnose(history) if history else None
-    if diagnosis and is_inspection:
-        diagnosis = diagnosis.without_windows()
-    return Run(name, settings, metrics, ending, is_inspection, diagnosis, history.step if history else None)
-
-
-def _history(folder: RunFolder) -> History | None:
-    def load() -> History | None:
-        path = folder.monitor_file()
-        return History.load(path) if path else None
-
-    # A live run may prune a checkpoint between our finding it and reading it. By then there is a newer one.
-    try:
-        return load() or load()
-    except (FileNotFoundError, UserError):
-        return load()
-
-
-def _settings(path: Path) -> dict[str, Any]:
-    """Not validated, since another release may have written the config."""
-    if not path.exists():
-        return {}
-    config = parse_yaml(path.read_text(encoding="utf-8", errors="replace"), str(path))
-    if not isinstance(config, dict):
-        raise UserError(f"{path}: damaged. Restore it from a copy.")
-    return dict(_flatten(config, ""))
-
-
-def _flatten(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield f"{prefix}{key}", json.loads(json.dumps(value, default=str))  # forgets how numbers were spelled
-
-
-def _ending(path: Path, last_step: int | None) -> Ending | None:
-    if not path.exists():
-        return None
-    fix = "Delete it: the report can do without."
-    summary = read_versioned(path, fix)
-    try:
-        if summary["step"] != last_step:  # left by an earlier stop
-            return None
-        tasks = summary["tasks"].items()
-        scores = {f"eval/{key}/{name}": score for name, task in tasks for key, score in task.get("scores", {}).items()}
-        return Ending(str(summary["status"]), _final_values(summary["tasks"]), _final_values(scores))
-    except (KeyError, TypeError, ValueError, AttributeError):
-        raise UserError(f"{path}: damaged. {fix}") from None
-
-
-def _final_values(pairs: dict[str, Any]) -> dict[str, float]:
-    return {name: float("nan" if pair["after"] is None else pair["after"]) for name, pair in pairs.items()}

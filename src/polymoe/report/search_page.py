@@ -16,6 +16,8 @@ State = Literal["running", "finished", "pruned", "failed"]
 
 _OUT_OF_MEMORY = ("MemoryError", "out of memory", "allocate memory", "std::bad_alloc", "running low on memory")
 
+_SCRIPTS = ("unpack", "elements", "lines", "search", "main")
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -40,44 +42,6 @@ class Trial:
 
     def describe(self) -> str:
         return " ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in self.values.items())
-
-
-def ranked(trials: Sequence[Trial], objective: Objective) -> list[Trial]:
-    """The finished ones, best first. Later metrics of the objective only break ties."""
-    return sorted((trial for trial in trials if trial.state == "finished"), key=lambda trial: trial.costs(objective))
-
-
-def unbeaten(trials: Sequence[Trial], objective: Objective) -> set[int]:
-    """The numbers of the Pareto front."""
-    costs = {trial.number: trial.costs(objective) for trial in ranked(trials, objective)}
-    return {
-        number
-        for number, own in costs.items()
-        if not any(other != own and all(a <= b for a, b in zip(other, own, strict=True)) for other in costs.values())
-    }
-
-
-def table(trials: Sequence[Trial], space: Sequence[str], metrics: Sequence[str]) -> list[list[str]]:
-    """The headings, then a row for each trial."""
-    return [["Trial", "State", "Step", *metrics, *space]] + [
-        [
-            str(trial.number),
-            trial.status,
-            str(trial.step),
-            *(f"{trial.metrics[key]:.5g}" if key in trial.metrics else "-" for key in metrics),
-            *(_short(trial.values[key]) for key in space),
-        ]
-        for trial in trials
-    ]
-
-
-def _short(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.3g}"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-_SCRIPTS = ("unpack", "elements", "lines", "search", "main")
 
 
 def render_search(
@@ -119,6 +83,41 @@ def render_search(
         rows=list(zip(trials, rows, strict=True)),
         failed=[trial for trial in trials if trial.error],
     )
+
+
+def ranked(trials: Sequence[Trial], objective: Objective) -> list[Trial]:
+    """Returns the finished trials, best first. Later metrics of the objective only break ties."""
+    return sorted((trial for trial in trials if trial.state == "finished"), key=lambda trial: trial.costs(objective))
+
+
+def unbeaten(trials: Sequence[Trial], objective: Objective) -> set[int]:
+    """Returns the trial numbers of the Pareto front."""
+    costs = {trial.number: trial.costs(objective) for trial in ranked(trials, objective)}
+    return {
+        number
+        for number, cost in costs.items()
+        if not any(other != cost and all(a <= b for a, b in zip(other, cost, strict=True)) for other in costs.values())
+    }
+
+
+def table(trials: Sequence[Trial], space: Sequence[str], metrics: Sequence[str]) -> list[list[str]]:
+    """Returns the headings, then a row for each trial."""
+    return [["Trial", "State", "Step", *metrics, *space]] + [
+        [
+            str(trial.number),
+            trial.status,
+            str(trial.step),
+            *(f"{trial.metrics[key]:.5g}" if key in trial.metrics else "-" for key in metrics),
+            *(_short(trial.values[key]) for key in space),
+        ]
+        for trial in trials
+    ]
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _trial_data(trial: Trial) -> dict[str, Any]:

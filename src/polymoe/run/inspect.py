@@ -18,7 +18,7 @@ from polymoe.models.architecture import require_moe
 from polymoe.models.language_model import LanguageModel
 from polymoe.monitor.result import StepResult
 from polymoe.monitor.step import standing_refusals
-from polymoe.report.page import write_own_report
+from polymoe.report.page import write_run_report
 from polymoe.run.placement import reusing_memory
 from polymoe.run.session import Session, open_session
 from polymoe.run.train.batches import local_microbatches
@@ -87,7 +87,7 @@ def _diagnose(session: Session, model: LanguageModel, steps: Sequence[Sequence[S
             monitor.history.save(draft)
 
     def report() -> None:
-        diagnosis = write_own_report(folder).diagnosis
+        diagnosis = write_run_report(folder).diagnosis
         assert diagnosis is not None
         console.show_findings([finding.text for finding in findings(diagnosis)], folder.report)
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from polymoe.config import TaskConfig
 from polymoe.data.encode import Encoder
-from polymoe.data.examples import Drafter
+from polymoe.data.examples import ExampleBuilder
 from polymoe.data.records import Record
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -63,10 +63,10 @@ class Family:
         self.encoder = Encoder(self.tokenizer, self._task, "tasks.t", stop_tokens=self.stop_tokens)
 
     def encode(self, record):
-        return next(self.encoder.encode([self.draft(record)]))
+        return next(self.encoder.encode([self.raw_example(record)]))
 
-    def draft(self, record):
-        return Drafter(self._task, "tasks.t").draft(Record("line 1", record))
+    def raw_example(self, record):
+        return ExampleBuilder(self._task, "tasks.t").build(Record("line 1", record))
 
     def turns(self, example):
         """For each run of targets, the text before it and the run."""

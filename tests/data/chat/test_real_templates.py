@@ -109,7 +109,10 @@ def check_targets(name, chat, encoded):
 
 def check_reply(name, chat):
     """What a perfect model writes is taken apart into the last turn's answer and reasoning."""
-    transcript, last = family(name).encoder.template.transcribe(family(name).draft(chat).content), chat["messages"][-1]
+    transcript, last = (
+        family(name).encoder.template.transcribe(family(name).raw_example(chat).content),
+        chat["messages"][-1],
+    )
     reply = transcript.reply_format.read(transcript.written.removesuffix(transcript.stop))
     answer = family(name).encoder.chat_codec.plain(reply.answer).strip()
     assert "nails" in answer if "tool_calls" in last else answer == last["content"]

@@ -16,10 +16,9 @@ from polymoe.models.fingerprints import architecture_changes, weights_digest
 from polymoe.run.evaluate.commands import evaluate_config
 from polymoe.run.placement import Placement
 from polymoe.run.train import optimizer, router_losses
-from tests.data.chat.test_chat import NO_END
 from tests.helpers.bases import edit_json
 from tests.helpers.projects import At, Project, edit, stop_at
-from tests.helpers.texts import byte_tokenizer
+from tests.helpers.texts import NO_END, byte_tokenizer
 from tests.helpers.tiny import tiny_model
 
 LORA = ("model.lora.rank=2", "train.steps=3", "monitor.every=0")

@@ -112,7 +112,7 @@ def read_messages(record: Record, column: str, task: TaskConfig) -> list[Message
 
 
 def _with_results_apart(message: Message, place: str) -> list[Message]:
-    """In Gemma's own layout, one message has the calls, their results and the answer to those."""
+    """In Gemma's layout, one message has the calls, their results and the answer to those."""
     turns = [without(message, "tool_responses") | {"content": ""}] if "tool_calls" in message else []
     for result in _objects(message["tool_responses"], place, "'tool_responses'", "a list of results"):
         response = result.get("response", "")

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 
 from polymoe.data.chat.messages import REASONING, Chat, Message
 from polymoe.data.chat.rendering import Renderer
-from polymoe.data.chat.spans import Found, Piece, add_marks, read_marks
+from polymoe.data.chat.spans import MessagePart, PartLocation, add_marks, read_marks
 from polymoe.data.chat.turn_format import TurnFormat
 from polymoe.errors import UserError
 
@@ -14,7 +14,7 @@ _OTHER_MODEL = "or use a model whose template has a place for it"
 logger = logging.getLogger(__name__)
 
 
-class Check:
+class OmissionCheck:
     """Marks cost a rendering. So where one chat came through whole, others of its shape need only hold their texts."""
 
     def __init__(self, renderer: Renderer) -> None:
@@ -47,25 +47,25 @@ class Check:
                 )
 
     def is_known_whole(self, asked: Chat, prompt: str) -> bool:
-        """Never for a prompt with a turn of the assistant's, which must be located anyway."""
+        """That never holds for a prompt with a turn of the assistant's, which must be located anyway."""
         return _shape(asked, asked.messages) in self._whole_prompts and _holds(prompt, asked.messages)
 
-    def history(self, asked: Chat, found: list[Found], turns: TurnFormat, knows_reasoning: bool) -> set[int]:
+    def history(self, asked: Chat, locations: list[PartLocation], turns: TurnFormat, knows_reasoning: bool) -> set[int]:
         """Returns the turns that have lost their reasoning by design."""
         unseen = set()
-        for piece, start, end in found:
-            message = asked.messages[piece.message]
+        for part, start, end in locations:
+            message = asked.messages[part.message]
             if start is not None and end is not None:
                 continue
-            if piece.kind == "reasoning":
+            if part.kind == "reasoning":
                 by_design = knows_reasoning
             else:
                 # Reasoning in tags at the start of the text, or a text beside a call, which gpt-oss takes as reasoning.
                 is_preamble = "tool_calls" in message and turns.renders_text_with_calls
-                by_design = piece.kind == "text" and (end is not None or is_preamble)
+                by_design = part.kind == "text" and (end is not None or is_preamble)
             if message["role"] != "assistant" or not by_design:
-                raise refusal(asked, piece)
-            unseen.add(piece.message)
+                raise omission_error(asked, part)
+            unseen.add(part.message)
         if all(message["role"] != "assistant" for message in asked.messages):
             self._whole_prompts.add(_shape(asked, asked.messages))
         return unseen
@@ -76,11 +76,11 @@ class Check:
         shape = _shape(answered, answers)
         if shape in self._whole_answers and _holds(turn, answers):
             return
-        messages, pieces = add_marks(answered.messages, index)
-        _, found = read_marks(self._renderer.render(answered._replace(messages=messages)), pieces)
-        for piece, start, end in found:
+        messages, parts = add_marks(answered.messages, index)
+        _, locations = read_marks(self._renderer.render(answered._replace(messages=messages)), parts)
+        for part, start, end in locations:
             if start is None or end is None:
-                raise refusal(answered, piece, in_part=end is not None)
+                raise omission_error(answered, part, in_part=end is not None)
         if REASONING in answers[-1] and not turns.lets_reason:
             raise UserError(
                 f"{answered.place}, message {index + 1}: has reasoning, but the chat template's generation prompt "
@@ -89,14 +89,14 @@ class Check:
         self._whole_answers.add(shape)
 
 
-def refusal(chat: Chat, piece: Piece, in_part: bool = False) -> UserError:
-    message = chat.messages[piece.message]
+def omission_error(chat: Chat, part: MessagePart, in_part: bool = False) -> UserError:
+    message = chat.messages[part.message]
     role, calls = message["role"], message.get("tool_calls", ())
-    if piece.kind == "reasoning":
+    if part.kind == "reasoning":
         lost, fix = "this turn's reasoning", "Write it into the content in the model's own format, remove it"
-    elif piece.kind == "call" and len(calls) > 1:
+    elif part.kind == "call" and len(calls) > 1:
         lost, fix = f"a tool call of the {len(calls)} in this turn", "Give each call a turn of its own"
-    elif piece.kind == "call":
+    elif part.kind == "call":
         lost, fix = "this turn's tool call", "Remove the turn's text if it has one"
     elif role == "assistant" and in_part:
         lost, fix = "the start of this turn's text, which it takes for reasoning", "Remove that part"
@@ -108,7 +108,7 @@ def refusal(chat: Chat, piece: Piece, in_part: bool = False) -> UserError:
         fix = "Move it to the start or into the user's message" if role == "system" else "Give it another role"
         lost = f"this {role} message"
     return UserError(
-        f"{chat.place}, message {piece.message + 1}: the chat template leaves out {lost}. {fix}, {_OTHER_MODEL}."
+        f"{chat.place}, message {part.message + 1}: the chat template leaves out {lost}. {fix}, {_OTHER_MODEL}."
     )
 
 
@@ -118,7 +118,7 @@ def _shape(chat: Chat, messages: list[Message]) -> Hashable:
 
 
 def _holds(text: str, messages: list[Message]) -> bool:
-    return all(own.strip() in text for message in messages for own in _texts(message))
+    return all(part.strip() in text for message in messages for part in _texts(message))
 
 
 def _texts(message: Message) -> Iterator[str]:

@@ -6,38 +6,11 @@ from inspect import signature
 from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from polymoe.data.chat import rendering
+from polymoe.data.chat import probes
 from polymoe.data.chat.messages import REASONING, REASONING_KEYS, Chat, Message
 from polymoe.data.codec import restore_escapes
 from polymoe.data.records import as_json
 from polymoe.errors import UserError
-
-ASKED, ASKED_AGAIN, ANSWERED, ANSWERED_AGAIN, THOUGHT = "ZqAsked", "ZqAgain", "ZqAnswered", "ZqMore", "ZqThought"
-TOOL, FUNCTION, VALUE, RETURNED = "ZqTool", "ZqFunction", "ZqValue", "ZqReturned"
-ARGUMENTS = {"key": VALUE}
-
-QUESTION: Message = {"role": "user", "content": ASKED}
-NEXT_QUESTION: Message = {"role": "user", "content": ASKED_AGAIN}
-ANSWER: Message = {"role": "assistant", "content": ANSWERED}
-CALL: Message = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"type": "function", "function": {"name": FUNCTION, "arguments": ARGUMENTS}}],
-}
-RESULT: Message = {"role": "tool", "content": RETURNED}
-WITH_REASONING: Message = {REASONING: THOUGHT}
-
-_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": []}
-TOOLS: list[dict[str, Any]] = [
-    {"type": "function", "function": {"name": TOOL, "description": "A tool.", "parameters": _PARAMETERS}}
-]
-
-
-def after(text: str, *words: str) -> str:
-    """What follows the last of the words. Empty if there is none."""
-    ends = [text.rfind(word) + len(word) for word in words if word in text]
-    return text[max(ends) :] if ends else ""
-
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -82,7 +55,7 @@ class Renderer:
             ) from None
 
     def attempt(self, chat: Chat, *, prompt: bool = False) -> str:
-        """Empty if the template refuses."""
+        """The result is empty if the template refuses."""
         try:
             return self.render(chat, prompt=prompt)
         except UserError:
@@ -90,7 +63,7 @@ class Renderer:
 
     @cached_property
     def renders_tools(self) -> bool:
-        return rendering.TOOL in self.attempt(Chat("", [rendering.QUESTION], rendering.TOOLS), prompt=True)
+        return probes.TOOL in self.attempt(Chat("", [probes.QUESTION], probes.TOOLS), prompt=True)
 
     @property
     def renders_calls(self) -> bool:
@@ -99,30 +72,30 @@ class Renderer:
     @cached_property
     def calls_by_name_only(self) -> bool:
         """A template that never looks at arguments is for a model that writes none at inference."""
-        text = self._try(_written_for([rendering.QUESTION, rendering.CALL], _CallForm()), None)
-        return "arguments" not in self.source and rendering.FUNCTION in text and rendering.VALUE not in text
+        text = self._try(_written_for([probes.QUESTION, probes.CALL], _CallForm()), None)
+        return "arguments" not in self.source and probes.FUNCTION in text and probes.VALUE not in text
 
     @cached_property
     def _takes_bare_tools(self) -> bool:
-        nested, bare = (self._try([rendering.QUESTION], tools) for tools in (rendering.TOOLS, _bare(rendering.TOOLS)))
-        return rendering.TOOL not in nested and rendering.TOOL in bare
+        nested, bare = (self._try([probes.QUESTION], tools) for tools in (probes.TOOLS, _bare(probes.TOOLS)))
+        return probes.TOOL not in nested and probes.TOOL in bare
 
     @cached_property
     def _call_form(self) -> _CallForm | None:
-        """The first in which a call's name and arguments come out, the latter encoded once, and then its result."""
-        tools = _bare(rendering.TOOLS) if self._takes_bare_tools else rendering.TOOLS
+        """It is the first form that shows a call's name, its arguments encoded once, and then its result."""
+        tools = _bare(probes.TOOLS) if self._takes_bare_tools else probes.TOOLS
         forms = [_CallForm(*choices) for choices in product((False, True), repeat=3)]
-        texts = {form: self._try(_written_for([rendering.QUESTION, rendering.CALL], form), tools) for form in forms}
-        working = [form for form in forms if rendering.FUNCTION in texts[form]]
-        python, twice = str(rendering.ARGUMENTS), as_json(as_json(rendering.ARGUMENTS))
+        texts = {form: self._try(_written_for([probes.QUESTION, probes.CALL], form), tools) for form in forms}
+        working = [form for form in forms if probes.FUNCTION in texts[form]]
+        python, twice = str(probes.ARGUMENTS), as_json(as_json(probes.ARGUMENTS))
 
         def faults(form: _CallForm) -> tuple[bool, ...]:
-            answered = self._try(_written_for([rendering.QUESTION, rendering.CALL, rendering.RESULT], form), tools)
+            answered = self._try(_written_for([probes.QUESTION, probes.CALL, probes.RESULT], form), tools)
             text = texts[form]
-            return rendering.VALUE not in text, twice in text, python in text, rendering.RETURNED not in answered
+            return probes.VALUE not in text, twice in text, python in text, probes.RETURNED not in answered
 
         best = min(working, key=faults, default=None)
-        return best if best and (rendering.VALUE in texts[best] or self.calls_by_name_only) else None
+        return best if best and (probes.VALUE in texts[best] or self.calls_by_name_only) else None
 
     def _try(self, messages: list[Message], tools: Any) -> str:
         try:

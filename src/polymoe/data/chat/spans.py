@@ -15,38 +15,52 @@ _MARK = re.compile(r"Zq7x(\d+)([ab])Zq")
 _TAGS = re.compile(r"(?:\s*<[^<>\s]*>)*\s*")
 _TAGS_REVERSED = re.compile(r"(?:\s*>[^<>\s]*<)*\s*")
 
-Kind = Literal["text", "reasoning", "call"]
+_PartKind = Literal["text", "reasoning", "call"]
 
 
-class Piece(NamedTuple):
+class MessagePart(NamedTuple):
     """A message's text, its reasoning, or the name in one of its calls."""
 
     message: int
-    kind: Kind
+    kind: _PartKind
     trailing: str  # what the text has after its second mark
 
 
-class Found(NamedTuple):
+class PartLocation(NamedTuple):
     """`start` and `end` are places in the text without marks, or None if the template left that mark out."""
 
-    piece: Piece
+    part: MessagePart
     start: int | None
     end: int | None
 
 
-def add_marks(messages: list[Message], first: int = 0) -> tuple[list[Message], list[Piece]]:
-    """Marks the messages from `first` on. Blank texts get no marks, since templates test for those."""
-    marked, pieces = messages[:first], list[Piece]()
+class Span(NamedTuple):
+    """The characters from `start` to `end` are targets, and the model stops at `end`."""
 
-    def mark(text: str, index: int, kind: Kind, inside_tags: bool = False) -> str:
+    start: int
+    end: int
+    stop: str
+
+
+class _RenderedPart(NamedTuple):
+    part: MessagePart
+    start: int
+    end: int
+
+
+def add_marks(messages: list[Message], first: int = 0) -> tuple[list[Message], list[MessagePart]]:
+    """Marks the messages from `first` on. Blank texts get no marks, since templates test for those."""
+    marked, parts = messages[:first], list[MessagePart]()
+
+    def mark(text: str, index: int, kind: _PartKind, inside_tags: bool = False) -> str:
         start, end = len(text) - len(text.lstrip()), len(text.rstrip())
         if start >= end:
             return text
         if inside_tags:
             lead, trail = _length(_TAGS, text), _length(_TAGS_REVERSED, text[::-1])
             start, end = (lead, len(text) - trail) if lead + trail < len(text) else (start, end)
-        pieces.append(Piece(index, kind, text[end:]))
-        number = len(pieces) - 1
+        parts.append(MessagePart(index, kind, text[end:]))
+        number = len(parts) - 1
         return f"{text[:start]}Zq7x{number}aZq{text[start:end]}Zq7x{number}bZq{text[end:]}"
 
     for index, message in enumerate(messages[first:], first):
@@ -59,37 +73,20 @@ def add_marks(messages: list[Message], first: int = 0) -> tuple[list[Message], l
                 for call in message["tool_calls"]
             ]
         marked.append(message)
-    return marked, pieces
+    return marked, parts
 
 
-def read_marks(text: str, pieces: list[Piece]) -> tuple[str, list[Found]]:
-    """The text without marks, and where each piece first appears. A result's header may repeat a call's name."""
+def read_marks(text: str, parts: list[MessagePart]) -> tuple[str, list[PartLocation]]:
+    """Returns the text without marks, and where each part first appears. A result's header may repeat a call's name."""
     places: dict[tuple[int, str], int] = {}
     removed = 0
     for mark in _MARK.finditer(text):
         places.setdefault((int(mark[1]), mark[2]), mark.start() - removed)
         removed += len(mark[0])
-    found = [Found(piece, places.get((number, "a")), places.get((number, "b"))) for number, piece in enumerate(pieces)]
-    return _MARK.sub("", text), found
-
-
-def _length(pattern: re.Pattern[str], text: str) -> int:
-    match = pattern.match(text)
-    return match.end() if match else 0
-
-
-class Span(NamedTuple):
-    """The characters from `start` to `end` are targets, and the model stops at `end`."""
-
-    start: int
-    end: int
-    stop: str
-
-
-class _Placed(NamedTuple):
-    piece: Piece
-    start: int
-    end: int
+    locations = [
+        PartLocation(part, places.get((number, "a")), places.get((number, "b"))) for number, part in enumerate(parts)
+    ]
+    return _MARK.sub("", text), locations
 
 
 def first_messages(messages: list[Message], turns: TurnFormat) -> list[int]:
@@ -101,20 +98,24 @@ def first_messages(messages: list[Message], turns: TurnFormat) -> list[int]:
     return firsts
 
 
-def assistant_spans(chat: Chat, text: str, found: list[Found], turns: TurnFormat) -> Iterator[tuple[int, Span | None]]:
-    """Each stretch of the assistant's, with the first message of its turn.
+def assistant_spans(
+    chat: Chat, text: str, locations: list[PartLocation], turns: TurnFormat
+) -> Iterator[tuple[int, Span | None]]:
+    """Yields each stretch of the assistant's, with the first message of its turn.
 
     None stands for a text that the template has moved behind the result of its call. Inference has that in the prompt.
     """
-    placed = [_Placed(piece, end if start is None else start, end) for piece, start, end in found if end is not None]
+    placed = [
+        _RenderedPart(part, end if start is None else start, end) for part, start, end in locations if end is not None
+    ]
     placed.sort(key=lambda item: item.end)
     messages, firsts = chat.messages, first_messages(chat.messages, turns)
-    runs = [(index, list(run)) for index, run in groupby(placed, lambda item: firsts[item.piece.message])]
+    runs = [(index, list(run)) for index, run in groupby(placed, lambda item: firsts[item.part.message])]
     low, latest, trailing = 0, -1, ""
     for number, (index, run) in enumerate(runs):
         if messages[index]["role"] == "assistant":
             high = runs[number + 1][1][0].start if number + 1 < len(runs) else len(text)
-            calls = any(item.piece.kind == "call" for item in run)
+            calls = any(item.part.kind == "call" for item in run)
             ending = turns.call_ending if calls else turns.text_ending
             if (end := _end(text, run[-1].end, high, calls, turns)) is None:
                 raise UserError(
@@ -129,12 +130,12 @@ def assistant_spans(chat: Chat, text: str, found: list[Found], turns: TurnFormat
             rest = ending.stop + ending.after_stop
             low, trailing = end + shared_length(rest, text[end : end + len(rest)]) * ending.is_rendered, ""
         else:
-            low, trailing = run[-1].end, run[-1].piece.trailing
-        latest = max(latest, *(item.piece.message for item in run))
+            low, trailing = run[-1].end, run[-1].part.trailing
+        latest = max(latest, *(item.part.message for item in run))
 
 
 def _start(text: str, low: int, high: int, role: str, trailing: str, after_blank: bool, turns: TurnFormat) -> int:
-    """After as much of the generation prompt as stands between `low` and the turn's first text.
+    """A turn starts after as much of the generation prompt as stands between `low` and the turn's first text.
 
     `role` and `trailing` are those of the message before. Blank messages have no marks, but have their headers.
     """
@@ -162,3 +163,8 @@ def _end(text: str, low: int, high: int, calls: bool, turns: TurnFormat) -> int 
     if (closing or not calls) and (at := text.find(closing, low, high)) >= 0:
         return at + len(closing)
     return None if calls else low
+
+
+def _length(pattern: re.Pattern[str], text: str) -> int:
+    match = pattern.match(text)
+    return match.end() if match else 0

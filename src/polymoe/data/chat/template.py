@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from polymoe.data.chat.messages import REASONING, Chat, Message, is_answer, split_reasoning, without
-from polymoe.data.chat.omissions import Check, refusal
+from polymoe.data.chat.omissions import OmissionCheck, omission_error
 from polymoe.data.chat.rendering import Renderer
-from polymoe.data.chat.spans import Found, Span, add_marks, assistant_spans, first_messages, read_marks
-from polymoe.data.chat.turn_format import ReplyFormat, TurnFormat, shared_length
+from polymoe.data.chat.replies import ReplyFormat
+from polymoe.data.chat.spans import PartLocation, Span, add_marks, assistant_spans, first_messages, read_marks
+from polymoe.data.chat.turn_format import TurnFormat, shared_length
 from polymoe.data.codec import AddedTokens, TextCodec, Tokens
 from polymoe.data.records import as_json
 from polymoe.data.token_store import Example
@@ -47,7 +48,7 @@ class ChatTemplate:
         self._renderer, self.added, self._key = Renderer(tokenizer), AddedTokens(tokenizer), key
         self._stops = self.added.names_of([*stop_tokens, tokenizer.eos_token_id])
         self._formats: dict[str, TurnFormat] = {}
-        self._check = Check(self._renderer)
+        self._check = OmissionCheck(self._renderer)
         self._default = self._format({})
         self.end_of_turn = self._default.text_ending.stop
 
@@ -60,12 +61,12 @@ class ChatTemplate:
 
     @cached_property
     def control_tokens(self) -> set[str]:
-        """Those that must not come from a record's text. Some tokenizers do not mark their role headers as special."""
+        """These must not come from a record's text. Some tokenizers do not mark their role headers as special."""
         tags = self._default.reasoning_tags | self._format(_THINKING).reasoning_tags
         return self.added.without_reasoning_tags(self.added.special | self._default.structure | self.stops) - tags
 
     def prompt(self, chat: Chat) -> tuple[str, ReplyFormat]:
-        """What asks the model for the next turn, and how that will be written."""
+        """Returns what asks the model for the next turn, and how that will be written."""
         chat, turns = self._adapted(chat)
         prompt = self._renderer.render(chat, prompt=True)
         self._read_history(chat, prompt, turns)
@@ -93,8 +94,8 @@ class ChatTemplate:
         self._check.last_turn(answered, first, prompt[-200:] + turn, turns)
 
         ending = turns.ending(answered.messages[first:])
-        written, found, rest = turn.rpartition(ending.stop) if ending.is_rendered else ("", "", "")
-        if not found:
+        written, stop, rest = turn.rpartition(ending.stop) if ending.is_rendered else ("", "", "")
+        if not stop:
             written = turn + ending.unrendered
         # A response template may end with the stop token itself.
         written = written.removesuffix(ending.stop) + ending.stop
@@ -115,7 +116,7 @@ class ChatTemplate:
         return self._formats[name]
 
     def _adapted(self, chat: Chat, last: int | None = None) -> tuple[Chat, TurnFormat]:
-        """With reasoning where the template takes it from, and switched on if the generation prompt would forbid it."""
+        """Puts reasoning where the template wants it, and switches it on if the generation prompt would forbid it."""
         self._renderer.check_variables(chat)
         self._check.calls(chat)
         turns = self._format(chat.variables)
@@ -144,32 +145,35 @@ class ChatTemplate:
             base = len(prompt) - len(tail)
             if rendered.startswith(prompt[:base]):
                 return base + shared_length(tail, rendered[base:])
-        found = self._locate(answered, rendered, prompt=False)
-        for index, span in assistant_spans(answered, rendered, found, turns):
+        locations = self._locate(answered, rendered, prompt=False)
+        for index, span in assistant_spans(answered, rendered, locations, turns):
             if index == first and span is not None:
                 return span.start
-        raise refusal(answered, next(piece for piece, _, _ in found if piece.message >= first))
+        raise omission_error(answered, next(part for part, _, _ in locations if part.message >= first))
 
     def _read_history(self, asked: Chat, prompt: str, turns: TurnFormat) -> tuple[list[Span], int]:
         """The answers in the prompt, and how many have lost their reasoning. Refuses any other loss."""
         self._check.tools(asked, prompt)
         if self._check.is_known_whole(asked, prompt):
             return [], 0
-        found = self._locate(asked, prompt, prompt=True)
-        unseen = self._check.history(asked, found, turns, self._knows_reasoning)
-        spans = [item for item in assistant_spans(asked, prompt, found, turns) if is_answer(asked.messages[item[0]])]
+        locations = self._locate(asked, prompt, prompt=True)
+        unseen = self._check.history(asked, locations, turns, self._knows_reasoning)
+        spans = [
+            item for item in assistant_spans(asked, prompt, locations, turns) if is_answer(asked.messages[item[0]])
+        ]
         moved = {index for index, span in spans if span is None}
         return [span for _, span in spans if span is not None], len(unseen | moved)
 
-    def _locate(self, chat: Chat, text: str, *, prompt: bool) -> list[Found]:
+    def _locate(self, chat: Chat, text: str, *, prompt: bool) -> list[PartLocation]:
         # Some templates search the system message for switches, and so notice its marks.
         for first in (0, 1) if chat.messages[0]["role"] == "system" else (0,):
-            messages, pieces = add_marks(chat.messages, first)
-            unmarked, found = read_marks(self._renderer.render(chat._replace(messages=messages), prompt=prompt), pieces)
+            messages, parts = add_marks(chat.messages, first)
+            marked = self._renderer.render(chat._replace(messages=messages), prompt=prompt)
+            unmarked, locations = read_marks(marked, parts)
             if unmarked == text:
-                return found
-        if lost := next((piece for piece, start, end in found if start is None or end is None), None):
-            raise refusal(chat, lost)
+                return locations
+        if lost := next((part for part, start, end in locations if start is None or end is None), None):
+            raise omission_error(chat, lost)
         raise UserError(
             f"{chat.place}: the chat template rewrites these messages according to their text, so the assistant's "
             "turns cannot be told apart. Write the format into 'prompt' and set 'chat: false'."
@@ -185,7 +189,7 @@ def _with_reasoning_apart(message: Message, is_opened: bool) -> Message:
 
 
 def chat_examples(transcripts: list[Transcript], codec: TextCodec) -> Iterator[tuple[Example, int]]:
-    """Each with the length of its prompt. That is tokenised alone, as at inference."""
+    """Each example comes with the length of its prompt. That is tokenised alone, as at inference."""
     texts = [transcript.prompt for transcript in transcripts]
     prompts = codec.tokenize(texts)
     answers = codec.tokenize_after(texts, [transcript.written + transcript.rest for transcript in transcripts])

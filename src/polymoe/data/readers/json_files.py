@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from polymoe.data import records
-from polymoe.data.readers.text import TextFile, open_text
+from polymoe.data.readers.text import ReaderSettingError, TextFile, open_text
 from polymoe.data.records import BYTE_ORDER_MARK, Record, too_long
 from polymoe.data.strict_json import decode, decode_at, not_json
 from polymoe.errors import UserError
 
 _SPACE = re.compile(rf"[\s{BYTE_ORDER_MARK}]*")
+_OPEN_STRING = re.compile(r'"(?:[^"\\]++|\\.?)*+')
 
 
 def read_jsonl(path: Path, encoding: str) -> Iterator[Record]:
@@ -25,12 +26,12 @@ def read_jsonl(path: Path, encoding: str) -> Iterator[Record]:
                 try:
                     value = decode(line)
                 except ValueError as error:
-                    raise UserError(f"{place}: {not_json(error)} {fix}") from None
-                yield _record(place, value, fix)
+                    raise ReaderSettingError(f"{place}: {not_json(error)} {fix}") from None
+                yield _record(place, value, fix, ReaderSettingError)
 
 
 def read_json(path: Path, encoding: str) -> Iterator[Record]:
-    """An array of objects, or objects one after another, as in JSON Lines saved under a .json name."""
+    """Reads an array of objects, or objects one after another, as in JSON Lines saved under a .json name."""
     with open_text(path, encoding) as file:
         cursor = _Cursor(file, path)
         if not cursor.skip("["):
@@ -75,7 +76,7 @@ class _Cursor:
         try:
             value, end = decode_at(self._text, self._position)
         except json.JSONDecodeError as error:
-            if error.pos >= limit or (error.msg.startswith("Unterminated") and len(self._text) > limit):
+            if error.pos >= limit or (len(self._text) > limit and _OPEN_STRING.fullmatch(self._text, error.pos)):
                 raise too_long(place) from None
             self._advance(error.pos)
             raise UserError(f"{self._path}, line {self._line}: {not_json(error)} Repair the file there.") from None
@@ -96,7 +97,7 @@ class _Cursor:
         self._position = position
 
 
-def _record(place: str, value: Any, fix: str) -> Record:
+def _record(place: str, value: Any, fix: str, error: type[UserError] = UserError) -> Record:
     if not isinstance(value, dict):
-        raise UserError(f"{place}: found {reprlib.repr(value)}, not an object. {fix}")
+        raise error(f"{place}: found {reprlib.repr(value)}, not an object. {fix}")
     return Record(place, value)

@@ -9,7 +9,7 @@ from polymoe.config import HubSource, TaskConfig
 from polymoe.data.readers.arrow import hub_digest, load_hub, read_hub, read_parquet
 from polymoe.data.readers.delimited import read_delimited
 from polymoe.data.readers.json_files import read_json, read_jsonl
-from polymoe.data.readers.text import read_documents
+from polymoe.data.readers.text import ReaderSettingError, read_documents
 from polymoe.data.records import Record, plain_name
 from polymoe.errors import UserError, suggest
 from polymoe.store.files import file_digest
@@ -26,12 +26,14 @@ _FORMATS = {
 }
 _MISSING_FIX = "Check the path, which is relative to the config file; for a hub data set, write {hub: NAME}."
 
+_READER_KEYS = ("format", "encoding", "delimiter", "columns")
+
 
 @dataclass(frozen=True)
 class Source:
     name: str
     records: Callable[[], Iterator[Record]]
-    # Names the content and its format, never its location.
+    # The digest names the content and its format, never its location.
     digest: Callable[[], str]
 
 
@@ -45,7 +47,7 @@ def open_source(location: Path | HubSource, task: TaskConfig, key: str, wanted: 
     _check_file(location, key)
     file_format = task.format or _FORMATS.get(location.suffix.lower())
     if file_format is None:
-        raise UserError(
+        raise ReaderSettingError(
             f"{key}: cannot tell the format of {location} from its name. Unpack it if it is compressed, "
             f"or set 'format' to one of {', '.join(dict.fromkeys(_FORMATS.values()))}."
         )
@@ -60,6 +62,18 @@ def open_source(location: Path | HubSource, task: TaskConfig, key: str, wanted: 
     return Source(str(location), readers[file_format], lambda: f"{file_format}:{file_digest(location)}")
 
 
+def read_prompts_file(path: Path, task: TaskConfig, wanted: Sequence[str]) -> Iterator[Record]:
+    """`wanted` are the prompt's columns."""
+    if any(isinstance(file, Path) and file.suffix.lower() == path.suffix.lower() for file in (task.train, task.eval)):
+        yield from _read(path, _with_fitting_columns(path, task, wanted), wanted)
+        return
+    defaults = {key: TaskConfig.model_fields[key].default for key in _READER_KEYS}
+    try:
+        yield from _read(path, task.model_copy(update=defaults), wanted)
+    except ReaderSettingError as error:
+        raise UserError(f"{error} A task's settings apply only to prompts with the extension of its files.") from None
+
+
 def _check_file(path: Path, key: str) -> None:
     try:
         if path.is_file():
@@ -67,32 +81,14 @@ def _check_file(path: Path, key: str) -> None:
             return
         if path.exists():
             raise UserError(f"{key}: {path} is a folder or a pipe. Give one regular file.")
-        hint = suggest(path.name, [other.name for other in path.parent.iterdir()]) if path.parent.is_dir() else ""
+        others = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
     except OSError as error:
         raise UserError(f"{key}: cannot read {path} ({error.strerror}). Check the path and its permissions.") from None
-    fix = hint if hint.startswith("Did you mean") else _MISSING_FIX
-    raise UserError(f"{key}: {path} does not exist. {fix}")
-
-
-_READER_KEYS = ("format", "encoding", "delimiter", "columns")
-
-
-def read_prompts_file(path: Path, task: TaskConfig, wanted: Sequence[str]) -> Iterator[Record]:
-    """`wanted` are the prompt's columns."""
-    if any(isinstance(own, Path) and own.suffix.lower() == path.suffix.lower() for own in (task.train, task.eval)):
-        yield from _read(path, _with_fitting_columns(path, task, wanted), wanted)
-        return
-    defaults = {key: TaskConfig.model_fields[key].default for key in _READER_KEYS}
-    try:
-        yield from _read(path, task.model_copy(update=defaults), wanted)
-    except UserError as error:
-        if not any(f"'{key}" in str(error) for key in _READER_KEYS):
-            raise
-        raise UserError(f"{error} A task's settings apply only to prompts with the extension of its files.") from None
+    raise UserError(f"{key}: {path} does not exist. {suggest(path.name, others, _MISSING_FIX)}")
 
 
 def _with_fitting_columns(path: Path, task: TaskConfig, wanted: Sequence[str]) -> TaskConfig:
-    """Where the task's own file has no header, this one may have one, or the same cells, or only the prompt's."""
+    """Where the task's file has no header, this one may have one, or the same cells, or only the prompt's."""
     if task.columns is None or not wanted:
         return task
     for settings in (task.model_copy(update={"columns": None}), task):

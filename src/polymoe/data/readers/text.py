@@ -12,6 +12,10 @@ from polymoe.errors import UserError
 _ENCODING_FIX = "Save the file as UTF-8, or set the task's 'encoding', such as cp1252, utf-16 or utf-16-le."
 
 
+class ReaderSettingError(UserError):
+    """The file may be sound, and need another of the task's `format`, `encoding`, `delimiter` or `columns`."""
+
+
 class TextFile:
     """Counts the lines read, so that a decoding error can name its own."""
 
@@ -36,7 +40,9 @@ class TextFile:
         # UTF-16 without a byte-order mark is valid UTF-8, full of NULs.
         if "\0" in text:
             line = self.line + text.count("\n", 0, text.index("\0"))
-            raise UserError(f"{self._path}, line {line}: found a NUL character, which is not text. {_ENCODING_FIX}")
+            raise ReaderSettingError(
+                f"{self._path}, line {line}: found a NUL character, which is not text. {_ENCODING_FIX}"
+            )
         return text
 
 
@@ -49,7 +55,9 @@ def open_text(path: Path, encoding: str) -> Iterator[TextFile]:
             yield text
     except UnicodeError as error:
         line = text.line + (error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0)
-        raise UserError(f"{path}, line {line}: not {encoding.removesuffix('-sig')} text. {_ENCODING_FIX}") from None
+        raise ReaderSettingError(
+            f"{path}, line {line}: not {encoding.removesuffix('-sig')} text. {_ENCODING_FIX}"
+        ) from None
     except OSError as error:
         raise UserError(f"{path}: cannot read the file ({error.strerror}). Check it and try again.") from None
 

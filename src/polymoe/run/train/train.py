@@ -16,7 +16,7 @@ from polymoe.errors import UserError
 from polymoe.evidence.findings import findings
 from polymoe.models.routers import store_biases_as_buffers
 from polymoe.ranks.signals import deferred_signals
-from polymoe.report.page import write_own_report
+from polymoe.report.page import write_run_report
 from polymoe.run.checkpoint.base_model import describe_base
 from polymoe.run.checkpoint.resume import Resume, find_resume
 from polymoe.run.checkpoint.save import Provenance, open_saver
@@ -244,7 +244,7 @@ def _stopping_on_signals(session: Session, state: RunState) -> Iterator[None]:
 def _write_results(state: RunState, folder: RunFolder, summary: dict[str, Any]) -> list[str]:
     """Writes the summary and the report, and returns the findings."""
     write_versioned(folder.summary, summary)
-    reported = write_own_report(folder)
+    reported = write_run_report(folder)
     # A run that stops before its first step has saved no evidence.
     saved = reported.diagnosis if reported.monitor_step == state.monitor.history.step else None
     return [finding.text for finding in findings(saved or state.monitor.diagnosis())]

@@ -15,7 +15,7 @@ from polymoe.data.chat.rendering import Renderer
 from polymoe.data.packing import collate
 from polymoe.errors import UserError
 from polymoe.models.architecture import load_tokenizer
-from tests.helpers.texts import CHATML, PAIR, byte_tokenizer, jsonl, marked
+from tests.helpers.texts import CHATML, NO_END, PAIR, byte_tokenizer, jsonl, marked
 
 # Only the last turn keeps its reasoning, and gets an empty block if it has none.
 REASONING = (
@@ -113,12 +113,6 @@ def test_a_chat_is_rendered_as_often_however_long_it_is(monkeypatch):
     assert len(rendered) == 3
 
 
-# As GLM's: no token ends a turn, and the model stops by opening the next one.
-NO_END = (
-    "{% for m in messages %}{{ {'user': '<s>', 'assistant': '<bos>', 'tool': '<call>', 'system': '</t>'}[m.role] }}"
-    "{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}"
-    "{% endfor %}{% endfor %}{% if add_generation_prompt %}<bos>{% endif %}"
-)
 # As gpt-oss's: reasoning is a message of its own, and only the last turn has the stop token.
 TWO_HEADERS = (
     "{% for m in messages %}{% if m.thinking and loop.last %}<s>assistant<bos>notes:{{ m.thinking }}</t>{% endif %}"

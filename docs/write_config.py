@@ -1,4 +1,4 @@
-"""Writes config.md from the schema: `make docs`.
+"""Writes reference/config.md from the schema: `make docs`.
 
 A key's meaning is the docstring below it. Where its default is no plain value, that ends with "Default: ...".
 """
@@ -19,25 +19,32 @@ from polymoe.config import Config, yaml_text
 from polymoe.config.section import Section
 from polymoe.config.tune import TuneConfig
 
-PAGE = Path(__file__).with_name("config.md")
+PAGE = Path(__file__).parent / "reference/config.md"
 
-_INTRODUCTION = f"""\
+_INTRODUCTION = """\
 <!-- Written by `make docs` from the schema in src/polymoe/config. Make changes there. -->
 
 # Config reference
 
-Every key of a config. [Training](training.md#the-config-file) says how the file and its overrides are read.
-A config is one UTF-8 document of at most {yaml_text.MAX_CHARS >> 20} MiB, {yaml_text.MAX_DEPTH} levels and \
-{yaml_text.MAX_VALUES:,} values, with its aliases expanded.
-The last two limits also hold for a dict and for overrides.
+A config is one YAML file. Only the keys marked as required must be given, and `NAME` is a name that you choose.
+[Syntax](#syntax) has the rules for writing values and overrides.
+"""
+_SYNTAX = f"""\
+## Syntax
 
-Only keys marked as required must be given, and numbers must be finite. `NAME` is a name that you choose.
-A section with nothing under it, such as a bare `lora:`, takes its defaults, and `null` turns an optional one off.
-
-YAML reads ` #` in unquoted text as the start of a comment. After an unquoted `prompt`, `response`, `text`, `stop`,
-`answer_pattern` or `delimiter`, a comment must therefore start with `#` and a space. It may name a further `{{column}}`
-only if two spaces set it apart from a template. Anything else, such as `prompt: Order #{{id}}`, is refused until the
-text is in quotes.
+- Paths are relative to the config file, also in overrides.
+- Unknown and repeated keys are errors, and numbers must be finite.
+- A section with nothing under it, such as a bare `lora:`, takes its defaults. `null` turns an optional one off.
+- Names and text stay as typed, so a task or column may be called `no`, `007` or `3.10`. Only `true` and `false` are
+  switches, and `1e-4` is a number where a number belongs.
+- Put a template in quotes, as in `prompt: "{{question}}"`. YAML would read its braces as a mapping, and ` #` as a
+  comment. So after an unquoted `prompt`, `response`, `text`, `stop`, `answer_pattern` or `delimiter`, a comment must
+  start with `#` and a space, and needs two spaces before it if it names a `{{column}}`.
+- An override's value is YAML, as in `train.lr=3e-4` or `'model.lora={{rank: 16}}'`. A template without quotes of its
+  own is taken as typed, as in `'tasks.tickets.prompt=Q: {{question}}'`, and `null` still unsets it.
+- A config is one UTF-8 document of at most {yaml_text.MAX_CHARS >> 20} MiB, {yaml_text.MAX_DEPTH} levels and \
+{yaml_text.MAX_VALUES:,} values, with its aliases expanded. The last
+  two limits also hold for a dict and for overrides.
 """
 _TYPES = {"integer": "integer", "number": "number", "string": "text", "boolean": "true or false"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
@@ -80,7 +87,7 @@ def reference() -> str:
             same = f"It has the keys of [`{first}`](#{first.replace('.', '').lower()}).\n"
             parts.append(f"{'###' if '.' in key.name else '##'} `{key.name}`\n")
             parts.append(_table(key.section, key.prefix) if first == key.name else same)
-    return "\n".join(parts)
+    return "\n".join([*parts, _SYNTAX])
 
 
 def _table(section: type[Section], prefix: str) -> str:

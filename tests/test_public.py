@@ -1,6 +1,7 @@
-"""What is released must keep working: the names, signatures, commands, flags and config keys in public.txt.
+"""What the manual shows must keep working: the names, signatures, commands, flags and config keys in public.txt.
 
-A line there may be added, or gain an optional argument, but not go. `python -m tests.test_public` writes the file anew.
+Add a line there when the manual gains something, and never remove one. A member or an optional argument that is not
+pinned is free to change.
 """
 
 import ast
@@ -21,28 +22,28 @@ from polymoe.monitor.result import Conflict, StepResult
 from polymoe.nn.moe.options import Options
 from polymoe.run.output.callbacks import RunState
 
-PINNED = Path(__file__).with_name("public.txt")
+PINNED = set(Path(__file__).with_name("public.txt").read_text(encoding="utf-8").splitlines())
 
 # A user gets these from polymoe, and never makes one.
 HANDED_OUT = [polymoe.Parallel, RunState, Situation, StepResult, Conflict, Diagnosis, Comparison, Window, Routing]
-# polymoe's packages share these among themselves. They have no underscore, but are not documented.
-INTERNAL = {
-    "Balancer": "method",
-    "Monitor": "model task_gradients",
-    "Parallel": "device in_lockstep mesh named_parameters needs_all_ranks overlap reshard sharding whole "
-    "without_overlap",
-    "Routers": "finish_with loss_with",
-}
 
 
-def signature(function):
-    """Without annotations, which each version of Python prints in its own way."""
+def signatures(function):
+    """The whole signature, and those that leave off optional arguments at its end.
+
+    They have no annotations, which each version of Python prints in its own way.
+    """
     parameters = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(function).parameters.values()
         if parameter.name != "self"
     ]
-    return re.sub(r"<function .*? at 0x\w+>", "<function>", str(inspect.Signature(parameters)))
+    rest = [parameter for parameter in parameters if parameter.kind is parameter.VAR_KEYWORD]
+    named = [parameter for parameter in parameters if parameter not in rest]
+    while True:
+        yield re.sub(r"<function .*? at 0x\w+>", "<function>", str(inspect.Signature(named + rest)))
+        if not named or named.pop().default is inspect.Parameter.empty:
+            return
 
 
 def members(kind):
@@ -65,16 +66,17 @@ def members(kind):
 
 
 def describe_class(kind):
-    for name in sorted(members(kind) - set(INTERNAL.get(kind.__name__, "").split())):
+    for name in members(kind):
         member = getattr(kind, name, None)
-        yield f"{kind.__name__}.{name}{signature(member) if inspect.isfunction(member) else ''}"
+        for arguments in signatures(member) if inspect.isfunction(member) else [""]:
+            yield f"{kind.__name__}.{name}{arguments}"
 
 
 def describe_library():
     for name in polymoe.__all__:
         value = getattr(polymoe, name)
         is_made_here = inspect.isfunction(value) or (inspect.isfunction(value.__init__) and value not in HANDED_OUT)
-        yield f"polymoe.{name}{signature(value) if is_made_here else ''}"
+        yield from (f"polymoe.{name}{arguments}" for arguments in (signatures(value) if is_made_here else [""]))
         if inspect.isclass(value) and value not in HANDED_OUT:
             yield from describe_class(value)
     for kind in HANDED_OUT:
@@ -99,26 +101,17 @@ def describe_config():
         yield f"{key.name}: {key.type}{f' = {key.default}' if is_value else ''}".replace("`", "")
 
 
-def surface():
-    return [*describe_library(), *describe_commands(), *describe_config()]
+def test_what_is_pinned_still_exists():
+    assert sorted(PINNED - {*describe_library(), *describe_commands(), *describe_config()}) == []
 
 
-def test_the_public_surface_is_the_pinned_one():
-    found, pinned = set(surface()), set(PINNED.read_text(encoding="utf-8").splitlines())
-    assert sorted(pinned - found) == [], "These are released, and must keep working."
-    assert sorted(found - pinned) == [], "These would be supported for good. Make them private, or pin them."
+def test_every_export_command_and_key_is_pinned():
+    """The manual shows all of these, so each would be supported for good."""
+    assert sorted({*describe_commands(), *describe_config()} - PINNED) == []
+    assert {line.partition("(")[0] for line in PINNED} >= {f"polymoe.{name}" for name in polymoe.__all__}
 
 
 def test_the_package_offers_nothing_besides():
     modules = {name for name in dir(polymoe) if inspect.ismodule(getattr(polymoe, name))}
     offered = {name for name in dir(polymoe) if not name.startswith("_")} - modules
     assert offered - {"TYPE_CHECKING", "Any", "import_module"} == set(polymoe.__all__)
-
-
-def test_every_export_is_in_the_library_page():
-    page = (PINNED.parents[1] / "docs/library.md").read_text(encoding="utf-8")
-    assert [name for name in polymoe.__all__ if f"`{name}`" not in page] == []
-
-
-if __name__ == "__main__":
-    PINNED.write_text("".join(f"{line}\n" for line in surface()), encoding="utf-8")

@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.docs.manual import blocks
 from tests.helpers.processes import polymoe_command, wait_until
-from tests.manual import blocks
 from tests.run.jobs import assert_close_runs
 from tests.tune.studies import RATES, study_of, trials_of
 
@@ -163,7 +163,7 @@ def test_the_documented_trainable_runs(project, start):
         "from polymoe.config import load_config",
         "config = load_config('config.yaml').model_dump(mode='json')",
         "ray.init('local', num_cpus=2, include_dashboard=False)",
-        blocks("docs/search.md", "python")[1],
+        *blocks("docs/guides/search.md", "python", "Use your own Ray Tune trainable"),
         "print('BEST', best.config, best.metrics['step'], best.metrics['training_iteration'])",
     ]
     with start(sys.executable, "-c", "\n".join(script)) as job:

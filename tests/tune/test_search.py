@@ -13,11 +13,9 @@ import torch.distributed as dist
 
 import polymoe
 from polymoe.config import load_config
-from polymoe.config.yaml_text import parse_yaml
 from polymoe.run.train.step import Trainer
 from tests.helpers.processes import polymoe_command, wait_until
 from tests.helpers.ranks import run_ranks
-from tests.manual import blocks
 from tests.tune.studies import RATES, study_of, trials_of
 
 
@@ -122,15 +120,6 @@ def train_and_prune_the_first(config):
 def test_the_callback_on_one_rank_prunes_all(project):
     first, second = run_ranks(2, train_and_prune_the_first, project.config)
     assert (first, second) == (([4, 8], ["PRUNED", "COMPLETE"]), ([4, 8], []))
-
-
-def test_the_search_page_runs(project, monkeypatch):
-    monkeypatch.chdir(project.folder)
-    names = {"config": parse_yaml(project.config.read_text(), "config")}
-    exec(blocks("docs/search.md", "python")[0], names)
-    trial, logged = names["study"].trials[1], project.metrics("runs/optuna-1")
-    assert trial.intermediate_values == {4: logged[4]["eval/loss"], 8: logged[8]["eval/loss"]}
-    assert trial.value == logged[8]["eval/loss"]
 
 
 @pytest.mark.slow

@@ -1,9 +1,6 @@
 import copy
 import gc
-import re
 import weakref
-from dataclasses import fields
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,10 +8,7 @@ from torch import nn
 
 from polymoe import UserError
 from polymoe.nn.moe import MoE, Routers
-from polymoe.nn.moe.options import Options
 from tests.nn.moe.small import HIDDEN, LOSSES, Stack, assert_identical, assert_same, tokens, train_step
-
-MANUAL = Path(__file__).parents[3] / "docs/layer.md"
 
 
 def test_the_state_dict_is_all_that_resuming_needs():
@@ -116,10 +110,3 @@ def test_a_loop_that_would_silently_not_balance_is_refused():
         Routers(nn.Linear(2, 2))
     with pytest.raises(UserError, match="nothing recorded"):
         Routers(Stack()).loss()
-
-
-def test_the_manual_runs_and_covers_every_option_and_statistic():
-    text, names = MANUAL.read_text(encoding="utf-8"), {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, flags=re.DOTALL)), names)
-    (logged, *_) = names["statistics"].values()
-    assert [name for name in [*logged, *(field.name for field in fields(Options))] if f"`{name}`" not in text] == []

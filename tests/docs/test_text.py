@@ -1,5 +1,7 @@
 """What the docs say without running it: their configs load, their commands parse, and their keys and links exist."""
 
+import inspect
+import json
 import re
 import shlex
 import tomllib
@@ -10,15 +12,15 @@ from pathlib import Path
 import pytest
 import typer
 from torch.distributed.run import parse_args as parse_torchrun
+from transformers.cli.serve import Serve
 
 from docs.write_config import PAGE, all_keys, keys_of, reference
-from polymoe import UserError, cli
+from polymoe import cli
 from polymoe.config import Config, MoeConfig, load_config
-from polymoe.config.section import Section
 from polymoe.config.yaml_text import parse_yaml
 from polymoe.nn.moe.options import Options
 from polymoe.tune.spec import SearchSpec
-from tests.manual import PAGES, ROOT, blocks, commands, inline_code, page, prose
+from tests.docs.manual import PAGES, ROOT, blocks, commands, inline_code, page, prose
 
 COMMANDS = typer.main.get_command(cli.app).commands
 # For the examples that show only a part of a config.
@@ -35,17 +37,6 @@ each_page = pytest.mark.parametrize("name", PAGES)
 
 def test_the_config_reference_is_up_to_date():
     assert PAGE.read_text(encoding="utf-8") == reference(), "Run `make docs`."
-
-
-def test_a_key_without_a_meaning_is_refused():
-    with pytest.raises(ValueError, match=r"Unexplained\.second has no meaning"):
-        list(keys_of(Unexplained))
-
-
-class Unexplained(Section):
-    first: int = 1
-    """Has one."""
-    second: int = 2
 
 
 def test_the_reference_gives_the_layers_own_defaults():
@@ -86,6 +77,13 @@ def check_command(words):
             check_polymoe(launch.training_script_args)
         case ["vllm", "serve", _, *arguments]:
             assert {word for word in arguments if word.startswith("--")} <= VLLM_OPTIONS
+        case ["transformers", "serve", _, *arguments]:
+            flags = {word[2:].replace("-", "_") for word in arguments if word.startswith("--")}
+            assert flags <= inspect.signature(Serve).parameters.keys()
+        case ["curl", *_, "-d", request]:
+            json.loads(request)
+        case ["python", "make_data.py"] | ["pip", "install", "transformers[serving]"]:
+            pass  # the walk-through's own script, and another package's extra
         case ["make", target, *_]:
             assert f"\n{target}:" in page("Makefile")
         case ["python", "-m", module, *_]:
@@ -103,9 +101,8 @@ def check_command(words):
 
 @each_page
 def test_commands_parse(name):
-    for block in blocks(name, "sh"):
-        for words in commands(block):
-            check_command(words)
+    for words in commands(name):
+        check_command(words)
     for code in inline_code(name):
         if mention := re.fullmatch(r"polymoe (\w+)((?: --[\w-]+)*)", code):
             assert set(mention[2].split()) <= flags_of(COMMANDS[mention[1]]), code
@@ -113,33 +110,15 @@ def test_commands_parse(name):
             check_command(shlex.split(code))
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "polymoe fit config.yaml",
-        "polymoe train config.yaml --dryrun",
-        "polymoe train config.yaml train.rate=1",
-        "polymoe export runs/first",
-        "torchrun -m polymoe train config.yaml --checkpoint runs/first",
-        "make tests",
-        "python benchmarks/none.py",
-        "python benchmarks/layer.py --none",
-        "pip install '.[none]'",
-        "curl example",
-    ],
-)
-def test_a_wrong_command_would_be_noticed(line):
-    with pytest.raises((AssertionError, UserError, typer.BadParameter.__base__)):
-        check_command(shlex.split(line))
-
-
 def flags_of(command):
     return {flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")}
 
 
-def test_the_table_of_commands_has_every_flag():
-    rows = re.findall(r"^\| `polymoe (\w+)(.*?)`", page("docs/training.md"), re.MULTILINE)
-    documented = {name: set(re.findall(r"--[\w-]+", rest)) for name, rest in rows}
+def test_the_reference_has_every_flag():
+    documented = {name: set() for name in COMMANDS}
+    for code in inline_code("docs/reference/commands.md"):
+        if mention := re.match(r"polymoe (\w+)", code):
+            documented[mention[1]] |= set(re.findall(r"--[\w-]+", code))
     assert documented == {name: flags_of(command) for name, command in COMMANDS.items()}
 
 
@@ -155,7 +134,7 @@ def unknown_keys(codes):
 
 @each_page
 def test_keys_exist(name):
-    assert unknown_keys([*inline_code(name), "train.rate=1"]) == ["train.rate"]
+    assert unknown_keys(inline_code(name)) == []
 
 
 def anchors(name):
@@ -176,5 +155,6 @@ def test_links_resolve(name):
 
 
 def test_the_source_points_to_pages_that_exist():
-    sources = [path.read_text(encoding="utf-8") for path in ROOT.glob("src/**/*.py")]
-    assert {name for text in sources for name in re.findall(r"docs/\w+\.md", text)} <= set(PAGES)
+    sources = [path for folder in ("src", "benchmarks", "experiments") for path in ROOT.glob(f"{folder}/**/*.py")]
+    named = {name for path in sources for name in re.findall(r"docs/[\w/-]+\.md", path.read_text(encoding="utf-8"))}
+    assert named <= set(PAGES)

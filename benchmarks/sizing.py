@@ -1,4 +1,4 @@
-"""The formulas of docs/sizing.md: beside measurements on four ranks, and worked through for two large models."""
+"""The formulas of docs/reference/memory.md, beside measurements on four ranks and for two large models."""
 
 import math
 from dataclasses import dataclass, replace

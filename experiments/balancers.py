@@ -2,7 +2,7 @@
 
 A small MoE language model learns the demo's four tasks from scratch, through `polymoe.train`. The learning rate and
 the sum's weights are searched on a validation split, with a seed of their own. Every arm is then trained with the same
-new seeds, and scored on a test split. It prints the tables of docs/experiments.md.
+new seeds, and scored on a test split. It prints the tables of experiments/README.md.
 """
 
 import argparse

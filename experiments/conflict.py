@@ -1,4 +1,4 @@
-"""Does an MoE have less gradient conflict than a dense block? Prints the tables of docs/experiments.md.
+"""Does an MoE have less gradient conflict than a dense block? Prints the tables of experiments/README.md.
 
 python -m experiments.conflict
 """

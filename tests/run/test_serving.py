@@ -1,4 +1,4 @@
-"""Exports against the rules by which vLLM 0.36.0 loads them, stated anew here. See docs/export.md."""
+"""Exports against the rules by which vLLM 0.36.0 loads them, stated anew here. See docs/reference/export.md."""
 
 import re
 

@@ -98,7 +98,7 @@ class Balancer:
         method: "sum", "pcgrad", "mgda", "cagrad", "upgrad", "imtl", "score", or a `BalanceMethod`.
         per_expert: balance each routed expert on its own, and leave all other weights to the plain sum.
         seed: for the method's generator.
-        options: for a method given by name. See docs/balancing.md.
+        options: for a method given by name. See docs/reference/task-balancing.md.
     """
 
     def __init__(

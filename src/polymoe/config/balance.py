@@ -49,15 +49,15 @@ class SamplingConfig(Section):
 
 class BalanceConfig(Section):
     method: Annotated[str, AfterValidator(_method)] = "sum"
-    """One of the [methods](balancing.md#methods), or `FILE.py:CLASS` for [your own](balancing.md#a-method-of-your-own).
-    Training executes that file."""
+    """One of the [methods](task-balancing.md#methods), or `FILE.py:CLASS` for [your
+    own](../guides/task-balancing.md#write-your-own-method). Training executes that file."""
     options: dict[str, Any] = Field(default_factory=dict)
     """The method's arguments."""
     per_expert: bool = False
     """Each routed expert gets task weights of its own. It needs a method that uses gradients, in exact mode."""
     mode: Literal["auto", "exact", "sketch"] = "auto"
-    """[One backward pass or two](balancing.md#one-pass-or-two). `auto` is exact if that fits in `memory_gib`, and with
-    `per_expert`."""
+    """[One backward pass or two](task-balancing.md#one-pass-or-two). `auto` is exact if that fits in `memory_gib`, and
+    with `per_expert`."""
     memory_gib: PositiveFloat = 4.0
     """What a balanced step may keep."""
     buckets: PositiveInt = 16_384
@@ -66,7 +66,7 @@ class BalanceConfig(Section):
     """The metric that the method `score`, or your own, is told: `train/loss`, `eval/loss`, or a generated score such as
     `eval/exact_match`."""
     sampling: SamplingConfig = SamplingConfig()
-    """[Adaptive sampling](balancing.md#adaptive-sampling) of the tasks."""
+    """[Adaptive sampling](task-balancing.md#adaptive-sampling) of the tasks."""
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:

@@ -45,7 +45,7 @@ class MoeConfig(Section):
     batch_priority: bool | None = None
     """Fills that capacity by descending top score instead of by position. Default: `false`."""
     balance_scope: Literal["step", "microbatch", "example"] | None = None
-    """Over what the [balance loss](layer.md#options) counts the experts' shares. Default: `step`."""
+    """Over what the [load-balancing loss](moe-layer.md#options) counts the experts' shares. Default: `step`."""
     z_coefficient: NonNegativeFloat | None = None
     """The weight of the loss on large router logits. Default: `0`."""
     orthogonality_coefficient: NonNegativeFloat | None = None

@@ -1,4 +1,4 @@
-"""The typed schema of a config file. The docstrings of the keys become docs/config.md (`make docs`)."""
+"""The typed schema of a config file. The docstrings of the keys become docs/reference/config.md (`make docs`)."""
 
 import os
 from pathlib import Path
@@ -61,9 +61,9 @@ class ModelConfig(Section):
     lora: LoraConfig | None = None
     """With this section, only adapters train. Without it, all weights do. A bare `lora:` takes the defaults."""
     moe: MoeConfig | None = None
-    """Gives a model from scratch [polymoe's own layers](upcycling.md), with random weights."""
+    """Gives a model from scratch [polymoe's own layers](../guides/upcycle.md), with random weights."""
     upcycle: MoeConfig | None = None
-    """[Turns a dense model into an MoE](upcycling.md) by copying its blocks."""
+    """[Turns a dense model into an MoE](../guides/upcycle.md) by copying its blocks."""
 
     @property
     def from_scratch(self) -> bool:
@@ -105,20 +105,20 @@ class TrainConfig(Section):
     max_grad_norm: PositiveFloat | None = 1.0
     """Clips the whole gradient's norm. `null` turns clipping off."""
     balance_coefficient: NonNegativeFloat | None = None
-    """The weight of the experts' [balance loss](training.md#losses). Default: the model's `router_aux_loss_coef`
-    times the experts that a token chooses, which is the same strength; 0 if it has none, and 0.01 for polymoe's own
-    layers."""
+    """The weight of the [load-balancing loss](training.md#the-load-balancing-loss). Default: the model's
+    `router_aux_loss_coef` times the experts that a token chooses, which is the same strength; 0 if it has none, and
+    0.01 for polymoe's own layers."""
     correction_rate: NonNegativeFloat | None = None
     """How far each correction bias moves toward even load after a step. Default: 0.001 in polymoe's own layers, else
     0."""
     recompute: bool = False
-    """Recomputes each layer in backward instead of keeping its activations."""
+    """Activation checkpointing: runs each layer again in backward instead of keeping its activations."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`auto` is [bf16](training.md#precision) on Ampere and newer GPUs, and fp32 elsewhere."""
     device: str = "auto"
     """A PyTorch device. `auto` is `cuda` where there is one, else `cpu`."""
     backend: Literal["auto", "triton"] = "auto"
-    """`triton` runs the experts on the [fused kernels](cuda.md), which have never run on a GPU."""
+    """`triton` runs the experts on the [fused kernels](cuda.md)."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Decides random weights, adapters, the order of examples and dropout."""
 
@@ -141,7 +141,7 @@ class MonitorConfig(Section):
     every: NonNegativeInt = 25
     """Steps between measurements; 0 is never. Routing is counted on every step."""
     mode: Literal["auto", "exact", "sketch"] = "auto"
-    """`auto` is [exact](monitor.md#two-modes) if that fits in `memory_gib`. The run says which it chose."""
+    """`auto` is [exact](monitor.md#exact-or-sketch) if that fits in `memory_gib`. The run says which it chose."""
     memory_gib: PositiveFloat = 2.0
     """What a measured step may keep. A sketch that does not fit gets fewer buckets, down to 256."""
     buckets: PositiveInt = 16_384
@@ -162,11 +162,11 @@ class WandbConfig(Section):
 
 class ParallelConfig(Section):
     experts: PositiveInt = 1
-    """Ranks that the experts are split over. It divides both the ranks and the experts."""
+    """Expert parallelism: how many ranks split the experts. It divides both the ranks and the experts."""
     shard: bool = False
     """Shards weights, gradients and optimizer state with FSDP2, instead of replicating them."""
     overlap: Annotated[list[OverlapKind], BeforeValidator(as_list)] = Field(default=["auto"], min_length=1)
-    """How exchanges are [hidden](parallel.md#overlap). One kind needs no brackets."""
+    """How the all-to-all is [overlapped](distributed.md#overlap). One kind needs no brackets."""
     exchange_dropout: float = Field(default=0.0, ge=0, le=1)
     """The chance that a step keeps tokens on their own rank. Results then depend on the layout."""
     timeout: PositiveFloat = 1800.0
@@ -184,28 +184,28 @@ class Config(Section):
     model: ModelConfig
     """The model, and which of its weights train."""
     tasks: dict[Annotated[str, StringConstraints(min_length=1)], TaskConfig] = Field(min_length=1)
-    """Each task by its name. See [Task data](data.md)."""
+    """Each task by its name. See [Data formats](data.md)."""
     train: TrainConfig = TrainConfig()
-    """The optimizer's steps. See [Training](training.md)."""
+    """The optimizer's steps. See [The training step](training.md)."""
     eval: EvalConfig = EvalConfig()
-    """[Evaluation](evaluation.md) on each task's eval examples."""
+    """[Evaluation](../guides/evaluate.md) on each task's eval examples."""
     checkpoint: CheckpointConfig = CheckpointConfig()
     """When a run [saves](runs.md#checkpoints)."""
     monitor: MonitorConfig = MonitorConfig()
     """Measurements of the [tasks' gradients](monitor.md)."""
     inspect: InspectConfig = InspectConfig()
-    """For [`polymoe inspect`](monitor.md#without-training)."""
+    """For [`polymoe inspect`](monitor.md#inspecting)."""
     wandb: WandbConfig = WandbConfig()
     """Weights & Biases, which needs `pip install '.[wandb]'`."""
     parallel: ParallelConfig = ParallelConfig()
-    """How the model is [spread over the ranks](parallel.md)."""
+    """How the model is [spread over the ranks](../guides/distributed.md)."""
     balance: BalanceConfig = BalanceConfig()
-    """How the tasks are [balanced](balancing.md)."""
+    """[Task balancing](task-balancing.md)."""
     # These two are no part of a run, so they are not compared when it resumes.
     tune: Any = Field(default=None, exclude=True, repr=False)  # see tune.py; it may hold a password
     """The [search](search.md). Only `polymoe tune` reads and checks it, and it is not stored with a run."""
     ray: RayConfig = Field(default=RayConfig(), exclude=True)
-    """For jobs [with `--ray`](cluster.md#ray). It is not stored with a run."""
+    """For jobs [with `--ray`](distributed.md#ray). It is not stored with a run."""
     output: ConfigPath = Path("runs/default")
     """The [run folder](runs.md#the-run-folder)."""
     cache: ConfigPath = Field(default_factory=_default_cache)

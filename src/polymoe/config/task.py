@@ -81,8 +81,8 @@ class GenerateConfig(Section):
     answer_pattern: Annotated[_Text, AfterValidator(_pattern)] | None = None
     """A Python regular expression. A text's answer is the last match, or that match's first group."""
     metric: Annotated[str, AfterValidator(name_in_file)] | None = None
-    """`FILE.py:FUNCTION` for [your own metric](evaluation.md#your-own-metric). Training and `eval` execute that file.
-    Without an `answer_pattern`, it replaces exact match."""
+    """`FILE.py:FUNCTION` for [your own metric](../guides/evaluate.md#use-your-own-metric). Training and `eval` execute
+    that file. Without an `answer_pattern`, it replaces exact match."""
 
 
 class TaskConfig(Section):
@@ -91,11 +91,11 @@ class TaskConfig(Section):
     eval: Source | None = None
     """The records for evaluation, given like `train`. Default: held out."""
     holdout: float = Field(0.05, ge=0, lt=1)
-    """Without `eval`, the share of the distinct records that is [held out](data.md#holding-out-mixing-and-packing)."""
+    """Without `eval`, the share of the distinct records that is [held out](data.md#the-holdout)."""
     weight: PositiveFloat = 1.0
     """The task's relative share of sampled examples. Its share of the targets also grows with their length."""
     target: dict[_Text, float] | None = Field(None, min_length=1)
-    """Eval scores at which the task [leaves training](balancing.md#targets), such as `{loss: 0.5}`."""
+    """Eval scores at which the task [leaves training](task-balancing.md#goals), such as `{loss: 0.5}`."""
 
     format: Literal["jsonl", "json", "csv", "tsv", "parquet", "text"] | None = None
     """The files' [format](data.md#formats). Default: by extension."""
@@ -128,7 +128,7 @@ class TaskConfig(Section):
     Default: text in a chat; elsewhere such a cell is refused."""
 
     generate: GenerateConfig | None = None
-    """Also scores [generated answers](evaluation.md#generating-answers). A bare `generate:` takes the defaults."""
+    """Also scores [generated answers](generation.md). A bare `generate:` takes the defaults."""
 
     @model_validator(mode="after")
     def _one_kind_of_example(self) -> Self:

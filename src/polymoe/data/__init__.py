@@ -1,4 +1,4 @@
-"""Task files to packed, task-labelled batches. docs/data.md gives the rules."""
+"""Task files to packed, task-labelled batches. docs/reference/data.md gives the rules."""
 
 from polymoe.data.mixture import Mixture, Sample
 from polymoe.data.packing import IGNORE, Batch, deal, microbatches

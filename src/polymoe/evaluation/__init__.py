@@ -1,1 +1,1 @@
-"""Exact evaluation of any model with any metric, on any number of ranks. docs/evaluation.md gives the rules."""
+"""Exact evaluation of any model with any metric, on any number of ranks. docs/reference/python.md gives the rules."""

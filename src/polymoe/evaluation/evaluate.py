@@ -40,7 +40,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Predicts every example exactly once, spread over the ranks, and returns the metric's dict on all of them.
 
-    Call it on every rank with the whole data set. It also works without a process group. See docs/evaluation.md.
+    Call it on every rank with the whole data set. It also works without a process group. See docs/reference/python.md.
 
     Args:
         predict: from a list of examples to one prediction for each.

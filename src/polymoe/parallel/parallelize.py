@@ -41,7 +41,7 @@ def parallelize(
 ) -> "Parallel":
     """Spreads `model` over the ranks of the default process group, in place. Without a group it changes nothing.
 
-    Call it on every rank, after `add_lora` and before making the optimizer. See docs/parallel.md.
+    Call it on every rank, after `add_lora` and before making the optimizer. See docs/reference/python.md.
 
     Args:
         experts: how many ranks each layer's experts are split over.

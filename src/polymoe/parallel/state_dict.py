@@ -70,6 +70,6 @@ def holds_a_part(model: nn.Module) -> bool:
 
 def partial_save_error() -> UserError:
     return UserError(
-        "save_pretrained: this rank has only a part of the weights. Gather them as docs/parallel.md shows, or for a "
-        "run use `polymoe export`."
+        "save_pretrained: this rank has only a part of the weights. Gather them as docs/reference/python.md shows, "
+        "or for a run use `polymoe export`."
     )

@@ -40,7 +40,7 @@ def export(run: Path, folder: Path, *, adapter: bool = False, best: bool = False
         if adapter and (new := sorted(set(origin.end_tokens) - saved.spec.stop_tokens)):
             notes.append(
                 f"The base does not stop at {', '.join(origin.tokenizer.convert_ids_to_tokens(new))}. Generate with "
-                "the adapter's own generation_config.json, as docs/export.md shows."
+                "the adapter's own generation_config.json, as docs/guides/export.md shows."
             )
         try:
             if adapter:

@@ -1,1 +1,1 @@
-"""The run folder's versioned formats, as described in docs/runs.md."""
+"""The run folder's versioned formats, as described in docs/reference/runs.md."""

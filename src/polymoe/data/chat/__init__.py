@@ -1,4 +1,4 @@
-"""What a conversation teaches, whatever its layout and the chat template. docs/chats.md gives the rules."""
+"""What a conversation teaches, whatever its layout and the chat template. docs/reference/chats.md gives the rules."""
 
 from polymoe.data.chat.messages import Chat, is_answer
 from polymoe.data.chat.replies import Reply, ReplyFormat

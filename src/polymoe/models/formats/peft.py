@@ -87,7 +87,9 @@ def _save_adapter(
     if adapter is None:
         raise UserError("save_lora: this model has no adapters from add_lora.")
     if is_sharded(adapter.a) or any(map(local_experts, model.modules())):
-        raise UserError("save_lora: this rank has only a part of the adapters. Gather them as docs/parallel.md shows.")
+        raise UserError(
+            "save_lora: this rank has only a part of the adapters. Gather them as docs/reference/python.md shows."
+        )
     in_base = _names_in(base, model)
     linears = {name: module.lora for name, module in model.named_modules() if isinstance(module, LoraLinear)}
     factors: dict[str, tuple[Tensor, Tensor]] = {in_base(name): (lora.a, lora.b) for name, lora in linears.items()}

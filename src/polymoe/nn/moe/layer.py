@@ -29,7 +29,7 @@ class MoE(nn.Module):
         experts: replace the built-in ones: a list of modules from [rows, H] to [rows, H], or one module that is called
             with tokens [N, H], expert ids [N, K] and weights [N, K].
         dispatcher: `(experts, tokens, expert ids, weights, shared)` to [N, H].
-        options: see docs/layer.md.
+        options: see docs/reference/moe-layer.md.
     """
 
     def __init__(

@@ -37,7 +37,7 @@ _OF_THE_ROUTER = ("scores", "normalize", "scale", "correction_bias", "groups", "
 
 @dataclass(frozen=True)
 class Options:
-    """docs/layer.md defines each option."""
+    """docs/reference/moe-layer.md defines each option."""
 
     hidden_size: int
     expert_size: int | None

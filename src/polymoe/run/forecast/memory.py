@@ -1,4 +1,4 @@
-"""One rank's memory in training, by part, from a model without weights. docs/sizing.md has the formulas."""
+"""One rank's memory in training, by part, from a model without weights. docs/reference/memory.md has the formulas."""
 
 import math
 from collections.abc import Iterable, Sequence

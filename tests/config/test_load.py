@@ -201,6 +201,7 @@ ALIASES = "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}, *k{n}, *k{n}]\n" for n in
         (BASE + 'output: "C:\\Users"', r"line 4: .*use single quotes"),
         (BASE + "train:\n  lr: 1\n\tsteps: 1", r"line 6: .*Replace the tab"),
         (BASE + "monitor: {watch: [*.attn]}", r"line 4: .*quote text that starts with '\*'"),
+        (BASE + "output: @home", r"line 4: not valid YAML .*'@'"),
         (BASE + "output: !mine", r"line 4: .*Tags are not supported"),
         (BASE + "train:\n  lr: 0,001", r"train\.lr: found '0,001'"),
         (BASE + "monitor: {watch: [*attn]}", r"line 4: .*quote text that starts with '\*'"),

@@ -7,7 +7,7 @@ import numpy as np
 from polymoe.config import dump_yaml
 from polymoe.evidence.history import Group, History
 from polymoe.evidence.routing import WINDOWS
-from polymoe.store.checkpoints import MONITOR_FILE
+from polymoe.store.checkpoints import MONITOR_FILE, write_record
 from polymoe.store.folder import RunFolder
 from polymoe.store.versioned import write_versioned
 from tests.monitor.synthetic import simulate
@@ -91,11 +91,10 @@ def training_folder(path, history=None, tasks=TASKS, steps=120, lr=1e-4):
 
 
 def add_checkpoint(checkpoints, step, history):
-    def write(draft):
+    with checkpoints.adding(step) as draft:
+        draft.mkdir()
         history.save(draft / MONITOR_FILE)
-        return {}
-
-    checkpoints.add(step, None, {}, write)
+        write_record(draft, step, None, {}, {}, {})
 
 
 def write_summary(path, status, step, losses):

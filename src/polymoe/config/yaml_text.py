@@ -84,7 +84,7 @@ class _Loader(Composer, yaml.CSafeLoader):  # type: ignore[misc]
     def __init__(self, text: str, name: str, bare: Any) -> None:
         yaml.CSafeLoader.__init__(self, text)
         Composer.__init__(self)
-        self._name, self._bare, self._lines = name, bare, _LINE_END.split(text)
+        self._name, self._bare, self._lines = name, bare, _LINE_END.split(text + "\n")
         self._depth = self._values = self._chars = 0
 
     def only_document(self) -> Any:
@@ -166,7 +166,7 @@ class _Loader(Composer, yaml.CSafeLoader):  # type: ignore[misc]
 
     def refuse(self, error: yaml.MarkedYAMLError) -> NoReturn:
         stop: Any = error.problem_mark
-        line = self._lines[stop.line] if stop.line < len(self._lines) else ""
+        line = self._lines[stop.line]
         # libyaml reads ahead in a line, and so may meet its own limit on open brackets before ours.
         depth = sum((char in "[{") - (char in "]}") for char in line[: stop.column])
         check_limits(self._place(stop), depth, self._values)
@@ -174,11 +174,12 @@ class _Loader(Composer, yaml.CSafeLoader):  # type: ignore[misc]
         near = reversed(line[max(stop.column - 2, 0) : stop.column + 1])
         usual = "Indent with spaces, and quote text with braces or colons."
         fix = next((_FIXES[char] for char in near if char in _FIXES), usual)
-        problem = "found a tab" if line.startswith("\t", stop.column) else error.problem
+        char = line[stop.column : stop.column + 1]
+        problem = "found a tab" if char == "\t" else f"{error.problem}, at {char!r}" if char else error.problem
         raise UserError(f"{self._place(stop)}: not valid YAML ({problem}). {fix}") from None
 
     def _place(self, mark: Any) -> str:
-        return f"{self._name}, line {min(mark.line + 1, len(self._lines))}"  # libyaml ends the last line itself
+        return f"{self._name}, line {min(mark.line + 1, len(self._lines) - 1)}"  # libyaml ends the last line itself
 
 
 class _Dumper(yaml.SafeDumper):

@@ -1,4 +1,4 @@
-"""Gram matrices or scores in; task weights and sampling shares out.
+"""Turns Gram matrices or scores into task weights and sampling shares.
 
-Shape suffixes: T tasks, P tasks present, G halves (2T), C cells (experts, or 1).
+Shape suffixes: T tasks, P tasks present, C cells (experts, or 1).
 """

@@ -1,84 +1,21 @@
-"""`polymoe.Balancer`."""
+"""`polymoe.Balancer` asks a method for the tasks' weights, and applies them to a step's gradient."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
 from torch import Tensor
 
-from polymoe.balance import surgery
-from polymoe.balance.method import BalanceMethod, Situation, Sum
-from polymoe.balance.scores import ByScore
+from polymoe.balance.builtin import build_method
+from polymoe.balance.method import BalanceMethod, Situation
 from polymoe.errors import UserError, suggest
+from polymoe.evidence.history import Group
 from polymoe.monitor.monitor import Monitor
 from polymoe.monitor.task_gradients import TaskGradients
 
-_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-
-
-class _Nothing(BaseModel):
-    pass
-
-
-class _MGDA(BaseModel):
-    epsilon: _Positive = 1e-3
-    max_iters: PositiveInt = 100
-
-
-class _CAGrad(BaseModel):
-    c: float = Field(default=0.5, ge=0, allow_inf_nan=False)
-
-
-class _UPGrad(BaseModel):
-    reg_eps: _Positive = 1e-4
-
-
-class _Score(BaseModel):
-    steps: PositiveInt
-    temperature: tuple[_Positive, _Positive] = (10.0, 1.0)
-    anneal: Literal["linear", "exponential"] = "linear"
-
-
-OPTIONS: dict[str, type[BaseModel]] = {
-    "sum": _Nothing,
-    "pcgrad": _Nothing,
-    "mgda": _MGDA,
-    "cagrad": _CAGrad,
-    "upgrad": _UPGrad,
-    "imtl": _Nothing,
-    "score": _Score,
-}
-
-
-def checked_options(method: str, place: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """With the defaults filled in."""
-    known = list(OPTIONS[method].model_fields)
-    for name in options:
-        if name not in known:
-            hint = suggest(name, known) if known else "It has no options."
-            raise UserError(f"{place}: {method} does not take {name!r}. {hint}")
-    try:
-        return OPTIONS[method](**options).model_dump()
-    except ValidationError as error:
-        first = error.errors()[0]
-        name = str(first["loc"][0])
-        found = f"found {name}={options[name]!r}" if name in options else f"found no {name}"
-        raise UserError(f"{place}: {found} for {method}. {first['msg']}.") from None
-
-
 _STATE_VERSION = 1
-
-
-def build_method(name: str, place: str, options: Mapping[str, Any]) -> BalanceMethod:
-    if name not in OPTIONS:
-        raise UserError(f"{place}: found the method {name!r}. {suggest(str(name), list(OPTIONS))}")
-    checked = checked_options(name, place, options)
-    if name in surgery.NAMES:
-        return surgery.Surgery(name, place, **checked)
-    return ByScore(**checked) if name == "score" else Sum()
 
 
 class Balancer:
@@ -177,8 +114,8 @@ class Balancer:
     def _task_gradients(self) -> TaskGradients:
         return self._monitor.task_gradients("experts" if self._per_expert else "model", keep=self._monitor.exact)
 
-    def _decide(self, gradients: TaskGradients) -> dict[Any, Tensor]:
-        """[C, T] for each group. A task without gradient on a cell is left out there, and keeps the weight 1."""
+    def _decide(self, gradients: TaskGradients) -> dict[Group, Tensor]:
+        """Returns weights [C, T] for each group. A task without gradient on a cell keeps the weight 1 there."""
         decided, names = {}, self._monitor.tasks
         total_T, count_T = _full(len(names), 0.0), _full(len(names), 0.0)
         # Such a step is about to be skipped, by the trainer or by a loss scaler.

@@ -1,4 +1,4 @@
-"""The interface of a balancing method."""
+"""`polymoe.BalanceMethod` is the interface of every balancing method, built in or the user's."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,19 +26,12 @@ class BalanceMethod:
     uses_gradients = True
 
     def weights(self, situation: Situation) -> Tensor:
-        """One for each of `situation.tasks`. The update is Σ weight · gradient, so ones give the plain sum."""
+        """Returns one for each of `situation.tasks`. The update is Σ weight · gradient, so ones give the plain sum."""
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
-        """What lasts between steps. For `polymoe.train` it must consist of JSON's types."""
+        """Returns what lasts between steps. For `polymoe.train` it must consist of JSON's types."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes what `state_dict` returned."""
-
-
-class Sum(BalanceMethod):
-    uses_gradients = False
-
-    def weights(self, situation: Situation) -> Tensor:
-        return torch.ones(len(situation.tasks))

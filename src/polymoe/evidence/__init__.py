@@ -1,4 +1,4 @@
-"""What a monitor has learnt over steps, and what follows from it: intervals, verdicts and findings. NumPy only.
+"""Keeps what a monitor has learnt over steps, and derives intervals, verdicts and findings. It needs no torch.
 
-Shape suffixes are those of `polymoe.monitor`.
+Words and shape suffixes are those of `polymoe.monitor`.
 """

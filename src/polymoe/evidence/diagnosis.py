@@ -1,4 +1,4 @@
-"""What the evidence says: cosines with intervals and verdicts for every group, and routing by window."""
+"""Turns a history into cosines with intervals and verdicts for every group, and routing by window."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ _MAX_PERIODS = 8
 
 
 class Period(NamedTuple):
-    """A stretch of the run. Arrays are [T, T]."""
+    """A period is a stretch of the run. Arrays are [T, T]."""
 
     last_step: int
     cosine: Array
@@ -26,7 +26,7 @@ class Period(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    """The tasks' gradients on one group. Arrays of kind "experts" have a leading dimension of experts.
+    """Compares the tasks' gradients on one group. Arrays of kind "experts" have a leading dimension of experts.
 
     `kind` is that of a `Group`, "routed" for a layer's routed experts together, or "all" for all MoE layers together.
     """
@@ -65,11 +65,11 @@ class Diagnosis:
         return [comparison for comparison in self.comparisons if comparison.kind == kind]
 
     def without_windows(self) -> "Diagnosis":
-        """For weights that stood still, where a window would only have less data."""
+        """This suits weights that stood still, where a window would only have less data."""
         return replace(self, routing={None: self.routing[None]})
 
     def __getitem__(self, name: str) -> Comparison:
-        """For the weights of the module with this name."""
+        """Returns the comparison on the weights of the module with this name."""
         by_name = {c.name: c for c in self.comparisons if c.kind not in ("input", "routed", "all")}
         if name not in by_name:
             hint = suggest(name, by_name) if by_name else "No step has been measured yet."

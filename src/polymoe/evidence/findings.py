@@ -1,4 +1,4 @@
-"""A diagnosis in plain sentences, the most important first."""
+"""Puts a diagnosis in plain sentences, the most important first."""
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
@@ -10,19 +10,6 @@ from polymoe.evidence.diagnosis import Comparison, Diagnosis
 from polymoe.evidence.intervals import AGREEMENT, CONFLICT, MIN_BLOCKS, NOT_ENOUGH_DATA
 
 _MAX_NAMES = 4
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def listing(items: Sequence[str]) -> str:
-    """The first few, and the number of the rest."""
-    if len(items) > _MAX_NAMES:
-        items = [*items[: _MAX_NAMES - 1], f"{len(items) - _MAX_NAMES + 1} more"]
-    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"
-
-
 # A divergence below this many times its noise floor may well be noise.
 CLEAR_DIVERGENCE = 3
 _MAX_CONFLICTS, _MAX_AGREEMENTS = 5, 3
@@ -40,7 +27,7 @@ def findings(diagnosis: Diagnosis) -> list[Finding]:
 
 
 def describe(comparison: Comparison, expert: int | None = None) -> str:
-    """What was compared, as a phrase."""
+    """Says what was compared, as a phrase."""
     name = comparison.name or "the model"
     return {
         "all": "all MoE layers together",
@@ -48,6 +35,17 @@ def describe(comparison: Comparison, expert: int | None = None) -> str:
         "routed": f"{name} as a whole",
         "input": f"the input of {name}",
     }.get(comparison.kind, name)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listing(items: Sequence[str]) -> str:
+    """Names the first few, and the number of the rest."""
+    if len(items) > _MAX_NAMES:
+        items = [*items[: _MAX_NAMES - 1], f"{len(items) - _MAX_NAMES + 1} more"]
+    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"
 
 
 def _gradients(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
@@ -88,7 +86,7 @@ def _headline(diagnosis: Diagnosis) -> Comparison:
 
 
 def _pairs_with(verdict: int, diagnosis: Diagnosis) -> list[str]:
-    """A sentence for each pair of tasks that has this verdict somewhere. Those with the most such places come first."""
+    """Gives a sentence for each pair of tasks that has this verdict somewhere, those with the most places first."""
     tasks, whole = diagnosis.tasks, _headline(diagnosis)
     sign, verb = (-1, "conflict") if verdict == CONFLICT else (1, "agree")
     sentences = []

@@ -1,4 +1,4 @@
-"""All that a monitor has learnt so far, and its stored form."""
+"""`History` holds all that a monitor has learnt so far, and reads and writes its stored form."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ Kind = Literal["experts", "layer", "router", "shared", "input", "module"]
 
 
 class Group(NamedTuple):
-    """Something that has a Gram matrix, or one for each expert."""
+    """A group has one Gram matrix, or one for each expert."""
 
     name: str  # as in `named_modules()`
     kind: Kind

@@ -1,8 +1,8 @@
-"""De-biased cosines with their intervals, and verdicts that control false discoveries.
+"""Estimates de-biased cosines with their intervals, and gives verdicts that control false discoveries.
 
-A cosine is a ratio A / S: the pair's mean product over the geometric mean of the two tasks' own. Both are noisy, so
-the interval is Fieller's (1954): every r for which A - r·S could be zero. Variances come from leaving out one block
-of steps at a time.
+A cosine is a ratio A / S: the pair's mean product over the geometric mean of the two tasks' squared norms. Both are
+noisy, so the interval is Fieller's (1954): every r for which A - r·S could be zero. Variances come from leaving out one
+block of steps at a time.
 """
 
 from typing import NamedTuple
@@ -35,15 +35,15 @@ class Cosines(NamedTuple):
 def estimate_cosines(products_BCP: Array, weights_BP: Array, num_tasks: int) -> Cosines:
     first, second = np.triu_indices(num_tasks)
     (diagonal,) = np.nonzero(first == second)
-    own_first, own_second = diagonal[first], diagonal[second]
+    square_first, square_second = diagonal[first], diagonal[second]
 
     total_P, blocks_P = weights_BP.sum(axis=0), np.count_nonzero(weights_BP, axis=0)
     mean_CP = products_BCP.sum(axis=0, dtype=np.float64) / total_P
     shift_BCP = (mean_CP * weights_BP[:, None] - products_BCP) / (total_P - weights_BP)[:, None]
     shift_BCP *= np.sqrt(1 - 1 / blocks_P)
 
-    has_signal_CP = (mean_CP[:, own_first] > 0) & (mean_CP[:, own_second] > 0)
-    scale_CP = np.sqrt(np.where(has_signal_CP, mean_CP[:, own_first] * mean_CP[:, own_second], np.nan))
+    has_signal_CP = (mean_CP[:, square_first] > 0) & (mean_CP[:, square_second] > 0)
+    scale_CP = np.sqrt(np.where(has_signal_CP, mean_CP[:, square_first] * mean_CP[:, square_second], np.nan))
     relative_BCT = shift_BCP[..., diagonal] / mean_CP[:, diagonal]
     # From here on, everything is in units of S.
     cosine_CP, shift_BCP = mean_CP / scale_CP, shift_BCP / scale_CP
@@ -53,7 +53,7 @@ def estimate_cosines(products_BCP: Array, weights_BP: Array, num_tasks: int) -> 
         for left, right in ((shift_BCP, shift_BCP), (shift_BCP, scale_shift_BCP), (scale_shift_BCP, scale_shift_BCP))
     )
 
-    blocks_P = np.minimum.reduce([blocks_P, blocks_P[own_first], blocks_P[own_second]])
+    blocks_P = np.minimum.reduce([blocks_P, blocks_P[square_first], blocks_P[square_second]])
     freedom_P = np.where(blocks_P >= MIN_BLOCKS, blocks_P - 1, np.nan)
     quantile_P = stdtrit(freedom_P, (1 + CONFIDENCE) / 2) ** 2
     a, b = 1 - quantile_P * scale_variance, cosine_CP - quantile_P * covariance
@@ -69,8 +69,8 @@ def estimate_cosines(products_BCP: Array, weights_BP: Array, num_tasks: int) -> 
 
 
 def decide(cosines: Cosines, num_tests: int, rate: float) -> Array:
-    """A verdict for each of one family's cells. Conflicts and agreements each get half of `rate`, and a test of their
-    own: tested together, many true agreements would lower the bar for false conflicts."""
+    """Gives a verdict for each of one family's cells. Conflicts and agreements each get half of `rate`, in separate
+    tests: tested together, many true agreements would lower the bar for false conflicts."""
     is_tested = np.isfinite(cosines.p_value)
     is_narrow = is_tested & (cosines.high - cosines.low <= MAX_CLEAR_WIDTH)
     verdicts = np.where(is_narrow, NO_CLEAR_EFFECT, NOT_ENOUGH_DATA).astype(np.int8)
@@ -82,6 +82,6 @@ def decide(cosines: Cosines, num_tests: int, rate: float) -> Array:
 
 
 def _discovery_threshold(p_values: Array, num_tests: int, rate: float) -> float:
-    """Benjamini and Hochberg (1995). Tests that are left out of `p_values` count as having failed."""
+    """This follows Benjamini and Hochberg (1995). Tests that are left out of `p_values` count as having failed."""
     ordered = np.sort(p_values)
     return ordered[ordered * num_tests <= rate * np.arange(1, len(ordered) + 1)].max(initial=-1.0)

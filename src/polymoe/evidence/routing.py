@@ -1,4 +1,4 @@
-"""How often each task chooses each expert: the counts over windows of steps, and what follows from them."""
+"""Counts how often each task chooses each expert, over windows of steps, and derives statistics from that."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _JUMPS = 10
 
 @dataclass(frozen=True, eq=False)
 class Routing:
-    """One layer's choices. Entropies and divergences are in nats. A task without tokens has NaN."""
+    """Describes one layer's choices. Entropies and divergences are in nats. A task without tokens has NaN."""
 
     half_counts: Array  # [T, 2, E]
 
@@ -52,8 +52,8 @@ class Routing:
         1/n + 1/m, so the divergence between a task's halves yields its own term."""
         shares_T2E = _shares(self.half_counts)
         halves_T = (_entropy(shares_T2E.mean(axis=1)) - _entropy(shares_T2E).mean(axis=1)).clip(min=0)
-        own_T = halves_T * _shares(self.half_counts.sum(axis=2)).prod(axis=1)
-        return own_T[:, None] + own_T
+        term_T = halves_T * _shares(self.half_counts.sum(axis=2)).prod(axis=1)
+        return term_T[:, None] + term_T
 
     @cached_property
     def wasserstein(self) -> Array:
@@ -86,7 +86,7 @@ def _entropy(shares: Array) -> Array:
 
 
 class RoutingWindows:
-    """A running total, and its values at the steps where a window may start. All layers' experts lie side by side."""
+    """Keeps a running total, and its values where a window may start. All layers' experts lie side by side."""
 
     def __init__(self, num_tasks: int, num_experts: int) -> None:
         self.num_steps = 0
@@ -102,7 +102,7 @@ class RoutingWindows:
         return step == 0 or any(step % (size // _JUMPS) == 0 and self.num_steps - step <= size for size in WINDOWS)
 
     def window(self, size: int | None) -> tuple[int, Array]:
-        """The number of steps that it covers, and their counts."""
+        """Returns the number of steps that it covers, and their counts."""
         start = min(step for step in self._earlier if size is None or self.num_steps - step <= size)
         return self.num_steps - start, self._total_T2E - self._earlier[start]
 

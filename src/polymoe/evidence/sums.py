@@ -1,4 +1,4 @@
-"""Sums of de-biased Gram entries over steps, in a bounded number of blocks of consecutive steps."""
+"""Takes the noise out of Gram matrices, and sums them in a bounded number of blocks of consecutive steps."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -61,7 +61,7 @@ class Evidence:
         self.noisy_CT += squares_CT * examples_T2.all(axis=1)
 
     def damping(self) -> Array:
-        """[B, P]: how much each block counts. A run's first gradients can be so large that, at full weight, they
+        """Returns how much each block counts, [B, P]. A run's first gradients can be so large that at full weight they
         would outweigh all later evidence and leave every interval as wide as that of one step.
 
         A block goes by its neighbours' size. Going by its own would trim large examples, and so shift the mean.

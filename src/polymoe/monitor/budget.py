@@ -1,11 +1,11 @@
-"""Chooses between the exact mode and a sketch by the memory that a measured step would keep."""
+"""Works out the memory that a measured step would keep, in exact mode or with a sketch."""
 
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from polymoe.monitor.capture.layers import known_weights
 from polymoe.monitor.catalog import Catalog, Unit
-from polymoe.monitor.gram.accumulator import is_folded
+from polymoe.monitor.gram.accumulator import is_sketched
 
 MIN_BUCKETS = 256
 _FP32_BYTES = 4
@@ -18,12 +18,12 @@ class StepSize(NamedTuple):
 
 
 def kept_bytes(catalog: Catalog, step: StepSize, buckets: int | None, units: Collection[Unit] | None = None) -> int:
-    """For even routing, which needs the most, and in one process, so that the mode does not depend on the ranks."""
+    """It assumes even routing, which needs the most, and one process, so that the mode never depends on the ranks."""
     factored = {weight for module in catalog.traced for weight in known_weights(module)}
 
     def values(unit: Unit) -> float:
         halves = 2 * step.tasks * (unit.num_cells if unit.share is None else unit.share.total)
-        if buckets is not None and is_folded(unit, buckets):
+        if buckets is not None and is_sketched(unit, buckets):
             return halves * buckets
         total = 0.0
         for slot in unit.slots:

@@ -1,4 +1,4 @@
-"""Which groups a model has, and which weights make up each."""
+"""Lists a model's groups, the weights that make up each, and how those are spread over the ranks."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,66 +18,6 @@ from polymoe.parallel.parallelize import parallel_of
 from polymoe.ranks.collectives import Ranks
 
 T = TypeVar("T")
-
-
-class RankLayout:
-    """Without `parallelize`, every rank has a whole copy of the model."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        plans = set(map(parallel_of, model.modules())) - {None} if Ranks.world().size > 1 else set()
-        if len(plans) > 1:
-            raise UserError("Monitor: parts of this model were parallelized one by one. Parallelize it as a whole.")
-        self.parallel = parallel = next(iter(plans), None)
-        self.sharded_units: list[nn.Module] = [] if not parallel or not parallel.sharding else parallel.sharding.units
-        self.split = {module for module in model.modules() if local_experts(module) is not None}
-        if parallel is not None:
-            parallel.reshard()  # an evaluation may have left gathered weights in their place
-        self.check()
-
-    def check(self) -> None:
-        """Splitting and sharding change the weights under a catalog that was made before."""
-        is_split = self.parallel is None and any(map(local_experts, self._model.modules()))
-        if is_split or (not self.sharded_units and any(map(is_sharded, self._model.parameters()))):
-            raise UserError(
-                "Monitor: the model is split or sharded in a way that the monitor does not know of. Call "
-                "polymoe.parallelize first, and then make the monitor, for the same module."
-            )
-
-    def weights(self) -> list[nn.Parameter]:
-        """Gives the weights as the optimizer knows them, and not any gathered copies."""
-        return list(self._model.parameters() if self.parallel is None else self.parallel.named_parameters().values())
-
-    def holders(self, is_split: bool) -> Ranks:
-        """The ranks that each have a part of the gradient of the same weights."""
-        return self.parallel.mesh.replicas if self.parallel is not None and is_split else Ranks.world()
-
-    def needs_other_ranks(self, module: nn.Module) -> bool:
-        """Whether its `forward` communicates. A unit's own weights are gathered before that."""
-        return any(
-            part in self.split
-            or (part is not module and part in self.sharded_units)
-            or (isinstance(part, nn.SyncBatchNorm) and part.training and Ranks.world().size > 1)
-            for part in module.modules()
-        )
-
-    def probe(self, run: Callable[[], T]) -> T:
-        """Runs passes of the monitor's own, on all ranks at once, and leaves no trace in the gradients."""
-        if self.parallel is None:
-            return run()
-        # FSDP would sum zeros for every weight that trains.
-        learning = [weight for weight in self.weights() if weight.requires_grad]
-        try:
-            for weight in learning:
-                weight.requires_grad_(False)
-            with self.parallel.without_overlap():
-                return self.parallel.call(run)
-        finally:
-            self.parallel.reshard()
-            for weight in learning:
-                weight.requires_grad_()
-
-
 # What a balancer weighs: all the weights that train as one group, or each routed expert.
 Scope = Literal["model", "experts"]
 _ALL_THAT_TRAIN = Group("(all weights that train)", "module")
@@ -85,7 +25,7 @@ _ALL_THAT_TRAIN = Group("(all weights that train)", "module")
 
 @dataclass(eq=False)
 class Unit:
-    """Weights that are in the same groups, so that only their joint Gram matrix is ever needed."""
+    """Its slots are in the same groups, so only their joint Gram matrix is ever needed."""
 
     num_cells: int  # on this rank
     slots: list["Slot"] = field(default_factory=list)
@@ -95,7 +35,7 @@ class Unit:
 
 @dataclass(eq=False)
 class Slot:
-    """A parameter, seen as one matrix [O, I] for each cell. A tied parameter has a single slot."""
+    """A slot sees a parameter as one matrix [O, I] for each cell. A tied parameter has a single slot."""
 
     name: str
     weight: Tensor
@@ -104,7 +44,7 @@ class Slot:
     is_stack: bool = False  # of experts, even if there is only one
 
     def matrices(self, like_weight: Tensor) -> Tensor:
-        """[cells, O, I]"""
+        """Returns a view [C, O, I] of a tensor that has the weight's shape."""
         stack = like_weight if self.is_stack else like_weight.reshape(1, *_squeezed(like_weight.shape))
         stack = stack.reshape(len(stack), stack.shape[1] if stack.ndim > 1 else 1, -1)
         return stack.mT if self.transposed else stack
@@ -212,6 +152,64 @@ class Catalog:
         return slots
 
 
+class RankLayout:
+    """Without `parallelize`, every rank has a whole copy of the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        plans = set(map(parallel_of, model.modules())) - {None} if Ranks.world().size > 1 else set()
+        if len(plans) > 1:
+            raise UserError("Monitor: parts of this model were parallelized one by one. Parallelize it as a whole.")
+        self.parallel = parallel = next(iter(plans), None)
+        self.sharded_modules: list[nn.Module] = [] if not parallel or not parallel.sharding else parallel.sharding.units
+        self.split = {module for module in model.modules() if local_experts(module) is not None}
+        if parallel is not None:
+            parallel.reshard()  # an evaluation may have left gathered weights in their place
+        self.check()
+
+    def check(self) -> None:
+        """Splitting and sharding change the weights under a catalog that was made before."""
+        is_split = self.parallel is None and any(map(local_experts, self._model.modules()))
+        if is_split or (not self.sharded_modules and any(map(is_sharded, self._model.parameters()))):
+            raise UserError(
+                "Monitor: the model is split or sharded in a way that the monitor does not know of. Call "
+                "polymoe.parallelize first, and then make the monitor, for the same module."
+            )
+
+    def weights(self) -> list[nn.Parameter]:
+        """Gives the weights as the optimizer knows them, and not any gathered copies."""
+        return list(self._model.parameters() if self.parallel is None else self.parallel.named_parameters().values())
+
+    def holders(self, is_split: bool) -> Ranks:
+        """Returns the ranks that each have a part of the gradient of the same weights."""
+        return self.parallel.mesh.replicas if self.parallel is not None and is_split else Ranks.world()
+
+    def needs_other_ranks(self, module: nn.Module) -> bool:
+        """Says whether its `forward` communicates. If it is itself sharded, its weights are gathered before that."""
+        return any(
+            part in self.split
+            or (part is not module and part in self.sharded_modules)
+            or (isinstance(part, nn.SyncBatchNorm) and part.training and Ranks.world().size > 1)
+            for part in module.modules()
+        )
+
+    def probe(self, run: Callable[[], T]) -> T:
+        """Runs passes that only the monitor needs, on all ranks at once, and leaves no trace in the gradients."""
+        if self.parallel is None:
+            return run()
+        # FSDP would sum zeros for every weight that trains.
+        learning = [weight for weight in self.weights() if weight.requires_grad]
+        try:
+            for weight in learning:
+                weight.requires_grad_(False)
+            with self.parallel.without_overlap():
+                return self.parallel.call(run)
+        finally:
+            self.parallel.reshard()
+            for weight in learning:
+                weight.requires_grad_()
+
+
 def _balanced(model: nn.Module, members: list[_Members], scope: Scope | None) -> list[_Members]:
     if scope == "model":
         members = [_Members(_ALL_THAT_TRAIN, [_chosen(list(model.parameters()))])]
@@ -237,7 +235,7 @@ def _block_groups(block: Block, layer: int) -> Iterator[_Members]:
 
 
 def _chosen(weights: Sequence[Tensor]) -> list[Tensor]:
-    """Those that train. If none does, all of them, for the gradient that they would get."""
+    """Returns those that train. If none does, it returns all of them, for the gradient that they would get."""
     weights = [weight for weight in weights if weight.is_floating_point() and weight.numel()]
     return [weight for weight in weights if weight.requires_grad] or weights
 
@@ -257,5 +255,5 @@ def matching_modules(
 
 
 def _examples(modules: dict[str, nn.Module]) -> list[str]:
-    """Without the repeats of numbered layers, which would flood a message."""
+    """Leaves out the repeats of numbered layers, which would flood a message."""
     return [name for name in modules if name and all(part == "0" for part in name.split(".") if part.isdigit())]

@@ -1,4 +1,4 @@
-"""From task and example ids to each token's half, and from a tensor's shape to the halves of its rows."""
+"""Finds each token's half from task and example ids, and the halves of a tensor's rows from its shape."""
 
 import math
 from collections.abc import Sequence
@@ -39,17 +39,17 @@ class ExampleSplit:
         keys, is_start = (task[is_real], example, row), np.ones(len(row), bool)
         is_start[1:] = np.logical_or.reduce([key[1:] != key[:-1] for key in keys])
         examples, of_start = np.unique(np.stack([key[is_start] for key in keys], axis=1), axis=0, return_inverse=True)
-        owner = examples[:, 0]
+        task_X = examples[:, 0]
         if example_ids is None:
-            earlier = np.arange(len(owner)) - owner.searchsorted(owner) + self.examples_T2.sum(axis=1)[owner]
+            earlier = np.arange(len(task_X)) - task_X.searchsorted(task_X) + self.examples_T2.sum(axis=1)[task_X]
             half = (earlier + self.first_half) % 2
         else:
             half = self._half_by_id(examples[:, 1])
         if count:
-            np.add.at(self.examples_T2, (owner, half), 1)
-        group = np.full(task.shape, 2 * num_tasks)
-        group[is_real] = (2 * owner + half)[of_start.ravel()][is_start.cumsum() - 1]
-        return MicrobatchLabels(group, padding=2 * num_tasks)
+            np.add.at(self.examples_T2, (task_X, half), 1)
+        halves = np.full(task.shape, 2 * num_tasks)
+        halves[is_real] = (2 * task_X + half)[of_start.ravel()][is_start.cumsum() - 1]
+        return MicrobatchLabels(halves, padding=2 * num_tasks)
 
     def _half_by_id(self, ids: Array) -> Array:
         """Ids 2k and 2k + 1 part ways, so consecutive ids split evenly; which goes where is random, so any others
@@ -67,26 +67,26 @@ def _integers(ids: Any, name: str) -> Array:
 
 
 class MicrobatchLabels:
-    """One microbatch's groups: a half for each token or sample, and one more group for padding."""
+    """Holds the half of each token or sample of one microbatch. The id `padding` follows the last half."""
 
-    def __init__(self, group: Array, padding: int) -> None:
-        self.shape, self.padding = group.shape, padding
-        rows = group.reshape(len(group), math.prod(group.shape[1:]))
+    def __init__(self, halves: Array, padding: int) -> None:
+        self.shape, self.padding = halves.shape, padding
+        rows = halves.reshape(len(halves), math.prod(halves.shape[1:]))
         least, most = rows.min(axis=1, initial=padding), np.where(rows == padding, -1, rows).max(axis=1, initial=-1)
         self.mixes_tasks = bool((most // 2 > least // 2).any())
-        self._is_padding = torch.from_numpy(group == padding).flatten()
-        if group.ndim == 2 and group.size:
+        self._is_padding = torch.from_numpy(halves == padding).flatten()
+        if halves.ndim == 2 and halves.size:
             # With shifted labels, the last pad on the left predicts the row's first token, and has its gradient.
-            start = (group != padding).argmax(axis=1, keepdims=True)
-            group = np.take_along_axis(group, np.maximum(np.arange(group.shape[1]), start), axis=1)
-        self._of_token = torch.from_numpy(group) if group.ndim == 2 else None
+            start = (halves != padding).argmax(axis=1, keepdims=True)
+            halves = np.take_along_axis(halves, np.maximum(np.arange(halves.shape[1]), start), axis=1)
+        self._of_token = torch.from_numpy(halves) if halves.ndim == 2 else None
         self._of_row = None if (most > least).any() else torch.from_numpy(least)
-        self._flattened = {group.size: torch.from_numpy(group).flatten()}
-        self._is_square = group.ndim == 2 and group.shape[0] == group.shape[1] > 1
+        self._flattened = {halves.size: torch.from_numpy(halves).flatten()}
+        self._is_square = halves.ndim == 2 and halves.shape[0] == halves.shape[1] > 1
         self._on_device: dict[tuple[int, torch.device, bool], tuple[Tensor, Tensor]] = {}
 
     def of(self, shape: Sequence[int]) -> Tensor | None:
-        """Groups for the leading one or two dimensions of a tensor, if those are the microbatch's."""
+        """Returns the halves for the leading one or two dimensions of a tensor, if those are the microbatch's."""
         if not shape:
             return None
         if self._of_token is not None and tuple(shape[:2]) == self.shape:
@@ -98,7 +98,7 @@ class MicrobatchLabels:
         return None if source is None else source.repeat_interleave(shape[0] // max(len(source), 1))
 
     def of_tokens(self, num_tokens: int) -> Tensor | None:
-        """For rows that are known to be all the tokens, in order."""
+        """Returns the halves of rows that are known to be all the tokens, in order."""
         if self._of_token is not None and num_tokens == self._of_token.numel():
             return self._of_token.flatten()
         source = self._flattened.get(num_tokens, self._of_row)
@@ -107,7 +107,7 @@ class MicrobatchLabels:
         return source.repeat_interleave(num_tokens // max(len(source), 1))
 
     def leads(self, x: Tensor) -> bool:
-        """Whether an input can be this microbatch's. One that is already flat has only its number of rows to go by."""
+        """Says whether an input can be this microbatch's. A flat one has only its number of rows to go by."""
         if x.ndim > 2 and len(self.shape) == 1:
             return self.shape[0] in (len(x), x.shape[:-1].numel())
         if x.ndim > 2:
@@ -115,13 +115,13 @@ class MicrobatchLabels:
         return x.ndim == 2 and self.of_tokens(len(x)) is not None
 
     def for_experts(self, num_tokens: int, device: torch.device) -> tuple[Tensor, Tensor] | None:
-        """`of_tokens` on the device, where all layers share one copy. The second tensor is for counting, in which
+        """Returns `of_tokens` on the device, where all layers share one copy. A second tensor is for counting, in which
         padding on the left belongs to no task either."""
         key = num_tokens, device, num_tokens in self._flattened
-        if key not in self._on_device and (group_N := self.of_tokens(num_tokens)) is not None:
+        if key not in self._on_device and (half_N := self.of_tokens(num_tokens)) is not None:
             is_whole = num_tokens == len(self._is_padding)
-            counted_N = group_N.masked_fill(self._is_padding, self.padding) if is_whole else group_N
-            self._on_device[key] = group_N.to(device, non_blocking=True), counted_N.to(device, non_blocking=True)
+            counted_N = half_N.masked_fill(self._is_padding, self.padding) if is_whole else half_N
+            self._on_device[key] = half_N.to(device, non_blocking=True), counted_N.to(device, non_blocking=True)
         return self._on_device.get(key)
 
     def restart_at_each_task(self, position_ids: Tensor) -> bool:
@@ -131,15 +131,15 @@ class MicrobatchLabels:
         return not (changes & (position_ids.cpu().diff() == 1)).any()
 
     def note(self, tensor: Tensor) -> bool:
-        """Whether this has a shape of the microbatch. If so, learns the sizes that it can be flattened to."""
+        """Says whether a tensor has a shape of the microbatch. If so, learns the sizes that it can be flattened to."""
         shape = tensor.shape
-        if (groups := self.of(shape)) is None:
+        if (halves := self.of(shape)) is None:
             return False
         is_sequence = len(shape) > (2 if tensor.is_floating_point() else 1)
         self._is_square |= is_sequence and shape[0] == shape[1] == self.shape[0] > 1
-        sizes = [math.prod(shape[:end]) for end in range(groups.ndim, len(shape))]
-        if groups.ndim == 1 and len(shape) > 2:
+        sizes = [math.prod(shape[:end]) for end in range(halves.ndim, len(shape))]
+        if halves.ndim == 1 and len(shape) > 2:
             sizes.append(shape[0] * math.prod(shape[2:]))  # channels first
         for size in sizes:
-            self._flattened.setdefault(size, groups.flatten())
+            self._flattened.setdefault(size, halves.flatten())
         return True

@@ -1,4 +1,4 @@
-"""`polymoe.Monitor`."""
+"""`polymoe.Monitor` records the microbatches of each step, and keeps the history of what the steps showed."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,8 +22,6 @@ from polymoe.monitor.step import MonitorStep, TracePlan, by_task
 from polymoe.monitor.task_gradients import TaskGradients
 from polymoe.ranks.collectives import Ranks
 
-DEFAULT_BUCKETS = 16_384
-
 
 class NotAttributable(UserError):
     """The step's gradients could not be split by task. Its routing was counted, and its backward pass was whole."""
@@ -34,7 +32,7 @@ class NotAttributable(UserError):
 
 
 class Monitor:
-    """Each task's gradient on every expert, from the one backward pass that training takes anyway.
+    """Finds each task's gradient on every expert, in the one backward pass that training takes anyway.
 
     In a process group it covers all ranks' microbatches. Make it on every rank, after `parallelize`.
 
@@ -56,7 +54,7 @@ class Monitor:
         *,
         watch: Sequence[str] = (),
         watch_inputs: Sequence[str] = (),
-        buckets: int = DEFAULT_BUCKETS,
+        buckets: int = 16_384,
         every: int = 1,
         seed: int = 0,
     ) -> None:
@@ -79,7 +77,7 @@ class Monitor:
 
     @property
     def is_measuring(self) -> bool:
-        """Whether this step's gradients are measured."""
+        """Says whether this step's gradients are measured."""
         step = self._current_step()
         return step.accumulator is not None and not step.is_measured
 
@@ -95,13 +93,13 @@ class Monitor:
             yield
 
     def record_losses(self, losses: Mapping[str, Tensor]) -> None:
-        """Instead of `record`: differentiates each task's loss on its own, before the usual backward pass.
+        """Replaces `record`. It differentiates each task's loss separately, before the usual backward pass.
 
         A loss is a scalar, or has an entry for each example, which are summed. No `.grad` is changed.
         """
         if self._is_recording():
             raise UserError("record_losses: called inside `record`. Use one or the other.")
-        if self.catalog.layout.sharded_units:
+        if self.catalog.layout.sharded_modules:
             raise UserError("record_losses: sharded weights cannot be differentiated on their own. Use shard=False.")
         if self.catalog.layout.split and not losses:
             raise UserError("record_losses: found no loss. With split experts, give an empty one of an empty batch.")
@@ -160,7 +158,7 @@ class Monitor:
         return result
 
     def diagnosis(self) -> Diagnosis:
-        """De-biased cosines, intervals and verdicts from all steps so far, and routing by window."""
+        """Returns de-biased cosines, intervals and verdicts from all steps so far, and routing by window."""
         return diagnose(self.history)
 
     def findings(self) -> list[str]:
@@ -175,6 +173,7 @@ class Monitor:
         self.adopt(History.from_arrays({name: tensor.cpu().numpy() for name, tensor in state.items()}, "The state"))
 
     def adopt(self, history: History) -> None:
+        """Goes on from a history of the same tasks and groups, and drops any step that has begun."""
         if history.tasks != self.tasks:
             raise UserError(f"Monitor: the saved state has the tasks {history.tasks}, not {self.tasks}.")
         if history.groups != self.history.groups:
@@ -229,7 +228,7 @@ class Monitor:
 
 
 class RunMonitor(Monitor):
-    """The monitor of `polymoe train` and `polymoe inspect`, which know more than `Monitor` asks of a user.
+    """`polymoe train` and `polymoe inspect` use this monitor, since they know more than `Monitor` asks of a user.
 
     Args:
         other_buckets: if given, the weights that no balancer needs are sketched with this many buckets.

@@ -1,4 +1,4 @@
-"""What one backward pass cannot attribute to tasks, and what to tell the user."""
+"""Recognises what one backward pass cannot attribute to tasks, and words the messages for it."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from polymoe.monitor.labels import MicrobatchLabels
 from polymoe.nn.probing import isolates_documents
 
-PER_LOSS = "Monitor.record_losses, which takes a backward pass for each loss"
+_PER_LOSS = "Monitor.record_losses, which takes a backward pass for each loss"
 _BATCH_NORMS = (
     *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
     *(nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d),
@@ -21,7 +21,7 @@ def mixes_samples(module: nn.Module) -> bool:
 def sample_mixing(name: str, weight: str) -> str:
     return (
         f"{name} normalises over the batch, so one backward pass cannot tell which task's loss a gradient on {weight} "
-        f"comes from. Put it in eval mode, watch only what follows it, or use {PER_LOSS}."
+        f"comes from. Put it in eval mode, watch only what follows it, or use {_PER_LOSS}."
     )
 
 
@@ -36,10 +36,10 @@ def leaks_when_packed(body: Any) -> bool:
         return False
 
 
-def has_own_mask(body: Any, kwargs: dict[str, Any]) -> bool:
+def has_custom_mask(body: Any, kwargs: dict[str, Any]) -> bool:
     mask = kwargs.get("attention_mask")
-    is_own_mask = not (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2))
-    return is_own_mask or (_is_flash(body) and "cu_seq_lens_q" in kwargs)
+    is_custom = not (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2))
+    return is_custom or (_is_flash(body) and "cu_seq_lens_q" in kwargs)
 
 
 def _is_flash(body: Any) -> bool:
@@ -55,7 +55,7 @@ def leak(name: str) -> str:
 
 
 def packing_fault(name: str, body: Any, kwargs: dict[str, Any], labels: MicrobatchLabels) -> str | None:
-    """For a transformers model that is given rows with several tasks. It lets them see each other without a word."""
+    """Checks the arguments of a transformers model with packed rows, which may let tasks see each other silently."""
     mask, use_cache, positions = (kwargs.get(key) for key in ("attention_mask", "use_cache", "position_ids"))
     has_cache = getattr(body.config, "use_cache", False) if use_cache is None else use_cache
     has_cache = has_cache and not (body.training and body.is_gradient_checkpointing) and not _is_flash(body)
@@ -73,20 +73,20 @@ def unexplained(weights: list[str]) -> str:
         f"The gradient of {weights[0]}{more} is not the sum of the tasks' shares. Part of it comes from outside the "
         "model's forward pass, or from a module that has no batch-first output or does not repeat when run again. "
         "Backpropagate a penalty on weights outside `record`, give a part that runs on chosen rows a `record` of its "
-        f"own, or use {PER_LOSS}."
+        f"own, or use {_PER_LOSS}."
     )
 
 
 def not_the_microbatch(name: str, x: Tensor, ids: tuple[int, ...]) -> str:
     return (
         f"{name or 'The model'} gets an input of shape {list(x.shape)}, whose rows are not the tokens of task_ids "
-        f"{list(ids)} in their order. Give ids that match it and keep the batch first, or use {PER_LOSS}."
+        f"{list(ids)} in their order. Give ids that match it and keep the batch first, or use {_PER_LOSS}."
     )
 
 
 def not_repeatable(name: str, error: Exception) -> str:
     cause = str(error).partition("\n")[0].rstrip(".")
-    return f"{name or 'The model'} failed when it was run a second time ({cause}). Do not watch it, or use {PER_LOSS}."
+    return f"{name or 'The model'} failed when it was run a second time ({cause}). Do not watch it, or use {_PER_LOSS}."
 
 
 def needs_other_ranks(name: str, weight: str) -> str:

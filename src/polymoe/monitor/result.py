@@ -1,4 +1,4 @@
-"""What one step showed."""
+"""`Monitor.finish` returns what one step showed."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from polymoe.evidence.routing import Routing
 
 
 class Conflict(NamedTuple):
-    """Minus the raw cosine. A task without gradient has NaN, and is left out of the mean and maximum over pairs."""
+    """Conflict is minus the raw cosine. A task without gradient has NaN, which the mean and maximum leave out."""
 
     matrix: Tensor
     mean: Tensor
@@ -43,11 +43,11 @@ class StepResult:
         return _conflict(self.gram[name])
 
     def norms(self, name: str) -> Tensor:
-        """Each task's gradient norm, without the loss scale."""
+        """Returns each task's gradient norm, without the loss scale."""
         return self.gram[name].diagonal(dim1=-2, dim2=-1).clamp(min=0).sqrt() / self.loss_scale
 
     def metrics(self) -> dict[str, float]:
-        """Flat scalars for a log. Those that are undefined in this step are left out."""
+        """Returns flat scalars for a log. Those that are undefined in this step are left out."""
         metrics: dict[str, Any] = {}
         if layers := list(self.routing.values()):
             imbalances, present = [layer.imbalance for layer in layers], self.present.numpy()

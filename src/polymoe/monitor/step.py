@@ -1,4 +1,4 @@
-"""What the monitor holds from a step's first microbatch until `finish`, and whether that step can be trusted."""
+"""Holds one step from its first microbatch until `finish`, and decides whether its gradients can be trusted."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -24,7 +24,7 @@ from polymoe.ranks.collectives import Ranks
 
 
 class TracePlan:
-    """A catalog of the weights to trace, and what follows from it. Steps that trace the same weights share one."""
+    """Holds a catalog of the weights to trace, and what follows from it. Steps on the same weights share one."""
 
     def __init__(self, catalog: Catalog) -> None:
         self.catalog, self.gathered, self.refusals = catalog, GatheredWeights(catalog), standing_refusals(catalog)

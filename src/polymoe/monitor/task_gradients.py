@@ -1,4 +1,4 @@
-"""The tasks' gradients on the weights that train. This is all that balancing knows of the monitor."""
+"""`TaskGradients` is balancing's only way into the monitor."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ from polymoe.ranks.collectives import Ranks
 
 
 class TaskGradients:
-    """One step's gradients by task, on all weights that train (the scope "model") or on each expert ("experts").
+    """Gives one step's gradients by task, on all weights that train (scope "model") or on each expert ("experts").
 
         with monitor.task_gradients("model", keep=True) as gradients:
             ...  # the step's passes, inside `monitor.record`

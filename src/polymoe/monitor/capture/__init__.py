@@ -1,1 +1,1 @@
-"""Gets each group's weight gradients out of autograd."""
+"""Gets each half's weight gradients out of autograd."""

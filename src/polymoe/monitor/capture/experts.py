@@ -1,10 +1,9 @@
-"""Hooks on experts modules: they count each task's choices, and on a measured step get the kernel's factors."""
+"""Hooks on experts modules count each task's choices, and on a measured step get the kernel's factors."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 from typing import Any
 from weakref import ref
 
@@ -25,19 +24,19 @@ from polymoe.nn.stacked_experts import IMPLEMENTATION, experts_forward, implemen
 
 
 class ChoiceCounts:
-    """One step's counts. They stay on the device until the step ends."""
+    """One step's counts stay on the device until the step ends."""
 
     def __init__(self, routed: Sequence[Group], num_halves: int) -> None:
         self._routed, self._num_halves = routed, num_halves
         self._counts: dict[tuple[str, bool], Tensor] = {}
 
-    def add(self, name: str, num_experts: int, group_N: Tensor, expert_NK: Tensor) -> None:
+    def add(self, name: str, num_experts: int, half_N: Tensor, expert_NK: Tensor) -> None:
         key = name, torch.is_grad_enabled()
-        counts_GE = count_choices(expert_NK, num_experts, group_N, self._num_halves)
+        counts_GE = count_choices(expert_NK, num_experts, half_N, self._num_halves)
         self._counts[key] = counts_GE + self._counts[key] if key in self._counts else counts_GE
 
     def read(self) -> Array:
-        """[T, 2, all layers' experts]"""
+        """Returns [T, 2, all layers' experts]."""
         sizes = [group.num_experts for group in self._routed]
         device = next((counts.device for counts in self._counts.values()), None)
         counts_GE = torch.zeros(self._num_halves, sum(sizes), dtype=torch.int64, device=device)
@@ -57,21 +56,13 @@ class _Sink:
         return weight in self.slots and (tracer := self.tracer()) is not None and not tracer.is_paused
 
     def receive(self, factors: GradientFactors) -> None:
-        slot, start, tracer = self.slots[factors.weight], 0, self.tracer()
+        tracer = self.tracer()
         assert tracer is not None
-        tracer.accumulator.note_backward()
-        if tracer.accumulator.fused.take(slot, factors):
-            return
-        for expert, (*ends_G, padding_end) in enumerate(factors.ends.tolist(), start=factors.first_expert):
-            if ends_G[-1] > start:
-                left_RO, right_RI = (rows[start : ends_G[-1]].float() for rows in (factors.left, factors.right))
-                counts_G = [end - begin for begin, end in pairwise([start, *ends_G])]
-                tracer.accumulator.sums[slot.unit].add_product(slot, expert, left_RO, right_RI, counts_G)
-            start = padding_end
+        tracer.accumulator.add_expert_factors(self.slots[factors.weight], factors)
 
 
 class ExpertHooks:
-    """Without a tracer, they only count."""
+    """Without a tracer, the hooks only count."""
 
     def __init__(
         self,
@@ -82,7 +73,7 @@ class ExpertHooks:
         refused: list[str],
     ) -> None:
         self._refused = refused
-        self._misfits: set[nn.Module] = set()
+        self._refused_experts: set[nn.Module] = set()
         self._open_labels, self._catalog, self._counts, self._tracer = open_labels, catalog, counts, tracer
         self._attached: list[AttachedContexts | None] = []
 
@@ -100,8 +91,8 @@ class ExpertHooks:
             stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
             is_on_kernel = implementation_of(module) == IMPLEMENTATION or module in self._catalog.layout.split
             if self._tracer is not None and not is_on_kernel and module in self._catalog.kernel_slots:
-                own = vars(module).get("forward")
-                stack.callback(*((delattr, module, "forward") if own is None else (setattr, module, "forward", own)))
+                old = vars(module).get("forward")
+                stack.callback(*((delattr, module, "forward") if old is None else (setattr, module, "forward", old)))
                 module.forward = partial(experts_forward, module)
 
     def _check_layout(
@@ -113,7 +104,7 @@ class ExpertHooks:
             self._refuse(layer, experts, x)
 
     def _refuse(self, module: nn.Module, experts: nn.Module, x: Tensor) -> None:
-        self._misfits.add(experts)
+        self._refused_experts.add(experts)
         self._refused.append(refusals.not_the_microbatch(self._catalog.names[module], x, self.labels.shape))
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -122,23 +113,23 @@ class ExpertHooks:
         if tracer is not None and tracer.is_paused:
             return
         ids = [tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_floating_point() and tensor.ndim == 2]
-        if not ids or module in self._misfits:
+        if not ids or module in self._refused_experts:
             return
         expert_NK, is_on_kernel = ids[0], module in self._catalog.kernel_slots
         is_reordered = tracer is not None and tracer.is_reordered
-        if is_reordered or (groups := self.labels.for_experts(len(expert_NK), expert_NK.device)) is None:
+        if is_reordered or (halves := self.labels.for_experts(len(expert_NK), expert_NK.device)) is None:
             if is_on_kernel:
                 self._refuse(module, module, tensors_in((args, kwargs))[0])
             return
-        group_N, counted_N = groups
+        half_N, counted_N = halves
         if not is_recomputing():
             self._counts.add(name, self._catalog.num_experts[name], counted_N, expert_NK)
         if tracer is not None and is_on_kernel:
             # Padding is computed as it would be without the monitor: only the caller may ask to skip it.
             context = context_of(module) or RowContext()
-            group_N = group_N if context.groups is None else group_N.masked_fill(context.groups < 0, -1)
+            half_N = half_N if context.groups is None else half_N.masked_fill(context.groups < 0, -1)
             sink = _Sink(self._catalog.kernel_slots[module], ref(tracer))
-            context = replace(context, groups=group_N, num_groups=self.labels.padding + 1, sink=sink)
+            context = replace(context, groups=half_N, num_groups=self.labels.padding + 1, sink=sink)
             self._attached[-1] = attached = AttachedContexts({module: context})
             attached.__enter__()
 

@@ -12,7 +12,7 @@ from polymoe.monitor.catalog import Catalog, Slot
 from polymoe.parallel.gradients import is_sharded
 
 
-class _Place(NamedTuple):
+class _Attribute(NamedTuple):
     owner: nn.Module
     key: str
     slot: Slot
@@ -24,29 +24,31 @@ class GatheredWeights:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog, self._is_attached = catalog, False
-        self._places: dict[nn.Module, list[_Place]] = {}
+        self._places: dict[nn.Module, list[_Attribute]] = {}
         self._stand_ins: dict[Slot, nn.Parameter] = {}
-        self._replaced: dict[_Place, Tensor] = {}
+        self._replaced: dict[_Attribute, Tensor] = {}
         claimed: set[nn.Module] = set()
-        for unit in catalog.layout.sharded_units:  # inner ones come first
-            self._places[unit] = [
-                _Place(owner, key, catalog.slots[weight])
-                for owner in unit.modules()
+        for sharded in catalog.layout.sharded_modules:  # inner ones come first
+            self._places[sharded] = [
+                _Attribute(owner, key, catalog.slots[weight])
+                for owner in sharded.modules()
                 for key, weight in owner.named_parameters(recurse=False, remove_duplicate=False)
                 if owner not in claimed and weight in catalog.slots and is_sharded(weight)
             ]
-            claimed.update(unit.modules())
+            claimed.update(sharded.modules())
 
     def attach(self, stack: ExitStack, watch: Callable[[Tensor], None]) -> None:
         """`watch` is called once with each weight to trace, before its first use."""
-        for unit, places in self._places.items():
-            adopt = partial(self._adopt, stack, watch, places)
-            stack.enter_context(unit.register_forward_pre_hook(adopt))
-            stack.enter_context(unit.register_forward_hook(partial(_before_backward, adopt)))
+        for sharded, places in self._places.items():
+            register = partial(self._register_gathered, stack, watch, places)
+            stack.enter_context(sharded.register_forward_pre_hook(register))
+            stack.enter_context(sharded.register_forward_hook(partial(_before_backward, register)))
         self._is_attached = True
         stack.callback(self._detach)
 
-    def _adopt(self, stack: ExitStack, watch: Callable[[Tensor], None], places: list[_Place], *_: object) -> None:
+    def _register_gathered(
+        self, stack: ExitStack, watch: Callable[[Tensor], None], places: list[_Attribute], *_: object
+    ) -> None:
         catalog = self._catalog
         for place in places if self._is_attached else ():
             owner, key, slot = place
@@ -72,8 +74,8 @@ class GatheredWeights:
         self._replaced.clear()
 
 
-def _before_backward(adopt: Callable[..., None], _: nn.Module, __: object, output: Any) -> None:
+def _before_backward(register: Callable[..., None], _: nn.Module, __: object, output: Any) -> None:
     """FSDP gathers the weights anew, in a hook on the same tensors that comes before this one."""
     for tensor in tensors_in(output):
         if tensor.requires_grad:
-            tensor.register_hook(adopt)
+            tensor.register_hook(register)

@@ -11,7 +11,7 @@ from torch import Tensor
 Listener = Callable[[Sequence[Tensor | None]], None]
 
 
-class _Tap(torch.autograd.Function):
+class _GradientHook(torch.autograd.Function):
     """Unlike a tensor hook, it sees only what arrives from outside when one output is computed from another, and it
     survives an in-place change to a view."""
 
@@ -29,8 +29,8 @@ class _Tap(torch.autograd.Function):
         return None, *gradients
 
 
-def tap(listener: Listener, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return _Tap.apply(listener, *tensors)
+def hook_gradients(listener: Listener, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return _GradientHook.apply(listener, *tensors)
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -69,6 +69,6 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def replace_at(value: Any, replacements: dict[int, Tensor]) -> Any:
-    """By place in `tensors_in(value)`."""
+    """`replacements` names tensors by their place in `tensors_in(value)`."""
     places = iter(range(len(tensors_in(value))))
     return map_tensors(lambda tensor: replacements.get(next(places), tensor), value)

@@ -1,4 +1,4 @@
-"""Layers whose weight gradients have known factors, so that splitting them by task needs no further backward pass."""
+"""Some layers' weight gradients have known factors, so splitting them by task needs no further backward pass."""
 
 from collections.abc import Collection
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from polymoe.monitor.gram.accumulator import Accumulator
 from polymoe.nn.lora import LoraLinear
 
-Product = tuple[Tensor, Tensor, Tensor]  # a weight, and its gradient's left and right factors
+_Product = tuple[Tensor, Tensor, Tensor]  # a weight, and its gradient's left and right factors
 
 
 def _runs(module: nn.Module, kind: type[nn.Module]) -> bool:
@@ -20,7 +20,7 @@ def _is_transposed_linear(module: nn.Module) -> bool:
 
 
 def known_weights(module: Any) -> set[Tensor]:
-    """The parameters that `attribute_layer` can handle."""
+    """Returns the parameters that `attribute_layer` can handle."""
     if _runs(module, LoraLinear):
         return set(module.parameters())
     is_embedding = _runs(module, nn.Embedding) and not module.scale_grad_by_freq
@@ -30,24 +30,24 @@ def known_weights(module: Any) -> set[Tensor]:
 
 
 def attribute_layer(
-    accumulator: Accumulator, module: Any, weights: Collection[Tensor], x: Tensor, groups: Tensor, gradient: Tensor
+    accumulator: Accumulator, module: Any, weights: Collection[Tensor], x: Tensor, halves: Tensor, gradient: Tensor
 ) -> None:
     slots, grad_RO = accumulator.catalog.slots, gradient.reshape(-1, gradient.shape[-1])
-    group_R = groups.flatten().repeat_interleave(len(grad_RO) // max(groups.numel(), 1))
+    half_R = halves.flatten().repeat_interleave(len(grad_RO) // max(halves.numel(), 1))
     if isinstance(module, nn.Embedding):
         row_R, grad_RO = x.flatten().long(), grad_RO.float()
         if module.padding_idx is not None:
             grad_RO = grad_RO.masked_fill((row_R == module.padding_idx)[:, None], 0)
-        accumulator.add_rows(slots[module.weight], group_R.to(row_R.device), row_R, grad_RO)
+        accumulator.add_rows(slots[module.weight], half_R.to(row_R.device), row_R, grad_RO)
         return
 
     def products(grad_RO: Tensor, x_RI: Tensor) -> list[tuple[Any, Tensor, Tensor]]:
         return [(slots[w], left, right) for w, left, right in _products(module, grad_RO, x_RI) if w in weights]
 
-    accumulator.add_products(group_R, products, grad_RO, x.reshape(-1, x.shape[-1]))
+    accumulator.add_products(half_R, products, grad_RO, x.reshape(-1, x.shape[-1]))
 
 
-def _products(module: Any, grad_RO: Tensor, x_RI: Tensor) -> list[Product]:
+def _products(module: Any, grad_RO: Tensor, x_RI: Tensor) -> list[_Product]:
     products = [(module.weight, x_RI, grad_RO) if _is_transposed_linear(module) else (module.weight, grad_RO, x_RI)]
     if module.bias is not None:
         products.append((module.bias, grad_RO, x_RI.new_ones(len(x_RI), 1)))

@@ -1,4 +1,4 @@
-"""A backward pass for each loss: for losses that share their samples, and models that mix samples."""
+"""Takes a backward pass for each loss, for losses that share their samples and for models that mix samples."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""Any other module: runs it again, as activation checkpointing would, and differentiates it once for each half."""
+"""A module without known factors runs again, as under activation checkpointing, and is differentiated for each half."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ def _without_cache(argument: Any) -> Any:
 
 
 def _is_norm(module: nn.Module) -> bool:
-    """One that scales and shifts the last dimension."""
+    """Says whether it is a norm that scales and shifts the last dimension."""
     shapes = {weight.shape for weight in module.parameters()}
     is_known = type(module) is nn.LayerNorm or type(module).__name__.endswith("RMSNorm")
     return is_known and not list(module.children()) and [len(shape) for shape in shapes] == [1]
@@ -43,7 +43,7 @@ def _state_kept(model: nn.Module) -> Iterator[None]:
 
 
 class Replay:
-    """Made just before the module runs, to capture all that its result depends on."""
+    """A replay is made just before the module runs, to capture all that its result depends on."""
 
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> None:
         self._module, self._device = module, device
@@ -60,41 +60,41 @@ class Replay:
         self,
         accumulator: Accumulator,
         weights: Sequence[Tensor],
-        groups: dict[int, Tensor],
+        halves: dict[int, Tensor],
         gradients: Sequence[Tensor | None],
     ) -> None:
-        """`groups` and `gradients` are of the same outputs, which `groups` names by their place."""
+        """`halves` and `gradients` are of the same outputs, which `halves` names by their place."""
         if (
             _is_norm(self._module)
-            and list(groups) == [0]
+            and list(halves) == [0]
             and (only := gradients[0]) is not None
             and only.shape[-1:] == weights[0].shape
         ):
-            self._attribute_norm(accumulator, weights, groups[0], only)
+            self._attribute_norm(accumulator, weights, halves[0], only)
             return
         results = self._run()
         arrived = [
-            (results[place], group.view(*group.shape, *[1] * (gradient.ndim - group.ndim)), gradient)
-            for (place, group), gradient in zip(groups.items(), gradients, strict=True)
+            (results[place], half_of_row.view(*half_of_row.shape, *[1] * (gradient.ndim - half_of_row.ndim)), gradient)
+            for (place, half_of_row), gradient in zip(halves.items(), gradients, strict=True)
             if gradient is not None and results[place].requires_grad
         ]
         if not arrived:
             return
         outputs = [output for output, _, _ in arrived]
         floor = _ROUNDING_FLOOR * torch.stack([gradient.float().norm() for _, _, gradient in arrived]).norm()
-        for half in torch.cat([group.flatten() for _, group, _ in arrived]).unique().tolist():
-            masked = [gradient * (group == half).to(gradient) for _, group, gradient in arrived]
+        for half in torch.cat([half_of_row.flatten() for _, half_of_row, _ in arrived]).unique().tolist():
+            masked = [gradient * (half_of_row == half).to(gradient) for _, half_of_row, gradient in arrived]
             found = torch.autograd.grad(outputs, weights, masked, retain_graph=True, allow_unused=True)
             for weight, gradient in zip(weights, found, strict=True):
                 if gradient is not None:
                     accumulator.add_whole(accumulator.catalog.slots[weight], half, gradient, floor)
 
     def _attribute_norm(
-        self, accumulator: Accumulator, weights: Sequence[Tensor], groups: Tensor, gradient: Tensor
+        self, accumulator: Accumulator, weights: Sequence[Tensor], halves: Tensor, gradient: Tensor
     ) -> None:
         """Each output is linear in its own entry of a weight, so two runs give every row's derivative."""
         grad_RH = gradient.flatten(0, -2).float()
-        group_R = groups.flatten().repeat_interleave(len(grad_RH) // max(groups.numel(), 1)).to(grad_RH.device)
+        half_R = halves.flatten().repeat_interleave(len(grad_RH) // max(halves.numel(), 1)).to(grad_RH.device)
         originals: dict[Tensor, Tensor] = {weight: weight.data for weight in self._module.parameters()}
 
         def run(with_ones: Tensor | None) -> Tensor:
@@ -109,7 +109,7 @@ class Replay:
             for weight, data in originals.items():
                 weight.data = data
         for weight, rows_RH in zip(weights, rows, strict=True):
-            accumulator.add_vectors(accumulator.catalog.slots[weight], group_R, rows_RH)
+            accumulator.add_vectors(accumulator.catalog.slots[weight], half_R, rows_RH)
 
     def _run(self, with_graph: bool = True) -> list[Tensor]:
         (args, kwargs), (enabled, dtype), device = self._arguments, self._autocast, self._device

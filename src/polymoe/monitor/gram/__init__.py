@@ -1,1 +1,1 @@
-"""Adds those gradients up, exactly or in a sketch, and gives their Gram matrices."""
+"""Adds up the captured gradients, exactly or in a sketch, and gives their Gram matrices."""

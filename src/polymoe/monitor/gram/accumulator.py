@@ -1,7 +1,8 @@
-"""One measured step: takes attributed gradients as backward finds them, and gives each group's Gram matrix."""
+"""Adds up one step's gradients by half as the backward pass finds them, and gives each group's Gram matrix."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -9,41 +10,42 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from polymoe.evidence.history import Group
+from polymoe.kernels import GradientFactors
 from polymoe.monitor.capture.audit import Audit
 from polymoe.monitor.catalog import Catalog, Slot, Unit
-from polymoe.monitor.gram.across_ranks import pool
+from polymoe.monitor.gram.across_ranks import reduce_pieces
 from polymoe.monitor.gram.exact import ExactSums
 from polymoe.monitor.gram.fused import FusedProducts
-from polymoe.monitor.gram.group_sums import Sums
 from polymoe.monitor.gram.sketch import SketchSums
+from polymoe.monitor.gram.unit_sums import UnitSums
 from polymoe.ranks.collectives import Ranks
 
 
 class Buckets(NamedTuple):
-    """For the weights that a balancer needs, and for the rest. None is exact."""
+    """The sketch has one size for the weights that a balancer needs, and one for the rest. None means exact."""
 
     balanced: int | None
     others: int | None
 
 
-def is_folded(unit: Unit, buckets: int | None) -> bool:
+def is_sketched(unit: Unit, buckets: int | None) -> bool:
     """Weights that fit in the buckets stay exact."""
     return buckets is not None and sum(slot.num_out * slot.num_in for slot in unit.slots) > buckets
 
 
 class Accumulator:
-    """Group ids come from `MicrobatchLabels`: the last is padding, whose gradient is audited but belongs to no task."""
+    """Halves come from `MicrobatchLabels`. Padding's gradient counts in the audit, but belongs to no task."""
 
     def __init__(self, catalog: Catalog, num_halves: int, buckets: Buckets, seed: int, refusals: list[str]) -> None:
         self.catalog, self.num_halves, self.audit = catalog, num_halves, Audit()
-        self.sums: dict[Unit, Sums] = {}
+        self.sums: dict[Unit, UnitSums] = {}
         for unit in catalog.units:
             size = buckets.balanced if unit in catalog.balanced_units else buckets.others
-            if size is not None and is_folded(unit, size):
+            if size is not None and is_sketched(unit, size):
                 self.sums[unit] = SketchSums(unit, num_halves, size, seed + unit.number)
             else:
                 self.sums[unit] = ExactSums(unit, num_halves)
-        self.fused = FusedProducts(self.sums, num_halves)
+        self._fused = FusedProducts(self.sums, num_halves)
         self._inputs: dict[Group, Tensor] = {}
         self.refusals = refusals
         self.has_backward = False
@@ -52,50 +54,63 @@ class Accumulator:
     def note_backward(self) -> None:
         self.has_backward = True
 
+    def add_expert_factors(self, slot: Slot, factors: GradientFactors) -> None:
+        """The kernel's rows are sorted by expert and half already."""
+        self.note_backward()
+        if self._fused.try_add(slot, factors):
+            return
+        start = 0
+        for expert, (*ends_G, padding_end) in enumerate(factors.ends.tolist(), start=factors.first_expert):
+            if ends_G[-1] > start:
+                left_RO, right_RI = (rows[start : ends_G[-1]].float() for rows in (factors.left, factors.right))
+                counts_G = [end - begin for begin, end in pairwise([start, *ends_G])]
+                self.sums[slot.unit].add_product(slot, expert, left_RO, right_RI, counts_G)
+            start = padding_end
+
     def add_products(
-        self, group_R: Tensor, products: Callable[..., Sequence[tuple[Slot, Tensor, Tensor]]], *rows: Tensor
+        self, half_R: Tensor, products: Callable[..., Sequence[tuple[Slot, Tensor, Tensor]]], *rows: Tensor
     ) -> None:
-        """`products` gets `rows` sorted by group, and returns the two factors of each weight's gradient."""
-        *counts_G, padding = group_R.bincount(minlength=self.num_halves + 1).tolist()
-        order, real = group_R.argsort(stable=True).to(rows[0].device), slice(len(group_R) - padding)
+        """`products` gets `rows` sorted by half, and returns the two factors of each weight's gradient."""
+        *counts_G, padding = half_R.bincount(minlength=self.num_halves + 1).tolist()
+        order, real = half_R.argsort(stable=True).to(rows[0].device), slice(len(half_R) - padding)
         for slot, left_RO, right_RI in products(*(tensor.index_select(0, order).float() for tensor in rows)):
             self.audit.attributed_product(slot, left_RO, right_RI)
             self.sums[slot.unit].add_product(slot, 0, left_RO[real], right_RI[real], counts_G)
 
-    def add_rows(self, slot: Slot, group_R: Tensor, row_R: Tensor, values_RI: Tensor) -> None:
+    def add_rows(self, slot: Slot, half_R: Tensor, row_R: Tensor, values_RI: Tensor) -> None:
         self.audit.attributed_rows(slot, row_R, values_RI)
-        is_real_R = group_R < self.num_halves
+        is_real_R = half_R < self.num_halves
         if is_real_R.any():
-            self.sums[slot.unit].add_rows(slot, group_R[is_real_R], row_R[is_real_R], values_RI[is_real_R])
+            self.sums[slot.unit].add_rows(slot, half_R[is_real_R], row_R[is_real_R], values_RI[is_real_R])
 
-    def add_vectors(self, slot: Slot, group_R: Tensor, rows_RO: Tensor) -> None:
-        """Each row's own gradient of a vector."""
-        sums_GO = rows_RO.new_zeros(self.num_halves + 1, slot.num_out).index_add_(0, group_R, rows_RO)
+    def add_vectors(self, slot: Slot, half_R: Tensor, rows_RO: Tensor) -> None:
+        """Each row is one token's gradient of a weight that is a vector."""
+        sums_GO = rows_RO.new_zeros(self.num_halves + 1, slot.num_out).index_add_(0, half_R, rows_RO)
         ones_G1 = sums_GO.new_ones(len(sums_GO), 1)
         self.audit.attributed_whole(slot, sums_GO.sum(dim=0)[None, :, None], rows_RO.norm())
         self.sums[slot.unit].add_product(slot, 0, sums_GO[:-1], ones_G1[:-1], [1] * self.num_halves)
 
-    def add_whole(self, slot: Slot, group: int, gradient: Tensor, floor: Tensor | float = 0.0) -> None:
+    def add_whole(self, slot: Slot, half: int, gradient: Tensor, floor: Tensor | float = 0.0) -> None:
         gradient_COI = slot.matrices(gradient.to_dense()).float()
         self.audit.attributed_whole(slot, gradient_COI, floor)
-        if group < self.num_halves:
-            self.sums[slot.unit].add_whole(slot, group, gradient_COI)
+        if half < self.num_halves:
+            self.sums[slot.unit].add_whole(slot, half, gradient_COI)
 
-    def add_input(self, group: Group, group_R: Tensor, gradient_RH: Tensor) -> None:
+    def add_input(self, group: Group, half_R: Tensor, gradient_RH: Tensor) -> None:
         sums_GH = gradient_RH.new_zeros(self.num_halves + 1, gradient_RH.shape[1], dtype=torch.float32)
-        self._inputs[group] = self._inputs.get(group, 0) + sums_GH.index_add_(0, group_R, gradient_RH.float())
+        self._inputs[group] = self._inputs.get(group, 0) + sums_GH.index_add_(0, half_R, gradient_RH.float())
 
     def grams(self, world: Ranks, keep: bool = False) -> dict[Group, Tensor]:
-        """[C, G, G] on the CPU, of all ranks' gradients. Without `keep`, each unit's sums are freed once used."""
+        """Returns [C, G, G] on the CPU, of all ranks' gradients. Without `keep`, a unit is freed once used."""
         if world.size > 1:
-            self._pool(world)
+            self._sum_over(world)
 
         @cache
         def of_unit(unit: Unit) -> Tensor:
             with torch.no_grad(), torch.autocast(unit.slots[0].weight.device.type, enabled=False):
                 if keep:
-                    self.fused.hand_over(unit)
-                gram_CGG = (self.fused.pop_gram(unit) + self.sums[unit].gram()).cpu()
+                    self._fused.move_to_sums(unit)
+                gram_CGG = (self._fused.pop_gram(unit) + self.sums[unit].gram()).cpu()
             if not keep:
                 del self.sums[unit]
             if (share := unit.share) is None:
@@ -115,7 +130,7 @@ class Accumulator:
         return grams
 
     def weighted_sum(self, slot: Slot, weight_CG: Tensor) -> Tensor | None:
-        """This rank's part of Σ weight · gradient over the halves, shaped like the weight. None if it has no part."""
+        """Returns this rank's part, if any, of Σ weight · gradient over the halves, shaped like the parameter."""
         sums = self.sums[slot.unit]
         assert isinstance(sums, ExactSums)
         if not sums.holds(slot):
@@ -127,18 +142,18 @@ class Accumulator:
     def clear(self) -> None:
         self.sums.clear()
 
-    def _pool(self, world: Ranks) -> None:
+    def _sum_over(self, world: Ranks) -> None:
         for is_split in (False, True):
             units = [unit for unit in self.sums if (unit.share is not None) == is_split]
             if units and (ranks := self.catalog.layout.holders(is_split)).size > 1:
                 device = units[0].slots[0].weight.device
                 with torch.no_grad(), torch.autocast(device.type, enabled=False):
                     for unit in units:
-                        self.fused.hand_over(unit)
-                    pool(ranks, [self.sums[unit] for unit in units], self.num_halves, device)
+                        self._fused.move_to_sums(unit)
+                    reduce_pieces(ranks, [self.sums[unit] for unit in units], self.num_halves, device)
         # A rank may never have run a module whose input the others saw.
         seen = world.gather({group: sums.shape for group, sums in self._inputs.items()}, "the monitor's inputs")
-        shapes = {group: shape for own in seen for group, shape in own.items()}
+        shapes = {group: shape for of_rank in seen for group, shape in of_rank.items()}
         inputs = {group: self._inputs.get(group, torch.zeros(shape)).cpu() for group, shape in shapes.items()}
         self._inputs = _summed(world, inputs, "the gradients at the monitor's inputs")
 

@@ -16,28 +16,28 @@ from torch import Tensor
 
 from polymoe.errors import UserError
 from polymoe.evidence.sums import Array
-from polymoe.monitor.gram.group_sums import Parcel, Sums
+from polymoe.monitor.gram.unit_sums import GradientChunk, UnitSums
 from polymoe.ranks.collectives import Ranks
 
 # A rank sends at most twice this many values at a time, and receives as many.
 _ROUND_VALUES = 1 << 23
 _WHAT = "the monitor's gradients"
 
-_Addressed = tuple[int, Parcel]  # with the number of its piece
+_NumberedChunk = tuple[int, GradientChunk]  # with the number of its piece
 
 
-def pool(ranks: Ranks, units: Sequence[Sums], num_halves: int, device: torch.device) -> None:
-    """Every rank gives its own sums for the same units."""
+def reduce_pieces(ranks: Ranks, units: Sequence[UnitSums], num_halves: int, device: torch.device) -> None:
+    """Moves all ranks' parts of each piece to one rank. Every rank gives its sums for the same units."""
     pieces = [(sums, piece, size) for sums in units for piece, size in enumerate(sums.piece_sizes())]
     limit, ones = max(_ROUND_VALUES // ranks.size, 1), [1] * ranks.size
 
-    def parcels(number: int) -> Iterator[_Addressed]:
+    def chunks(number: int) -> Iterator[_NumberedChunk]:
         sums, piece, _ = pieces[number]
-        return ((number, parcel) for parcel in sums.give_away(piece, limit))
+        return ((number, chunk) for chunk in sums.pop_chunks(piece, limit))
 
-    owned = _deal([size for _, _, size in pieces], ranks.size)
-    owned[ranks.rank] = []
-    queues = [chain.from_iterable(map(parcels, numbers)) for numbers in owned]
+    assigned = _assign_pieces([size for _, _, size in pieces], ranks.size)
+    assigned[ranks.rank] = []
+    queues = [chain.from_iterable(map(chunks, numbers)) for numbers in assigned]
     while True:
         messages = [_pack(queue, limit, device) for queue in queues]
         sent = [sum(map(len, message)) for message in messages]
@@ -47,23 +47,23 @@ def pool(ranks: Ranks, units: Sequence[Sums], num_halves: int, device: torch.dev
             return
         arrived = ranks.exchange(torch.cat(list(chain(*messages)))[:, None], sent, received, _WHAT).wait()
         for message, header_size in zip(arrived.flatten().split(received), header_sizes, strict=True):
-            for number, parcel in _unpack(message, header_size, num_halves):
+            for number, chunk in _unpack(message, header_size, num_halves):
                 sums, piece, _ = pieces[number]
-                sums.take(piece, parcel)
+                sums.add_chunk(piece, chunk)
 
 
-def _deal(sizes: Sequence[int], num_ranks: int) -> list[list[int]]:
+def _assign_pieces(sizes: Sequence[int], num_ranks: int) -> list[list[int]]:
     """Each piece goes to the rank that has the least so far."""
-    loads, owned = [(0, rank) for rank in range(num_ranks)], [list[int]() for _ in range(num_ranks)]
+    loads, assigned = [(0, rank) for rank in range(num_ranks)], [list[int]() for _ in range(num_ranks)]
     for number, size in enumerate(sizes):
         load, rank = loads[0]
         heapq.heapreplace(loads, (load + size, rank))
-        owned[rank].append(number)
-    return owned
+        assigned[rank].append(number)
+    return assigned
 
 
-def _pack(queue: Iterator[_Addressed], limit: int, device: torch.device) -> list[Tensor]:
-    """The parts of one message, in fp32. The first has the bits of the integers that describe the others."""
+def _pack(queue: Iterator[_NumberedChunk], limit: int, device: torch.device) -> list[Tensor]:
+    """Returns the parts of one message, in fp32. The first has the bits of the integers that describe the others."""
     header, values, size = list[int](), list[Tensor](), 0
     for number, (kind, start, counts_G, values_V) in queue:
         header += [number, len(values_V), kind, start, *counts_G]
@@ -73,11 +73,11 @@ def _pack(queue: Iterator[_Addressed], limit: int, device: torch.device) -> list
     return [torch.tensor(header, dtype=torch.int32, device=device).view(torch.float32), *values]
 
 
-def _unpack(message: Tensor, header_size: int, num_halves: int) -> Iterator[_Addressed]:
+def _unpack(message: Tensor, header_size: int, num_halves: int) -> Iterator[_NumberedChunk]:
     headers = message[:header_size].view(torch.int32).view(-1, 4 + num_halves).tolist()
     parts = message[header_size:].split([size for _, size, *_ in headers])
     for (number, _, kind, start, *counts_G), values_V in zip(headers, parts, strict=True):
-        yield number, Parcel(kind, start, counts_G, values_V)
+        yield number, GradientChunk(kind, start, counts_G, values_V)
 
 
 class StepCounts(NamedTuple):
@@ -88,7 +88,7 @@ class StepCounts(NamedTuple):
     has_refusal: bool
 
     def sum_over(self, world: Ranks, settings: Mapping[str, object]) -> "StepCounts":
-        """All ranks' together. Their `settings` must be equal."""
+        """Returns the counts of all ranks together. Their `settings` must be equal."""
         examples_T, checksum_P = self.examples_T2.sum(axis=1), np.zeros(world.size)
         checksum_P[world.rank] = zlib.crc32(repr(settings).encode())
         weight_T = np.where(examples_T > 0, self.weight_T, 0) * examples_T

@@ -1,4 +1,4 @@
-"""Exact mode. Each matrix keeps its rows' factors until per-half sums would be smaller."""
+"""In exact mode, each matrix keeps its rows' factors until per-half sums would be smaller."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from polymoe.kernels.lanes import plan_lanes, run_lanes
 from polymoe.monitor.catalog import Slot, Unit
-from polymoe.monitor.gram.group_sums import BLOCK, PRODUCT, ROWS, Parcel, add_block, as_blocks
+from polymoe.monitor.gram.unit_sums import BLOCK, PRODUCT, ROWS, GradientChunk, add_block, as_blocks
 
 _STRIP_ROWS = 128
 _TILE_VALUES = 1 << 22
@@ -61,11 +61,11 @@ class ExactSums:
     def piece_sizes(self) -> list[int]:
         return [slot.num_out * slot.num_in for slot, _ in self._pieces]
 
-    def give_away(self, piece: int, limit: int) -> Iterator[Parcel]:
-        return self._pieces[piece][1].give_away(limit)
+    def pop_chunks(self, piece: int, limit: int) -> Iterator[GradientChunk]:
+        return self._pieces[piece][1].pop_chunks(limit)
 
-    def take(self, piece: int, parcel: Parcel) -> None:
-        self._pieces[piece][1].take(parcel)
+    def add_chunk(self, piece: int, chunk: GradientChunk) -> None:
+        self._pieces[piece][1].add_chunk(chunk)
 
 
 class _Matrix:
@@ -94,7 +94,7 @@ class _Matrix:
         return self._kept_values > 0 or self._sums_GOI is not None
 
     def sums(self) -> Tensor:
-        """Once they exist, no factors are kept beside them."""
+        """Returns the sums [G, O, I]. Once they exist, no factors are kept beside them."""
         if self._sums_GOI is None:
             self._sums_GOI = torch.zeros(self._shape, device=self._device)
         self._multiply_into(self._sums_GOI, 0)
@@ -105,9 +105,8 @@ class _Matrix:
         if self._sums_GOI is not None:
             out_OI += (weight_G @ self._sums_GOI.flatten(1)).view_as(out_OI)
         for left_RO, right_RI, counts_G in self._products:
-            weight_R1 = weight_G.repeat_interleave(weight_G.new_tensor(counts_G).long(), output_size=len(left_RO))[
-                :, None
-            ]
+            repeats_G = weight_G.new_tensor(counts_G).long()
+            weight_R1 = weight_G.repeat_interleave(repeats_G, output_size=len(left_RO))[:, None]
             if left_RO.shape[1] < right_RI.shape[1]:
                 out_OI.addmm_((left_RO * weight_R1).T, right_RI)
             else:
@@ -128,7 +127,7 @@ class _Matrix:
             tile_GOI.flatten(0, 1).index_add_(0, (half_R * size + row_R - start)[is_inside_R], values_RI[is_inside_R])
 
     def costs(self) -> tuple[int, int]:
-        """Multiply-adds of the Gram matrix, by pairs of rows and by multiplying out."""
+        """Counts the multiply-adds of the Gram matrix, by pairs of rows and by multiplying out."""
         halves, num_out, num_in = self._shape
         num_rows = sum(len(left_RO) for left_RO, _, _ in self._products)
         num_single = sum(len(row_R) for _, row_R, _ in self._rows)
@@ -146,8 +145,8 @@ class _Matrix:
             lower_GG = sum((later.T @ pairs) @ earlier for later, pairs, earlier in self._pairs())
             yield lower_GG + lower_GG.T  # type: ignore[union-attr]
 
-    def give_away(self, limit: int) -> Iterator[Parcel]:
-        """The factors, unless the sums of the halves that have any are smaller."""
+    def pop_chunks(self, limit: int) -> Iterator[GradientChunk]:
+        """Yields the factors, unless the sums of the halves that have any are smaller."""
         halves, num_out, num_in = self._shape
         present = {half for _, _, counts_G in self._products for half, count in enumerate(counts_G) if count}
         present.update(*(half_R.unique().tolist() for half_R, _, _ in self._rows))
@@ -160,30 +159,30 @@ class _Matrix:
                 for start in range(0, len(left_RO), size):
                     ends = [min(max(end - start, 0), size) for end in accumulate(counts_G, initial=0)]
                     rows = torch.cat([left_RO[start : start + size], right_RI[start : start + size]], dim=1)
-                    yield Parcel(PRODUCT, 0, [high - low for low, high in pairwise(ends)], rows.flatten())
+                    yield GradientChunk(PRODUCT, 0, [high - low for low, high in pairwise(ends)], rows.flatten())
             for half_R, row_R, values_RI in self._rows:
                 places_R2 = torch.stack([half_R, row_R], dim=1).int().view(torch.float32)
                 for rows in torch.cat([places_R2, values_RI], dim=1).split(max(limit // (2 + num_in), 1)):
-                    yield Parcel(ROWS, 0, [0] * halves, rows.flatten())
+                    yield GradientChunk(ROWS, 0, [0] * halves, rows.flatten())
         self._products, self._rows, self._sums_GOI, self._kept_values = [], [], None, 0
 
-    def take(self, parcel: Parcel) -> None:
-        if parcel.kind == BLOCK:
-            add_block(self.sums().flatten(1), parcel)
+    def add_chunk(self, chunk: GradientChunk) -> None:
+        if chunk.kind == BLOCK:
+            add_block(self.sums().flatten(1), chunk)
             return
         _, num_out, num_in = self._shape
-        width = num_out if parcel.kind == PRODUCT else 2
-        # Copies, since a view would keep the whole message alive.
-        parts = parcel.values_V.view(-1, width + num_in).split([width, num_in], dim=1)
+        width = num_out if chunk.kind == PRODUCT else 2
+        # These are copies, since a view would keep the whole message alive.
+        parts = chunk.values_V.view(-1, width + num_in).split([width, num_in], dim=1)
         left, right_RI = (part.to(self._device, copy=True) for part in parts)
-        if parcel.kind == PRODUCT:
-            self.add_product(left, right_RI, list(parcel.counts_G))
+        if chunk.kind == PRODUCT:
+            self.add_product(left, right_RI, list(chunk.counts_G))
         else:
             half_R, row_R = left.view(torch.int32).long().unbind(dim=1)
             self.add_rows(half_R, row_R, right_RI)
 
     def _tiles(self, size: int) -> Iterator[tuple[int, Tensor]]:
-        """The sums for a few of the weight's rows at a time, with the first row's number."""
+        """Yields the sums for a few of the weight's rows at a time, with the first row's number."""
         halves, num_out, num_in = self._shape
         height = max(size // (halves * num_in), 1)
         for start in range(0, num_out, height):

@@ -1,4 +1,4 @@
-"""Per-task products for experts on the Triton backend: all experts in one launch, and no wait for the device."""
+"""Adds up the Triton backend's gradients, with one launch for all experts and no wait for the device."""
 
 from collections.abc import Mapping
 from itertools import pairwise
@@ -10,21 +10,21 @@ from polymoe.kernels import GradientFactors
 from polymoe.kernels.triton_backend.factors import LazyFactors
 from polymoe.monitor.catalog import Slot, Unit
 from polymoe.monitor.gram.exact import ExactSums
-from polymoe.monitor.gram.group_sums import Sums
 from polymoe.monitor.gram.sketch import SketchSums
+from polymoe.monitor.gram.unit_sums import UnitSums
 
 if TYPE_CHECKING:
     from polymoe.kernels.triton_backend.grams import GroupGradients
 
 
 class FusedProducts:
-    """A sketch goes straight into its unit's buckets. Exact gradients wait here, beside the unit's own sums."""
+    """A sketch goes straight into its unit's buckets. Exact gradients wait here, beside the unit's sums."""
 
-    def __init__(self, sums: Mapping[Unit, Sums], num_halves: int) -> None:
+    def __init__(self, sums: Mapping[Unit, UnitSums], num_halves: int) -> None:
         self._sums, self._num_halves = sums, num_halves
         self._exact: dict[Slot, GroupGradients] = {}
 
-    def take(self, slot: Slot, factors: GradientFactors) -> bool:
+    def try_add(self, slot: Slot, factors: GradientFactors) -> bool:
         """Returns False for the factors of other backends."""
         if not isinstance(factors, LazyFactors):
             return False
@@ -38,15 +38,15 @@ class FusedProducts:
         return True
 
     def pop_gram(self, unit: Unit) -> Tensor | int:
-        """What to add to the Gram matrix of the unit's own sums, which must be taken after this."""
+        """Returns what to add to the Gram matrix of the unit's sums, which must be taken after this."""
         sums = self._sums[unit]
         # Gradients that reached one weight in two ways must be summed before any inner product.
         if isinstance(sums, ExactSums) and any(sums.holds(slot) for slot in unit.slots if slot in self._exact):
-            self.hand_over(unit)
+            self.move_to_sums(unit)
         return sum(gradients.gram() for _, gradients in self._pop(unit))
 
-    def hand_over(self, unit: Unit) -> None:
-        """Moves the unit's exact gradients into its own sums, expert by expert."""
+    def move_to_sums(self, unit: Unit) -> None:
+        """Moves the unit's exact gradients into its sums, expert by expert."""
         sums = self._sums[unit]
         for slot, gradients in self._pop(unit):
             if gradients.sums_EGOI is not None:

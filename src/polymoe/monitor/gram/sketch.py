@@ -1,4 +1,4 @@
-"""Sketch mode: a CountSketch (Charikar et al., 2002) of each half's gradient, taken straight from its factors.
+"""Sketch mode takes a CountSketch (Charikar et al., 2002) of each half's gradient, straight from its factors.
 
 The buckets form a small matrix, and the weight is cut into blocks of that size. Each block lands on the buckets with
 its own random cyclic shifts and signs, one set for its rows and one for its columns. Entries of different blocks
@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from polymoe.monitor.catalog import Slot, Unit
-from polymoe.monitor.gram.group_sums import Parcel, add_block, as_blocks
+from polymoe.monitor.gram.unit_sums import GradientChunk, add_block, as_blocks
 
 # Values in one factor's spread-out rows, so that they stay in cache.
 _CHUNK_VALUES_CPU = 1 << 19
@@ -24,8 +24,8 @@ _CHUNK_VALUES_GPU = 1 << 25
 _MIN_CHUNK_ROWS = 16
 
 
-class _Side:
-    """How each block reads one factor: which piece of its width, from where on, and with which signs."""
+class _FactorMap:
+    """Says how each block reads one factor: which piece of its width, from where on, and with which signs."""
 
     def __init__(
         self, size: int, width: int, piece_B: Tensor, generator: torch.Generator, device: torch.device
@@ -36,19 +36,19 @@ class _Side:
         self._start_B = piece_B.to(device) * 2 * width + self.shift_B
 
     def doubled(self, rows: Tensor) -> Tensor:
-        """Each piece twice in a row, so that a cyclic shift is a plain window."""
+        """Repeats each piece twice in a row, so that a cyclic shift is a plain window."""
         pieces = (F.pad(rows, (0, self._padding)) if self._padding else rows).unflatten(1, (-1, self.width))
         return torch.cat([pieces, pieces], dim=2).flatten(1)
 
     def spread(self, doubled: Tensor, blocks: slice | Tensor) -> Tensor:
-        """[R, blocks, width]. `blocks` are the same for all rows, or given for each."""
+        """Returns [R, blocks, width]. `blocks` are the same for all rows, or given for each."""
         row_R1 = torch.arange(0, doubled.numel(), doubled.shape[1], device=doubled.device)[:, None]
         windows = doubled.view(-1).unfold(0, self.width, 1).index_select(0, (row_R1 + self._start_B[blocks]).flatten())
         return windows.view(len(doubled), -1, self.width).mul_(self.sign_BW[blocks])
 
 
-class _Fold:
-    """One weight's random map onto the buckets."""
+class _SketchMap:
+    """Maps one weight onto the buckets at random."""
 
     def __init__(self, slot: Slot, num_buckets: int, generator: torch.Generator) -> None:
         num_out, num_in, device = slot.num_out, slot.num_in, slot.weight.device
@@ -56,15 +56,15 @@ class _Fold:
         height = min(num_out, num_buckets // width)
         down, self._across = math.ceil(num_out / height), math.ceil(num_in / width)
         block_B = torch.arange(down * self._across)
-        self._left = _Side(num_out, height, block_B // self._across, generator, device)
-        self._right = _Side(num_in, width, block_B % self._across, generator, device)
+        self._left = _FactorMap(num_out, height, block_B // self._across, generator, device)
+        self._right = _FactorMap(num_in, width, block_B % self._across, generator, device)
         self.shape, self.sides, self._num_blocks = (height, width), (self._left, self._right), len(block_B)
-        self._chunk = (_CHUNK_VALUES_CPU if device.type == "cpu" else _CHUNK_VALUES_GPU) // max(height, width)
+        self._max_rows = (_CHUNK_VALUES_CPU if device.type == "cpu" else _CHUNK_VALUES_GPU) // max(height, width)
 
     def add_product(self, buckets: Tensor, left_RO: Tensor, right_RI: Tensor, counts_G: Sequence[int]) -> None:
-        """A chunk of rows may hold several halves, so the number of operations hardly grows with the tasks."""
-        num_rows = max(self._chunk // self._num_blocks, _MIN_CHUNK_ROWS)
-        num_blocks, ends, targets = max(self._chunk // num_rows, 1), list(accumulate(counts_G)), buckets.unbind()
+        """A run of rows may hold several halves, so the number of operations hardly grows with the tasks."""
+        num_rows = max(self._max_rows // self._num_blocks, _MIN_CHUNK_ROWS)
+        num_blocks, ends, targets = max(self._max_rows // num_rows, 1), list(accumulate(counts_G)), buckets.unbind()
         for start in range(0, len(left_RO), num_rows):
             rows = slice(start, start + num_rows)
             left, right = self._left.doubled(left_RO[rows]), self._right.doubled(right_RI[rows])
@@ -78,7 +78,7 @@ class _Fold:
 
     def add_rows(self, buckets: Tensor, half_R: Tensor, row_R: Tensor, values_RI: Tensor) -> None:
         height, across = self._left.width, torch.arange(self._across, device=row_R.device)
-        num_rows = max(self._chunk // self._across, 1)
+        num_rows = max(self._max_rows // self._across, 1)
         for half, row, values in zip(*(t.split(num_rows) for t in (half_R, row_R, values_RI)), strict=True):
             blocks = (row // height * self._across)[:, None] + across
             place = (row[:, None] - self._left.shift_B[blocks]) % height
@@ -90,28 +90,28 @@ class _Fold:
 class SketchSums:
     def __init__(self, unit: Unit, num_halves: int, num_buckets: int, seed: int) -> None:
         generator = torch.Generator().manual_seed(seed)
-        self._folds = {slot: _Fold(slot, num_buckets, generator) for slot in unit.slots}
+        self._maps = {slot: _SketchMap(slot, num_buckets, generator) for slot in unit.slots}
         self._buckets_CGD = torch.zeros(unit.num_cells, num_halves, num_buckets, device=unit.slots[0].weight.device)
 
     def layout(self, slot: Slot) -> tuple[Tensor, tuple[Tensor, ...], tuple[Tensor, ...]]:
-        """For a kernel that folds by itself: the buckets [C, G, height, width], both sides' shifts, and their signs."""
-        sides = self._folds[slot].sides
+        """Gives a kernel that sketches by itself the buckets [C, G, height, width] and both sides' shifts and signs."""
+        sides = self._maps[slot].sides
         return self._buckets(slot, slice(None)), tuple(s.shift_B for s in sides), tuple(s.sign_BW for s in sides)
 
     def _buckets(self, slot: Slot, cell: int | slice) -> Tensor:
-        shape = self._folds[slot].shape
+        shape = self._maps[slot].shape
         return self._buckets_CGD[cell, :, : math.prod(shape)].unflatten(-1, shape)
 
     def add_product(self, slot: Slot, cell: int, left_RO: Tensor, right_RI: Tensor, counts_G: Sequence[int]) -> None:
-        self._folds[slot].add_product(self._buckets(slot, cell), left_RO, right_RI, counts_G)
+        self._maps[slot].add_product(self._buckets(slot, cell), left_RO, right_RI, counts_G)
 
     def add_rows(self, slot: Slot, half_R: Tensor, row_R: Tensor, values_RI: Tensor) -> None:
-        self._folds[slot].add_rows(self._buckets(slot, 0), half_R, row_R, values_RI)
+        self._maps[slot].add_rows(self._buckets(slot, 0), half_R, row_R, values_RI)
 
     def add_whole(self, slot: Slot, half: int, gradient_COI: Tensor) -> None:
         row_O = torch.arange(slot.num_out, device=gradient_COI.device)
         for cell, gradient_OI in enumerate(gradient_COI):
-            self._folds[slot].add_rows(self._buckets(slot, cell), torch.full_like(row_O, half), row_O, gradient_OI)
+            self._maps[slot].add_rows(self._buckets(slot, cell), torch.full_like(row_O, half), row_O, gradient_OI)
 
     def gram(self) -> Tensor:
         return self._buckets_CGD @ self._buckets_CGD.mT
@@ -119,9 +119,9 @@ class SketchSums:
     def piece_sizes(self) -> list[int]:
         return [self._buckets_CGD.shape[2]] * len(self._buckets_CGD)
 
-    def give_away(self, piece: int, limit: int) -> Iterator[Parcel]:
+    def pop_chunks(self, piece: int, limit: int) -> Iterator[GradientChunk]:
         yield from as_blocks(self._buckets_CGD[piece], 0, limit)
         self._buckets_CGD[piece] = 0
 
-    def take(self, piece: int, parcel: Parcel) -> None:
-        add_block(self._buckets_CGD[piece], parcel)
+    def add_chunk(self, piece: int, chunk: GradientChunk) -> None:
+        add_block(self._buckets_CGD[piece], chunk)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from polymoe.balance.balancer import Balancer, build_method
+from polymoe.balance.balancer import Balancer
+from polymoe.balance.builtin import build_method
 from polymoe.balance.method import BalanceMethod
 from polymoe.balance.sampling import AdaptiveShares, with_floor
 from polymoe.config import Config

@@ -1,6 +1,7 @@
 """What the ranks send each other, and what they do when one of them cannot go on. Checks run on the ranks."""
 
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -211,23 +212,48 @@ def mistakes_are_named():
         step(model, monitor) if rank else row_losses(model, slice(0))
 
 
-def all_checks():
-    gradients_are_summed_before_any_product()
-    example_weights_are_those_of_the_ranks_that_have_the_task()
-    little_is_sent()
-    for experts in (1, 2):
-        losses_are_recorded(experts)
-    one_rank_refuses_for_all("full", experts=2)
-    one_rank_refuses_for_all("frozen", experts=2, shard=True)
-    the_audit_is_of_all_ranks()
-    what_needs_other_ranks_is_not_replayed()
-    a_wrapper_of_data_parallelism_is_never_replayed()
-    frozen_weights_of_another_dtype_stay_out_of_the_sums()
-    mistakes_are_named()
+CHECKS = {
+    "gradients are summed before any product": gradients_are_summed_before_any_product,
+    "example weights": example_weights_are_those_of_the_ranks_that_have_the_task,
+    "little is sent": little_is_sent,
+    "losses, whole experts": partial(losses_are_recorded, 1),
+    "losses, split experts": partial(losses_are_recorded, 2),
+    "one rank refuses for all": partial(one_rank_refuses_for_all, "full", experts=2),
+    "one rank refuses for all, sharded": partial(one_rank_refuses_for_all, "frozen", experts=2, shard=True),
+    "the audit is of all ranks": the_audit_is_of_all_ranks,
+    "no replay that needs other ranks": what_needs_other_ranks_is_not_replayed,
+    "no replay of DDP": a_wrapper_of_data_parallelism_is_never_replayed,
+    "frozen weights of another dtype": frozen_weights_of_another_dtype_stay_out_of_the_sums,
+    "mistakes are named": mistakes_are_named,
+}
 
 
-def test_two_ranks():
-    run_ranks(2, all_checks)
+def run_checks(names, passed):
+    for name in names:
+        torch.manual_seed(0)
+        CHECKS[name]()
+        dist.barrier()
+        (passed / name).touch()
+
+
+@pytest.fixture(scope="module")
+def failures(tmp_path_factory):
+    """The checks share one start of the ranks. A failure may leave a rank waiting, so the rest then get new ranks."""
+    passed, failed, waiting = tmp_path_factory.mktemp("passed"), {}, list(CHECKS)
+    while waiting:
+        try:
+            run_ranks(2, run_checks, waiting, passed)
+            break
+        except Exception as error:
+            name, *waiting = [name for name in waiting if not (passed / name).exists()]
+            failed[name] = error
+    return failed
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_on_two_ranks(name, failures):
+    if name in failures:
+        raise failures[name]
 
 
 def packed_steps(family, **spread):

@@ -1,6 +1,6 @@
 """Size, time and memory of the report on a large run of random data, alone and beside itself. Linux only.
 
-Run it from the repository's root as `python -m benchmarks.report`, since the run folder is the tests'.
+Run it from the repository's root as `python -m benchmarks.report`.
 """
 
 import multiprocessing
@@ -11,8 +11,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from benchmarks.large_run import large_folder
 from polymoe.report.page import write_report
-from tests.report.folders import large_folder
 
 
 def measure(folders):

@@ -23,7 +23,7 @@ class Residual(polymoe.MoE):
         return x + super().forward(x)
 
 
-class Own(nn.Module):
+class MoeNet(nn.Module):
     """Around `polymoe.MoE`. Unlike transformers' models, it takes a batch of no rows."""
 
     def __init__(self, is_list=False, **options):
@@ -57,7 +57,7 @@ def deal(scheme, rank, size):
 
 @dataclass(frozen=True)
 class Case:
-    family: str = "own"
+    family: str = "MoE"
     weights: str = "full"  # or "lora", "frozen"
     scheme: str = "mixed"
     buckets: int | None = None
@@ -69,8 +69,8 @@ class Case:
 
     def build(self):
         torch.manual_seed(0)
-        if self.family in ("own", "list"):
-            model = Own(self.family == "list", recompute=self.recompute)
+        if self.family in ("MoE", "list"):
+            model = MoeNet(self.family == "list", recompute=self.recompute)
         else:
             model = tiny_model(self.family, self.implementation, use_cache=False)
             if self.recompute:
@@ -91,7 +91,7 @@ class Case:
         options = {"exact": True} if self.buckets is None else {"buckets": self.buckets}
         monitor = polymoe.Monitor(model, NAMES, watch=self.watch, every=2, seed=3, **options)
         # transformers needs a row, so a rank without any gets one of padding.
-        filler = torch.zeros(int(not isinstance(model, Own)), dtype=torch.long)
+        filler = torch.zeros(int(not isinstance(model, MoeNet)), dtype=torch.long)
         batches = [
             (rows, TEXT.task_ids[rows]) if len(rows) else (filler, filler - 1)
             for rows in deal(self.scheme, rank, size).tensor_split(2)

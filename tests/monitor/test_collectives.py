@@ -15,7 +15,7 @@ from polymoe.monitor.monitor import NotAttributable
 from polymoe.ranks.collectives import Ranks
 from tests.helpers.ranks import run_ranks
 from tests.helpers.tiny import some_tokens, tiny_model
-from tests.monitor.cases import NAMES, TEXT, Case, Own, assert_same, deal, numbers, row_losses
+from tests.monitor.cases import NAMES, TEXT, Case, MoeNet, assert_same, deal, numbers, row_losses
 from tests.monitor.oracle import assert_grams, task_gradients
 
 
@@ -140,7 +140,7 @@ def the_audit_is_of_all_ranks():
         monitor.finish()
 
 
-class Borrowing(Own):
+class Borrowing(MoeNet):
     def forward(self, input_ids):
         return super().forward(input_ids) * self.norm.weight.sum()
 
@@ -152,7 +152,7 @@ def what_needs_other_ranks_is_not_replayed():
         with pytest.raises(NotAttributable, match=r"gradient of norm\.weight by task, the model would have to run"):
             monitor.finish()
 
-    polymoe.parallelize(model := Own(is_list=True), 2)
+    polymoe.parallelize(model := MoeNet(is_list=True), 2)
     step(model, monitor := polymoe.Monitor(model, NAMES))
     with pytest.raises(NotAttributable, match=r"0\.experts is split over ranks") as refusal:
         monitor.finish()

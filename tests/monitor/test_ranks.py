@@ -52,7 +52,7 @@ def test_four_ranks():
 @pytest.mark.parametrize(("size", "experts"), [(2, 1), (2, 2), (4, 2), (4, 4)])
 def test_every_layout(size, experts, shard):
     schemes = ["mixed", "owned", "idle"]
-    models = [("own", "full"), ("own", "frozen"), *product(["qwen2_moe"], ["full", "lora", "frozen"])]
+    models = [("MoE", "full"), ("MoE", "frozen"), *product(["qwen2_moe"], ["full", "lora", "frozen"])]
     cases = [
         Case(family, weights, schemes[(number + turn) % 3], buckets, watch=("",), recompute=(number + turn) % 2 == 0)
         for number, (family, weights) in enumerate(models)

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
+from benchmarks.large_run import large_folder
 from polymoe.evidence.history import History
 from polymoe.report import figures as payload
 from polymoe.report import write_report
@@ -12,7 +13,6 @@ from tests.report.folders import (
     TASKS,
     bare_folder,
     inspection_folder,
-    large_folder,
     moe_groups,
     small_history,
     training_folder,

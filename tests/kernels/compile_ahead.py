@@ -55,11 +55,12 @@ def layer(tokens=32768, hidden=4096, width=512, dtype=torch.bfloat16, activation
     passes.backward(call, kept, Wanted(True, True, buffers, sink), empty(tokens, hidden))
 
 
-def monitor(factors, out):
+def monitor(factors):
     """A sink that runs every kernel there is for factors."""
     (left, right), groups = factors.sides, GROUPS - 1
     for other in (factors, LazyFactors(factors.weight, 0, left, right, factors.ends)):
         pairs.cross_gram(factors, other, groups, 2048)
+    out = left.values.new_empty(EXPERTS, left.width, right.width)
     outer.fill_gradient(LazyFactors("", 0, factors.left, factors.right, factors.ends), out)
     sums = torch.empty(EXPERTS, groups, left.width, right.width, device="meta")
     for is_empty in (False, True):

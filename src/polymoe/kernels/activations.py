@@ -69,7 +69,7 @@ class SwiGLU(Gated):
 
 
 class Custom:
-    """Any deterministic row-wise function. Autograd finds its derivative when it is run again in backward."""
+    """Wraps any deterministic row-wise function. Autograd finds its derivative when it runs again in backward."""
 
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         self.function = function

@@ -46,7 +46,7 @@ def unflatten(tensors: Sequence[Tensor | None], scales: Sequence[float]) -> tupl
 
 @dataclass(frozen=True)
 class GradientFactors:
-    """A weight's gradient for consecutive experts, before it is multiplied out.
+    """Holds a weight's gradient for consecutive experts, before it is multiplied out.
 
     Rows are sorted by (expert, group). With `rows` those of one expert and group, which stop at
     `ends[expert - first_expert, group]`, that group's gradient is `left[rows].T @ right[rows]`. Rows past the last

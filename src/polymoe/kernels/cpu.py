@@ -55,7 +55,7 @@ class _OneExpert:
 
 
 class _Work:
-    """A call's rows, cut up by expert in advance: every PyTorch call in a lane contends for the interpreter lock."""
+    """Cuts a call's rows up by expert in advance: every PyTorch call in a lane contends for the interpreter lock."""
 
     def __init__(self, call: Call) -> None:
         self.call = call

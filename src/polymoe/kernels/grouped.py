@@ -50,7 +50,7 @@ class _AllExperts:
         return bias[torch.searchsorted(self.ends_E[:-1], self.row_R, right=True)]
 
     def by_token(self, rows: Tensor) -> Tensor:
-        """[R, width] to [N, K, width]. Grouped matmul leaves the rows of skipped choices unwritten."""
+        """Maps [R, width] to [N, K, width]. Grouped matmul leaves the rows of skipped choices unwritten."""
         is_skipped = self.row_of_choice >= self.ends_E[-1]
         chosen = rows[self.row_of_choice.clamp(max=len(rows) - 1)]
         return chosen.masked_fill_(is_skipped[:, None], 0).unflatten(0, self.shape_NK)

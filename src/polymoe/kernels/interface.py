@@ -1,4 +1,4 @@
-"""`polymoe.experts`: checks a call, settles its dtype and picks its backend."""
+"""`polymoe.experts` checks a call, settles its dtype and picks its backend."""
 
 from collections.abc import Sequence
 

@@ -11,7 +11,7 @@ _CACHE_LINE = 64
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Like `torch.empty`. NumPy asks Linux for huge pages and PyTorch does not; they fill six times as fast."""
+    """Replaces `torch.empty`. NumPy asks Linux for huge pages and PyTorch does not; they fill six times as fast."""
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cpu" or size < _NUMPY_HUGE_PAGE_THRESHOLD:
         return torch.empty(shape, dtype=dtype, device=device)
@@ -27,7 +27,7 @@ def is_transposed(weight: Tensor) -> bool:
 
 
 def gradient_buffer(weight: Tensor) -> Tensor:
-    """In the weight's own layout, so that autograd adopts it without a copy."""
+    """The buffer has the weight's layout, so that autograd adopts it without a copy."""
     if is_transposed(weight):
         return empty(weight.mT.shape, weight.dtype, weight.device).mT
     return empty(weight.shape, weight.dtype, weight.device)

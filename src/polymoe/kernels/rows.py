@@ -40,7 +40,7 @@ class Products(Protocol):
     span: slice
 
     def matmul(self, rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        """`rows @ weight[expert]`, in `out` if the backend can write there."""
+        """Returns `rows @ weight[expert]`, in `out` if the backend can write there."""
 
     def add_matmul(self, total: Tensor, rows: Tensor, weight: Tensor) -> None:
         """`total += rows @ weight[expert]`"""
@@ -49,7 +49,7 @@ class Products(Protocol):
         """`out[expert] = left.T @ right`"""
 
     def select(self, bias: Tensor) -> Tensor:
-        """`bias[expert]`, broadcastable over the rows."""
+        """Returns `bias[expert]`, broadcastable over the rows."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Call:
 
 
 class Kept(NamedTuple):
-    """What forward writes for backward. Without LoRA the rank is zero."""
+    """Holds what forward writes for backward. Without LoRA the rank is zero."""
 
     pre_RP: Tensor
     up_low_RL: Tensor
@@ -80,7 +80,7 @@ def kept_widths(up: Projection, down: Projection) -> list[int]:
 
 @dataclass(frozen=True)
 class Wanted:
-    """Which gradients backward is to find, and where the weights' go."""
+    """Says which gradients backward is to find, and where the weights' go."""
 
     x: bool
     routing_weight: bool

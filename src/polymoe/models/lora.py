@@ -56,8 +56,8 @@ def add_lora(
         experts: Any = block.experts.module
         switch_to_kernel(experts)
         if "experts" in targets:
-            sides, share = stacked_weights(experts), local_experts(experts)
-            experts.lora = nn.ModuleDict({s.attribute: LoraAdapter(s.matrix, rank, alpha, share) for s in sides})
+            sides, local = stacked_weights(experts), local_experts(experts)
+            experts.lora = nn.ModuleDict({s.attribute: LoraAdapter(s.matrix, rank, alpha, local) for s in sides})
             if hasattr(experts, "config"):  # those of `polymoe.MoE` have no other backends
                 hooks.append(experts.register_forward_pre_hook(_refuse_other_backends))
     setattr(model, _HOOKS, hooks)

@@ -22,7 +22,7 @@ def kept_bytes(catalog: Catalog, step: StepSize, buckets: int | None, units: Col
     factored = {weight for module in catalog.traced for weight in known_weights(module)}
 
     def values(unit: Unit) -> float:
-        halves = 2 * step.tasks * (unit.num_cells if unit.share is None else unit.share.total)
+        halves = 2 * step.tasks * (unit.num_cells if unit.local is None else unit.local.total)
         if buckets is not None and is_sketched(unit, buckets):
             return halves * buckets
         total = 0.0

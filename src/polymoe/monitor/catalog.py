@@ -29,7 +29,7 @@ class Unit:
 
     num_cells: int  # on this rank
     slots: list["Slot"] = field(default_factory=list)
-    share: LocalExperts | None = None  # which of a layer's experts those are, if other ranks have the rest
+    local: LocalExperts | None = None  # which of a layer's experts those are, if other ranks have the rest
     number: int = 0  # seeds its sketch, so it is the same whichever other units a step leaves out
 
 

@@ -107,7 +107,7 @@ class TaskGradients:
             if not change_CT.any():
                 continue
             # Each piece of the sum is on one rank by now, so the ranks' parts add up like their gradients.
-            holders, change_CG = layout.holders(unit.share is not None), change_CT.repeat_interleave(2, dim=1).float()
+            holders, change_CG = layout.holders(unit.local is not None), change_CT.repeat_interleave(2, dim=1).float()
             for slot in unit.slots:
                 with torch.autocast(slot.weight.device.type, enabled=False):
                     part = accumulator.weighted_sum(slot, change_CG.to(slot.weight.device))
@@ -116,6 +116,6 @@ class TaskGradients:
     def _by_unit(self, group: Group, values_CT: Tensor) -> dict[Unit, Tensor]:
         cells = self._step.catalog.parts[group]
         if group.kind == "experts" and len(cells) == 1:
-            return {unit: values_CT if unit.share is None else values_CT[unit.share.held] for unit in cells[0]}
+            return {unit: values_CT if unit.local is None else values_CT[unit.local.held] for unit in cells[0]}
         pairs = zip(cells, values_CT, strict=True)
         return {unit: values_T.expand(unit.num_cells, -1) for units, values_T in pairs for unit in units}

@@ -67,7 +67,7 @@ def _siblings(model: nn.Module, name: str) -> dict[str, Submodule]:
 def _storage(experts: nn.Module) -> Storage:
     if is_experts(experts):
         return "kernel"
-    if any(map(is_experts, experts.modules())):  # a wrapper, such as PEFT's, around experts that have their own block
+    if any(map(is_experts, experts.modules())):  # a wrapper, such as PEFT's, around experts that are a block themselves
         return "opaque"
     if isinstance(experts, nn.ModuleList):
         return "list" if len(experts) else "opaque"
@@ -77,7 +77,7 @@ def _storage(experts: nn.Module) -> Storage:
 
 
 class StackedWeight(NamedTuple):
-    """One projection of all experts of a module."""
+    """Holds one projection of all experts of a module."""
 
     attribute: str
     matrix: Tensor  # a view as [experts, out, in], however it is stored

@@ -9,7 +9,7 @@ from polymoe.nn.local_experts import LocalExperts
 
 
 class LoraAdapter(nn.Module):
-    """The update `scale * b @ a` to one matrix [out, in], or to a stack of them [experts, out, in]."""
+    """Holds the update `scale * b @ a` to one matrix [out, in], or to a stack of them [experts, out, in]."""
 
     def __init__(self, weight: Tensor, rank: int, alpha: float, local: LocalExperts | None = None) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class LoraAdapter(nn.Module):
 
 
 class LoraLinear(nn.Linear):
-    """A linear layer with an adapter. The base's weights keep their names in the state dict."""
+    """Adds an adapter to a linear layer. The base's weights keep their names in the state dict."""
 
     def __init__(self, base: nn.Linear, rank: int, alpha: float) -> None:
         super().__init__(base.in_features, base.out_features, bias=False, device="meta")

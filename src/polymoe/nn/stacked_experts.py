@@ -39,13 +39,13 @@ def switch_to_kernel(module: Any) -> None:
 
 
 def activation_name(function: object, is_gated: bool) -> str | None:
-    """The kernel's, if it knows this activation module."""
+    """Returns the kernel's name for this activation module, if it knows it."""
     plain = _ACTIVATIONS.get(type(function).__name__)
     return WITH_GATE.get(plain) if plain and is_gated else plain
 
 
 def on_kernel(module: Any, activation: ActivationLike) -> Callable[..., Tensor]:
-    """`polymoe.experts` with the module's weights, adapters and backend."""
+    """Returns `polymoe.experts` with the module's weights, adapters and backend."""
     (up, down), adapters = stacked_weights(module), getattr(module, "lora", None)
     return partial(
         experts,
@@ -78,7 +78,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
 
 
 def _activation(module: Any) -> ActivationLike:
-    """A name where the kernel knows the function, else the module's own code. No flag marks an overridden gate."""
+    """Returns a name if the kernel knows the function, else the module's code. No flag marks an overridden gate."""
     name = activation_name(getattr(module, "act_fn", None), module.has_gate)
     if not module.has_gate:
         return name or module.act_fn

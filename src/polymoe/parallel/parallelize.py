@@ -108,8 +108,8 @@ class Parallel:
         else:
             model.to(device)
         for part in self._exchanges:
-            if not isinstance(part, nn.ModuleList) and (share := local_experts(part)) is not None:
-                describe_in_state_dict(part, share, mesh)
+            if not isinstance(part, nn.ModuleList) and (local := local_experts(part)) is not None:
+                describe_in_state_dict(part, local, mesh)
         if self.needs_all_ranks:
             refuse_partial_saves(model)
         if mesh.world.size > 1:

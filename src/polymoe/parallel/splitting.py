@@ -34,12 +34,12 @@ def check_splittable(model: nn.Module, parts: int, place: str) -> None:
 
 
 def keep_shares(model: nn.Module, part: int, parts: int) -> None:
-    """A model may come with only its share already."""
+    """A model may come with only its local experts already."""
     for block in all_blocks(model) if parts > 1 else ():
-        experts, share = block.experts.module, LocalExperts.of(block.num_experts, part, parts)
+        experts, local = block.experts.module, LocalExperts.of(block.num_experts, part, parts)
         if local_experts(experts) is None:
-            keep_local_experts(experts, share)
-        assert local_experts(experts) == share
+            keep_local_experts(experts, local)
+        assert local_experts(experts) == local
 
 
 def split_experts(
@@ -48,9 +48,9 @@ def split_experts(
     keep_shares(model, ranks.rank, ranks.size)
     exchanges = {}
     for number, block in enumerate(all_blocks(model)):
-        (name, experts), share = block.experts, LocalExperts.of(block.num_experts, ranks.rank, ranks.size)
+        (name, experts), local = block.experts, LocalExperts.of(block.num_experts, ranks.rank, ranks.size)
         exchanges[experts] = experts.forward = exchange = Exchange(
-            experts, share, name, number, ranks, overlap, is_dropped
+            experts, local, name, number, ranks, overlap, is_dropped
         )
         layer = block.layer and block.layer.module
         shared = next((part.module for part in block.shared if can_move(part.module)), None)

@@ -23,7 +23,7 @@ def as_part_of_whole(mesh: Mesh, share: Tensor) -> Tensor:
     return DTensor.from_local(local, mesh.experts_by_replicas, placements, shape=whole.shape, stride=whole.stride())
 
 
-def describe_in_state_dict(experts: nn.Module, share: LocalExperts, mesh: Mesh) -> None:
+def describe_in_state_dict(experts: nn.Module, kept: LocalExperts, mesh: Mesh) -> None:
     """As plain tensors, every rank's experts would pass for copies of the first rank's."""
 
     def saving(_: nn.Module, state: dict[str, Any], prefix: str, __: object) -> None:
@@ -31,17 +31,17 @@ def describe_in_state_dict(experts: nn.Module, share: LocalExperts, mesh: Mesh) 
             state[prefix + name] = as_part_of_whole(mesh, state[prefix + name])
 
     experts.register_state_dict_post_hook(saving)
-    experts.register_load_state_dict_pre_hook(partial(_loading, share))
+    experts.register_load_state_dict_pre_hook(partial(_loading, kept))
 
 
-def _loading(share: LocalExperts, experts: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+def _loading(kept: LocalExperts, experts: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     from torch.distributed.tensor import DTensor
 
     for name, weight in split_weights(experts).items():
         value = state.get(prefix + name)
-        if value is None or len(value) != share.total:
+        if value is None or len(value) != kept.total:
             continue
-        local = value.to_local() if isinstance(value, DTensor) else value[share.held]
+        local = value.to_local() if isinstance(value, DTensor) else value[kept.held]
         if isinstance(weight, DTensor) and isinstance(value, DTensor):
             local = DTensor.from_local(
                 local, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride()

@@ -41,7 +41,7 @@ def multiply_out(factors: LazyFactors, out: Tensor) -> None:
 
 @cache
 def _obstacle() -> str | None:
-    """What keeps Triton from running on a GPU here. It builds its driver and its launchers from C at first use."""
+    """Says what keeps Triton from running on a GPU here. It builds its driver and its launchers from C at first use."""
     # Asked outright, since a cache that another host has filled may hold the driver and lack a launcher.
     if not any(map(shutil.which, os.environ.get("CC", "gcc clang").split())):
         return "needs a C compiler. Install gcc or clang"

@@ -52,7 +52,7 @@ def add_inner_products(
     RIGHT_STEP: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """Of the vectors that start at `left_M` with those that start at `right_N`."""
+    """They are of the vectors that start at `left_M` with those that start at `right_N`."""
     depth_K = tl.arange(0, BLOCK_K)
     left_MK, right_KN = left_M[:, None] + depth_K[None, :], right_N[None, :] + depth_K[:, None] * RIGHT_STEP
     for start in range(0, DEPTH, BLOCK_K):
@@ -96,5 +96,5 @@ def sum_outer_products(
 
 @triton.jit
 def halves(tile_MN: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The left and the right half. Each thread holds both, so nothing moves."""
+    """Returns the left and the right half. Each thread holds both, so nothing moves."""
     return tl.split(tl.permute(tl.reshape(tile_MN, (tile_MN.shape[0], 2, tile_MN.shape[1] // 2)), (0, 2, 1)))

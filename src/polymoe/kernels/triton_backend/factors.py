@@ -10,7 +10,7 @@ from polymoe.kernels.arguments import GradientFactors
 
 
 class Rows(NamedTuple):
-    """`values[index_R]`, or `values` itself. The values of a row are adjacent in memory."""
+    """Stands for `values[index_R]`, or `values` itself. The values of a row are adjacent in memory."""
 
     values: Tensor
     index_R: Tensor | None = None
@@ -47,6 +47,6 @@ class LazyFactors(GradientFactors):
 
     @cached_property
     def bounds(self) -> Tensor:
-        """[E, G + 1]: an expert's group g has the rows from column g up to column g + 1."""
+        """In this [E, G + 1], an expert's group g has the rows from column g up to column g + 1."""
         num_groups = self.ends.shape[1]
         return F.pad(self.ends.flatten(), (1, 0)).unfold(0, num_groups + 1, num_groups)

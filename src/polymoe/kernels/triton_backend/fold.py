@@ -51,7 +51,7 @@ def _landing(
     SIZE: tl.constexpr,
     BUCKETS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For places along one side of a block: which exist, their buckets and their signs."""
+    """Returns which places along one side of a block exist, with their buckets and their signs."""
     exists = (inner < BUCKETS) & (piece * BUCKETS + inner < SIZE)
     bucket = (inner + BUCKETS - tl.load(shifts + block).to(tl.int32)) % BUCKETS
     return exists, bucket, tl.load(signs + block * BUCKETS + bucket)

@@ -37,7 +37,7 @@ class GroupGradients:
             self.kept = []
 
     def gram(self) -> Tensor:
-        """[E, G, G]. The host reads the row counts, to take the cheaper way."""
+        """Returns [E, G, G]. The host reads the row counts, to take the cheaper way."""
         if self.sums_EGOI is not None:
             return _inner_products(self.sums_EGOI)
         num_experts, num_groups, size_out, size_in = self._shape
@@ -51,7 +51,7 @@ class GroupGradients:
         return reduce(torch.add, (cross_gram(*pair, num_groups, most_rows) for pair in pairs))
 
     def _by_tiles(self) -> Tensor:
-        """A few experts at a time, or a strip of one, in a scratch buffer of fixed size."""
+        """Takes a few experts at a time, or a strip of one, in a scratch buffer of fixed size."""
         num_experts, num_groups, size_out, size_in = self._shape
         height = min(1 << max(_SCRATCH_VALUES // (num_groups * size_in), 1).bit_length() - 1, size_out)
         count = max(_SCRATCH_VALUES // (num_groups * height * size_in), 1)

@@ -16,7 +16,7 @@ _MAX_PARTIAL_VALUES = 1 << 24
 
 
 def cross_gram(first: LazyFactors, second: LazyFactors, num_groups: int, most_rows: int) -> Tensor:
-    """[E, G, G] for the leading groups: what this pair of microbatches adds to the Gram matrix of their sum.
+    """Returns what this pair of microbatches adds to the Gram matrix of their sum, [E, G, G] for the leading groups.
 
     `most_rows`, the most that one expert has in either, only decides how widely the work is spread.
     """

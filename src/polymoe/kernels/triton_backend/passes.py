@@ -32,7 +32,7 @@ def _through(tables: RowTables, rows: Rows, side: Projection, low_out: Tensor | 
 
 
 def _back_through(tables: RowTables, grad: Rows, side: Projection) -> Product:
-    """The transposed projection, whose `low_RL` is the gradient of LoRA's intermediate."""
+    """Returns the transposed projection, whose `low_RL` is the gradient of LoRA's intermediate."""
     lora = side.lora and side.lora._replace(a=side.lora.b.mT, b=side.lora.a.mT)
     return _through(tables, grad, Projection(side.name, side.weight.mT, None, lora), None)
 
@@ -71,7 +71,7 @@ def backward(call: Call, kept: Kept, wanted: Wanted, grad_NH: Tensor) -> tuple[T
 def _pull_back(
     down: Product, activation: Activation, pre_RP: Tensor, needs_act: bool
 ) -> tuple[Tensor | None, Tensor, Tensor]:
-    """s·A, dP and ds."""
+    """Returns s·A, dP and ds."""
     if activation in FUSED:
         return down.pulled_back(activation, pre_RP, needs_act)
     grad_act_RI, (act_RI, pullback) = down.plain(), activation.with_pullback(pre_RP)

@@ -29,7 +29,7 @@ class Product(NamedTuple):
     bias: Tensor | None = None
 
     def plain(self, out: Tensor | None = None, factor: float = 1.0, weighted_bias: bool = False) -> Tensor:
-        """Times `factor`. A weighted bias is multiplied by the row's routing weight."""
+        """The result is multiplied by `factor`. A weighted bias is multiplied by the row's routing weight."""
         out = self._new_rows(self.weight.shape[1]) if out is None else out
         scale_R = self.tables.scale_R if weighted_bias else None
         self._launch("plain", self._fitted(self.tables.tile_set.project), out, scale_R, factor=factor)

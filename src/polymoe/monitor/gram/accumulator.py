@@ -113,9 +113,9 @@ class Accumulator:
                 gram_CGG = (self._fused.pop_gram(unit) + self.sums[unit].gram()).cpu()
             if not keep:
                 del self.sums[unit]
-            if (share := unit.share) is None:
+            if (local := unit.local) is None:
                 return gram_CGG
-            return F.pad(gram_CGG, (0, 0, 0, 0, share.first, share.total - share.held.stop))
+            return F.pad(gram_CGG, (0, 0, 0, 0, local.first, local.total - local.held.stop))
 
         zero_1GG, grams = torch.zeros(1, self.num_halves, self.num_halves), {}
         for group, cells in self.catalog.parts.items():
@@ -144,7 +144,7 @@ class Accumulator:
 
     def _sum_over(self, world: Ranks) -> None:
         for is_split in (False, True):
-            units = [unit for unit in self.sums if (unit.share is not None) == is_split]
+            units = [unit for unit in self.sums if (unit.local is not None) == is_split]
             if units and (ranks := self.catalog.layout.holders(is_split)).size > 1:
                 device = units[0].slots[0].weight.device
                 with torch.no_grad(), torch.autocast(device.type, enabled=False):

@@ -63,7 +63,7 @@ class Routers:
             raise
 
     def loss(self, tokens: int | Tensor | None = None, weights: Tensor | None = None) -> Tensor:
-        """The weighted auxiliary losses of what was recorded since the last call, averaged over tokens and layers.
+        """Returns the weighted auxiliary losses recorded since the last call, averaged over tokens and layers.
 
         Args:
             tokens: what to divide by instead of the recorded tokens. With the whole step's count, the microbatches'
@@ -120,7 +120,7 @@ class Routers:
         return result
 
     def checkpoint_contexts(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-        """A `context_fn` for `torch.utils.checkpoint`, for loops that call backward outside `record`."""
+        """This is a `context_fn` for `torch.utils.checkpoint`, for loops that call backward outside `record`."""
         return checkpoint_contexts(self._experts())
 
     def _sum_calls(self, weights: Tensor | None = None) -> dict[MoE, list[RoutingSums]]:

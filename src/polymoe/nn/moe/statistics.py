@@ -39,7 +39,7 @@ def _widths(layer: MoE) -> list[int]:
 
 
 def no_sums(layer: MoE, device: torch.device) -> Tensor:
-    """Returns the packed sums of a layer that has not call."""
+    """Returns the packed sums of a layer that has not run."""
     return torch.zeros(len(layer.pools), sum(_widths(layer)), dtype=wide_float(device), device=device)
 
 

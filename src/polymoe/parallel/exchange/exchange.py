@@ -32,7 +32,7 @@ class Exchange:
     def __init__(
         self,
         experts: nn.Module,
-        share: LocalExperts,
+        local: LocalExperts,
         name: str,
         layer: int,
         ranks: Ranks,
@@ -40,7 +40,7 @@ class Exchange:
         is_dropped: Callable[[], bool],
     ) -> None:
         """`is_dropped` says whether exchange dropout keeps this step's tokens on their ranks."""
-        self._experts, self._share, self._name, self._layer = experts, share, name, layer
+        self._experts, self._local, self._name, self._layer = experts, local, name, layer
         self._ranks, self._overlap, self._is_dropped = ranks, overlap, is_dropped
         self._is_list = isinstance(experts, nn.ModuleList)
         # The modules of a list may differ between ranks, which must agree on the chunks.
@@ -72,22 +72,22 @@ class Exchange:
         return "hooked" in self.passes or self.passes == {"no_grad"}
 
     def _forward(self, x_NH: Tensor, expert_NK: Tensor, weight_NK: Tensor) -> Tensor:
-        (scheduled, self._scheduled), share = (self._scheduled, None), self._share
+        (scheduled, self._scheduled), local = (self._scheduled, None), self._local
         context = context_of(self._experts) or RowContext()
-        is_skipped_NK = (expert_NK < 0) | (expert_NK >= share.total)
+        is_skipped_NK = (expert_NK < 0) | (expert_NK >= local.total)
         if context.groups is not None:
             is_skipped_NK |= context.groups[:, None] < 0
-        expert_NK = expert_NK.long().masked_fill(is_skipped_NK, share.total)
+        expert_NK = expert_NK.long().masked_fill(is_skipped_NK, local.total)
         self.passes.add("hooked" if has_saved_tensors_hooks() else "plain" if torch.is_grad_enabled() else "no_grad")
         if self._experts.training and self._is_dropped():
-            local_NK = torch.where(is_skipped_NK, expert_NK, expert_NK % share.size + share.first)
+            local_NK = torch.where(is_skipped_NK, expert_NK, expert_NK % local.size + local.first)
             return self._compute(x_NH, local_NK, weight_NK, context)
 
         has_grad_mode = torch.is_grad_enabled()
         needs_gradient = has_grad_mode and (x_NH.requires_grad or weight_NK.requires_grad)
         call = CallInfo(self._layer, has_grad_mode, needs_gradient, expert_NK.numel(), self._overlap.is_suspended)
-        counts = TokenCounts(self._ranks, self._name, expert_NK // share.size, call)
-        rows_per_expert = sum(other.num_choices for other in counts.calls) / share.total
+        counts = TokenCounts(self._ranks, self._name, expert_NK // local.size, call)
+        rows_per_expert = sum(other.num_choices for other in counts.calls) / local.total
         routes = counts.routes(self._overlap.chunks(rows_per_expert, self._expert_size))
         needs_gradient = any(other.needs_input_gradient for other in counts.calls)
         tokens = [_for_sending(x_NH), _pack_routing(expert_NK, weight_NK, context.groups)]
@@ -133,9 +133,9 @@ class Exchange:
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def _compute(self, x_RH: Tensor, expert_RK: Tensor, weight_RK: Tensor, context: RowContext) -> Tensor:
-        local_RK = expert_RK - self._share.first  # the kernel skips ids outside its stack
+        local_RK = expert_RK - self._local.first  # the kernel skips ids outside its stack
         if self._is_list:
-            local_RK = expert_RK.masked_fill((local_RK < 0) | (local_RK >= self._share.size), -1)
+            local_RK = expert_RK.masked_fill((local_RK < 0) | (local_RK >= self._local.size), -1)
         with AttachedContexts({self._experts: context}):
             return self._run_here(x_RH, local_RK, weight_RK)
 

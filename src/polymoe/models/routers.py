@@ -11,7 +11,14 @@ from torch import Tensor, nn
 from polymoe.errors import UserError
 from polymoe.models.router_probe import ScoreFunction, on_choices, read_output
 from polymoe.nn.block import Block
-from polymoe.nn.load_balancing import Reduction, count_choices, shares, update_correction_bias, weigh_gradient
+from polymoe.nn.load_balancing import (
+    Reduction,
+    count_choices,
+    load_balancing_loss,
+    shares,
+    update_correction_bias,
+    weigh_gradient,
+)
 
 _BIAS = "e_score_correction_bias"
 _FIX = "Set train.balance_coefficient to 0."
@@ -137,4 +144,4 @@ def _group_of_real(is_real_N: Tensor) -> Tensor:
 
 
 def _loss(shares_LE: Tensor, probabilities_LE: Tensor) -> Tensor:
-    return shares_LE.shape[1] * (shares_LE * probabilities_LE).sum(dim=-1).mean()
+    return load_balancing_loss(shares_LE, probabilities_LE, shares_LE.shape[1]).mean()

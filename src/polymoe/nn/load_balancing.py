@@ -15,6 +15,14 @@ from torch import Tensor
 Reduction = Callable[[Tensor], Tensor]
 
 
+def load_balancing_loss(expert_shares: Tensor, probabilities: Tensor, num_experts: int | Tensor) -> Tensor:
+    """Reduces [..., E] to [..., 1]. It is linear, so `probabilities` may be one token's, or a sum or mean over many.
+
+    `num_experts` counts those that are open to the token, which may be fewer than E.
+    """
+    return num_experts * (expert_shares * probabilities).sum(dim=-1, keepdim=True)
+
+
 def count_choices(expert_NK: Tensor, num_experts: int, group_N: Tensor | None = None, num_groups: int = 1) -> Tensor:
     """Returns [groups, experts], in int64. An expert or a group outside its range, such as -1, is not counted."""
     # Those land in a border around the table, so that the host does not wait for a GPU to pick them out.

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from polymoe.nn.load_balancing import count_choices, shares
+from polymoe.nn.load_balancing import count_choices, load_balancing_loss, shares
 from polymoe.nn.moe.gating import full_precision
 from polymoe.nn.moe.labels import Pools
 from polymoe.nn.moe.options import Options
@@ -45,7 +45,7 @@ class LoadBalancingLoss(nn.Module):
             basis_PE = counts_PE if self.previous_counts is None else self.previous_counts
             basis_PE = torch.where(basis_PE.any(dim=1, keepdim=True), basis_PE, is_open_PE)
             shares_NE = shares(basis_PE.to(counts_PE.dtype))[pool]
-        return (is_open_PE.sum(dim=1, keepdim=True)[pool] * shares_NE * probabilities_NE).sum(dim=1)
+        return load_balancing_loss(shares_NE, probabilities_NE, is_open_PE.sum(dim=1, keepdim=True)[pool]).squeeze(1)
 
     def _example_counts_NE(self, expert_NK: Tensor, pool_N: Tensor | None, example_N: Tensor | None) -> Tensor:
         assert example_N is not None

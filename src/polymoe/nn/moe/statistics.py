@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from polymoe.nn.load_balancing import count_choices, shares, weigh_gradient
+from polymoe.nn.load_balancing import count_choices, load_balancing_loss, shares, weigh_gradient
 from polymoe.nn.moe.gating import TINY, Router, full_precision
 from polymoe.nn.moe.labels import wide_float
 from polymoe.nn.moe.layer import LayerCall, MoE
@@ -92,8 +92,7 @@ def statistics(layer: MoE, sums: RoutingSums) -> dict[str, float]:
     if layer.options.balance_scope == "step":
         # The gradient had to use the shares of the step before. What is logged uses this step's.
         size_P1 = layer.pools.is_open_PE(torch.device("cpu")).sum(dim=1, keepdim=True)
-        current_P1 = size_P1 * (shares(sums.counts_PE) * sums.probabilities_PE).sum(dim=1, keepdim=True)
-        sums = sums._replace(balance_P1=current_P1)
+        sums = sums._replace(balance_P1=load_balancing_loss(shares(sums.counts_PE), sums.probabilities_PE, size_P1))
     result = _describe(layer, sums)
     if layer.pools.restricts:
         for name, is_pool_P in zip(layer.pools.names, torch.eye(len(layer.pools), device="cpu"), strict=True):

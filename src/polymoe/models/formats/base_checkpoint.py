@@ -58,7 +58,7 @@ def _safetensors_name(path: Path) -> str:
 
 
 @dataclass(frozen=True)
-class Origin:
+class RunOrigin:
     """It is what a run tells an export besides the trained model."""
 
     settings: ModelConfig

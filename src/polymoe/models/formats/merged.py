@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from polymoe.models.formats import config_files as configs
-from polymoe.models.formats.base_checkpoint import BaseCheckpoint, Origin
+from polymoe.models.formats.base_checkpoint import BaseCheckpoint, RunOrigin
 from polymoe.models.formats.export_check import (
     ExpectedLogits,
     UncheckedExport,
@@ -30,7 +30,7 @@ from polymoe.models.lora import has_lora, merge_lora
 from polymoe.models.upcycling import polymoe_layers
 
 
-def export_merged(module: Any, origin: Origin, folder: Path, dtype: torch.dtype) -> UncheckedExport:
+def export_merged(module: Any, origin: RunOrigin, folder: Path, dtype: torch.dtype) -> UncheckedExport:
     """`module` is in fp32. Its adapters are merged and its weights are rounded in place."""
     logits, obstacle, shards, config, notes = ExpectedLogits(module), None, None, None, list[str]()
     if has_lora(module):
@@ -73,7 +73,7 @@ def export_merged(module: Any, origin: Origin, folder: Path, dtype: torch.dtype)
 
 
 def _like_base(
-    module: Any, base: BaseCheckpoint, origin: Origin
+    module: Any, base: BaseCheckpoint, origin: RunOrigin
 ) -> tuple["_ShardPlan | None", dict[str, Any] | None, list[str]]:
     """Returns the base's shards and config, unless they cannot be true of the export, and notes for the user."""
     config, names = base.config() | origin.settings.config, StoredNames(module, base.names)

@@ -1,6 +1,6 @@
 """polymoe's native format, for a model with `polymoe.MoE` layers that no stock class can hold.
 
-Its `model_type` is "polymoe". With the dense model's own type, transformers would load it with random feed-forward
+Its `model_type` is "polymoe". With the dense model's type, transformers would load it with random feed-forward
 blocks and only warn.
 """
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from polymoe.errors import UserError
-from polymoe.models.formats.base_checkpoint import Origin
+from polymoe.models.formats.base_checkpoint import RunOrigin
 from polymoe.models.formats.export_check import ExpectedLogits, UncheckedExport, load_stock
 from polymoe.models.formats.stored_names import expert_naming
 from polymoe.models.internals import build_skeleton
@@ -41,7 +41,9 @@ def save_lora(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     _save_adapter(model, Path(folder), model, getattr(model, "name_or_path", None))
 
 
-def export_adapter(module: Any, architecture: Any, origin: Origin, folder: Path, dtype: torch.dtype) -> UncheckedExport:
+def export_adapter(
+    module: Any, architecture: Any, origin: RunOrigin, folder: Path, dtype: torch.dtype
+) -> UncheckedExport:
     """`module` is in fp32, and its adapters are rounded in place. `architecture` is the base's whole config."""
     source, notes = origin.base_path, []
     if len(layers_with_rows(module)) > 1 and getattr(architecture, "tie_word_embeddings", False):

@@ -19,7 +19,7 @@ from polymoe.data.chat import ChatTemplate
 from polymoe.errors import UserError
 from polymoe.models.architecture import load_architecture
 from polymoe.models.fingerprints import tensor_digests
-from polymoe.models.formats.base_checkpoint import BaseCheckpoint, Origin
+from polymoe.models.formats.base_checkpoint import BaseCheckpoint, RunOrigin
 from polymoe.models.formats.config_files import describes, read_json, stop_tokens
 from polymoe.models.formats.side_files import side_files
 from polymoe.models.formats.stored_names import StoredNames
@@ -44,7 +44,7 @@ def save_origin(model_folder: Path, spec: ModelSpec, tasks: Sequence[Task]) -> N
     write_versioned(folder / _RECORD, record)
 
 
-def read_origin(model_folder: Path, spec: ModelSpec, settings: ModelConfig, base_path: str | None) -> Origin:
+def read_origin(model_folder: Path, spec: ModelSpec, settings: ModelConfig, base_path: str | None) -> RunOrigin:
     """`settings` are those that the run was started with, and `base_path` is where its base is now."""
     base = None
     if (folder := model_folder / _FOLDER).exists():
@@ -59,7 +59,7 @@ def read_origin(model_folder: Path, spec: ModelSpec, settings: ModelConfig, base
             base = _format1_base(base_path, settings, spec.architecture, model_folder)
         else:  # loading the adapters checks it
             base = BaseCheckpoint.read(base_path)
-    return Origin(settings, base, base_path, spec.tokenizer, end_tokens, model_folder / GENERATION_CONFIG_NAME)
+    return RunOrigin(settings, base, base_path, spec.tokenizer, end_tokens, model_folder / GENERATION_CONFIG_NAME)
 
 
 def _format1_end_tokens(model_folder: Path, tokenizer: Any) -> list[int]:

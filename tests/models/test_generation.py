@@ -29,12 +29,13 @@ def stock(module, prompt, max_new_tokens=8, ends=ENDS):
 )
 def test_batches_give_the_tokens_of_stock_transformers_one_prompt_at_a_time(family):
     reference, module = tiny_model(family, "eager"), tiny_model(family)
-    own = module.generation_config
-    own.do_sample, own.temperature, own.repetition_penalty, own.min_new_tokens, own.num_beams = True, 5.0, 9.0, 8, 2
+    config = module.generation_config
+    config.do_sample, config.temperature, config.num_beams = True, 5.0, 2
+    config.repetition_penalty, config.min_new_tokens = 9.0, 8
     expected = [stock(reference, prompt) for prompt in PROMPTS]
     assert len({len(tokens) for tokens in expected}) > 1
     assert ours(module) == expected
-    assert module.generation_config is own
+    assert module.generation_config is config
 
 
 def test_adapters_take_part_and_each_token_passes_once():

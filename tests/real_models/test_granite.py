@@ -15,7 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import polymoe
 from polymoe.config import dump_yaml, load_config
-from polymoe.run.evaluate import commands
+from polymoe.models.language_model import LanguageModel
+from polymoe.run.evaluate.commands import evaluate_config
 from polymoe.run.export import export
 from tests.helpers.ranks import run_ranks
 from tests.real_models.reference import download, stock_losses, write_tasks
@@ -61,8 +62,8 @@ def config(tmp_path):
 
 def evaluate(config, *overrides):
     """Returns the scores, the bytes of this rank's experts, and its peak resident bytes."""
-    with mock.patch.object(commands, "evaluate_tasks", wraps=commands.evaluate_tasks) as spy:
-        scores = commands.evaluate_config(load_config(config, overrides))
+    with mock.patch.object(LanguageModel, "__init__", autospec=True, side_effect=LanguageModel.__init__) as spy:
+        scores = evaluate_config(load_config(config, overrides))
     weights = [weight for block in spy.call_args.args[0].blocks for weight in block.experts.module.parameters()]
     held = sum(weight.untyped_storage().nbytes() for weight in weights)
     return scores, held, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -74,7 +74,7 @@ def check_limits(place: str, depth: float, values: int, chars: int = 0) -> None:
         )
 
 
-class _Loader(Composer, yaml.CSafeLoader):  # type: ignore[misc]
+class _Loader(Composer, yaml.CSafeLoader):
     """Nodes are composed in Python, so that parsing stops at the first one that is past a limit."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
@@ -100,7 +100,8 @@ class _Loader(Composer, yaml.CSafeLoader):  # type: ignore[misc]
         return None if root is None else self.construct_document(root)
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event, is_key = self.peek_event(), isinstance(parent, yaml.MappingNode) and index is None
+        event: Any = self.peek_event()
+        is_key = isinstance(parent, yaml.MappingNode) and index is None
         is_alias = isinstance(event, yaml.AliasEvent)
         self._depth += 1
         item = self.anchors.get(event.anchor, event) if is_alias else event
@@ -123,10 +124,10 @@ class _Loader(Composer, yaml.CSafeLoader):  # type: ignore[misc]
         # A node that has not ended yet contains itself.
         check_limits(place, math.inf if item.end_mark is None else depth, self._values, self._chars)
         if isinstance(item, yaml.SequenceNode):
-            for inner in content:
+            for inner in item.value:
                 self._count(inner, depth + 1, False, place)
         elif isinstance(item, yaml.MappingNode):
-            for key, inner in content:
+            for key, inner in item.value:
                 self._count(key, depth + 1, True, place)
                 self._count(inner, depth + 1, False, place)
 

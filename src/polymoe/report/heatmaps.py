@@ -107,7 +107,8 @@ class _Picture:
     def __init__(self, title: str, width: int, height: int, scale: str, norm: Normalize) -> None:
         title = _printable(title)
         width, height = max(width, _width([title]), _MIN_WIDTH) + 2 * _MARGIN, height + _HEADER + _MARGIN
-        figure = Figure((width / 72, height / 72), dpi=72, facecolor="white", layout="none")
+        figure = Figure((width / 72, height / 72), dpi=72, facecolor="white")
+        figure.set_layout_engine("none")
         self._canvas = FigureCanvasAgg(figure)
         self.axes = figure.add_axes((0, 0, 1, 1), xlim=(-_MARGIN, width - _MARGIN), ylim=(height - _HEADER, -_HEADER))
         self.axes.set_axis_off()

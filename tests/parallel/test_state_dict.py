@@ -16,7 +16,6 @@ from polymoe.nn.local_experts import split_weights
 from polymoe.parallel.gradients import local_part
 from tests.helpers.ranks import run_ranks
 from tests.helpers.tiny import MOE_FAMILIES, tiny_model
-from tests.models.test_upcycling import save_dense
 from tests.parallel.parity import Net, net_batches, whole
 
 
@@ -154,7 +153,7 @@ def save_spread(folder):
 
 
 def test_save_pretrained_writes_the_whole_model_or_nothing(tmp_path):
-    save_dense(tmp_path / "dense", "llama")
+    tiny_model("llama").save_pretrained(tmp_path / "dense")
     (model := tiny_model("mixtral")).save_pretrained(tmp_path / "moe")
     run_ranks(2, save_spread, tmp_path)
     assert not (tmp_path / "partial").exists()

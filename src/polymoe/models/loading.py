@@ -26,7 +26,7 @@ from polymoe.models.upcycling import layer_settings, polymoe_layers, replace_fee
 from polymoe.nn.block import find_blocks, is_experts
 from polymoe.nn.local_experts import LocalExperts, keep_local_experts, local_experts
 from polymoe.nn.stacked_experts import IMPLEMENTATION
-from polymoe.parallel.splitting import keep_shares
+from polymoe.parallel.splitting import drop_remote_experts
 
 _ONE_EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 
@@ -87,7 +87,7 @@ def load_model(
         else:
             module = _pretrained(str(model.path), architecture, dtype, options, part)
             replace_feed_forwards(module, fill=True)
-        keep_shares(module, *part)
+        drop_remote_experts(module, *part)
         if model.lora is not None:
             add_lora(module, model.lora.rank, alpha=model.lora.alpha, targets=model.lora.targets)
             for layer in polymoe_layers(module).values() if model.upcycle or model.moe else ():

@@ -33,7 +33,7 @@ def check_splittable(model: nn.Module, parts: int, place: str) -> None:
             raise UserError(f"{place}: found {parts}, which does not divide the {total} experts of {name}. Change it.")
 
 
-def keep_shares(model: nn.Module, part: int, parts: int) -> None:
+def drop_remote_experts(model: nn.Module, part: int, parts: int) -> None:
     """A model may come with only its local experts already."""
     for block in all_blocks(model) if parts > 1 else ():
         experts, local = block.experts.module, LocalExperts.of(block.num_experts, part, parts)
@@ -45,7 +45,7 @@ def keep_shares(model: nn.Module, part: int, parts: int) -> None:
 def split_experts(
     model: nn.Module, ranks: Ranks, overlap: Overlap, is_dropped: Callable[[], bool]
 ) -> dict[nn.Module, Exchange]:
-    keep_shares(model, ranks.rank, ranks.size)
+    drop_remote_experts(model, ranks.rank, ranks.size)
     exchanges = {}
     for number, block in enumerate(all_blocks(model)):
         (name, experts), local = block.experts, LocalExperts.of(block.num_experts, ranks.rank, ranks.size)

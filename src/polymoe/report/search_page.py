@@ -14,6 +14,7 @@ from polymoe.report.page import render_page
 Objective = Mapping[str, str]  # "min" or "max" for each metric
 State = Literal["running", "finished", "pruned", "failed"]
 
+# A study stores only the text of an error, and torch has no exception type for a failed allocation on the CPU.
 _OUT_OF_MEMORY = ("MemoryError", "out of memory", "allocate memory", "std::bad_alloc", "running low on memory")
 
 _SCRIPTS = ("unpack", "elements", "lines", "search", "main")

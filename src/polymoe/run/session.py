@@ -62,23 +62,22 @@ class Session:
     ) -> LanguageModel:
         """Returns the model on its device and its ranks, with a checkpoint's weights if there is one.
 
-        `resumed` lies in a folder that all ranks share. `prepare` may change a new model before it is placed.
+        `resumed` is what `find_resume` has checked, in a folder that all ranks share. `prepare` may change a new model
+        before it is placed.
         """
         with self.console.waiting():
-            if (saved := resumed or self.saved) is not None:
-                self._verify(saved, copy=None if resumed else (host_key(), saved.checkpoint.path))
-                return saved.place(self.placement, tasks)
-            prepare(module := self.placement.build(self.spec))
-            return self.placement.place(module, tasks)
-
-    def _verify(self, saved: SavedModel, copy: object) -> None:
-        """The ranks that read the same copy of a checkpoint share the work."""
-        copies = self.world.gather(copy, "the other ranks' checkpoints")
-        readers = [rank for rank, other in enumerate(copies) if other == copy]
-        with self.together("verifying the checkpoint"):
-            saved.checkpoint.verify_contents(readers.index(self.world.rank), len(readers))
-            if self.world.rank == readers[0]:
-                require_same_weights(saved.spec, saved.checkpoint)
+            if (saved := resumed or self.saved) is None:
+                prepare(module := self.placement.build(self.spec))
+                return self.placement.place(module, tasks)
+            # The ranks that read the same copy of the checkpoint share the work of verifying it.
+            copy = None if resumed else (host_key(), saved.checkpoint.path)
+            copies = self.world.gather(copy, "the other ranks' checkpoints")
+            readers = [rank for rank, other in enumerate(copies) if other == copy]
+            with self.together("verifying the checkpoint"):
+                saved.checkpoint.verify_contents(readers.index(self.world.rank), len(readers))
+                if not resumed and self.world.rank == readers[0]:
+                    require_same_weights(saved.spec, saved.checkpoint)
+            return saved.place(self.placement, tasks)
 
 
 @contextmanager

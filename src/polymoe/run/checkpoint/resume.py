@@ -7,7 +7,12 @@ from typing import NamedTuple
 from polymoe.config import Config, ModelConfig, load_config
 from polymoe.data import Task
 from polymoe.errors import UserError
-from polymoe.run.checkpoint.base_model import require_same_architecture, require_same_model_files, require_same_origin
+from polymoe.run.checkpoint.base_model import (
+    require_same_architecture,
+    require_same_model_files,
+    require_same_origin,
+    require_same_weights,
+)
 from polymoe.run.checkpoint.settings import Settings
 from polymoe.run.checkpoint.task_data import RESTORE, require_same_data
 from polymoe.run.config_changes import differences, may_change, moved_along, with_task_order
@@ -35,6 +40,7 @@ def find_resume(
         require_unedited(folder)
         _require_same_config(folder, checkpoint, settings := Settings.read(folder, checkpoint, config), config)
         if read_weights:
+            require_same_weights(spec, checkpoint)
             require_same_origin(spec, folder, checkpoint)
         require_same_architecture(spec, folder, checkpoint)
         resume = Resume(checkpoint, settings, require_same_data(config, spec, tasks, folder, checkpoint))

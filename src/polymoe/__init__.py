@@ -4,48 +4,29 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from polymoe.balance.balancer import Balancer
-    from polymoe.balance.method import BalanceMethod
-    from polymoe.errors import UserError
-    from polymoe.evaluation.evaluate import evaluate
-    from polymoe.integrations.trainer import MonitorCallback
-    from polymoe.kernels import experts
-    from polymoe.models.backend import register
-    from polymoe.models.formats.peft import save_lora
-    from polymoe.models.loading import load
-    from polymoe.models.lora import add_lora, merge_lora
-    from polymoe.monitor.monitor import Monitor
-    from polymoe.nn.moe import MoE, Routers
-    from polymoe.parallel.parallelize import Parallel, parallelize
-    from polymoe.report import write_report
-    from polymoe.run.output.callbacks import Callback
-    from polymoe.run.train.train import train
-    from polymoe.tune.trial_callbacks import OptunaCallback, RayCallback
+    from polymoe.balance.balancer import Balancer as Balancer
+    from polymoe.balance.method import BalanceMethod as BalanceMethod
+    from polymoe.errors import UserError as UserError
+    from polymoe.evaluation.evaluate import evaluate as evaluate
+    from polymoe.integrations.trainer import MonitorCallback as MonitorCallback
+    from polymoe.kernels import experts as experts
+    from polymoe.models.backend import register as register
+    from polymoe.models.formats.peft import save_lora as save_lora
+    from polymoe.models.loading import load as load
+    from polymoe.models.lora import add_lora as add_lora
+    from polymoe.models.lora import merge_lora as merge_lora
+    from polymoe.monitor.monitor import Monitor as Monitor
+    from polymoe.nn.moe import MoE as MoE
+    from polymoe.nn.moe import Routers as Routers
+    from polymoe.parallel.parallelize import Parallel as Parallel
+    from polymoe.parallel.parallelize import parallelize as parallelize
+    from polymoe.report import write_report as write_report
+    from polymoe.run.output.callbacks import Callback as Callback
+    from polymoe.run.train.train import train as train
+    from polymoe.tune.trial_callbacks import OptunaCallback as OptunaCallback
+    from polymoe.tune.trial_callbacks import RayCallback as RayCallback
 
 __version__ = "0.1.0"
-__all__ = [
-    "BalanceMethod",
-    "Balancer",
-    "Callback",
-    "MoE",
-    "Monitor",
-    "MonitorCallback",
-    "OptunaCallback",
-    "Parallel",
-    "RayCallback",
-    "Routers",
-    "UserError",
-    "add_lora",
-    "evaluate",
-    "experts",
-    "load",
-    "merge_lora",
-    "parallelize",
-    "register",
-    "save_lora",
-    "train",
-    "write_report",
-]
 
 # Loaded on first use, so that the command starts without torch and the kernels without transformers.
 _HOMES = {
@@ -71,6 +52,7 @@ _HOMES = {
     "train": "run.train.train",
     "write_report": "report",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -158,3 +158,9 @@ def test_the_source_points_to_pages_that_exist():
     sources = [path for folder in ("src", "benchmarks", "experiments") for path in ROOT.glob(f"{folder}/**/*.py")]
     named = {name for path in sources for name in re.findall(r"docs/[\w/-]+\.md", path.read_text(encoding="utf-8"))}
     assert named <= set(PAGES)
+
+
+def test_the_architecture_names_files_that_exist():
+    paths = [code for code in inline_code("docs/architecture.md") if re.fullmatch(r"[\w/]+(/|\.py|\.txt)", code)]
+    assert len(paths) > 50
+    assert [path for path in paths if not any((root / path).exists() for root in (ROOT, ROOT / "src/polymoe"))] == []

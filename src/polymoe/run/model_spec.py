@@ -32,7 +32,7 @@ class ModelSpec:
 
     @property
     def context(self) -> int | None:
-        """The most tokens that the model was made to read. A config may leave that to its rotary scaling."""
+        """Returns the most tokens that the model was made to read. A config may leave that to its rotary scaling."""
         text = self.architecture.get_text_config()
         if not (positions := position_limit(self.architecture) or getattr(text, "max_position_embeddings", None)):
             return None

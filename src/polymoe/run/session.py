@@ -16,7 +16,7 @@ from polymoe.models.language_model import LanguageModel
 from polymoe.ranks.collectives import Ranks
 from polymoe.ranks.failures import failing_together, naming_lost_ranks, on_first_rank
 from polymoe.ranks.group import RankInfo, environment_store, process_group
-from polymoe.run.checkpoint.base_model import require_same_weights
+from polymoe.run.checkpoint.provenance import require_same_weights
 from polymoe.run.checkpoint.saved_model import SavedModel
 from polymoe.run.checkpoint.settings import Settings, saved_settings
 from polymoe.run.config_changes import require_same_config_on_all_ranks, require_same_data_on_all_ranks

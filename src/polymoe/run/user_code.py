@@ -13,7 +13,7 @@ from polymoe.store.folder import RunFolder
 
 
 def check_callable(spec: str, key: str) -> ast.Module:
-    """All that can be known without running the file."""
+    """Checks all that can be known without running the file."""
     file, _, name = spec.rpartition(":")
     path = Path(file).resolve()
     if not path.is_file():

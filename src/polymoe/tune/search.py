@@ -100,7 +100,7 @@ def _definition(spec: SearchSpec) -> dict[str, Any]:
 
 def _as_begun(study: Study) -> SearchSpec:
     """Returns the study's spec with the defaults that its first trials had."""
-    from polymoe.run.checkpoint.format1_settings import changed_defaults
+    from polymoe.run.checkpoint.format1 import changed_defaults
     from polymoe.run.checkpoint.settings import Settings
 
     if (stored := study.definition()) is not None:

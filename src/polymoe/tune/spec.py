@@ -70,7 +70,7 @@ class SearchSpec:
         """Gives null what it meant for the first trials. That depends on the model and tasks, which may be searched."""
         if not self.is_format_1:
             return config
-        from polymoe.run.checkpoint.format1_settings import former_meanings
+        from polymoe.run.checkpoint.format1 import former_meanings
         from polymoe.run.checkpoint.settings import Settings
 
         tasks = config.tasks if run is None else self.config.tasks

@@ -7,14 +7,15 @@ from typing import NamedTuple
 from polymoe.config import Config, ModelConfig, load_config
 from polymoe.data import Task
 from polymoe.errors import UserError
-from polymoe.run.checkpoint.base_model import (
+from polymoe.run.checkpoint.provenance import (
+    RESTORE,
     require_same_architecture,
+    require_same_data,
     require_same_model_files,
     require_same_origin,
     require_same_weights,
 )
 from polymoe.run.checkpoint.settings import Settings
-from polymoe.run.checkpoint.task_data import RESTORE, require_same_data
 from polymoe.run.config_changes import differences, may_change, moved_along, with_task_order
 from polymoe.run.model_spec import ModelSpec
 from polymoe.run.train.optimizer import learning_rate

@@ -20,21 +20,26 @@ from polymoe.models.routers import store_biases_as_buffers
 from polymoe.models.token_rows import ROWS, add_token_rows, trained_tokens, untrained_tokens
 from polymoe.nn.local_experts import LocalExperts, local_experts, split_weights
 from polymoe.ranks.failures import failing_together
-from polymoe.run.checkpoint.base_model import has_frozen_base, require_same_architecture, require_same_weights
 from polymoe.run.checkpoint.origin import save_origin
+from polymoe.run.checkpoint.provenance import (
+    has_frozen_base,
+    other_weights_error,
+    require_same_architecture,
+    require_same_weights,
+)
 from polymoe.run.checkpoint.resume import require_unedited
 from polymoe.run.checkpoint.tensor_files import load_tensors, stored_shapes
 from polymoe.run.config_changes import moved_along
 from polymoe.run.model_spec import ModelSpec
 from polymoe.run.placement import Placement
-from polymoe.run.train.optimizer import trainable
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.folder import RunFolder
 
 
 def model_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Returns all but the base under LoRA, and a tied weight once. Some families keep state in frozen parameters."""
-    weights = trainable(module) if has_lora(module) else dict(module.named_parameters())
+    is_full = not has_lora(module)
+    weights = {name: weight for name, weight in module.named_parameters() if is_full or weight.requires_grad}
     persistent = module.state_dict().keys()
     buffers = {name: buffer for name, buffer in module.named_buffers() if name in persistent}
     return {f"model.{name}": tensor.detach() for name, tensor in (weights | buffers).items()}
@@ -58,14 +63,6 @@ def _shares(module: nn.Module) -> dict[str, LocalExperts]:
         if (share := local_experts(experts)) is not None and not isinstance(experts, nn.ModuleList)
         for name in split_weights(experts)
     }
-
-
-def require_same_base(module: nn.Module, fingerprint: str, checkpoint: Checkpoint) -> None:
-    if has_lora(module) and fingerprint != checkpoint.state["frozen_weights"]:
-        raise UserError(
-            f"model.path: the weights differ from those that the adapters in {checkpoint.path} were trained on. "
-            "Restore that model, or choose another output."
-        )
 
 
 def save_model_folder(folder: RunFolder, module: Any, spec: ModelSpec, tasks: Sequence[Task]) -> None:
@@ -112,17 +109,17 @@ class SavedModel:
         checkpoint = folder.checkpoint(best)
         require_unedited(folder)
         config = load_config(folder.config)
-        own_files: dict[str, Any] = {"tokenizer": str(folder.model)}
+        in_folder: dict[str, Any] = {"tokenizer": str(folder.model)}
         if not has_frozen_base(config.model):
-            own_files |= {"path": str(folder.model / "config.json"), "config": {}}
+            in_folder |= {"path": str(folder.model / "config.json"), "config": {}}
         elif (base := find_base(str(config.model.path), config.output, folder)) is not None:
-            own_files["path"] = base
+            in_folder["path"] = base
         else:
             raise UserError(
                 f"{folder.config}: the adapters' base, {config.model.path}, is gone. Set model.path there to its new "
                 "place."
             )
-        spec = ModelSpec.read(config.model.model_copy(update=own_files), config.train.seed, str(folder.model))
+        spec = ModelSpec.read(config.model.model_copy(update=in_folder), config.train.seed, str(folder.model))
         if has_frozen_base(config.model):
             require_same_architecture(spec, folder, checkpoint)
         return cls(folder, checkpoint, spec)
@@ -136,7 +133,8 @@ class SavedModel:
         self.checkpoint.verify_contents()
         require_same_weights(self.spec, self.checkpoint)
         module = self._adapt(self.spec.build(dtype, blank=self.spec.settings.lora is None))
-        require_same_base(module, frozen_fingerprint(module), self.checkpoint)
+        if has_lora(module):
+            self._require_base(frozen_fingerprint(module))
         load_tensors(model_tensors(module), self.checkpoint)
         return module
 
@@ -155,9 +153,13 @@ class SavedModel:
         model = placement.place(module, tasks)
         if not is_full:
             with failing_together(placement.world, "loading the adapters"):
-                require_same_base(module, model.fingerprint, self.checkpoint)
+                self._require_base(model.fingerprint)
                 load_tensors(placed_tensors(model), self.checkpoint)
         return model
+
+    def _require_base(self, fingerprint: str) -> None:
+        if fingerprint != self.checkpoint.state["frozen_weights"]:
+            raise other_weights_error(self.checkpoint)
 
     def _adapt(self, module: Any) -> Any:
         """Gives a newly built model the parts that the checkpoint has."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from polymoe.config import Config, load_config
 from polymoe.config.load import keeping_left_out
-from polymoe.run.checkpoint.format1_settings import changed_defaults, former_meanings
+from polymoe.run.checkpoint.format1 import changed_defaults, former_meanings
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.folder import RunFolder
 

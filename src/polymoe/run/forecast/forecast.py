@@ -25,7 +25,7 @@ from polymoe.store.folder import RunFolder
 
 
 def misfits(text_config: Any, experts: int) -> Iterator[str]:
-    """For warnings only: a family may ignore any of these settings."""
+    """Finds sizes that transformers accepts and then fails on. They only warn, since a family may ignore them."""
     sizes = {name: value for name, value in vars(text_config).items() if isinstance(value, int) and value > 0}
     for name in TOP_K_NAMES:
         if sizes.get(name, 0) > experts:
@@ -169,7 +169,7 @@ class Forecast:
         return max(self.config.train.tokens_per_step / length - 0.5, 1)
 
     def _memory(self) -> Iterator[str]:
-        """Once for the hosts and once for the GPUs, however many there are."""
+        """Warns once for the hosts and once for the GPUs, however many there are."""
         for on_host in (True, False):
             short = [d for d in self.demands if d.pool.on_host == on_host and d.size > d.pool.free]
             if demand := max(short, key=lambda demand: demand.size - demand.pool.free, default=None):

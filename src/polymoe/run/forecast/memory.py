@@ -55,12 +55,12 @@ class MemoryEstimate:
 
     @property
     def checkpoint_bytes(self) -> int:
-        """The weights that train, and two moments for each."""
+        """A checkpoint holds the weights that train, and two moments for each."""
         return 3 * _FP32 * _count(self._learning)
 
     @property
     def choices(self) -> int:
-        """Experts for each token."""
+        """Returns how many experts a token chooses."""
         return max(map(self._choices, self._blocks))
 
     @property
@@ -99,7 +99,7 @@ class MemoryEstimate:
         ]
 
     def longest_examples(self) -> list[LongestExample]:
-        """Each task's, of its training data and of its eval data, where that needs a microbatch to itself."""
+        """Returns each task's longest training example and eval example, where that needs a microbatch to itself."""
         found = [
             LongestExample(task.name, is_trained, int(store.lengths.max(initial=0)))
             for task in self._tasks
@@ -108,7 +108,7 @@ class MemoryEstimate:
         return [longest for longest in found if longest.tokens > self._config.train.microbatch_tokens]
 
     def alone(self, tokens: int, is_trained: bool) -> float:
-        """The activations of one example. It needs no mask, unless some layers see only a window."""
+        """Returns the activations of one example. It needs no mask, unless some layers see only a window."""
         is_masked = any(getattr(self._text, name, None) for name in ("sliding_window", "attention_chunk_size"))
         return self._activations(tokens, tokens, is_masked, is_trained)
 
@@ -152,7 +152,7 @@ class MemoryEstimate:
         ]
 
     def _kept_for_a_token(self, row: int, is_masked: bool) -> float:
-        """In all layers. Families differ, so this goes by the usual layer: two norms that keep two tensors each, a
+        """Counts all layers. Families differ, so this goes by the usual layer: two norms that keep two tensors each, a
         row of the mask, and about one value for each output of a projection."""
         text, body = self._text, self._model.base_model
         outputs = sum(m.out_features for m in body.modules() if isinstance(m, nn.Linear))
@@ -176,7 +176,7 @@ class MemoryEstimate:
         return min(next((value for value in values if isinstance(value, int)), 2), block.num_experts)
 
     def _gathered(self) -> float:
-        """Those outside the layers, and one layer's, each with its gradient."""
+        """Counts the weights outside the layers, and one layer's, each with its gradient."""
         ends = (self._model.get_input_embeddings(), self._model.get_output_embeddings())
         outer = {weight for end in ends if end is not None for weight in end.parameters()}
         return sum(
@@ -217,7 +217,7 @@ class MemoryEstimate:
         return width * (_count if is_whole else self._split)(self._model.parameters())
 
     def _split(self, weights: Iterable[Tensor]) -> float:
-        """How many of these values a rank computes with."""
+        """Counts how many of these values a rank computes with."""
         return sum(w.numel() / (self._placement.parallel.experts if w in self._routed else 1) for w in weights)
 
     def _held(self, weights: Iterable[Tensor]) -> float:

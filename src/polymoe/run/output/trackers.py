@@ -4,6 +4,7 @@ import secrets
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
@@ -23,7 +24,7 @@ def require_wandb() -> ModuleType:
 
 class Trackers(Callback):
     def __init__(self, config: Config, folder: RunFolder, first_step: int) -> None:
-        self._wandb = None if config.wandb.project is None else _WeightsAndBiases(config, folder)
+        self._wandb = None if config.wandb.project is None else _start_wandb(config, folder)
         # Hides what an earlier process wrote past its last checkpoint.
         self._writer = SummaryWriter(str(folder.tensorboard), purge_step=first_step, flush_secs=10)
 
@@ -31,7 +32,7 @@ class Trackers(Callback):
         for key, value in metrics.items():
             self._writer.add_scalar(key, value, run.step)
         if self._wandb is not None:
-            self._wandb.run.log({"step": run.step, **metrics})
+            self._wandb.log({"step": run.step, **metrics})
 
     def on_checkpoint(self, run: RunState, path: Path) -> None:
         from polymoe.report.heatmaps import heatmap_images  # matplotlib is slow to import
@@ -41,37 +42,34 @@ class Trackers(Callback):
             self._writer.add_image(tag, image, run.step, dataformats="HWC")
         self._writer.flush()
         if self._wandb is not None:
-            pictures = {f"heatmaps/{tag}": self._wandb.image(image) for tag, image in images.items()}
-            self._wandb.run.log({"step": run.step, **pictures})
+            pictures = {f"heatmaps/{tag}": require_wandb().Image(image) for tag, image in images.items()}
+            self._wandb.log({"step": run.step, **pictures})
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+    def close(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        """This is an `ExitStack` callback, so that W&B hears of the error that ends a run."""
         try:
             self._writer.close()
         finally:
             if self._wandb is not None:
-                self._wandb.run.finish(**({} if error is None else {"exit_code": 1}))
+                self._wandb.finish(**({} if error is None else {"exit_code": 1}))
 
 
-class _WeightsAndBiases:
-    def __init__(self, config: Config, folder: RunFolder) -> None:
-        wandb = require_wandb()
-        if not folder.wandb_id.exists():
-            write_text(folder.wandb_id, secrets.token_hex(8))
-        try:
-            self.run = wandb.init(
-                project=config.wandb.project,
-                name=folder.path.name,
-                id=folder.wandb_id.read_text(encoding="utf-8").strip(),
-                resume="allow",
-                reinit="create_new",  # a run that the caller has open stays the caller's
-                dir=folder.path,
-                config=config.model_dump(mode="json"),
-            )
-        except wandb.Error as error:
-            raise UserError(f"wandb.project: W&B did not start ({error}). Log in, or set WANDB_MODE=offline.") from None
-        self.image = wandb.Image
-        # W&B's own step cannot go back, as it must when a run resumes from its last checkpoint.
-        self.run.define_metric("*", step_metric="step")
+def _start_wandb(config: Config, folder: RunFolder) -> Any:
+    wandb = require_wandb()
+    if not folder.wandb_id.exists():
+        write_text(folder.wandb_id, secrets.token_hex(8))
+    try:
+        run = wandb.init(
+            project=config.wandb.project,
+            name=folder.path.name,
+            id=folder.wandb_id.read_text(encoding="utf-8").strip(),
+            resume="allow",
+            reinit="create_new",  # a run that the caller has open stays the caller's
+            dir=folder.path,
+            config=config.model_dump(mode="json"),
+        )
+    except wandb.Error as error:
+        raise UserError(f"wandb.project: W&B did not start ({error}). Log in, or set WANDB_MODE=offline.") from None
+    # W&B's own step cannot go back, as it must when a run resumes from its last checkpoint.
+    run.define_metric("*", step_metric="step")
+    return run

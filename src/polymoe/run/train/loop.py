@@ -11,9 +11,9 @@ from polymoe.errors import UserError
 from polymoe.evidence.history import History
 from polymoe.models.language_model import LanguageModel
 from polymoe.monitor.monitor import Monitor
+from polymoe.run.checkpoint.provenance import changed_sides
 from polymoe.run.checkpoint.save import Saver
 from polymoe.run.checkpoint.saved_model import optimizer_tensors, placed_tensors
-from polymoe.run.checkpoint.task_data import changed_sides
 from polymoe.run.checkpoint.tensor_files import load_tensors
 from polymoe.run.evaluate.tasks import RunScores, eval_metrics
 from polymoe.run.output.callbacks import Callbacks, RunState

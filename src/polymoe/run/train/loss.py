@@ -25,7 +25,7 @@ def unrecorded(task_ids: Tensor, example_ids: Tensor) -> AbstractContextManager[
 
 
 class TaskLosses:
-    """Sums over targets. They stay on the device until they are read."""
+    """Holds each task's sums over its targets. They stay on the device until they are read."""
 
     def __init__(self, num_tasks: int, device: torch.device) -> None:
         self.loss_T = torch.zeros(
@@ -39,19 +39,19 @@ class TaskLosses:
         self.targets_T += is_task_TN.sum(dim=1)
 
     def read(self, reduce: Reduction = lambda local: local) -> list[tuple[float, int]]:
-        """Each task's summed loss and its number of targets."""
+        """Returns each task's summed loss and its number of targets."""
         return [
             (loss, int(targets)) for loss, targets in reduce(torch.stack([self.loss_T, self.targets_T], 1)).tolist()
         ]
 
 
 def chunk_targets(on_cpu: bool) -> int:
-    """The most targets whose logits exist at once."""
+    """Returns the most targets whose logits exist at once."""
     return _CHUNK_TARGETS_CPU if on_cpu else _CHUNK_TARGETS_GPU
 
 
 def hidden_states(model: LanguageModel, batch: Batch) -> Tensor:
-    """[tokens, hidden]. The experts skip padding."""
+    """Returns [tokens, hidden]. The experts skip padding."""
     context = RowContext(groups=batch.task_ids.flatten().clamp(max=0))
     with model.labelled(batch.task_ids, batch.position_ids):
         return model.hidden(batch.input_ids, batch.position_ids, context).flatten(0, 1)

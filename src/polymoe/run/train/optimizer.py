@@ -10,12 +10,8 @@ from polymoe.config import TrainConfig
 _DEFAULT_WARMUP_SHARE = 0.05
 
 
-def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
-
-
 def build_optimizer(module: nn.Module, settings: TrainConfig) -> torch.optim.AdamW:
-    parameters = trainable(module)
+    parameters = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
     decays = {name: weight.ndim > 1 and not name.endswith("bias") for name, weight in parameters.items()}
     # A fused update takes plain weights or sharded ones on one mesh, never a mixture.
     meshes = {name: getattr(weight, "device_mesh", None) for name, weight in parameters.items()}

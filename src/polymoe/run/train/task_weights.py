@@ -91,7 +91,7 @@ class TaskWeights:
 
     @property
     def is_done(self) -> bool:
-        """Whether every task has reached its target."""
+        """Says whether every task has reached its target."""
         return len(self._reached) == len(self._names)
 
     def shares(self) -> list[float] | None:
@@ -101,7 +101,7 @@ class TaskWeights:
         return with_floor(self._sampler.shares_T * self._is_in_T(), self._floor).tolist()
 
     def gradients_for_sampling(self, step: int) -> AbstractContextManager[TaskGradients | None]:
-        """The step and `finish` go inside. It gives None unless the shares are to adapt on this step."""
+        """The step and `finish` go inside this block. It gives None unless the shares are to adapt on this step."""
         if not (every := self._settings.sampling.every) or step % every:
             return nullcontext()
         return self._monitor.task_gradients("experts" if self._settings.per_expert else "model")

@@ -17,7 +17,7 @@ from polymoe.evidence.findings import findings
 from polymoe.models.routers import store_biases_as_buffers
 from polymoe.ranks.signals import deferred_signals
 from polymoe.report.page import write_run_report
-from polymoe.run.checkpoint.base_model import describe_base
+from polymoe.run.checkpoint.provenance import describe_base, describe_data
 from polymoe.run.checkpoint.resume import Resume, find_resume
 from polymoe.run.checkpoint.save import Provenance, open_saver
 from polymoe.run.checkpoint.saved_model import (
@@ -27,7 +27,6 @@ from polymoe.run.checkpoint.saved_model import (
     save_model_folder,
 )
 from polymoe.run.checkpoint.settings import Settings
-from polymoe.run.checkpoint.task_data import describe_data
 from polymoe.run.forecast.forecast import Forecast
 from polymoe.run.forecast.resources import pools
 from polymoe.run.output.callbacks import Callback, Callbacks, RunState
@@ -59,7 +58,8 @@ def train(config: ConfigLike, *, callbacks: Sequence[Callback] = (), quiet: bool
         with _shared_folder(session) as folder, torch.random.fork_rng(gpus), torch.enable_grad():
             plan = plan._replace(config=plan.config.model_copy(update={"output": folder.path}))
             with session.console.waiting("Checking the run folder"):
-                resume = session.on_first_rank("finding the last checkpoint", partial(_find_resume, plan, folder))
+                find = partial(find_resume, plan.config, plan.spec, plan.tasks, folder, read_weights=True)
+                resume = session.on_first_rank("finding the last checkpoint", find)
             loop = _build_loop(session, plan, folder, resume)
             provenance = session.on_first_rank(
                 "preparing the run folder", partial(_prepare_folder, plan, folder, resume, loop)
@@ -92,10 +92,6 @@ def _shared_folder(session: Session) -> Iterator[RunFolder]:
             )
         session.console.log.move_to((folder := RunFolder(mark.parent)).log)
         yield folder
-
-
-def _find_resume(plan: TrainingPlan, folder: RunFolder) -> Resume | None:
-    return find_resume(plan.config, plan.spec, plan.tasks, folder, read_weights=True)
 
 
 def _build_loop(session: Session, plan: TrainingPlan, folder: RunFolder, resume: Resume | None) -> TrainingLoop:
@@ -190,10 +186,13 @@ def _run(
     session: Session, loop: TrainingLoop, folder: RunFolder, provenance: Provenance, users: Sequence[Callback]
 ) -> dict[str, Any]:
     state, console = loop.state, session.console
+    builtin: list[Callback] = [TrainingProgress(console)]
     with ExitStack() as closing:
         with session.together("starting the trackers"):
-            trackers = [] if session.world.rank else [closing.enter_context(_open_trackers(session, state, folder))]
-        callbacks = Callbacks([TrainingProgress(console), *trackers], users, console.uncaptured)
+            if session.world.rank == 0:
+                builtin.append(trackers := _start_trackers(session, state, folder))
+                closing.push(trackers.close)
+        callbacks = Callbacks(builtin, users, console.uncaptured)
         callbacks.notify(lambda callback: callback.on_start(state))
         with (
             _stopping_on_signals(session, state),
@@ -209,8 +208,7 @@ def _run(
     return summary
 
 
-@contextmanager
-def _open_trackers(session: Session, state: RunState, folder: RunFolder) -> Iterator[Trackers]:
+def _start_trackers(session: Session, state: RunState, folder: RunFolder) -> Trackers:
     """Takes back what an earlier process logged past its last checkpoint."""
     first_step = state.step + 1 if state.step else 0
     if (last_step := folder.metrics.rewind(first_step - 1)) < first_step - 1:
@@ -219,9 +217,7 @@ def _open_trackers(session: Session, state: RunState, folder: RunFolder) -> Iter
             "checkpoint includes. They stay missing."
         )
     with session.console.uncaptured():  # W&B may ask for a login, and says where the run is
-        trackers = Trackers(state.config, folder, first_step)
-    with trackers:
-        yield trackers
+        return Trackers(state.config, folder, first_step)
 
 
 @contextmanager

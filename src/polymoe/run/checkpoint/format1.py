@@ -1,28 +1,31 @@
-"""Whether a task's data was edited since a checkpoint of format 1, which has only a fingerprint of its tokens.
-
-Later releases make other tokens of some data, so a different fingerprint proves nothing. The evidence, best first:
-today's tokens give that fingerprint under the old holdout; the old token cache names its entries after the data's
-content; no correction can reach data of this kind; the number of examples.
-"""
+"""Works out what a run or study of format 1 did not store: what its defaults were, and whether its data was edited."""
 
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from polymoe.config import Config, ModelConfig, TaskConfig
 from polymoe.config.yaml_text import parse_yaml
 from polymoe.data import Task
+from polymoe.data.readers import open_source
+from polymoe.data.records import plain_name
 from polymoe.data.token_store import tokenizer_digest
-from polymoe.models.architecture import load_tokenizer
+from polymoe.errors import UserError
+from polymoe.models.architecture import load_architecture, load_tokenizer
+from polymoe.models.routers import stated_balance_coefficient
+from polymoe.models.upcycling import layer_settings
 from polymoe.run.model_spec import ModelSpec
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.folder import RunFolder
 
+_SEQ_LEN = 512
 # The token cache of that time.
 _CACHE, _CHAT_RULES, _MOST_HELD_OUT = "tokens-v2", 2, 1000
 _ROW = np.dtype([("start", "<i8"), ("group", "<u8"), ("length", "<i4"), ("rest", "V9")])
@@ -36,8 +39,53 @@ _MISREAD = {"jsonl": [_NUMBER], "json": [_NUMBER], "csv": [_TOTAL], "tsv": [_TOT
 _UNKNOWN = " That release kept no digest of the data, so polymoe cannot rule out that it was also edited."
 
 
+def changed_defaults(config: Config) -> dict[str, Any]:
+    """Returns those that the stored config shows: examples were cut by default, and a bare section meant none."""
+    model = {key: None for key in ("lora", "moe", "upcycle") if getattr(config.model, key) is None}
+    tasks = {name: {"generate": None} for name, task in config.tasks.items() if task.generate is None}
+    return {"model": model, "tasks": tasks, "train": {"seq_len": _SEQ_LEN} if config.train.seq_len == _SEQ_LEN else {}}
+
+
+def former_meanings(config: Config, run: RunFolder | None, tasks: Mapping[str, TaskConfig]) -> dict[str, Any]:
+    """Returns what the nulls in the stored config meant. `tasks` says where the data is today.
+
+    The load-balancing loss had the model's coefficient itself, not that times the experts that a token chooses. Names
+    of special tokens became those tokens, which in a chat was a fault, but elsewhere is still a choice.
+    """
+    model = config.model
+    if run is not None and run.model.exists():
+        model = ModelConfig(path=str(run.model / "config.json"))
+    architecture, has_template = load_architecture(model), bool(load_tokenizer(model).chat_template)
+    is_stated = config.train.balance_coefficient is None and layer_settings(architecture) is None
+    unset = [name for name, task in config.tasks.items() if task.special_tokens is None and name in tasks]
+    plain = [name for name in unset if not (has_template and _is_chat(name, tasks[name]))]
+    return {
+        "train": {"balance_coefficient": stated_balance_coefficient(architecture)} if is_stated else {},
+        "tasks": {name: {"special_tokens": "keep"} for name in plain},
+    }
+
+
+def _is_chat(name: str, task: TaskConfig) -> bool:
+    if not task.chat or task.text is not None:
+        return False
+    if task.prompt is not None or task.messages is not None:
+        return True
+    for source in filter(None, (task.train, task.eval)):
+        with suppress(UserError):  # `eval` and `predict` need no training data, and `train` reports this later
+            first = next(open_source(source, task, f"tasks.{name}", []).records(), None)
+            return first is not None and "text" not in map(plain_name, first.values)
+    return True
+
+
 @dataclass(frozen=True)
 class Format1Data:
+    """Format 1 has only a fingerprint of a task's tokens, and later releases make other tokens of some data.
+
+    So a different fingerprint proves nothing. The evidence, best first: today's tokens give that fingerprint under the
+    old holdout; the old token cache names its entries after the data's content; no correction can reach data of this
+    kind; the number of examples.
+    """
+
     config: Config
     spec: ModelSpec
     task: Task
@@ -45,7 +93,7 @@ class Format1Data:
     checkpoint: Checkpoint
 
     def judge(self, changed: list[str]) -> tuple[list[str], str]:
-        """From the sides with another fingerprint, to those that were edited and a sentence on any doubt."""
+        """Takes the sides with another fingerprint, and returns those that were edited and a sentence on any doubt."""
         doubt = ""
         for side in self.task.sources:
             if not set(self._served_by(side)) & set(changed) or self._only_holdout_moved(side):
@@ -72,7 +120,7 @@ class Format1Data:
         return fingerprints == [self.checkpoint.state["data"][self.task.name][s] for s in self._served_by(source)]
 
     def _members(self, source: str, groups: np.ndarray, is_kept: np.ndarray) -> list[np.ndarray]:
-        """The rows of each side that this source served, as they were chosen then."""
+        """Returns the rows of each side that this source served, as they were chosen then."""
         held = np.ones(len(groups), bool)
         if self._settings.eval is None:
             held = _held_out(groups, is_kept, self._settings.holdout)
@@ -101,7 +149,7 @@ class Format1Data:
         return False
 
     def _entry_names(self, source: str) -> set[str]:
-        """Those that today's data would have had, as pairs or documents and as chats."""
+        """Returns the names that today's data would have had, as pairs or documents and as chats."""
         saved = parse_yaml(self.folder.config.read_text(encoding="utf-8"), str(self.folder.config))
         settings = {key: value for key, value in saved["tasks"][self.task.name].items() if key in _SETTINGS}
         tokenizer = tokenizer_digest(self.spec.tokenizer)
@@ -129,7 +177,7 @@ class Format1Data:
         return self.task.sources[source].partition(":")[0]
 
     def _has_other_count(self, source: str) -> bool:
-        """Than corrections explain. They add a table's last row, and move long or empty records across the limit."""
+        """Allows for corrections, which add a table's last row and move long or empty records across the limit."""
         state, name, limit = self.checkpoint.state, self.task.name, self.config.eval.max_examples
         store, evaluated = self.task.eval, state["scores_before"][name]["examples"]
         old, is_at_least = 0, False
@@ -146,7 +194,7 @@ class Format1Data:
 
 
 def _held_out(groups: np.ndarray, is_kept: np.ndarray, share: float) -> np.ndarray:
-    """The distinct records with the lowest hashes."""
+    """Format 1 held out the distinct records with the lowest hashes."""
     for candidates in (groups, groups[is_kept]) if share and is_kept.any() else ():
         distinct = np.unique(candidates)
         held = groups < distinct[min(max(round(share * len(distinct)), 1), _MOST_HELD_OUT, len(distinct) - 1)]

@@ -41,22 +41,22 @@ class Trainer:
         """Trains on this rank's `batches`, and returns the whole step's metrics, which are the same on every rank."""
         settings, parallel, task_weights = self._settings, self.model.parallel, self._task_weights
         _seed_dropout(settings.seed, number, parallel.mesh.world.rank)
-        parallel.step = number - 1
+        parallel.step = number - 1  # exchange dropout goes by it, also after a resume
 
         with task_weights.gradients_for_sampling(number) if task_weights else nullcontext() as task_gradients:
             # Compute the gradients. Balancing from a sketch takes a second pass, with the weights that the first found.
-            step = self.passes.start(batches)
-            for repeat, weights_T in enumerate(task_weights.passes(step.tasks) if task_weights else [None]):
+            counted = self.passes.start(batches)
+            for repeat, weights_T in enumerate(task_weights.passes(counted.tasks) if task_weights else [None]):
                 if repeat:
                     self.router_losses.repeat()
-                losses = self.passes.run(step, weights_T)
+                losses = self.passes.run(counted, weights_T)
 
             # Sum them over the ranks, and clip them.
             grad_norm = parallel.finish(settings.max_grad_norm)
 
             # The host first waits for a GPU when it reads the losses, so its other work comes before that.
             meanwhile()
-            metrics = self.passes.metrics(losses, step)
+            metrics = self.passes.metrics(losses, counted)
             metrics |= {"train/grad_norm": grad_norm.item(), "train/lr": learning_rate(settings, number)}
 
             # Update the weights, the routers' state and the tasks' shares, unless the step is not finite.
@@ -73,7 +73,7 @@ class Trainer:
 
         # Add what the monitor has seen to its evidence.
         if self._monitor:
-            per_target_T = (task_weights.loss_weights() if task_weights else 1.0) / max(step.num_targets, 1)
+            per_target_T = (task_weights.loss_weights() if task_weights else 1.0) / max(counted.num_targets, 1)
             metrics |= finish_or_give_up(self._monitor, self._say, example_weights=per_target_T)
         return metrics
 

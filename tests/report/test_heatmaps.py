@@ -1,9 +1,13 @@
 import matplotlib
 import numpy as np
 import pytest
+from fontTools.fontBuilder import FontBuilder
+from fontTools.pens.ttGlyphPen import TTGlyphPen
+from matplotlib.font_manager import fontManager
 
 from polymoe.evidence.diagnosis import diagnose
 from polymoe.evidence.history import History
+from polymoe.report import heatmaps
 from polymoe.report.colours import SCALES
 from polymoe.report.heatmaps import heatmap_images
 from tests.report.folders import TASKS, moe_groups, small_history
@@ -80,3 +84,41 @@ def test_a_users_matplotlib_settings_change_no_picture(history):
     settings = {"text.usetex": True, "figure.facecolor": "black", "figure.autolayout": True, "axes.grid": True}
     with matplotlib.rc_context(settings | {"font.size": 30, "figure.dpi": 300}):
         np.testing.assert_equal(heatmap_images(history), expected)
+
+
+def write_font(path, family, characters):
+    """Each of the characters is a solid square, as wide as the font's size."""
+    pen = TTGlyphPen(None)
+    pen.moveTo((0, 0))
+    for corner in (0, 1000), (1000, 1000), (1000, 0):
+        pen.lineTo(corner)
+    pen.closePath()
+    font = FontBuilder(1000)
+    font.setupGlyphOrder([".notdef", "square"])
+    font.setupCharacterMap(dict.fromkeys(map(ord, characters), "square"))
+    font.setupGlyf({".notdef": TTGlyphPen(None).glyph(), "square": pen.glyph()})
+    font.setupHorizontalMetrics(dict.fromkeys([".notdef", "square"], (1000, 0)))
+    font.setupHorizontalHeader(ascent=1000, descent=0)
+    font.setupNameTable({"familyName": family, "styleName": "Regular"})
+    font.setupOS2()
+    font.setupPost()
+    font.save(path)
+    return path
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("family", ["Noto Sans CJK SC", "Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei"])
+def test_a_chinese_name_is_drawn_in_an_installed_font_or_else_as_boxes(family, tmp_path, monkeypatch, caplog, request):
+    def picture(name):
+        heatmaps._font.cache_clear()
+        return heatmap_images(small_history(tasks=[name]))[FREQUENCY]
+
+    request.addfinalizer(heatmaps._font.cache_clear)
+    monkeypatch.setattr(fontManager, "ttflist", [font for font in fontManager.ttflist if font.name == "DejaVu Sans"])
+    boxes = picture("□□")
+    np.testing.assert_array_equal(picture("数学"), boxes)
+
+    fontManager.addfont(write_font(tmp_path / "font.ttf", family, "数学"))
+    assert area(picture("数学"), 0) > area(boxes, 0) + 200
+    np.testing.assert_array_equal(picture("語文"), boxes)
+    assert not caplog.records

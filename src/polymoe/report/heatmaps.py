@@ -1,6 +1,7 @@
 """Pictures of a monitor's history, for TensorBoard and W&B."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from math import ceil
 
 import numpy as np
@@ -8,7 +9,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import FuncNorm, LinearSegmentedColormap, Normalize, PowerNorm
 from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 from matplotlib.textpath import text_to_path
 
 from polymoe.evidence.diagnosis import diagnose
@@ -26,7 +27,9 @@ _MAX_SIDE = 1000  # of a matrix, past which its cells shrink
 _MAX_LABELLED_ROWS = 240  # over all layers, past which rows become too thin for their tasks' names
 _MAX_LABEL_CHARS = 20
 _GREY = (0.9, 0.9, 0.9, 1)
-_FONT = FontProperties(family="DejaVu Sans", size=12)  # it ships with matplotlib
+# The first ships with matplotlib. The others add Chinese, Japanese and Korean. Older versions of matplotlib see only
+# the first face in Noto's file, which is JP.
+_FAMILIES = ("DejaVu Sans", "Noto Sans CJK SC", "Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei")
 
 
 def heatmap_images(history: History) -> dict[str, Array]:
@@ -129,7 +132,7 @@ class _Picture:
 
     def text(self, text: str, x: float, y: float, align: str = "left", ink: str = "black") -> None:
         """A task's name is never read as a formula."""
-        self.axes.text(x, y, text, font=_FONT, color=ink, ha=align, va="center", parse_math=False, usetex=False)
+        self.axes.text(x, y, text, font=_font(), color=ink, ha=align, va="center", parse_math=False, usetex=False)
 
     def pixels(self) -> Array:
         self._canvas.draw()
@@ -141,11 +144,18 @@ def _shortened(name: str) -> str:
     return name if len(name) <= _MAX_LABEL_CHARS else f"{name[:half]}..{name[-half:]}"
 
 
+@cache
+def _font() -> FontProperties:
+    """Each character comes from the first family that has it. matplotlib would warn of one that is not installed."""
+    installed = {font.name for font in fontManager.ttflist if font.weight == 400}
+    return FontProperties(family=[name for name in _FAMILIES if name in installed], size=12)
+
+
 def _printable(text: str) -> str:
-    """A character that the font lacks becomes a box, without a warning. A task's number still tells it apart."""
-    font = get_font(findfont(_FONT))
-    return "".join(char if font.get_char_index(ord(char)) else "□" for char in " ".join(text.split()))
+    """A character that all fonts lack becomes a box, without a warning. A task's number still tells it apart."""
+    fonts = [get_font(findfont(FontProperties(family=[name]))) for name in _font().get_family()]
+    return "".join(c if any(font.get_char_index(ord(c)) for font in fonts) else "□" for c in " ".join(text.split()))
 
 
 def _width(texts: Sequence[str]) -> int:
-    return ceil(max(text_to_path.get_text_width_height_descent(text, _FONT, False)[0] for text in texts)) + _MARGIN
+    return ceil(max(text_to_path.get_text_width_height_descent(text, _font(), False)[0] for text in texts)) + _MARGIN

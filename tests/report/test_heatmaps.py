@@ -8,7 +8,7 @@ from matplotlib.font_manager import fontManager
 from polymoe.evidence.diagnosis import diagnose
 from polymoe.evidence.history import History
 from polymoe.report import heatmaps
-from polymoe.report.colours import SCALES
+from polymoe.report.figures import SCALES
 from polymoe.report.heatmaps import heatmap_images
 from tests.report.folders import TASKS, moe_groups, small_history
 

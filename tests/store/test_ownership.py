@@ -7,8 +7,7 @@ import pytest
 import polymoe
 from polymoe import UserError
 from polymoe.config import load_config
-from polymoe.store.folder import RunFolder
-from polymoe.store.search_folder import SearchFolder
+from polymoe.store.folder import RunFolder, SearchFolder
 from tests.helpers.fixtures import unpack
 from tests.helpers.projects import edit, stop_at
 

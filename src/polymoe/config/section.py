@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator, model_validator
 
-from polymoe.config.written_float import WrittenFloat
+from polymoe.config.yaml_text import WrittenFloat
 from polymoe.errors import suggest
 
 

@@ -5,13 +5,12 @@ The parser is libyaml, as PyYAML ships it. Parsers written in Python take many s
 
 import math
 import re
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, Self
 
 import yaml
 from yaml.composer import Composer
 from yaml.reader import Reader
 
-from polymoe.config.written_float import WrittenFloat
 from polymoe.errors import UserError, brief
 
 MAX_DEPTH = 32
@@ -42,6 +41,24 @@ _FIXES = {
 # These noncharacters stand in for what `_masked` hides from the parser.
 _COLON, _HALF = "\ufdd1\ufdef", "\ufdd2\ufdef"
 _MASKED_HALF = re.compile(f"\ufdd0{_HALF}(....)")
+
+
+class WrittenFloat(float):
+    """A float that prints as its file has it. Where it is used as text, `3.10` is not `3.1`."""
+
+    __slots__ = ("_text",)
+    _text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number._text = text
+        return number
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return type(self), (self._text,)
 
 
 def parse_yaml(text: str, name: str, bare: Any = None) -> Any:

@@ -18,8 +18,7 @@ from polymoe.evidence.history import History
 from polymoe.evidence.intervals import NO_CLEAR_EFFECT, NOT_ENOUGH_DATA
 from polymoe.evidence.routing import WINDOWS, Routing
 from polymoe.evidence.sums import Array
-from polymoe.report.colours import SCALES
-from polymoe.report.figures import divergence_verdicts
+from polymoe.report.figures import SCALES, divergence_verdicts
 
 # All lengths are in pixels.
 _LINE, _MARGIN, _HEADER, _MIN_WIDTH, _LAYER_WIDTH = 16, 8, 72, 480, 384

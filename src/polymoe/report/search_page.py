@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from polymoe.evidence.findings import count
-from polymoe.report.colours import LINES
+from polymoe.report.figures import LINES
 from polymoe.report.page import render_page
 
 Objective = Mapping[str, str]  # "min" or "max" for each metric

@@ -1,14 +1,15 @@
-"""A run folder: its files, its metrics, and the lock that keeps it to one process."""
+"""The output of a run or a search: its files, its metrics, and the locks that keep each to one process."""
 
 import json
 import os
 import re
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from polymoe.errors import UserError
 from polymoe.store import ownership
@@ -194,6 +195,45 @@ class MetricsFile:
                     break
             file.truncate(end)
         return kept
+
+
+class SearchFolder:
+    """It holds a search's study, its locks and a run folder for each trial."""
+
+    def __init__(self, output: Path) -> None:
+        self.path = output / "search"
+        self.best = output / "best.yaml"
+        self.report = output / "search.html"
+        self.journal = self.path / "study.jsonl"
+        self.debug = self.path / "debug"
+        self._manifest = self.path / "search.json"
+
+    def open(self) -> str:
+        """Creates the folder if need be. The result marks, in a shared study, the trials that belong to it."""
+        taken = next((path for path in (self.best, self.report, self.journal, self.debug) if path.exists()), None)
+        if taken and not self._manifest.exists():
+            raise UserError(f"output: a new search would overwrite {taken}. Move it, or choose another output.")
+        ownership.require_free(self.best, ownership.is_best_config)
+        ownership.require_free(self.report, ownership.is_report)
+        make_folder(self.path / "locks")
+        with self.lock("search"):
+            if not self._manifest.exists():
+                write_versioned(self._manifest, {"id": secrets.token_hex(8)})
+        return str(read_versioned(self._manifest, "Restore it from a copy, or choose another output.")["id"])
+
+    def lock(self, name: object) -> BaseFileLock:
+        """The system releases it when its process dies."""
+        return FileLock(self.path / "locks" / str(name))
+
+    def trial(self, number: int) -> RunFolder:
+        return RunFolder(self.path / f"trial-{number}")
+
+    def trial_numbers(self) -> set[int]:
+        names = (path.name.removeprefix("trial-") for path in self.path.glob("trial-*"))
+        return {int(name) for name in names if name.isdecimal()}
+
+    def error(self, number: int) -> Path:
+        return self.trial(number).path / "error.txt"
 
 
 def file_digests(folder: Path) -> dict[str, str]:

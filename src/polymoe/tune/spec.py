@@ -9,8 +9,7 @@ from polymoe.config import Config
 from polymoe.config.load import checked, keeping_left_out, locate
 from polymoe.config.tune import Dimension, TuneConfig
 from polymoe.errors import UserError, suggest
-from polymoe.store.folder import RunFolder
-from polymoe.store.search_folder import SearchFolder
+from polymoe.store.folder import RunFolder, SearchFolder
 
 Values = dict[str, Any]  # by dotted key
 

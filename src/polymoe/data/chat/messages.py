@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from polymoe.config import TaskConfig
-from polymoe.data.records import Record, as_json, listing, plain_name
-from polymoe.data.strict_json import decode, not_json
+from polymoe.data.records import Record, as_json, decode, listing, not_json, plain_name
 from polymoe.errors import UserError
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")

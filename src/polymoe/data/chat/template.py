@@ -16,9 +16,8 @@ import numpy as np
 from polymoe.data.chat.messages import REASONING, Chat, Message, is_answer, split_reasoning, without
 from polymoe.data.chat.omissions import OmissionCheck, omission_error
 from polymoe.data.chat.rendering import Renderer
-from polymoe.data.chat.replies import ReplyFormat
 from polymoe.data.chat.spans import PartLocation, Span, add_marks, assistant_spans, first_messages, read_marks
-from polymoe.data.chat.turn_format import TurnFormat, shared_length
+from polymoe.data.chat.turn_format import ReplyFormat, TurnFormat, shared_length
 from polymoe.data.codec import AddedTokens, TextCodec, Tokens
 from polymoe.data.records import as_json
 from polymoe.data.token_store import Example

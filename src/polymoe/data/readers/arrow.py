@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from polymoe.config import HubSource
-from polymoe.data.records import Record, as_json, listing, repeated
-from polymoe.data.strict_json import decode, not_json
+from polymoe.data.records import Record, as_json, decode, listing, not_json, repeated
 from polymoe.errors import UserError
 
 if TYPE_CHECKING:

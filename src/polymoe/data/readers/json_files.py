@@ -9,8 +9,7 @@ from typing import Any
 
 from polymoe.data import records
 from polymoe.data.readers.text import ReaderSettingError, TextFile, open_text
-from polymoe.data.records import BYTE_ORDER_MARK, Record, too_long
-from polymoe.data.strict_json import decode, decode_at, not_json
+from polymoe.data.records import BYTE_ORDER_MARK, Record, decode, decode_at, not_json, too_long
 from polymoe.errors import UserError
 
 _SPACE = re.compile(rf"[\s{BYTE_ORDER_MARK}]*")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from polymoe.config import GenerateConfig
-from polymoe.config.written_float import WrittenFloat
+from polymoe.config.yaml_text import WrittenFloat
 from polymoe.data.chat import Reply
 from polymoe.data.prompts import Prompt, Prompts
 from polymoe.data.records import as_json

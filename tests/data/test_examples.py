@@ -98,7 +98,7 @@ def test_long_documents_are_split(write, prepare):
 @given(st.text("abc", min_size=1, max_size=60), st.integers(2, 20))
 def test_every_token_of_a_document_is_predicted_once(text, seq_len):
     task = TaskConfig(train="a.txt")
-    encoder = Encoder(TOKENIZER, task, "t", piece_len=seq_len)
+    encoder = Encoder(TOKENIZER, task, "t", seq_len=seq_len)
     pieces = [item.example for item in encoder.encode([ExampleBuilder(task, "t").build(Record("", {"text": text}))])]
     assert max(map(len, pieces)) <= seq_len
     assert TOKENIZER.decode([int(t) for piece in pieces for t in piece.tokens[piece.is_target]]) == text[1:] + "<eos>"

@@ -96,7 +96,7 @@ def test_an_example_past_the_context_is_refused_unless_seq_len_is_set(write, pre
 
 def test_examples_know_their_records(write, prepare):
     task = prepare(write("a.csv", "q,a\n0,\n" + numbered(40).removeprefix("q,a\n0,x\n")), **PAIR, holdout=0.2)
-    assert [store.record_numbers() for store in (task.train, task.eval)] == [numbers(task.train), numbers(task.eval)]
+    assert [store.kept_rows.tolist() for store in (task.train, task.eval)] == [numbers(task.train), numbers(task.eval)]
 
 
 def test_eval_only_does_not_open_the_train_file(write, prepare, tmp_path):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
@@ -54,9 +54,14 @@ def checked(schema: type[S], values: Any, folder: Path, prefix: str) -> S:
         raise UserError(prefix + _describe(error)) from None
 
 
-def keeping_left_out(original: S, copy: S) -> S:
+def keeping_left_out(original: Any, copy: S) -> S:
     """`copy` was read from a dump of `original`, which names every key. What has changed since counts as given."""
-    _leave_out(original, copy)
+    if type(original) is type(copy) and isinstance(copy, Section | dict):
+        before = dict(original)
+        for key, item in dict(copy).items():
+            keeping_left_out(before.get(key), item)
+            if isinstance(copy, Section) and key not in original.model_fields_set and item == before[key]:
+                copy.model_fields_set.discard(key)
     return copy
 
 
@@ -151,22 +156,8 @@ def _section(kind: Any) -> type[Section] | None:
 
 
 def _leave_out_bare(values: dict[str, Any], checked: Section | dict[str, Any]) -> None:
-    for key, item in _items(checked):
+    for key, item in dict(checked).items():
         if isinstance(item, Section | dict) and isinstance(values.get(key), dict):
             _leave_out_bare(values[key], item)
         elif isinstance(checked, Section) and values.get(key) is _BARE:
             checked.model_fields_set.discard(key)
-
-
-def _leave_out(original: Any, copy: Any) -> None:
-    if type(original) is not type(copy) or not isinstance(copy, Section | dict):
-        return
-    before = dict(_items(original))
-    for key, item in _items(copy):
-        _leave_out(before.get(key), item)
-        if isinstance(copy, Section) and key not in original.model_fields_set and item == before[key]:
-            copy.model_fields_set.discard(key)
-
-
-def _items(holder: Section | dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    return iter(holder if isinstance(holder, Section) else holder.items())

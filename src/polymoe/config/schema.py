@@ -11,13 +11,12 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    StringConstraints,
     ValidationInfo,
     model_validator,
 )
 
 from polymoe.config.balance import BalanceConfig
-from polymoe.config.section import ConfigPath, Section, as_list, beside_config
+from polymoe.config.section import ConfigPath, NonEmptyText, Section, as_list, beside_config
 from polymoe.config.task import TaskConfig
 
 
@@ -35,7 +34,7 @@ def _default_cache() -> Path:
 
 OverlapKind = Literal["auto", "none", "shared", "chunks", "weights", "paired", "resend"]
 # An absolute path, or else a name on the hub.
-ModelSource = Annotated[str, StringConstraints(min_length=1), BeforeValidator(_folder_or_hub_name)]
+ModelSource = Annotated[NonEmptyText, BeforeValidator(_folder_or_hub_name)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -202,7 +201,7 @@ class InspectConfig(Section):
 
 
 class WandbConfig(Section):
-    project: Annotated[str, StringConstraints(min_length=1)] | None = None
+    project: NonEmptyText | None = None
     """Also sends metrics and heatmaps to this project."""
 
 
@@ -229,7 +228,7 @@ class RayConfig(Section):
 class Config(Section):
     model: ModelConfig
     """The model, and which of its weights train."""
-    tasks: dict[Annotated[str, StringConstraints(min_length=1)], TaskConfig] = Field(min_length=1)
+    tasks: dict[NonEmptyText, TaskConfig] = Field(min_length=1)
     """Each task by its name. See [Data formats](data.md)."""
     train: TrainConfig = TrainConfig()
     """The optimizer's steps. See [The training step](training.md)."""

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from polymoe.config.yaml_text import WrittenFloat
 from polymoe.errors import suggest
@@ -63,4 +63,5 @@ def beside_config(path: str | Path, info: ValidationInfo) -> Path:
     return Path(os.path.normpath(folder / os.path.expanduser(path)))  # noqa: PTH111
 
 
+NonEmptyText = Annotated[str, Field(min_length=1)]
 ConfigPath = Annotated[Path, AfterValidator(beside_config)]

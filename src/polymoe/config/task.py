@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, ValidationInfo, model_validator
 
-from polymoe.config.section import Section, as_list, beside_config
+from polymoe.config.section import NonEmptyText, Section, as_list, beside_config
 
 _HUB_NAME = re.compile(r"[\w-]+(/[\w-]+)?")
 
@@ -68,17 +68,16 @@ def name_in_file(text: str, info: ValidationInfo) -> str:
 
 
 Source = Annotated[Path | HubSource, BeforeValidator(_read_source)]
-_Text = Annotated[str, Field(min_length=1)]
 
 
 class GenerateConfig(Section):
     max_new_tokens: PositiveInt = 256
     """The longest answer."""
-    stop: Annotated[list[_Text], BeforeValidator(as_list)] = Field(default_factory=list)
+    stop: Annotated[list[NonEmptyText], BeforeValidator(as_list)] = Field(default_factory=list)
     """An answer ends before any of these. One text needs no brackets."""
     batch_size: PositiveInt = 16
     """Prompts that a rank decodes together. Lower it to save memory."""
-    answer_pattern: Annotated[_Text, AfterValidator(_pattern)] | None = None
+    answer_pattern: Annotated[NonEmptyText, AfterValidator(_pattern)] | None = None
     """A Python regular expression. A text's answer is the last match, or that match's first group."""
     metric: Annotated[str, AfterValidator(name_in_file)] | None = None
     """`FILE.py:FUNCTION` for [your own metric](../guides/evaluate.md#use-your-own-metric). Training and `eval` execute
@@ -94,7 +93,7 @@ class TaskConfig(Section):
     """Without `eval`, the share of the distinct records that is [held out](data.md#the-holdout)."""
     weight: PositiveFloat = 1.0
     """The task's relative share of sampled examples. Its share of the targets also grows with their length."""
-    target: dict[_Text, float] | None = Field(None, min_length=1)
+    target: dict[NonEmptyText, float] | None = Field(None, min_length=1)
     """Eval scores at which the task [leaves training](task-balancing.md#goals), such as `{loss: 0.5}`."""
 
     format: Literal["jsonl", "json", "csv", "tsv", "parquet", "text"] | None = None

@@ -4,9 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from polymoe.config.section import Section
-
-_Text = Annotated[str, Field(min_length=1)]
+from polymoe.config.section import NonEmptyText, Section
 
 
 class Dimension(Section):
@@ -70,8 +68,8 @@ def _directions(objective: Any) -> Any:
     return dict.fromkeys(names, "min")
 
 
-_Space = dict[_Text, Annotated[Dimension, BeforeValidator(_dimension)]]
-_Objective = dict[_Text, Literal["min", "max"]]
+_Space = dict[NonEmptyText, Annotated[Dimension, BeforeValidator(_dimension)]]
+_Objective = dict[NonEmptyText, Literal["min", "max"]]
 
 
 class TuneConfig(Section):
@@ -93,7 +91,7 @@ class TuneConfig(Section):
     """How many of the best trials keep their checkpoints. The others' are deleted when they end."""
     seed: NonNegativeInt = 0
     """Decides the draws. Trials all have the same `train.seed`."""
-    storage: _Text | None = Field(default=None, repr=False)
+    storage: NonEmptyText | None = Field(default=None, repr=False)
     """A [database URL](search.md#several-machines). Default: a file in `output`."""
-    name: _Text | None = None
+    name: NonEmptyText | None = None
     """The study's name in that database. Default: the name of `output`."""

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -39,9 +39,6 @@ class AddedTokens:
 
     def names_in(self, text: str) -> list[str]:
         return self._pattern.findall(text)
-
-    def names_of(self, ids: Collection[int | None]) -> frozenset[str]:
-        return frozenset(name for name, id_ in self.ids.items() if id_ in ids)
 
     @staticmethod
     def without_reasoning_tags(names: Iterable[str]) -> set[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,11 +11,14 @@ from polymoe.data.chat import Chat, ChatTemplate, chat_examples, is_answer
 from polymoe.data.codec import AddedTokens, TextCodec
 from polymoe.data.examples import Content, Pair, RawExample
 from polymoe.data.records import short_hash
-from polymoe.data.token_store import Encoded, Example
+from polymoe.data.token_store import Encoded, Example, UncutExample
 from polymoe.errors import UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+# Unless `seq_len` is set: the tokens of a document's pieces, and of the rows into which short examples are packed.
+DEFAULT_WIDTH = 512
 
 _BATCH_RECORDS = 512
 _BATCH_CHARS = 500_000
@@ -24,12 +27,6 @@ _TEMPLATE_FIX = (
     "Set model.tokenizer to the instruct version of the same model, put a chat_template.jinja into the tokenizer's "
     "folder"
 )
-
-
-class _UncutExample(NamedTuple):
-    example: Example
-    prompt_length: int
-    unseen_reasoning: int = 0
 
 
 class Encoder:
@@ -42,12 +39,13 @@ class Encoder:
         stop_tokens: Collection[int] = (),
         seq_len: int | None = None,
         context: int | None = None,
-        piece_len: int = 512,
     ) -> None:
         """`stop_tokens` end the model's generation. Prompts and chats are cut at `seq_len`, or without it refused past
-        the model's `context`. Documents are split into pieces of `piece_len`."""
-        self._tokenizer, self._task, self._key, self._stop_tokens = tokenizer, task, key, stop_tokens
-        self._seq_len, self._context, self._piece_len = seq_len, context, piece_len
+        the model's `context`. Documents are split into pieces."""
+        self._tokenizer, self._task, self._key = tokenizer, task, key
+        self.stop_tokens = {*stop_tokens, tokenizer.eos_token_id} - {None}
+        self.seq_len, self.context = seq_len, None if seq_len else context
+        self._piece_len = seq_len or min(DEFAULT_WIDTH, context or DEFAULT_WIDTH)
         self._uses_template = task.chat and bool(tokenizer.chat_template)
 
     def check(self, raw: RawExample) -> None:
@@ -92,7 +90,7 @@ class Encoder:
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self._tokenizer, self._key, self._stop_tokens)
+        return ChatTemplate(self._tokenizer, self._key, self.stop_tokens)
 
     @cached_property
     def text_codec(self) -> TextCodec:
@@ -125,20 +123,17 @@ class Encoder:
         for ids in self.text_codec.tokenize_whole(texts):
             yield np.array(self.text_codec.with_eos(ids))
 
-    def _pairs(self, pairs: list[Pair]) -> Iterator[_UncutExample]:
+    def _pairs(self, pairs: list[Pair]) -> Iterator[UncutExample]:
         codec = self.text_codec
         prompts = codec.tokenize_whole([pair.prompt for pair in pairs])
         for prompt, response in zip(prompts, codec.tokenize([pair.response for pair in pairs]), strict=True):
             tokens = np.array([*prompt, *codec.with_eos(response.ids)])
             ends = {len(tokens) - 1: int(tokens[-1])}
-            yield _UncutExample(Example(tokens, np.arange(len(tokens)) >= len(prompt), ends), len(prompt))
+            yield UncutExample(Example(tokens, np.arange(len(tokens)) >= len(prompt), ends), len(prompt))
 
-    def _chats(self, chats: list[Chat]) -> Iterator[_UncutExample]:
-        transcripts = [self.template.transcribe(chat) for chat in chats]
-        for transcript, (example, prompt_length) in zip(
-            transcripts, chat_examples(transcripts, self.chat_codec), strict=True
-        ):
-            yield _UncutExample(example, prompt_length, transcript.unseen_reasoning)
+    def _chats(self, chats: list[Chat]) -> Iterator[UncutExample]:
+        """It is lazy, so that a batch without chats needs no template."""
+        yield from chat_examples([self.template.transcribe(chat) for chat in chats], self.chat_codec)
 
     def _pieces(self, tokens: np.ndarray, group: int) -> Iterator[Encoded]:
         """Each piece starts with the last token of the one before, so every token is predicted exactly once."""
@@ -150,19 +145,19 @@ class Encoder:
             ends = {len(piece) - 1: int(piece[-1])} if start + len(piece) == len(tokens) else {}
             yield Encoded(Example(piece, np.arange(len(piece)) > 0, ends), group, whole)
 
-    def _limited(self, whole: _UncutExample, raw: RawExample) -> Encoded:
+    def _limited(self, whole: UncutExample, raw: RawExample) -> Encoded:
         example, prompt = whole.example, short_hash(whole.example.tokens[: whole.prompt_length].tobytes())
-        if self._seq_len is None and self._context and len(example) > self._context:
+        if self.context and len(example) > self.context:
             raise UserError(
-                f"{raw.place}: has {len(example):,} tokens, but the model's context is {self._context:,}. "
+                f"{raw.place}: has {len(example):,} tokens, but the model's context is {self.context:,}. "
                 "Shorten the record, or set train.seq_len to cut such examples."
             )
-        is_target = example.is_target[: self._seq_len]
+        is_target = example.is_target[: self.seq_len]
         is_target[:1] = False
         if not is_target.any():
             return Encoded(None, raw.group, prompt)
         ends = {at: token for at, token in example.ends.items() if at < len(is_target)}
-        cut = Example(example.tokens[: self._seq_len], is_target, ends)
+        cut = Example(example.tokens[: self.seq_len], is_target, ends)
         return Encoded(cut, raw.group, prompt, len(cut) < len(example), whole.unseen_reasoning)
 
 

@@ -9,8 +9,8 @@ from typing import Self
 import numpy as np
 import torch
 
+from polymoe.data.encode import DEFAULT_WIDTH
 from polymoe.data.mixture import Sample
-from polymoe.data.tasks import DEFAULT_WIDTH
 
 IGNORE = -100
 
@@ -83,7 +83,7 @@ def deal(samples: Sequence[Sample], rank: int, ranks: int) -> list[Sample]:
 
 
 def collate(rows: Sequence[Sequence[Sample]]) -> Batch:
-    lengths = [sum(len(sample.example) for sample in row) for row in rows]
+    lengths = [_length(row) for row in rows]
     shape = len(rows), max(lengths)
     input_ids, position_ids, labels, task_ids, example_ids = (
         np.full(shape, padding, np.int64) for padding in (0, 0, IGNORE, -1, -1)

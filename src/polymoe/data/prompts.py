@@ -1,14 +1,14 @@
 """Records to prompts for generation: a task's eval examples without their responses, or a file of unlabelled ones."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from polymoe.config import TaskConfig
-from polymoe.data.chat import Chat, Reply, ReplyFormat, is_answer
+from polymoe.data.chat import Chat, ChatTemplate, Reply, ReplyFormat, is_answer
 from polymoe.data.encode import Encoder
 from polymoe.data.examples import ExampleBuilder, RawExample, cell_text
 from polymoe.data.readers import open_source, read_prompts_file
@@ -29,24 +29,25 @@ class Prompt(NamedTuple):
     reply_format: ReplyFormat | None  # of a chat
 
 
-class Prompts:
+class Prompts(NamedTuple):
     """One task's prompts, and the way back from what a model writes after them."""
 
-    def __init__(self, writer: "_PromptWriter", items: list[Prompt]) -> None:
-        self.task, self.items = writer.task, items
-        self._encoder, self._stop_tokens = writer.encoder, writer.stop_tokens
+    task: str
+    items: list[Prompt]
+    encoder: Encoder
 
     @property
     def end_tokens(self) -> set[int]:
         if all(prompt.reply_format is None for prompt in self.items):
-            return self._stop_tokens
-        return self._stop_tokens | {self._encoder.template.added.ids[name] for name in self._encoder.template.stops}
+            return self.encoder.stop_tokens
+        template = self.encoder.template
+        return self.encoder.stop_tokens | {template.added.ids[name] for name in template.stops}
 
     def reply(self, prompt: Prompt, tokens: Sequence[int]) -> Reply:
         """The reply has no special tokens."""
         if prompt.reply_format is None:
-            return Reply(self._encoder.text_codec.plain(self._encoder.text_codec.decode(tokens)))
-        codec = self._encoder.chat_codec
+            return Reply(self.encoder.text_codec.plain(self.encoder.text_codec.decode(tokens)))
+        codec = self.encoder.chat_codec
         return Reply(*map(codec.plain, prompt.reply_format.read(codec.decode(tokens))))
 
 
@@ -59,19 +60,18 @@ def eval_prompts(
 ) -> Prompts:
     """Each of the task's eval `examples` gets a prompt. In a chat, the last assistant turn is the reference."""
     key, side = f"tasks.{name}", "train" if task.eval is None else "eval"
-    builder, writer = ExampleBuilder(task, key), _PromptWriter(name, task, tokenizer, stop_tokens)
+    builder, encoder = ExampleBuilder(task, key), Encoder(tokenizer, task, key, stop_tokens=stop_tokens)
     source = open_source(getattr(task, side), task, f"{key}.{side}", builder.columns)
-    numbers = examples.record_numbers()
-    wanted, items = set(numbers), []
-    for number, record in enumerate(islice(source.records(), numbers[-1] + 1)):
+    wanted, items = set(examples.kept_rows.tolist()), []  # without documents, each row is one record
+    for number, record in enumerate(islice(source.records(), max(wanted) + 1)):
         # The first record settles the layout.
         if number in wanted or not number:
             raw = builder.build(record)
             if isinstance(raw.content, str) and raw.content:
                 raise UserError(f"{key}.generate: the task has documents, which have no answer to score. Remove it.")
             if number in wanted:
-                items.append(writer.prompt(record, raw, is_answered=True))
-    return Prompts(writer, items)
+                items.append(_prompt(encoder, record, raw, is_answered=True))
+    return Prompts(name, items, encoder)
 
 
 def read_prompts(
@@ -91,8 +91,8 @@ def read_prompts(
     fitting, errors = [], []
     for candidate in tasks if name is None else [name]:
         try:
-            writer = _PromptWriter(candidate, tasks[candidate], tokenizer, stop_tokens)
-            fitting.append(_PromptsFile(path, tasks[candidate], writer))
+            encoder = Encoder(tokenizer, tasks[candidate], f"tasks.{candidate}", stop_tokens=stop_tokens)
+            fitting.append(_PromptsFile(path, candidate, tasks[candidate], encoder))
         except UserError as error:
             errors.append(str(error))
     if not fitting:
@@ -101,60 +101,55 @@ def read_prompts(
     if len(fitting) > 1:
         fitting = [each for each in fitting if each.has_training_layout()] or fitting
     if any(by_task or other.style != fitting[0].style for other in fitting[1:]):
-        names = ", ".join(other.writer.task for other in fitting)
+        names = ", ".join(other.name for other in fitting)
         raise UserError(f"{path}: fits the prompts of several tasks ({names}). Choose one with --task NAME.")
     return fitting[0].read()
 
 
-class _PromptWriter:
-    def __init__(
-        self, name: str, task: TaskConfig, tokenizer: "PreTrainedTokenizerBase", stop_tokens: Collection[int]
-    ) -> None:
-        self.task, self.encoder = name, Encoder(tokenizer, task, f"tasks.{name}", stop_tokens=stop_tokens)
-        self.stop_tokens = {*stop_tokens, tokenizer.eos_token_id} - {None}
+def _prompt(encoder: Encoder, record: Record, raw: RawExample, *, is_answered: bool) -> Prompt:
+    """The prompt asks for the example's last answer, or if it is not answered, for what comes next."""
+    encoder.check(raw)
+    content, reply_format = encoder.content(raw), None
+    if isinstance(content, Chat):
+        codec = encoder.chat_codec
+        text, reference, reply_format = (_last_turn if is_answered else _next_turn)(encoder.template, content)
+        tokens = codec.tokenize([text])[0].ids
+    else:
+        codec = encoder.text_codec
+        text, reference = (content, "") if isinstance(content, str) else content
+        tokens = next(codec.tokenize_whole([text]))
+    if not tokens:
+        raise UserError(f"{record.place}: the prompt is empty, so there is nothing to continue. Fill or remove it.")
+    return Prompt(record, tokens, codec.plain(reference) if is_answered else None, reply_format)
 
-    def prompt(self, record: Record, raw: RawExample, *, is_answered: bool) -> Prompt:
-        """The prompt asks for the example's last answer, or if it is not answered, for what comes next."""
-        self.encoder.check(raw)
-        content, reply_format = self.encoder.content(raw), None
-        if isinstance(content, Chat):
-            codec = self.encoder.chat_codec
-            text, reference, reply_format = self._last_turn(content) if is_answered else self._next_turn(content)
-            tokens = codec.tokenize([text])[0].ids
-        else:
-            codec = self.encoder.text_codec
-            text, reference = (content, "") if isinstance(content, str) else content
-            tokens = next(codec.tokenize_whole([text]))
-        if not tokens:
-            raise UserError(f"{record.place}: the prompt is empty, so there is nothing to continue. Fill or remove it.")
-        return Prompt(record, tokens, codec.plain(reference) if is_answered else None, reply_format)
 
-    def _last_turn(self, chat: Chat) -> tuple[str, str, ReplyFormat]:
-        transcript, answer = self.encoder.template.transcribe(chat), [*filter(is_answer, chat.messages)][-1]
-        # The turn is read as a prediction is, which leaves out its reasoning and keeps its calls.
-        written = transcript.reply_format.read(transcript.written.removesuffix(transcript.stop)).answer
-        reference = answer["content"] if answer["content"].strip() == written.strip() else written
-        return transcript.prompt, reference, transcript.reply_format
+def _last_turn(template: ChatTemplate, chat: Chat) -> tuple[str, str, ReplyFormat]:
+    transcript, answer = template.transcribe(chat), [*filter(is_answer, chat.messages)][-1]
+    # The turn is read as a prediction is, which leaves out its reasoning and keeps its calls.
+    written = transcript.reply_format.read(transcript.written.removesuffix(transcript.stop)).answer
+    reference = answer["content"] if answer["content"].strip() == written.strip() else written
+    return transcript.prompt, reference, transcript.reply_format
 
-    def _next_turn(self, chat: Chat) -> tuple[str, str, ReplyFormat]:
-        """An answer at the end is written anew."""
-        ends_with_answer = bool(chat.messages) and chat.messages[-1]["role"] == "assistant"
-        text, reply_format = self.encoder.template.prompt(chat.until(-1) if ends_with_answer else chat)
-        return text, "", reply_format
+
+def _next_turn(template: ChatTemplate, chat: Chat) -> tuple[str, str, ReplyFormat]:
+    """An answer at the end is written anew."""
+    ends_with_answer = bool(chat.messages) and chat.messages[-1]["role"] == "assistant"
+    text, reply_format = template.prompt(chat.until(-1) if ends_with_answer else chat)
+    return text, "", reply_format
 
 
 class _PromptsFile:
     """A file as one task would read it. Creating it checks the first record."""
 
-    def __init__(self, path: Path, task: TaskConfig, writer: _PromptWriter) -> None:
-        self.writer, self._path, self._task = writer, path, task
+    def __init__(self, path: Path, name: str, task: TaskConfig, encoder: Encoder) -> None:
+        self._path, self.name, self._task, self._encoder = path, name, task, encoder
         self.style = task.model_dump(exclude={"train", "eval", "holdout", "weight", "response"})
-        self._builder = ExampleBuilder(task, f"tasks.{writer.task}", is_answered=False)
+        self._builder = ExampleBuilder(task, f"tasks.{name}", is_answered=False)
         self._columns = self._builder.columns
-        first = next(self._records(), None)
+        first = next(read_prompts_file(path, task, self._columns), None)
         if first is None:
             raise UserError(f"{path}: holds no records. Add some prompts.")
-        self._prompt(first)
+        self._prompt_for(first)
         self._layout = self._builder.layout(first)
 
     def has_training_layout(self) -> bool:
@@ -167,20 +162,15 @@ class _PromptsFile:
         return True
 
     def read(self) -> Prompts:
-        items = [self._prompt(record) for record in self._records()]
+        items = [self._prompt_for(record) for record in read_prompts_file(self._path, self._task, self._columns)]
         if len(items) == 1 and self._is_document(only := items[0].record) and "\n" in cell_text(only, "text"):
             logger.warning("%s holds one prompt of several lines. Blank lines separate prompts.", self._path)
-        return Prompts(self.writer, items)
-
-    def _records(self) -> Iterator[Record]:
-        return read_prompts_file(self._path, self._task, self._columns)
+        return Prompts(self.name, items, self._encoder)
 
     def _is_document(self, record: Record) -> bool:
         """The documents of a text file fill a prompt that has one column, whatever its name."""
         return self._task.prompt is not None and list(record.values) == ["text"] and len(self._columns) == 1
 
-    def _prompt(self, record: Record) -> Prompt:
-        named = (
-            record._replace(values={self._columns[0]: record.values["text"]}) if self._is_document(record) else record
-        )
-        return self.writer.prompt(record, self._builder.build(named), is_answered=False)
+    def _prompt_for(self, record: Record) -> Prompt:
+        values = {self._columns[0]: record.values["text"]} if self._is_document(record) else record.values
+        return _prompt(self._encoder, record, self._builder.build(Record(record.place, values)), is_answered=False)

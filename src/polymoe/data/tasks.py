@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -21,9 +21,6 @@ from polymoe.errors import UserError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Unless `seq_len` is set: the tokens of a document's pieces, and of the rows into which short examples are packed.
-DEFAULT_WIDTH = 512
-
 _CHECKED_RECORDS = 16
 
 logger = logging.getLogger(__name__)
@@ -35,9 +32,9 @@ class Task:
     weight: float
     train: TokenStore
     eval: TokenStore
-    whole: TokenStore | None = None  # the train source, before any of it is held out
-    sources: Mapping[str, str] = field(default_factory=dict)  # a digest of each side's content, if it was opened
-    num_withheld: int = 0  # examples that it leaves out only because other tasks hold out their records
+    whole: TokenStore | None  # the train source, before any of it is held out
+    sources: Mapping[str, str]  # a digest of each side's content, if it was opened
+    num_withheld: int  # examples that it leaves out only because other tasks hold out their records
     num_overlapping: int = 0  # eval examples whose prompt or record some task trains on
 
 
@@ -58,13 +55,14 @@ def prepare_tasks(
     With `eval_only`, a task that has an eval source gets an empty `train`, and its train source is not opened.
     """
     # Every source is opened and sampled first, so that a mistake in the last task does not wait for the others.
-    opened = {
-        (name, side): _TaskSource(name, task, side, tokenizer, seq_len, context, stop_tokens)
-        for name, task in tasks.items()
-        for side in (["train"] if task.eval is None else ["eval"] if eval_only else ["train", "eval"])
-    }
+    opened = {}
+    for name, task in tasks.items():
+        key = f"tasks.{name}"
+        for side in ["train"] if task.eval is None else ["eval"] if eval_only else ["train", "eval"]:
+            encoder = Encoder(tokenizer, task, key, stop_tokens=stop_tokens, seq_len=seq_len, context=context)
+            opened[name, side] = _TaskSource(task, key, side, encoder)
     tokenizer_id = f"{tokenizer_digest(tokenizer)} {sorted(stop_tokens)}"
-    stores = {key: source.store(cache, tokenizer_id) for key, source in opened.items()}
+    stores = {place: source.store(cache, tokenizer_id) for place, source in opened.items()}
 
     wholes = {name: store for (name, side), store in stores.items() if side == "train"}
     held = held_rows(wholes, {name: task.holdout for name, task in tasks.items() if task.eval is None})
@@ -92,28 +90,9 @@ def prepare_tasks(
 class _TaskSource:
     """A task's train or eval source. Creating it makes the cheap checks, and `store` tokenises it."""
 
-    def __init__(
-        self,
-        name: str,
-        task: TaskConfig,
-        side: str,
-        tokenizer: "PreTrainedTokenizerBase",
-        seq_len: int | None,
-        context: int | None,
-        stop_tokens: Collection[int],
-    ) -> None:
-        self._task, self._key, self._seq_len = task, f"tasks.{name}.{side}", seq_len
-        self._builder = ExampleBuilder(task, f"tasks.{name}")
-        self._context = None if seq_len else context
-        self._encoder = Encoder(
-            tokenizer,
-            task,
-            f"tasks.{name}",
-            stop_tokens=stop_tokens,
-            seq_len=seq_len,
-            context=self._context,
-            piece_len=seq_len or min(DEFAULT_WIDTH, context or DEFAULT_WIDTH),
-        )
+    def __init__(self, task: TaskConfig, key: str, side: str, encoder: Encoder) -> None:
+        self._task, self._key, self._encoder = task, f"{key}.{side}", encoder
+        self._builder = ExampleBuilder(task, key)
         self._source = open_source(getattr(task, side), task, self._key, self._builder.columns)
         first_records = list(islice(self._source.records(), _CHECKED_RECORDS))
         if not first_records:
@@ -128,13 +107,13 @@ class _TaskSource:
 
     def store(self, cache: Path, tokenizer_id: str) -> TokenStore:
         settings = self._task.model_dump(mode="json", exclude={"train", "eval", "holdout", "weight", "generate"})
-        identity = [self.content, settings, tokenizer_id, self._seq_len, self._context]
-        store = cached_store(cache, identity, self._encode)
+        seq_len, context = self._encoder.seq_len, self._encoder.context
+        store = cached_store(cache, [self.content, settings, tokenizer_id, seq_len, context], self._encode)
         if not len(store):
-            cut = f" in its first {self._seq_len} tokens. Raise train.seq_len if the prompts are longer than that"
+            cut = f" in its first {seq_len} tokens. Raise train.seq_len if the prompts are longer than that"
             raise UserError(
                 f"{self._key}: none of the {store.num_dropped:,} records of {self._source.name} has a target"
-                f"{cut if self._seq_len else ''}. Check that the responses, texts or assistant turns are not empty."
+                f"{cut if seq_len else ''}. Check that the responses, texts or assistant turns are not empty."
             )
         return store
 

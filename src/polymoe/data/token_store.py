@@ -4,7 +4,7 @@ import hashlib
 import json
 import struct
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -70,6 +70,12 @@ class Example:
         return labels
 
 
+class UncutExample(NamedTuple):
+    example: Example
+    prompt_length: int
+    unseen_reasoning: int = 0
+
+
 class Encoded(NamedTuple):
     """An example to be stored, or None for a dropped record."""
 
@@ -93,18 +99,10 @@ class RecordKey(NamedTuple):
 class TokenStore:
     """A sequence of examples whose tokens stay on disk. Views share the rows, and `members` marks those in each."""
 
-    def __init__(
-        self,
-        tokens: np.ndarray,
-        is_target: np.ndarray,
-        ends: np.ndarray,
-        rows: np.ndarray,
-        record_keys: np.ndarray,
-        digest: str,
-        members: np.ndarray | None = None,
-    ) -> None:
-        self._tokens, self._is_target, self._rows, self._digest = tokens, is_target, rows, digest
-        self._ends, self.record_keys = ends, record_keys
+    def __init__(self, arrays: Sequence[np.ndarray], digest: str, members: np.ndarray | None = None) -> None:
+        """There is an array for each of the store's files."""
+        self._tokens, self._is_target, self._ends, rows, self.record_keys = arrays
+        self._rows, self._digest = rows, digest
         self._members = members = np.ones(len(rows), bool) if members is None else members
         self.kept_rows = np.flatnonzero(members & (rows["length"] > 0))
         self.lengths: np.ndarray = rows["length"][self.kept_rows]
@@ -159,10 +157,6 @@ class TokenStore:
     def row_prompts(self) -> np.ndarray:
         return self._rows["prompt"]
 
-    def record_numbers(self) -> list[int]:
-        """The index in the source of each example's record, where no record is a document that was split."""
-        return self.kept_rows.tolist()
-
     def head(self, count: int | None) -> Self:
         """The first `count` examples; None means all."""
         return self if count is None or count >= len(self) else self.view(self._members[: self.kept_rows[count]])
@@ -177,13 +171,12 @@ class TokenStore:
 
     def view(self, members: np.ndarray) -> Self:
         """`members` marks rows of the source, from its first on."""
-        files = self._tokens, self._is_target, self._ends, self._rows[: len(members)], self.record_keys
-        return type(self)(*files, self._digest, members)
+        arrays = self._tokens, self._is_target, self._ends, self._rows[: len(members)], self.record_keys
+        return type(self)(arrays, self._digest, members)
 
 
 def empty_store() -> TokenStore:
-    tokens, is_target, ends, rows, record_keys = (np.empty(0, dtype) for dtype in _FILES.values())
-    return TokenStore(tokens, is_target, ends, rows, record_keys, "")
+    return TokenStore([np.empty(0, dtype) for dtype in _FILES.values()], "")
 
 
 def write_store(folder: Path, items: Iterable[Encoded | RecordKey]) -> None:
@@ -199,15 +192,11 @@ def write_store(folder: Path, items: Iterable[Encoded | RecordKey]) -> None:
             example, group, prompt, truncated, unseen_reasoning = item
             row = (start, group, prompt, 0, 0, -1, False, 0)
             if example is not None:
-                sizes = (
-                    len(example),
-                    int(np.count_nonzero(example.is_target)),
-                    max([example.tokens.max(), *example.ends.values()]),
-                )
-                row = (start, group, prompt, *sizes, truncated, unseen_reasoning)
-                ends.write(
-                    np.array([(start + at, token) for at, token in sorted(example.ends.items())], _END).tobytes()
-                )
+                targets = int(np.count_nonzero(example.is_target))
+                max_id = max([example.tokens.max(), *example.ends.values()])
+                row = (start, group, prompt, len(example), targets, max_id, truncated, unseen_reasoning)
+                stops = [(start + at, token) for at, token in sorted(example.ends.items())]
+                ends.write(np.array(stops, _END).tobytes())
                 tokens.write(example.tokens.astype(_FILES["tokens.bin"]).tobytes())
                 is_target.write(example.is_target.tobytes())
                 start += len(example)
@@ -223,8 +212,8 @@ def open_store(folder: Path) -> TokenStore | None:
             return None
     except (OSError, ValueError):
         return None
-    tokens, is_target, ends, rows, record_keys = (_map(folder / name, dtype) for name, dtype in _FILES.items())
-    return TokenStore(tokens, is_target, ends, rows, record_keys, manifest["tokens.bin"] + manifest["is_target.bin"])
+    arrays = [_map(folder / name, dtype) for name, dtype in _FILES.items()]
+    return TokenStore(arrays, manifest["tokens.bin"] + manifest["is_target.bin"])
 
 
 def _manifest(folder: Path) -> dict[str, int | str]:

@@ -33,6 +33,7 @@ _MIN_EXPONENT, _MAX_EXPONENT = -36, 35
 _MAX_CLEAREST = {CONFLICT: 8, AGREEMENT: 3}
 
 _CLEAR = 0
+_INTERVAL = ("cosine", "low", "high")
 
 # This leaves room for the rest of the page under 10 MB.
 MAX_BYTES = 9_700_000
@@ -128,9 +129,10 @@ def _gradient_data(diagnosis: Diagnosis, over_time: bool) -> dict[str, Any]:
         "norm": _significant([group.norm for group in groups]),
         "ceiling": _hundredths([group.ceiling for group in groups]),
     }
-    if not _can_compare(diagnosis):
+    if len(diagnosis.tasks) < 2 or diagnosis.steps < MIN_BLOCKS:
         return data
-    data["conflict"] = _intervals(groups) | {"verdict": _integers([_pairs(group.verdict_codes) for group in groups])}
+    data["conflict"] = {key: _hundredths([_pairs(getattr(group, key)) for group in groups]) for key in _INTERVAL}
+    data["conflict"]["verdict"] = _integers([_pairs(group.verdict_codes) for group in groups])
     data["firstPair"] = _pair_of_interest(diagnosis, groups[0])
     if over_time and len(groups[0].periods) > 1:
         data["periodSteps"] = [period.last_step for period in groups[0].periods]
@@ -140,18 +142,10 @@ def _gradient_data(diagnosis: Diagnosis, over_time: bool) -> dict[str, Any]:
     return data
 
 
-def _can_compare(diagnosis: Diagnosis) -> bool:
-    return len(diagnosis.tasks) > 1 and diagnosis.steps >= MIN_BLOCKS and bool(diagnosis.comparisons)
-
-
-def _intervals(groups: Sequence[Comparison]) -> dict[str, Any]:
-    return {key: _hundredths([_pairs(getattr(group, key)) for group in groups]) for key in ("cosine", "low", "high")}
-
-
 def _periods(groups: Sequence[Comparison]) -> dict[str, Any]:
     return {
         key: _hundredths(_pairs(np.array([[getattr(period, key) for period in group.periods] for group in groups])))
-        for key in ("cosine", "low", "high")
+        for key in _INTERVAL
     }
 
 
@@ -163,7 +157,7 @@ def _pair_of_interest(diagnosis: Diagnosis, headline: Comparison) -> int:
 
 def _experts(singles: Sequence[Comparison]) -> dict[str, Any]:
     cosine, low, high = (
-        _hundredths(_padded([_pairs(getattr(single, key)) for single in singles])) for key in ("cosine", "low", "high")
+        _hundredths(_padded([_pairs(getattr(single, key)) for single in singles])) for key in _INTERVAL
     )
     verdicts_LEP = _padded([_pairs(single.verdict_codes) for single in singles], NOT_ENOUGH_DATA)
     return {

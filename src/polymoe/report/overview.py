@@ -47,7 +47,12 @@ class ScoreChange(NamedTuple):
 
 
 def facts(run: RunData) -> list[str]:
-    found = [*_model(run), _progress(run)]
+    found = []
+    if model := run.settings.get("model.path") or run.settings.get("model.config.model_type"):
+        found.append(str(model))
+    if rank := run.settings.get("model.lora.rank"):
+        found.append(f"LoRA rank {rank}")
+    found.append(_progress(run))
     if run.tasks:
         found.append(count(len(run.tasks), "task"))
     if run.diagnosis and run.diagnosis.layers:
@@ -191,13 +196,6 @@ def _shares(shares: dict[str, float]) -> str:
     if len(ranked) > 6:
         ranked = [*ranked[:3], f"and so on down to {ranked[-1]}"]
     return f"Shares of the targets, and so of the training loss: {', '.join(ranked)}."
-
-
-def _model(run: RunData) -> Iterator[str]:
-    if model := run.settings.get("model.path") or run.settings.get("model.config.model_type"):
-        yield str(model)
-    if rank := run.settings.get("model.lora.rank"):
-        yield f"LoRA rank {rank}"
 
 
 def _progress(run: RunData) -> str:

@@ -35,7 +35,7 @@ def atomic(path: Path, replaces: IsOwn | None = None) -> Iterator[Path]:
     Whatever is at `path` already is refused, unless it is empty or `replaces` knows it as polymoe's own.
     """
     require_free(path, replaces)
-    with draft_beside(path) as draft:
+    with _draft_beside(path) as draft:
         yield draft
         for written in (*draft.rglob("*"), draft):
             sync(written)
@@ -65,16 +65,12 @@ def filling(folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def draft_beside(path: Path) -> Iterator[Path]:
+def _draft_beside(path: Path) -> Iterator[Path]:
     """Yields an unused name. What is there is removed when the block ends, or after a kill by the next such block."""
     clear_drafts(path.parent)
     draft = path.with_name(f"{path.name[:_KEPT_CHARS]}.polymoe-{secrets.token_hex(6)}.unfinished")
     with _holding(draft, wait=True):
         yield draft
-
-
-def is_draft(path: Path) -> bool:
-    return _DRAFT.fullmatch(path.name) is not None
 
 
 def clear_drafts(folder: Path) -> None:
@@ -87,7 +83,7 @@ def clear_drafts(folder: Path) -> None:
 def discard(path: Path) -> None:
     """Deletes what polymoe wrote. It renames first, so that a half-deleted folder never has a valid name."""
     if path.exists():
-        with draft_beside(path) as draft:
+        with _draft_beside(path) as draft:
             path.rename(draft)
 
 
@@ -152,7 +148,7 @@ def _remove(path: Path) -> None:
 
 def _require_empty(folder: Path) -> None:
     def is_content(path: Path) -> bool:
-        return not is_draft(path) and path.name not in (_EXPORT_LOCK, "lost+found")
+        return not _DRAFT.fullmatch(path.name) and path.name not in (_EXPORT_LOCK, "lost+found")
 
     if os.path.lexists(folder) and (not folder.is_dir() or any(map(is_content, folder.iterdir()))):
         raise UserError(f"{folder}: exists and is not an empty folder. Choose another, or remove it.")
@@ -178,7 +174,7 @@ def _export_lock(folder: Path, path: Path) -> Iterator[None]:
 @contextmanager
 def _moving_in(folder: Path) -> Iterator[Path]:
     """The folder itself stays: a mount point cannot be replaced, and a shell may be in it."""
-    with draft_beside(folder / "export") as draft:
+    with _draft_beside(folder / "export") as draft:
         yield draft
         for written in draft.rglob("*"):
             sync(written)
@@ -190,8 +186,8 @@ def _moving_in(folder: Path) -> Iterator[Path]:
 
 def _full_disk_reason(error: BaseException | None) -> str | None:
     """PyTorch hides the system's error behind one of its own, and libraries in Rust keep only its text."""
-    if error is None:
-        return None
-    return next((reason for reason in _FULL_DISK_REASONS if reason in str(error)), None) or _full_disk_reason(
-        error.__context__
-    )
+    while error is not None:
+        if reason := next((reason for reason in _FULL_DISK_REASONS if reason in str(error)), None):
+            return reason
+        error = error.__context__
+    return None

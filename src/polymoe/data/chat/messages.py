@@ -62,9 +62,8 @@ def read_chat(record: Record, messages: list[Message]) -> Chat:
             messages = [first, *messages]
         elif messages[0]["content"] != system:
             raise UserError(f"{record.place}: the 'system' column and the system message differ. Keep one of them.")
-    tools = _objects(
-        extras.get("tools", extras.get("functions", [])), record.place, "'tools'", "a list of tool schemas"
-    )
+    schemas = extras.get("tools", extras.get("functions", []))
+    tools = _objects(schemas, record.place, "'tools'", "a list of tool schemas")
     tools = [tool if "name" not in tool else {"type": "function", "function": without(tool, "type")} for tool in tools]
     variables = _object(extras.get("chat_template_kwargs", {}), record.place, "'chat_template_kwargs'")
     return Chat(record.place, messages, tools or None, variables)
@@ -90,20 +89,16 @@ def holds_messages(cell: Any, task: TaskConfig) -> bool:
         start = _LIST_OF_OBJECTS.match(cell)
         return start is not None and start[1] in (task.role_key, task.content_key, "from")
     turns, bodies = _listed(cell), {task.content_key, "value", "tool_calls", "function_call"}
-    return (
-        isinstance(turns, list)
-        and bool(turns)
-        and all(
-            isinstance(turn, dict) and {task.role_key, "from"} & turn.keys() and bodies & turn.keys() for turn in turns
-        )
-    )
+    if not isinstance(turns, list) or not turns:
+        return False
+    roles = {task.role_key, "from"}
+    return all(isinstance(turn, dict) and roles & turn.keys() and bodies & turn.keys() for turn in turns)
 
 
 def read_messages(record: Record, column: str, task: TaskConfig) -> list[Message]:
     expected, messages = "a list of messages, each with a role and content", []
-    for number, turn in enumerate(
-        _objects(_listed(record.cell(column)), record.place, f"column {column!r}", expected), 1
-    ):
+    turns = _objects(_listed(record.cell(column)), record.place, f"column {column!r}", expected)
+    for number, turn in enumerate(turns, 1):
         place = f"{record.place}, message {number}"
         message = _message(turn, task, place)
         messages += _with_results_apart(message, place) if message.get("tool_responses") else [message]
@@ -213,9 +208,8 @@ def _call(call: dict[str, Any], place: str) -> dict[str, Any]:
     if not (isinstance(function.get("name"), str) and function["name"].strip()):
         raise UserError(f"{place}: found the call {reprlib.repr(call)}. Give it a 'name' and 'arguments'.")
     given = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), None)
-    if not given and (
-        key := next((key for key in function if isinstance(function[key], dict) and function[key]), None)
-    ):
+    key = next((key for key, value in function.items() if isinstance(value, dict) and value), None)
+    if key and not given:
         raise UserError(f"{place}: found {key!r} in the call of {function['name']!r}. Name that key 'arguments'.")
     arguments = _object(given or {}, place, f"the arguments of {function['name']!r}")
     outer = {key: value for key, value in call.items() if (is_nested or key == "id") and value is not None}

@@ -20,7 +20,7 @@ from polymoe.data.chat.spans import PartLocation, Span, add_marks, assistant_spa
 from polymoe.data.chat.turn_format import ReplyFormat, TurnFormat, shared_length
 from polymoe.data.codec import AddedTokens, TextCodec, Tokens
 from polymoe.data.records import as_json
-from polymoe.data.token_store import Example
+from polymoe.data.token_store import Example, UncutExample
 from polymoe.errors import UserError
 
 if TYPE_CHECKING:
@@ -45,18 +45,17 @@ class ChatTemplate:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", key: str, stop_tokens: Collection[int] = ()) -> None:
         """`stop_tokens` are those of the model's generation config."""
         self._renderer, self.added, self._key = Renderer(tokenizer), AddedTokens(tokenizer), key
-        self._stops = self.added.names_of([*stop_tokens, tokenizer.eos_token_id])
+        stop_ids = {*stop_tokens, tokenizer.eos_token_id}
+        self._stops = frozenset(name for name, id_ in self.added.ids.items() if id_ in stop_ids)
         self._formats: dict[str, TurnFormat] = {}
         self._check = OmissionCheck(self._renderer)
         self._default = self._format({})
-        self.end_of_turn = self._default.text_ending.stop
 
     @cached_property
     def stops(self) -> set[str]:
         """The tokens that end a turn of either kind."""
-        return (
-            {self.end_of_turn, self._default.call_ending.stop} if self._renderer.renders_calls else {self.end_of_turn}
-        )
+        text_stop = self._default.text_ending.stop
+        return {text_stop, self._default.call_ending.stop} if self._renderer.renders_calls else {text_stop}
 
     @cached_property
     def control_tokens(self) -> set[str]:
@@ -187,8 +186,8 @@ def _with_reasoning_apart(message: Message, is_opened: bool) -> Message:
     return message | {"content": content} | ({REASONING: reasoning} if reasoning else {})
 
 
-def chat_examples(transcripts: list[Transcript], codec: TextCodec) -> Iterator[tuple[Example, int]]:
-    """Each example comes with the length of its prompt. That is tokenised alone, as at inference."""
+def chat_examples(transcripts: list[Transcript], codec: TextCodec) -> Iterator[UncutExample]:
+    """Each prompt is tokenised alone, as at inference."""
     texts = [transcript.prompt for transcript in transcripts]
     prompts = codec.tokenize(texts)
     answers = codec.tokenize_after(texts, [transcript.written + transcript.rest for transcript in transcripts])
@@ -203,7 +202,7 @@ def chat_examples(transcripts: list[Transcript], codec: TextCodec) -> Iterator[t
         for start, end, stop in turns:
             ends.pop(start, None)  # a turn that the next one continues has no stop
             is_target[start : end + 1], ends[end] = True, ids[stop]
-        yield Example(np.array(tokens), is_target, ends), len(prompt.ids)
+        yield UncutExample(Example(np.array(tokens), is_target, ends), len(prompt.ids), transcript.unseen_reasoning)
 
 
 def _in_tokens(spans: list[Span], tokens: Tokens, added: set[int]) -> Iterator[Span]:

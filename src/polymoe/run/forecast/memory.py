@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from polymoe.data.tasks import DEFAULT_WIDTH
+from polymoe.data.encode import DEFAULT_WIDTH
 from polymoe.evidence.sums import MAX_BLOCKS
 from polymoe.models.upcycling import layer_settings, polymoe_layers
 from polymoe.monitor.budget import StepSize

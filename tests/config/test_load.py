@@ -168,6 +168,11 @@ def test_what_is_dumped_reads_back_the_same(values):
     assert parse_yaml(dump_yaml(values), "dump") == values
 
 
+@pytest.mark.parametrize("text", ["\ufdd1\ufdef", "\ufdd0\ufdd2\ufdefd83d", "\ufdd3\ufdef", "\ufdef\ufdef\t"])
+def test_the_loaders_placeholders_can_be_text(text):
+    assert parse_yaml(dump_yaml({text: text}), "dump") == {text: text}
+
+
 ALIASES = "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}, *k{n}, *k{n}]\n" for n in range(20))
 
 

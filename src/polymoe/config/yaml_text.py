@@ -38,8 +38,8 @@ _FIXES = {
     "!": "Tags are not supported: quote text that starts with '!'.",
     "\\": "Between double quotes, a backslash starts an escape: use single quotes, or double it.",
 }
-# These noncharacters stand in for what `_masked` hides from the parser.
-_COLON, _HALF = "\ufdd1\ufdef", "\ufdd2\ufdef"
+# These noncharacters stand in for what `_masked` hides from the parser, and for a U+FDEF of the text itself.
+_COLON, _HALF, _LITERAL = "\ufdd1\ufdef", "\ufdd2\ufdef", "\ufdd3\ufdef"
 _MASKED_HALF = re.compile(f"\ufdd0{_HALF}(....)")
 
 
@@ -212,6 +212,7 @@ _Dumper.add_representer(WrittenFloat, lambda dumper, number: dumper.represent_fl
 
 def _masked(text: str) -> str:
     """libyaml refuses two valid forms: a bare key in `{lora:}`, and an emoji that JSON has escaped in two halves."""
+    text = text.replace("\ufdef", _LITERAL)
     text = re.sub(r"(?<=\w):(?=[,}])", _COLON, text)
     return re.sub(r"\\u(?=[dD][89a-fA-F][0-9a-fA-F]{2})", rf"\\ufdd0{_HALF}", text)
 
@@ -220,5 +221,5 @@ def _unmasked(scalar: str) -> str:
     if scalar.isascii():
         return scalar
     scalar = scalar.replace(_COLON, ":").replace(rf"\ufdd0{_HALF}", r"\u")  # where a backslash is no escape
-    scalar = _MASKED_HALF.sub(lambda half: chr(int(half[1], 16)), scalar)
+    scalar = _MASKED_HALF.sub(lambda half: chr(int(half[1], 16)), scalar).replace(_LITERAL, "\ufdef")
     return scalar.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")

@@ -174,6 +174,20 @@ def test_the_exact_monitor_equals_a_backward_pass_per_task(backends, monkeypatch
     assert_grams(layer.model, result, layer.task_gradients())
 
 
+def test_balancing_copes_with_an_idle_expert():
+    model = nn.Sequential(polymoe.MoE(12, 7, 8, top_k=1)).to(TRITON_DEVICE)
+    x, gradients = torch.randn(3, 12, device=TRITON_DEVICE), []
+    for backend in ("triton", "reference"):
+        model[0].experts.backend = backend
+        model.zero_grad()
+        monitor = polymoe.Monitor(model, TASKS, exact=True)
+        for _ in polymoe.Balancer(monitor, "mgda").passes():
+            with monitor.record([0, 1, 2]):
+                model(x).sin().sum().backward()
+        gradients.append([weight.grad for weight in model.parameters()])
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
+
+
 def test_the_sketch_equals_that_of_another_backend():
     layer = Layer()
     fused, plain = (layer.measure([backend] * 2, buckets=128).gram for backend in ("triton", "reference"))

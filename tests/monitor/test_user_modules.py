@@ -315,3 +315,9 @@ def test_mistakes_are_named(options, ids, message):
     model = mlp()
     with pytest.raises(polymoe.UserError, match=message):
         measure(model, lambda: model(features()).sum(), ids, **{"watch": [""]} | options)
+
+
+def test_a_step_of_padding_alone_has_no_gradient():
+    model = nn.Linear(30, 40)
+    result = measure(model, lambda: model(torch.randn(2, 30)).sum(), [-1, -1], watch=[""])
+    assert result.gram[""].tolist() == torch.zeros(3, 3).tolist()

@@ -141,7 +141,7 @@ class _Matrix:
         by_pairs, multiplied = self.costs()
         if by_pairs > multiplied:
             yield from (tile_GV @ tile_GV.T for _, tile_GV in self._tiles(_TILE_VALUES))
-        elif self._products or self._rows:
+        elif self._kept_values:
             lower_GG = sum((later.T @ pairs) @ earlier for later, pairs, earlier in self._pairs())
             yield lower_GG + lower_GG.T  # type: ignore[union-attr]
 

@@ -12,7 +12,7 @@ from monitor import MODELS, Subject, names
 from torchjd import aggregation, autojac
 
 import polymoe
-from polymoe.balance.builtin import build_method
+from polymoe.balance.methods import build_method
 from polymoe.config import load_config
 from polymoe.run.placement import reusing_memory
 from polymoe.run.train.step import ForwardBackward

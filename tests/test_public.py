@@ -15,7 +15,7 @@ import typer
 import polymoe
 from docs.write_config import all_keys
 from polymoe import cli
-from polymoe.balance.method import Situation
+from polymoe.balance.methods import Situation
 from polymoe.evidence.diagnosis import Comparison, Diagnosis, Window
 from polymoe.evidence.routing import Routing
 from polymoe.monitor.result import Conflict, StepResult

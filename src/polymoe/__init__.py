@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from polymoe.balance.balancer import Balancer as Balancer
-    from polymoe.balance.method import BalanceMethod as BalanceMethod
+    from polymoe.balance.methods import BalanceMethod as BalanceMethod
     from polymoe.errors import UserError as UserError
     from polymoe.evaluation.evaluate import evaluate as evaluate
     from polymoe.integrations.trainer import MonitorCallback as MonitorCallback
@@ -30,7 +30,7 @@ __version__ = "0.1.0"
 
 # Loaded on first use, so that the command starts without torch and the kernels without transformers.
 _HOMES = {
-    "BalanceMethod": "balance.method",
+    "BalanceMethod": "balance.methods",
     "Balancer": "balance.balancer",
     "Callback": "run.output.callbacks",
     "MoE": "nn.moe",

@@ -21,8 +21,7 @@ from polymoe.kernels.activations import NAMED, Gated, resolve_activation
 from polymoe.kernels.arguments import WEIGHT_NAMES
 from polymoe.kernels.function import KernelOptions, _call
 from polymoe.kernels.rows import Kept, RowOrder, Wanted, kept_widths
-from polymoe.kernels.triton_backend import fold, outer, pairs, passes, project, row_tables, tiles
-from polymoe.kernels.triton_backend.factors import LazyFactors
+from polymoe.kernels.triton_backend import LazyFactors, fold, grams, outer, passes, project, row_tables, tiles
 
 EXPERTS, CHOICES, GROUPS, BUCKETS_SIDE = 128, 8, 17, 128
 
@@ -59,7 +58,7 @@ def monitor(factors):
     """A sink that runs every kernel there is for factors."""
     (left, right), groups = factors.sides, GROUPS - 1
     for other in (factors, LazyFactors(factors.weight, 0, left, right, factors.ends)):
-        pairs.cross_gram(factors, other, groups, 2048)
+        grams.cross_gram(factors, other, groups, 2048)
     out = left.values.new_empty(EXPERTS, left.width, right.width)
     outer.fill_gradient(LazyFactors("", 0, factors.left, factors.right, factors.ends), out)
     sums = torch.empty(EXPERTS, groups, left.width, right.width, device="meta")
@@ -120,7 +119,7 @@ def main(capability, scenes, sample):
                 facts = {"scene": scene, "kernel": compiled.name, "tile": tile, "is_first": number == 0}
                 print(json.dumps(facts | describe(compiled) | {"constants": constants}), flush=True)
 
-    for module in (fold, outer, pairs, row_tables, project):
+    for module in (fold, outer, grams, row_tables, project):
         module.launch = compile_instead
     for scene in scenes:
         SCENES[scene]()

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from polymoe.kernels import RowContext, interface, triton_backend
 from polymoe.kernels.activations import NAMED
 from polymoe.kernels.postponed import PostponedGradients
-from polymoe.kernels.triton_backend.factors import LazyFactors, Rows
+from polymoe.kernels.triton_backend import LazyFactors, Rows
 from tests.kernels import cases
 from tests.kernels.cases import GATED, PLAIN, TRITON_DEVICE, needs_cuda, needs_triton
 
@@ -88,7 +88,7 @@ def test_inputs_and_weights_with_any_strides():
 
 def test_offsets_are_right_at_row_524288_of_width_4096():
     """Each kernel starts at the row whose offset is 2³¹. On a CPU, the pages before it are never touched."""
-    from polymoe.kernels.triton_backend import fold, outer, pairs, project, row_tables, tiles
+    from polymoe.kernels.triton_backend import fold, grams, outer, project, row_tables, tiles
 
     first, count, wide, narrow, device = 524_288, 5, 4096, 16, TRITON_DEVICE
 
@@ -124,7 +124,7 @@ def test_offsets_are_right_at_row_524288_of_width_4096():
     signs = sums.new_ones(1, narrow), sums.new_ones(1, wide)
     fold.add_folded(factors, buckets, (bounds.new_zeros(1),) * 2, signs)
     close(buckets[0, 0], gradient)
-    close(pairs.cross_gram(factors, factors, 1, count)[0, 0, 0], gradient.square().sum())
+    close(grams.cross_gram(factors, factors, 1, count)[0, 0, 0], gradient.square().sum())
 
     widening, product = project.Product(last_rows, Rows(narrow_rows), weight.mT), small @ weight[0].float()
     close(widening.plain()[first:], product)

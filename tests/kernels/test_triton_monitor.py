@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import polymoe
-from polymoe.kernels.triton_backend.factors import LazyFactors, Rows
+from polymoe.kernels.triton_backend import LazyFactors, Rows
 from polymoe.monitor.catalog import Slot, Unit
 from polymoe.monitor.gram import exact, sketch
 from tests.helpers.ranks import run_ranks
@@ -62,14 +62,14 @@ def exact_gram(batches, num_groups=GROUPS):
 @pytest.mark.parametrize("examples", DEPTHS)
 @pytest.mark.parametrize("way", ["pairs", "pairs in one lane", "strips", "sums"])
 def test_exact_grams_over_microbatches(use_tiles, monkeypatch, way, examples):
-    from polymoe.kernels.triton_backend import grams, pairs
+    from polymoe.kernels.triton_backend import grams
 
     use_tiles()
     monkeypatch.setattr(grams, "_COST_OF_A_VALUE", 1e9 if "pairs" in way else -1e9)
     monkeypatch.setattr(grams, "add_group_gradients" if "pairs" in way else "cross_gram", None)
     monkeypatch.setattr(grams, "_SCRATCH_VALUES", 16 * GROUPS * 40)
     monkeypatch.setattr(grams, "_DEEP_PRODUCT", 500)
-    monkeypatch.setattr(pairs, "_MAX_LANES", 1 if "one lane" in way else 4)
+    monkeypatch.setattr(grams, "_MAX_LANES", 1 if "one lane" in way else 4)
 
     @settings(max_examples=examples)
     @given(st.randoms(use_true_random=True))

@@ -80,4 +80,5 @@ def test_memory_does_not_grow_with_the_experts():
         catalog = Catalog(tiny_model("mixtral", intermediate_size=width), [], [])
         sums = Accumulator(catalog, 6, Buckets(None, 32), 0, []).sums.values()
         held = sum(part._buckets_CGD.nbytes for part in sums)
-        assert held == kept_bytes(catalog, StepSize(tasks=3, tokens=100, choices=2), 32) == 2 * (4 + 1) * 6 * 32 * 4
+        step = StepSize(tasks=3, tokens=100, choices=2)
+        assert held == kept_bytes(catalog, step, 32, catalog.units) == 2 * (4 + 1) * 6 * 32 * 4

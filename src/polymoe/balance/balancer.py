@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polymoe.balance.builtin import build_method
-from polymoe.balance.method import BalanceMethod, Situation
+from polymoe.balance.methods import BalanceMethod, Situation, build_method
 from polymoe.errors import UserError, suggest
 from polymoe.evidence.history import Group
 from polymoe.monitor.monitor import Monitor

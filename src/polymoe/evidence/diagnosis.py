@@ -138,8 +138,7 @@ def _compare(family: Sequence[_Subject], evidence: Evidence) -> list[Comparison]
 
     estimates = [estimate(subject, 0, evidence.num_blocks) for subject in family]
     cosines = Cosines(*map(np.concatenate, zip(*estimates, strict=True)))
-    num_tests = np.count_nonzero(np.isfinite(cosines.p_value))
-    verdicts_CP = decide(cosines, int(num_tests), FALSE_DISCOVERY_RATE / 2)
+    verdicts_CP = decide(cosines, FALSE_DISCOVERY_RATE / 2)
 
     comparisons = []
     for subject, rows in zip(family, spans([len(part.cosine) for part in estimates]), strict=True):

@@ -1,6 +1,6 @@
 """Puts a diagnosis in plain sentences, the most important first."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from polymoe.evidence.diagnosis import Comparison, Diagnosis
 from polymoe.evidence.intervals import AGREEMENT, CONFLICT, MIN_BLOCKS, NOT_ENOUGH_DATA
+from polymoe.evidence.routing import Routing
 
 _MAX_NAMES = 4
 # A divergence below this many times its noise floor may well be noise.
@@ -22,7 +23,13 @@ class Finding(NamedTuple):
 
 
 def findings(diagnosis: Diagnosis) -> list[Finding]:
-    found = [*_gradients(diagnosis), *_routing(diagnosis), *_load(diagnosis)]
+    found = list(_gradients(diagnosis))
+    steps, layers = next(iter(diagnosis.routing.values()))
+    if layers:
+        period = f"In the last {steps:,} steps," if len(diagnosis.routing) > 1 else f"Over {count(steps, 'step')},"
+        if routing := _routing(diagnosis.tasks, layers):
+            found.append(("routing", f"{period} {routing}"))
+        found.append(("load", f"{period} {_load(layers)}"))
     return [Finding(topic, text) for topic, text in found]
 
 
@@ -147,42 +154,30 @@ def _evidence(diagnosis: Diagnosis) -> str:
     return text
 
 
-def _routing(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
-    steps, layers = next(iter(diagnosis.routing.values()))
-    tasks, (first, second) = diagnosis.tasks, np.triu_indices(len(diagnosis.tasks), 1)
-    if not layers:
-        return
+def _routing(tasks: Sequence[str], layers: Mapping[str, Routing]) -> str | None:
+    first, second = np.triu_indices(len(tasks), 1)
     divergence_P = np.mean([layer.divergence[first, second] for layer in layers.values()], axis=0)
     floor_P = np.mean([layer.noise_floor[first, second] for layer in layers.values()], axis=0)
     (known,) = np.nonzero(np.isfinite(divergence_P + floor_P))
     if not len(known):
-        return
+        return None
 
     def figures(pair: int) -> str:
         divergence, floor = _digits(divergence_P[pair], 2), _digits(floor_P[pair], 1)
         return f"{tasks[first[pair]]} and {tasks[second[pair]]} ({divergence}, noise {floor})"
 
     clear = known[divergence_P[known] > CLEAR_DIVERGENCE * floor_P[known]]
-    period = _period(steps, diagnosis)
     if not len(clear):
-        yield "routing", f"{period} the tasks' choices of experts differ by little more than noise."
-        return
+        return "the tasks' choices of experts differ by little more than noise."
     furthest, nearest = clear[divergence_P[clear].argmax()], known[divergence_P[known].argmin()]
-    text = f"{period} the choice of experts differs most between {figures(furthest)}"
+    text = f"the choice of experts differs most between {figures(furthest)}"
     text += f", and least between {figures(nearest)}" if nearest != furthest else ""
-    yield "routing", f"{text}. Figures are Jensen-Shannon divergences in nats, averaged over layers."
+    return f"{text}. Figures are Jensen-Shannon divergences in nats, averaged over layers."
 
 
-def _load(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
-    steps, layers = next(iter(diagnosis.routing.values()))
-    if not layers:
-        return
+def _load(layers: Mapping[str, Routing]) -> str:
     name, layer = max(layers.items(), key=lambda item: item[1].imbalance)
     idle, total = sum(r.idle_experts for r in layers.values()), sum(len(r.load) for r in layers.values())
-    text = f"{_period(steps, diagnosis)} the busiest expert, number {layer.load.argmax()} of {name}, got "
+    text = f"the busiest expert, number {layer.load.argmax()} of {name}, got "
     text += f"{layer.imbalance:.1f} times an even share of the tokens. "
-    yield "load", text + (f"{idle:,} of {total:,} experts got none." if idle else "No expert was idle.")
-
-
-def _period(steps: int, diagnosis: Diagnosis) -> str:
-    return f"In the last {steps:,} steps," if len(diagnosis.routing) > 1 else f"Over {count(steps, 'step')},"
+    return text + (f"{idle:,} of {total:,} experts got none." if idle else "No expert was idle.")

@@ -1,7 +1,7 @@
 """`History` holds all that a monitor has learnt so far, and reads and writes its stored form."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
@@ -30,7 +30,7 @@ class Group(NamedTuple):
         return max(self.num_experts, 1)
 
 
-def spans(sizes: Sequence[int]) -> list[slice]:
+def spans(sizes: Iterable[int]) -> list[slice]:
     return [slice(start, end) for start, end in pairwise(accumulate(sizes, initial=0))]
 
 

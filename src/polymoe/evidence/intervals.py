@@ -68,7 +68,7 @@ def estimate_cosines(products_BCP: Array, weights_BP: Array, num_tasks: int) -> 
     )
 
 
-def decide(cosines: Cosines, num_tests: int, rate: float) -> Array:
+def decide(cosines: Cosines, rate: float) -> Array:
     """Gives a verdict for each of one family's cells. Conflicts and agreements each get half of `rate`, in separate
     tests: tested together, many true agreements would lower the bar for false conflicts."""
     is_tested = np.isfinite(cosines.p_value)
@@ -76,7 +76,7 @@ def decide(cosines: Cosines, num_tests: int, rate: float) -> Array:
     verdicts = np.where(is_narrow, NO_CLEAR_EFFECT, NOT_ENOUGH_DATA).astype(np.int8)
     for verdict, has_sign in ((CONFLICT, cosines.high < 0), (AGREEMENT, cosines.low > 0)):
         candidates = is_tested & has_sign
-        threshold = _discovery_threshold(cosines.p_value[candidates], num_tests, rate / 2)
+        threshold = _discovery_threshold(cosines.p_value[candidates], int(is_tested.sum()), rate / 2)
         verdicts[candidates & (cosines.p_value <= threshold)] = verdict
     return verdicts
 

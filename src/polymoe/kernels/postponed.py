@@ -9,7 +9,7 @@ from torch import Tensor
 
 from polymoe.kernels import cpu, grouped, triton_backend
 from polymoe.kernels.arguments import GradientFactors
-from polymoe.kernels.triton_backend.factors import LazyFactors
+from polymoe.kernels.triton_backend import LazyFactors
 
 
 class PostponedGradients:

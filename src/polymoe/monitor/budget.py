@@ -7,7 +7,7 @@ from polymoe.monitor.capture.layers import known_weights
 from polymoe.monitor.catalog import Catalog, Unit
 from polymoe.monitor.gram.accumulator import is_sketched
 
-MIN_BUCKETS = 256
+_MIN_BUCKETS = 256
 _FP32_BYTES = 4
 
 
@@ -17,7 +17,7 @@ class StepSize(NamedTuple):
     choices: int  # experts for each token
 
 
-def kept_bytes(catalog: Catalog, step: StepSize, buckets: int | None, units: Collection[Unit] | None = None) -> int:
+def kept_bytes(catalog: Catalog, step: StepSize, buckets: int | None, units: Collection[Unit]) -> int:
     """It assumes even routing, which needs the most, and one process, so that the mode never depends on the ranks."""
     factored = {weight for module in catalog.traced for weight in known_weights(module)}
 
@@ -32,10 +32,10 @@ def kept_bytes(catalog: Catalog, step: StepSize, buckets: int | None, units: Col
             total += min(halves * slot.num_out * slot.num_in, rows * (slot.num_out + slot.num_in))
         return total
 
-    return round(_FP32_BYTES * sum(values(unit) for unit in catalog.units if units is None or unit in units))
+    return round(_FP32_BYTES * sum(map(values, units)))
 
 
 def most_buckets(bytes_with: Callable[[int], int], buckets: int, budget: float) -> int:
-    while buckets // 2 >= MIN_BUCKETS and bytes_with(buckets) > budget:
+    while buckets // 2 >= _MIN_BUCKETS and bytes_with(buckets) > budget:
         buckets //= 2
     return buckets

@@ -109,7 +109,6 @@ class Catalog:
             for member in members.values()
         }
         self.balanced_units = {unit for group in self.balanced for cell in self.parts[group] for unit in cell}
-        self.num_experts = {group.name: group.num_experts for group in self.groups if group.kind == "experts"}
         # The kernel delivers these gradients. All others are found by tracing the modules around them.
         self.kernel_slots = {
             module: {

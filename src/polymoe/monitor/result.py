@@ -37,7 +37,7 @@ class StepResult:
     input_gram: dict[str, Tensor]
     routing: dict[str, Routing]
     overall: Tensor | None  # of all MoE layers together, or without any of the first group
-    loss_scale: float = 1.0
+    loss_scale: float
 
     def conflict(self, name: str) -> Conflict:
         return _conflict(self.gram[name])

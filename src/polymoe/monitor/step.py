@@ -3,18 +3,18 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from polymoe.errors import UserError, suggest
 from polymoe.evidence.history import Group, History
 from polymoe.evidence.sums import Array
 from polymoe.monitor import refusals
 from polymoe.monitor.capture.experts import ChoiceCounts, ExpertHooks
 from polymoe.monitor.capture.fsdp import GatheredWeights
-from polymoe.monitor.capture.per_loss import attribute_losses
 from polymoe.monitor.capture.tracer import Tracer
 from polymoe.monitor.catalog import Catalog
 from polymoe.monitor.gram.accumulator import Accumulator, Buckets
@@ -28,11 +28,6 @@ class TracePlan:
 
     def __init__(self, catalog: Catalog) -> None:
         self.catalog, self.gathered, self.refusals = catalog, GatheredWeights(catalog), standing_refusals(catalog)
-
-
-class Measurement(NamedTuple):
-    refusal: str | None
-    grams: dict[Group, Tensor]  # [C, G, G]
 
 
 class MonitorStep:
@@ -64,7 +59,7 @@ class MonitorStep:
         self.has_begun = False
         self._labels: list[MicrobatchLabels] = []  # of each open `record`, the innermost last
         self._loss_examples = 0  # given to `record_losses`
-        self._measurement: Measurement | None = None
+        self._measurement: tuple[str | None, dict[Group, Tensor]] | None = None
 
     @property
     def is_recording(self) -> bool:
@@ -87,23 +82,46 @@ class MonitorStep:
             yield
 
     def record_losses(self, losses: Mapping[str, Tensor]) -> None:
+        """Takes a backward pass for each half of each loss. Examples alternate between the halves."""
         self.has_begun = True
-        if not self.is_measured:
-            first_half = self.split.first_half + self._loss_examples
-            attribute_losses(losses, self._tasks, self.split.examples_T2, first_half, self.accumulator)
-            self._loss_examples += max((loss.numel() for loss in losses.values()), default=0)
+        if self.is_measured:
+            return
+        for name, loss in losses.items():
+            if name not in self._tasks:
+                raise UserError(f"record_losses: {name!r} is not one of the tasks. {suggest(str(name), self._tasks)}")
+            if not isinstance(loss, Tensor) or loss.ndim > 1 or not loss.requires_grad:
+                raise UserError(f"record_losses: give {name!r} as a scalar or [batch] tensor that requires a gradient.")
+        first_half, parts = self.split.first_half + self._loss_examples, dict[int, Tensor]()
+        for name, loss in losses.items():
+            task = self._tasks.index(name)
+            for half in range(2):
+                part = loss.reshape(-1)[(half + first_half) % 2 :: 2]
+                self.split.examples_T2[task, half] += len(part)
+                if len(part):
+                    parts[2 * task + half] = part.sum()
+        if self.accumulator is not None:
+            if self.catalog.layout.split:
+                # Experts get all ranks' gradients at once, so each rank runs its whole graph for every half.
+                nothing = 0 * torch.stack([loss.sum() for loss in losses.values()]).sum()
+                parts = {half: nothing + parts.get(half, 0) for half in range(self.accumulator.num_halves)}
+            for half, part in parts.items():
+                self.accumulator.add_loss(half, part)
+        self._loss_examples += max((loss.numel() for loss in losses.values()), default=0)
 
     def counts(self, weight_T: Array) -> StepCounts:
         """Gives this rank's counts."""
         shares_samples, has_refusal = self._loss_examples > 0, bool(self._refusals)
         return StepCounts(self.split.examples_T2, self._choices.read(), weight_T, shares_samples, has_refusal)
 
-    def measure(self, world: Ranks, may_refuse: bool, keep: bool = False) -> Measurement:
-        """The first call is collective, and later ones repeat its result. With `keep`, the gradients are not freed."""
+    def measure(self, world: Ranks, may_refuse: bool, keep: bool = False) -> tuple[str | None, dict[Group, Tensor]]:
+        """Returns a refusal, or else each group's [C, G, G]. With `keep`, the gradients are not freed.
+
+        The first call is collective, and later ones repeat its result.
+        """
         if self._measurement is None:
             refusal = self._refusal(world) if may_refuse else None
             grams = {} if self.accumulator is None or refusal else self.accumulator.grams(world, keep)
-            self._measurement, self.has_begun = Measurement(refusal, grams), True
+            self._measurement, self.has_begun = (refusal, grams), True
         return self._measurement
 
     def _attach_hooks(self, stack: ExitStack) -> None:

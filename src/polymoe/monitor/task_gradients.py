@@ -14,6 +14,7 @@ from polymoe.errors import UserError
 from polymoe.evidence.history import Group
 from polymoe.evidence.sums import Array, debiased_gram
 from polymoe.monitor.catalog import Catalog, Unit
+from polymoe.monitor.gram.exact import ExactSums
 from polymoe.monitor.step import MonitorStep, by_task
 from polymoe.parallel.gradients import add_to_gradient
 from polymoe.ranks.collectives import Ranks
@@ -53,7 +54,7 @@ class TaskGradients:
     def __exit__(self, *_: object) -> None:
         # Until they are measured, `Monitor.finish` needs the gradients.
         if self._step.is_measured and self._step.accumulator is not None:
-            self._step.accumulator.clear()
+            self._step.accumulator.sums.clear()
 
     @cached_property
     def grams(self) -> dict[Group, Tensor]:
@@ -108,9 +109,11 @@ class TaskGradients:
                 continue
             # Each piece of the sum is on one rank by now, so the ranks' parts add up like their gradients.
             holders, change_CG = layout.holders(unit.local is not None), change_CT.repeat_interleave(2, dim=1).float()
+            sums = accumulator.sums[unit]
+            assert isinstance(sums, ExactSums)
             for slot in unit.slots:
                 with torch.autocast(slot.weight.device.type, enabled=False):
-                    part = accumulator.weighted_sum(slot, change_CG.to(slot.weight.device))
+                    part = sums.weighted_sum(slot, change_CG.to(slot.weight.device))
                 add_to_gradient(holders, slot.weight, part, is_averaged)
 
     def _by_unit(self, group: Group, values_CT: Tensor) -> dict[Unit, Tensor]:

@@ -5,9 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from polymoe.kernels.triton_backend import tiles
+from polymoe.kernels.triton_backend import LazyFactors, tiles
 from polymoe.kernels.triton_backend.blocks import halves, sum_outer_products
-from polymoe.kernels.triton_backend.factors import LazyFactors
 from polymoe.kernels.triton_backend.tiles import for_outer_products, launch
 
 # With fewer matrices than this, several programs share one, each with buckets of its own.

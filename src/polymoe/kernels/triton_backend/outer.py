@@ -6,9 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from polymoe.kernels.memory import is_transposed
-from polymoe.kernels.triton_backend import tiles
+from polymoe.kernels.triton_backend import LazyFactors, Rows, tiles
 from polymoe.kernels.triton_backend.blocks import place_in_bands, sum_outer_products, wrapped
-from polymoe.kernels.triton_backend.factors import LazyFactors, Rows
 from polymoe.kernels.triton_backend.tiles import Tile, for_outer_products, launch
 
 

@@ -6,10 +6,9 @@ from torch import Tensor
 from polymoe.kernels.activations import Activation
 from polymoe.kernels.arguments import Projection
 from polymoe.kernels.rows import Call, Kept, Wanted
-from polymoe.kernels.triton_backend.epilogues import FUSED
-from polymoe.kernels.triton_backend.factors import LazyFactors, Rows
+from polymoe.kernels.triton_backend import LazyFactors, Rows
 from polymoe.kernels.triton_backend.outer import fill_gradient
-from polymoe.kernels.triton_backend.project import Product
+from polymoe.kernels.triton_backend.project import FUSED, Product
 from polymoe.kernels.triton_backend.row_tables import RowTables, make_row_tables, sum_by_token
 
 

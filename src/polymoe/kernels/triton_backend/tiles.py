@@ -8,8 +8,8 @@ import torch
 import triton
 from torch import Tensor
 
+from polymoe.kernels.triton_backend import Rows
 from polymoe.kernels.triton_backend.blocks import INTERPRETED
-from polymoe.kernels.triton_backend.factors import Rows
 
 Grid = Callable[[dict[str, Any]], tuple[int, ...]]
 

@@ -27,22 +27,21 @@ class ChoiceCounts:
     """One step's counts stay on the device until the step ends."""
 
     def __init__(self, routed: Sequence[Group], num_halves: int) -> None:
-        self._routed, self._num_halves = routed, num_halves
+        self._sizes, self._num_halves = {group.name: group.num_experts for group in routed}, num_halves
         self._counts: dict[tuple[str, bool], Tensor] = {}
 
-    def add(self, name: str, num_experts: int, half_N: Tensor, expert_NK: Tensor) -> None:
+    def add(self, name: str, half_N: Tensor, expert_NK: Tensor) -> None:
         key = name, torch.is_grad_enabled()
-        counts_GE = count_choices(expert_NK, num_experts, half_N, self._num_halves)
+        counts_GE = count_choices(expert_NK, self._sizes[name], half_N, self._num_halves)
         self._counts[key] = counts_GE + self._counts[key] if key in self._counts else counts_GE
 
     def read(self) -> Array:
         """Returns [T, 2, all layers' experts]."""
-        sizes = [group.num_experts for group in self._routed]
         device = next((counts.device for counts in self._counts.values()), None)
-        counts_GE = torch.zeros(self._num_halves, sum(sizes), dtype=torch.int64, device=device)
-        for group, columns in zip(self._routed, spans(sizes), strict=True):
+        counts_GE = torch.zeros(self._num_halves, sum(self._sizes.values()), dtype=torch.int64, device=device)
+        for name, columns in zip(self._sizes, spans(self._sizes.values()), strict=True):
             # A pass without gradients is a reference model's, unless it is the only one, as in reentrant checkpointing.
-            if (counts := self._counts.get((group.name, True), self._counts.get((group.name, False)))) is not None:
+            if (counts := self._counts.get((name, True), self._counts.get((name, False)))) is not None:
                 counts_GE[:, columns] = counts
         return counts_GE.unflatten(0, (self._num_halves // 2, 2)).cpu().numpy()
 
@@ -123,7 +122,7 @@ class ExpertHooks:
             return
         half_N, counted_N = halves
         if not is_recomputing():
-            self._counts.add(name, self._catalog.num_experts[name], counted_N, expert_NK)
+            self._counts.add(name, counted_N, expert_NK)
         if tracer is not None and is_on_kernel:
             # Padding is computed as it would be without the monitor: only the caller may ask to skip it.
             context = context_of(module) or RowContext()

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, MutableMapping, Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 Listener = Callable[[Sequence[Tensor | None]], None]
 
 
-class _GradientHook(torch.autograd.Function):
+class GradientHook(torch.autograd.Function):
     """Unlike a tensor hook, it sees only what arrives from outside when one output is computed from another, and it
     survives an in-place change to a view."""
 
@@ -27,10 +28,6 @@ class _GradientHook(torch.autograd.Function):
             with torch.no_grad(), torch.autocast(ctx.device, enabled=False):
                 ctx.listener([None if gradient is None else gradient.detach() for gradient in gradients])
         return None, *gradients
-
-
-def hook_gradients(listener: Listener, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return _GradientHook.apply(listener, *tensors)
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -70,5 +67,5 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def replace_at(value: Any, replacements: dict[int, Tensor]) -> Any:
     """`replacements` names tensors by their place in `tensors_in(value)`."""
-    places = iter(range(len(tensors_in(value))))
+    places = count()
     return map_tensors(lambda tensor: replacements.get(next(places), tensor), value)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from polymoe.monitor import refusals
 from polymoe.monitor.capture.fsdp import GatheredWeights
-from polymoe.monitor.capture.hooks import Listener, hook_gradients, replace_at, tensors_in
+from polymoe.monitor.capture.hooks import GradientHook, Listener, replace_at, tensors_in
 from polymoe.monitor.capture.layers import attribute_layer, known_weights
 from polymoe.monitor.capture.replay import Replay
 from polymoe.monitor.gram.accumulator import Accumulator
@@ -30,7 +30,7 @@ _GATHERS = ("IndexBackward0", "IndexSelectBackward0", "GatherBackward0")
 
 
 @dataclass
-class _Call:
+class _ModuleCall:
     module: nn.Module
     inputs: list[Tensor]
     is_reordered: bool  # its rows may have the microbatch's number, but not its order
@@ -50,7 +50,7 @@ class Tracer:
         self.accumulator, self._catalog = accumulator, accumulator.catalog
         self._watched = self._catalog.traced_weights
         self._finder, self._upstream = _WeightFinder(self._watched), _WeightFinder(self._catalog.slots)
-        self._calls: list[_Call | None] = []
+        self._calls: list[_ModuleCall | None] = []
         self._listeners: WeakSet[_RemovableListener] = WeakSet()
         self._expert_modules = {
             expert
@@ -95,7 +95,7 @@ class Tracer:
                 listen(gradients)
 
         self._listeners.add(listener := _RemovableListener(deliver))
-        return hook_gradients(listener, tensors)
+        return GradientHook.apply(listener, *tensors)
 
     @property
     def is_reordered(self) -> bool:
@@ -137,7 +137,7 @@ class Tracer:
             args, kwargs = self._hook_input(module, (args, kwargs), is_reordered)
         device = inputs[0].device if inputs else next(self._catalog.model.parameters()).device
         replay = Replay(module, args, kwargs, device)
-        self._calls[-1] = _Call(module, inputs, is_reordered, has_rows or parent is None, replay)
+        self._calls[-1] = _ModuleCall(module, inputs, is_reordered, has_rows or parent is None, replay)
         return args, kwargs
 
     def _looks_reordered(self, module: nn.Module, inputs: list[Tensor]) -> bool:
@@ -196,7 +196,7 @@ class Tracer:
             parent.claims += call.claims
         return output
 
-    def _claim(self, call: _Call, output: Any, outputs: list[Tensor], is_outermost: bool) -> Any:
+    def _claim(self, call: _ModuleCall, output: Any, outputs: list[Tensor], is_outermost: bool) -> Any:
         found = {place: self.labels.of(tensor.shape) for place, tensor in enumerate(outputs) if tensor.requires_grad}
         halves = {place: half for place, half in found.items() if half is not None}
         weights = call.open_weights.intersection(call.module.parameters())

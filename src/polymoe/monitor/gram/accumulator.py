@@ -3,22 +3,25 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from polymoe.errors import UserError
 from polymoe.evidence.history import Group
 from polymoe.kernels import GradientFactors
+from polymoe.kernels.triton_backend import LazyFactors
 from polymoe.monitor.capture.audit import Audit
 from polymoe.monitor.catalog import Catalog, Slot, Unit
 from polymoe.monitor.gram.across_ranks import reduce_pieces
 from polymoe.monitor.gram.exact import ExactSums
-from polymoe.monitor.gram.fused import FusedProducts
 from polymoe.monitor.gram.sketch import SketchSums
-from polymoe.monitor.gram.unit_sums import UnitSums
 from polymoe.ranks.collectives import Ranks
+
+if TYPE_CHECKING:
+    from polymoe.kernels.triton_backend.grams import GroupGradients
 
 
 class Buckets(NamedTuple):
@@ -28,9 +31,9 @@ class Buckets(NamedTuple):
     others: int | None
 
 
-def is_sketched(unit: Unit, buckets: int | None) -> bool:
+def is_sketched(unit: Unit, buckets: int) -> bool:
     """Weights that fit in the buckets stay exact."""
-    return buckets is not None and sum(slot.num_out * slot.num_in for slot in unit.slots) > buckets
+    return sum(slot.num_out * slot.num_in for slot in unit.slots) > buckets
 
 
 class Accumulator:
@@ -38,14 +41,14 @@ class Accumulator:
 
     def __init__(self, catalog: Catalog, num_halves: int, buckets: Buckets, seed: int, refusals: list[str]) -> None:
         self.catalog, self.num_halves, self.audit = catalog, num_halves, Audit()
-        self.sums: dict[Unit, UnitSums] = {}
+        self.sums: dict[Unit, ExactSums | SketchSums] = {}
         for unit in catalog.units:
             size = buckets.balanced if unit in catalog.balanced_units else buckets.others
             if size is not None and is_sketched(unit, size):
                 self.sums[unit] = SketchSums(unit, num_halves, size, seed + unit.number)
             else:
                 self.sums[unit] = ExactSums(unit, num_halves)
-        self._fused = FusedProducts(self.sums, num_halves)
+        self._fused: dict[Slot, GroupGradients] = {}  # the Triton backend's exact gradients wait beside the sums
         self._inputs: dict[Group, Tensor] = {}
         self.refusals = refusals
         self.has_backward = False
@@ -57,15 +60,10 @@ class Accumulator:
     def add_expert_factors(self, slot: Slot, factors: GradientFactors) -> None:
         """The kernel's rows are sorted by expert and half already."""
         self.note_backward()
-        if self._fused.try_add(slot, factors):
-            return
-        start = 0
-        for expert, (*ends_G, padding_end) in enumerate(factors.ends.tolist(), start=factors.first_expert):
-            if ends_G[-1] > start:
-                left_RO, right_RI = (rows[start : ends_G[-1]].float() for rows in (factors.left, factors.right))
-                counts_G = [end - begin for begin, end in pairwise([start, *ends_G])]
-                self.sums[slot.unit].add_product(slot, expert, left_RO, right_RI, counts_G)
-            start = padding_end
+        if isinstance(factors, LazyFactors):
+            self._add_fused(slot, factors)
+        else:
+            self._add_by_expert(slot, factors)
 
     def add_products(
         self, half_R: Tensor, products: Callable[..., Sequence[tuple[Slot, Tensor, Tensor]]], *rows: Tensor
@@ -96,6 +94,18 @@ class Accumulator:
         if half < self.num_halves:
             self.sums[slot.unit].add_whole(slot, half, gradient_COI)
 
+    def add_loss(self, half: int, loss: Tensor) -> None:
+        """A backward pass for one half's loss alone leaves nothing to audit."""
+        slots = [slot for slot in self.catalog.slots.values() if slot.weight.requires_grad]
+        if not slots:
+            raise UserError("record_losses: all the watched weights are frozen. Watch some that train.")
+        gradients = torch.autograd.grad(loss, [slot.weight for slot in slots], retain_graph=True, allow_unused=True)
+        self.note_backward()
+        with torch.autocast(loss.device.type, enabled=False):
+            for slot, gradient in zip(slots, gradients, strict=True):
+                if gradient is not None:
+                    self.sums[slot.unit].add_whole(slot, half, slot.matrices(gradient.to_dense()).float())
+
     def add_input(self, group: Group, half_R: Tensor, gradient_RH: Tensor) -> None:
         sums_GH = gradient_RH.new_zeros(self.num_halves + 1, gradient_RH.shape[1], dtype=torch.float32)
         self._inputs[group] = self._inputs.get(group, 0) + sums_GH.index_add_(0, half_R, gradient_RH.float())
@@ -108,9 +118,7 @@ class Accumulator:
         @cache
         def of_unit(unit: Unit) -> Tensor:
             with torch.no_grad(), torch.autocast(unit.slots[0].weight.device.type, enabled=False):
-                if keep:
-                    self._fused.move_to_sums(unit)
-                gram_CGG = (self._fused.pop_gram(unit) + self.sums[unit].gram()).cpu()
+                gram_CGG = self._unit_gram(unit, keep).cpu()
             if not keep:
                 del self.sums[unit]
             if (local := unit.local) is None:
@@ -129,18 +137,42 @@ class Accumulator:
             grams[group] = (sums_GH @ sums_GH.T).float()[None]
         return grams
 
-    def weighted_sum(self, slot: Slot, weight_CG: Tensor) -> Tensor | None:
-        """Returns this rank's part, if any, of Σ weight · gradient over the halves, shaped like the parameter."""
-        sums = self.sums[slot.unit]
-        assert isinstance(sums, ExactSums)
-        if not sums.holds(slot):
-            return None
-        total = torch.zeros(slot.weight.shape, dtype=torch.float32, device=slot.weight.device)
-        sums.add_weighted(slot, weight_CG, slot.matrices(total))
-        return total
+    def _add_by_expert(self, slot: Slot, factors: GradientFactors) -> None:
+        start = 0
+        for expert, (*ends_G, padding_end) in enumerate(factors.ends.tolist(), start=factors.first_expert):
+            if ends_G[-1] > start:
+                left_RO, right_RI = (rows[start : ends_G[-1]].float() for rows in (factors.left, factors.right))
+                counts_G = [end - begin for begin, end in pairwise([start, *ends_G])]
+                self.sums[slot.unit].add_product(slot, expert, left_RO, right_RI, counts_G)
+            start = padding_end
 
-    def clear(self) -> None:
-        self.sums.clear()
+    def _add_fused(self, slot: Slot, factors: LazyFactors) -> None:
+        """The Triton backend's factors take one launch for all experts, and no wait for the device."""
+        from polymoe.kernels.triton_backend.fold import add_folded
+        from polymoe.kernels.triton_backend.grams import GroupGradients
+
+        if isinstance(sums := self.sums[slot.unit], SketchSums):
+            add_folded(factors, *sums.layout(slot))
+        else:
+            self._fused.setdefault(slot, GroupGradients(factors, self.num_halves)).add(factors)
+
+    def _move_fused_to_sums(self, unit: Unit) -> None:
+        for slot in unit.slots:
+            if (gradients := self._fused.pop(slot, None)) is None:
+                continue
+            if gradients.sums_EGOI is not None:
+                for half, gradient_COI in enumerate(gradients.sums_EGOI.unbind(1)):
+                    self.sums[unit].add_whole(slot, half, gradient_COI)
+            for factors in gradients.kept:
+                self._add_by_expert(slot, factors)
+
+    def _unit_gram(self, unit: Unit, keep: bool) -> Tensor:
+        sums, fused = self.sums[unit], [slot for slot in unit.slots if slot in self._fused]
+        # Gradients that reached one weight in two ways must be summed before any inner product.
+        if keep or (isinstance(sums, ExactSums) and any(map(sums.holds, fused))):
+            self._move_fused_to_sums(unit)
+            return sums.gram()
+        return sum(self._fused.pop(slot).gram() for slot in fused) + sums.gram()
 
     def _sum_over(self, world: Ranks) -> None:
         for is_split in (False, True):
@@ -149,7 +181,7 @@ class Accumulator:
                 device = units[0].slots[0].weight.device
                 with torch.no_grad(), torch.autocast(device.type, enabled=False):
                     for unit in units:
-                        self._fused.move_to_sums(unit)
+                        self._move_fused_to_sums(unit)
                     reduce_pieces(ranks, [self.sums[unit] for unit in units], self.num_halves, device)
         # A rank may never have run a module whose input the others saw.
         seen = world.gather({group: sums.shape for group, sums in self._inputs.items()}, "the monitor's inputs")

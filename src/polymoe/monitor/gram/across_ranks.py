@@ -8,7 +8,7 @@ import heapq
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,17 +16,56 @@ from torch import Tensor
 
 from polymoe.errors import UserError
 from polymoe.evidence.sums import Array
-from polymoe.monitor.gram.unit_sums import GradientChunk, UnitSums
 from polymoe.ranks.collectives import Ranks
 
 # A rank sends at most twice this many values at a time, and receives as many.
 _ROUND_VALUES = 1 << 23
 _WHAT = "the monitor's gradients"
 
+BLOCK, PRODUCT, ROWS = range(3)
+
+
+class GradientChunk(NamedTuple):
+    """A chunk is part of a gradient, on its way to another rank."""
+
+    kind: int
+    start: int  # where a block begins
+    counts_G: Sequence[int]  # each half's rows in a product; whether it is in a block
+    values_V: Tensor
+
+
 _NumberedChunk = tuple[int, GradientChunk]  # with the number of its piece
 
 
-def reduce_pieces(ranks: Ranks, units: Sequence[UnitSums], num_halves: int, device: torch.device) -> None:
+def as_blocks(sums_GV: Tensor, start: int, limit: int) -> Iterator[GradientChunk]:
+    """Leaves out the halves that have no gradient here, such as those of other ranks' tasks."""
+    is_present_G = sums_GV.any(dim=1).bool().tolist()
+    if halves := [half for half, is_present in enumerate(is_present_G) if is_present]:
+        width = max(limit // len(halves), 1)
+        for first in range(0, sums_GV.shape[1], width):
+            yield GradientChunk(BLOCK, start + first, is_present_G, sums_GV[halves, first : first + width].flatten())
+
+
+def add_block(sums_GV: Tensor, block: GradientChunk) -> None:
+    halves = [half for half, is_present in enumerate(block.counts_G) if is_present]
+    values = block.values_V.view(len(halves), -1).to(sums_GV.device)
+    sums_GV[halves, block.start : block.start + values.shape[1]] += values
+
+
+class _Pieces(Protocol):
+    """The sums of a unit, exact or sketched, are sent through this interface."""
+
+    def piece_sizes(self) -> list[int]:
+        """Counts the values in each piece of one half's gradient. The pieces' Gram matrices add up to their cells'."""
+
+    def pop_chunks(self, piece: int, limit: int) -> Iterator[GradientChunk]:
+        """Yields a piece in chunks of about `limit` values at most. The piece is zero afterwards."""
+
+    def add_chunk(self, piece: int, chunk: GradientChunk) -> None:
+        """Adds a chunk from another rank."""
+
+
+def reduce_pieces(ranks: Ranks, units: Sequence[_Pieces], num_halves: int, device: torch.device) -> None:
     """Moves all ranks' parts of each piece to one rank. Every rank gives its sums for the same units."""
     pieces = [(sums, piece, size) for sums in units for piece, size in enumerate(sums.piece_sizes())]
     limit, ones = max(_ROUND_VALUES // ranks.size, 1), [1] * ranks.size

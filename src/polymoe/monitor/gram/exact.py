@@ -8,7 +8,7 @@ from torch import Tensor
 
 from polymoe.kernels.lanes import plan_lanes, run_lanes
 from polymoe.monitor.catalog import Slot, Unit
-from polymoe.monitor.gram.unit_sums import BLOCK, PRODUCT, ROWS, GradientChunk, add_block, as_blocks
+from polymoe.monitor.gram.across_ranks import BLOCK, PRODUCT, ROWS, GradientChunk, add_block, as_blocks
 
 _STRIP_ROWS = 128
 _TILE_VALUES = 1 << 22
@@ -17,15 +17,22 @@ _MIN_LANE_WORK = 1 << 24
 
 
 class ExactSums:
+    """Adds up each half's gradient on a unit, as `SketchSums` does too.
+
+    Tensors are fp32 and may be kept. Calls for different cells may come from different threads at once.
+    """
+
     def __init__(self, unit: Unit, num_halves: int) -> None:
         self._cells = [{slot: _Matrix(slot, num_halves) for slot in unit.slots} for _ in range(unit.num_cells)]
         self._pieces = [(slot, cell[slot]) for slot in unit.slots for cell in self._cells]
         self._num_halves, self._device = num_halves, unit.slots[0].weight.device
 
     def add_product(self, slot: Slot, cell: int, left_RO: Tensor, right_RI: Tensor, counts_G: Sequence[int]) -> None:
+        """Rows are sorted by half. A half's gradient is `left.T @ right` over its rows."""
         self._cells[cell][slot].add_product(left_RO, right_RI, list(counts_G))
 
     def add_rows(self, slot: Slot, half_R: Tensor, row_R: Tensor, values_RI: Tensor) -> None:
+        """Adds single rows of the gradient, as an embedding has them."""
         self._cells[0][slot].add_rows(half_R, row_R, values_RI)
 
     def add_whole(self, slot: Slot, half: int, gradient_COI: Tensor) -> None:
@@ -35,9 +42,14 @@ class ExactSums:
     def holds(self, slot: Slot) -> bool:
         return any(cell[slot].holds() for cell in self._cells)
 
-    def add_weighted(self, slot: Slot, weight_CG: Tensor, out_COI: Tensor) -> None:
-        for cell, weight_G, out_OI in zip(self._cells, weight_CG, out_COI, strict=True):
+    def weighted_sum(self, slot: Slot, weight_CG: Tensor) -> Tensor | None:
+        """Returns this rank's part, if any, of Σ weight · gradient over the halves, shaped like the parameter."""
+        if not self.holds(slot):
+            return None
+        total = torch.zeros(slot.weight.shape, dtype=torch.float32, device=self._device)
+        for cell, weight_G, out_OI in zip(self._cells, weight_CG, slot.matrices(total), strict=True):
             cell[slot].add_weighted(weight_G, out_OI)
+        return total
 
     def gram(self) -> Tensor:
         gram_CGG = torch.zeros(len(self._cells), self._num_halves, self._num_halves, device=self._device)

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from polymoe.monitor.catalog import Slot, Unit
-from polymoe.monitor.gram.unit_sums import GradientChunk, add_block, as_blocks
+from polymoe.monitor.gram.across_ranks import GradientChunk, add_block, as_blocks
 
 # Values in one factor's spread-out rows, so that they stay in cache.
 _CHUNK_VALUES_CPU = 1 << 19

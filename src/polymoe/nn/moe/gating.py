@@ -1,7 +1,6 @@
 """The built-in router, from logits to each token's choices, and the capacity that limits any router's choices."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -32,7 +31,7 @@ class Router(nn.Module):
 
     def __init__(self, options: Options, pools: Pools) -> None:
         super().__init__()
-        self.options, self.pools, self.select = options, pools, _selection_for(options)
+        self.options, self.pools = options, pools
         self.weight = nn.Parameter(torch.empty(options.num_experts, options.hidden_size))
         bias = torch.empty(options.num_experts, dtype=torch.float32) if options.correction_bias else None
         self.register_buffer("correction_bias", bias)
@@ -55,11 +54,26 @@ class Router(nn.Module):
     def _choose(self, logits_NM: Tensor, offset: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """The offset sways the selection, but not the weights."""
         scores_NM = self._scores(logits_NM)
-        chosen_NK = self.select(scores_NM.detach() if offset is None else scores_NM.detach() + offset)
+        chosen_NK = self._select(scores_NM.detach() if offset is None else scores_NM.detach() + offset)
         weight_NK = scores_NM.gather(1, chosen_NK)
         if self.options.normalizes:
             weight_NK = weight_NK / (weight_NK.sum(dim=-1, keepdim=True) + TINY)
         return weight_NK * self.options.scale, chosen_NK, scores_NM
+
+    def _select(self, merit_NM: Tensor) -> Tensor:
+        """Picks K of a token's M candidates, given a merit for each. Groups are equal runs of candidates."""
+        options = self.options
+        size = merit_NM.shape[1] // options.num_groups
+        if options.one_per_group:  # as in ERNIE 4.5
+            first_G = torch.arange(options.num_groups, device=merit_NM.device) * size
+            return merit_NM.unflatten(1, (options.num_groups, size)).argmax(dim=-1) + first_G
+        if options.top_groups:  # as in DeepSeek-V3, a group's merit is the sum of its two best
+            grouped = merit_NM.unflatten(1, (options.num_groups, size))
+            merit_NG = grouped.topk(2, dim=-1).values.sum(dim=-1)
+            best_groups = merit_NG.topk(options.top_groups, dim=-1).indices
+            is_out_NG = torch.ones_like(merit_NG, dtype=torch.bool).scatter(1, best_groups, False)
+            merit_NM = grouped.masked_fill(is_out_NG[..., None], -torch.inf).flatten(1)
+        return merit_NM.topk(options.top_k, dim=-1).indices
 
     def _scores(self, logits_NM: Tensor) -> Tensor:
         if self.options.scores == "sigmoid":
@@ -107,35 +121,6 @@ def read_router_output(output: Any, num_tokens: int, options: Options) -> Router
     scores_NE = parts[3].to(dtype) if len(parts) == 4 else parts[0].softmax(dim=-1, dtype=dtype)
     expert_NK = parts[2].long().masked_fill((parts[2] < 0) | (parts[2] >= options.num_experts), -1)
     return RouterOutput(parts[0].to(dtype), parts[1], expert_NK, scores_NE)
-
-
-def _selection_for(options: Options) -> Callable[[Tensor], Tensor]:
-    """The result picks K of a token's M candidates, given a merit for each. Groups are equal runs of candidates."""
-    if options.one_per_group:
-        return partial(_best_of_each_group, groups=options.top_k)
-    if options.groups and options.top_groups:
-        return partial(_best_of_best_groups, k=options.top_k, groups=options.groups, top_groups=options.top_groups)
-    return partial(_best, k=options.top_k)
-
-
-def _best(merit_NM: Tensor, k: int) -> Tensor:
-    return merit_NM.topk(k, dim=-1).indices
-
-
-def _best_of_each_group(merit_NM: Tensor, groups: int) -> Tensor:
-    """This follows ERNIE 4.5."""
-    size = merit_NM.shape[1] // groups
-    first_G = torch.arange(groups, device=merit_NM.device) * size
-    return merit_NM.unflatten(1, (groups, size)).argmax(dim=-1) + first_G
-
-
-def _best_of_best_groups(merit_NM: Tensor, k: int, groups: int, top_groups: int) -> Tensor:
-    """As in DeepSeek-V3, a group's merit is the sum of its two best."""
-    size = merit_NM.shape[1] // groups
-    grouped = merit_NM.unflatten(1, (groups, size))
-    merit_NG = grouped.topk(min(2, size), dim=-1).values.sum(dim=-1)
-    is_out_NG = torch.ones_like(merit_NG, dtype=torch.bool).scatter(1, _best(merit_NG, top_groups), False)
-    return _best(grouped.masked_fill(is_out_NG[..., None], -torch.inf).flatten(1), k)
 
 
 def count_slots(even_load_E: Tensor, factor: float) -> Tensor:

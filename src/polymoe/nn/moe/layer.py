@@ -73,7 +73,7 @@ class MoE(nn.Module):
         example_ids: Tensor | None = None,
         token_types: Tensor | None = None,
     ) -> Tensor:
-        """LayerLabels have the shape of `x` without its last dimension, or only its first ones, and override those of
+        """Labels have the shape of `x` without its last dimension, or only its first ones, and override those of
         `Routers.record`. Padding, whose output is zero, has a false mask or a negative task or type."""
         if x.shape[-1:] != (self.options.hidden_size,):
             raise UserError(f"MoE: found an input of shape {list(x.shape)}. Give [..., {self.options.hidden_size}].")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from polymoe.balance.method import BalanceMethod
+from polymoe.balance.methods import BalanceMethod
 from polymoe.config import Config
 from polymoe.data import Task
 from polymoe.models.architecture import require_moe

@@ -10,8 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from polymoe.balance.balancer import Balancer
-from polymoe.balance.builtin import build_method
-from polymoe.balance.method import BalanceMethod
+from polymoe.balance.methods import BalanceMethod, build_method
 from polymoe.balance.sampling import AdaptiveShares, with_floor
 from polymoe.config import Config
 from polymoe.data import Task

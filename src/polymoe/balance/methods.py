@@ -1,17 +1,17 @@
-"""The balancing methods that can be given by name, and their options.
+"""`polymoe.BalanceMethod` is the interface of every balancing method. The built-in ones can be given by name.
 
 PCGrad is arXiv 2001.06782, MGDA 1810.04650, CAGrad 2110.14048 and UPGrad 2406.16232. IMTL-G is from Liu et al.,
 "Towards Impartial Multi-task Learning" (ICLR 2021). Weights from scores follow ScaleZero, arXiv 2509.07945.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 from torch import Tensor
 
-from polymoe.balance.method import BalanceMethod, Situation
 from polymoe.errors import UserError, require, suggest
 
 # TorchJD's class for each method, and the solvers that it needs.
@@ -26,6 +26,35 @@ _WEIGHTINGS = {
 _ROUNDING = 2e-6
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+@dataclass(frozen=True)
+class Situation:
+    """The tasks that take part in one step, on one group of weights. Tensors are float64, on the CPU."""
+
+    tasks: list[str]
+    gram: Tensor | None  # [P, P], raw; None for a method that does not use gradients
+    scores: Tensor  # [P], the latest observed; higher is better, and NaN is unknown
+    step: int  # from 1
+    generator: torch.Generator  # the same on every rank, and after a resume
+    expert: tuple[str, int] | None = None  # the module's name and the expert's number; None for the whole model
+
+
+class BalanceMethod:
+    """Decides the tasks' weights. Subclass it for a method of your own, which every rank then runs."""
+
+    uses_gradients = True
+
+    def weights(self, situation: Situation) -> Tensor:
+        """Returns one for each of `situation.tasks`. The update is Σ weight · gradient, so ones give the plain sum."""
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns what lasts between steps. For `polymoe.train` it must consist of JSON's types."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes what `state_dict` returned."""
 
 
 class _NoOptions(BaseModel):

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from polymoe.evaluation.evaluate import evaluate as evaluate
     from polymoe.integrations.trainer import MonitorCallback as MonitorCallback
     from polymoe.kernels import experts as experts
-    from polymoe.models.backend import register as register
     from polymoe.models.formats.peft import save_lora as save_lora
+    from polymoe.models.internals import register as register
     from polymoe.models.loading import load as load
     from polymoe.models.lora import add_lora as add_lora
     from polymoe.models.lora import merge_lora as merge_lora
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from polymoe.report import write_report as write_report
     from polymoe.run.output.callbacks import Callback as Callback
     from polymoe.run.train.train import train as train
-    from polymoe.tune.trial_callbacks import OptunaCallback as OptunaCallback
-    from polymoe.tune.trial_callbacks import RayCallback as RayCallback
+    from polymoe.tune.trial import OptunaCallback as OptunaCallback
+    from polymoe.tune.trial import RayCallback as RayCallback
 
 __version__ = "0.1.0"
 
@@ -36,9 +36,9 @@ _HOMES = {
     "MoE": "nn.moe",
     "Monitor": "monitor.monitor",
     "MonitorCallback": "integrations.trainer",
-    "OptunaCallback": "tune.trial_callbacks",
+    "OptunaCallback": "tune.trial",
     "Parallel": "parallel.parallelize",
-    "RayCallback": "tune.trial_callbacks",
+    "RayCallback": "tune.trial",
     "Routers": "nn.moe",
     "UserError": "errors",
     "add_lora": "models.lora",
@@ -47,7 +47,7 @@ _HOMES = {
     "load": "models.loading",
     "merge_lora": "models.lora",
     "parallelize": "parallel.parallelize",
-    "register": "models.backend",
+    "register": "models.internals",
     "save_lora": "models.formats.peft",
     "train": "run.train.train",
     "write_report": "report",

@@ -1,13 +1,20 @@
-"""The `polymoe` command parses arguments and prints."""
+"""The `polymoe` command parses arguments and prints. Its errors all end here."""
 
 import io
 import os
 import sys
+import time
+import traceback
+from contextlib import suppress
+from datetime import timedelta
+from typing import NoReturn
 
-from polymoe.cli.running import fail
-from polymoe.cli.subcommands import app
-from polymoe.errors import UserError
+from polymoe.cli.subcommands import app, is_rank
+from polymoe.errors import UserError, hide_passwords
 from polymoe.ranks.launch import RankFailed
+from polymoe.ranks.processes import exit_at_once
+
+_SECONDS_FOR_THE_CAUSE = 5
 
 
 def main() -> None:
@@ -20,4 +27,38 @@ def main() -> None:
     try:
         app(prog_name="polymoe")
     except Exception as error:
-        fail(error, f"error: {error}" if isinstance(error, UserError | OSError | RankFailed) else None)
+        if is_rank():
+            _fail_as_rank(error)
+        if not isinstance(error, UserError | OSError | RankFailed):
+            raise
+        print(hide_passwords(f"error: {error}"), file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)
+
+
+def _fail_as_rank(error: Exception) -> NoReturn:
+    """Of a job's ranks, only the first to fail speaks."""
+    from polymoe.ranks.collectives import LostRank
+
+    message = f"error: {error}"
+    if isinstance(error, LostRank):
+        time.sleep(_SECONDS_FOR_THE_CAUSE)  # the rank that has failed should be the one to speak
+    elif not isinstance(error, UserError):
+        message = f"error: Rank {os.environ['RANK']} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
+    _print_once(hide_passwords(message))
+    exit_at_once(2 if isinstance(error, UserError) else 1)
+
+
+def _print_once(message: str) -> None:
+    from polymoe.ranks.group import environment_store
+
+    store = None
+    # Only torchrun's own store is sure to be there without rank 0. Any other might be waited for in vain.
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        with suppress(RuntimeError):
+            if (store := environment_store()).add("failures", 1) > 1:
+                store.wait(["told"], timedelta(seconds=_SECONDS_FOR_THE_CAUSE))  # an exit makes torchrun end the rest
+                return
+    print(message, file=sys.stderr, flush=True)
+    if store is not None:
+        with suppress(RuntimeError):
+            store.set("told", "")

@@ -1,8 +1,9 @@
-"""Parses each command's arguments and prints its result. The library is imported only once they are known to be good.
+"""Parses each command's arguments and prints its result. The library is imported only once they are good."""
 
-A function that `on_ranks` calls imports it itself, so that a launcher need not.
-"""
-
+import os
+import pkgutil
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,9 +11,9 @@ import typer
 from typer.core import TyperGroup
 
 from polymoe import __version__
-from polymoe.cli.running import is_rank, on_ranks
 from polymoe.config import Config, load_config
 from polymoe.errors import UserError, hide_passwords, require
+from polymoe.ranks.launch import launch
 from polymoe.store.versioned import to_json
 from polymoe.tune.spec import SearchSpec
 
@@ -87,19 +88,13 @@ def train_command(
 
         dry_run(settings, nproc)
     elif ray is None:
-        on_ranks(nproc, _train, settings)
+        _on_ranks(nproc, "polymoe.run.train.train:train", settings)
     else:
         _refuse_torchrun("--ray")
         require("ray", "ray", "--ray")
         from polymoe.tune.ray_train import train_on_ray
 
         train_on_ray(ray, nproc, settings)
-
-
-def _train(config: Config) -> None:
-    from polymoe.run.train.train import train
-
-    train(config)
 
 
 @app.command("eval")
@@ -116,19 +111,14 @@ def eval_command(
 ) -> None:
     """Print each task's eval loss, and the scores of those that generate."""
     _require_run(best, checkpoint)
-    scores = on_ranks(nproc, _evaluate, load_config(config, overrides or ()), checkpoint, best, predictions)
+    settings = load_config(config, overrides or ())
+    scores = _on_ranks(nproc, "polymoe.run.evaluate.commands:evaluate_config", settings, checkpoint, best, predictions)
     if scores is not None and json:
         print(to_json({"tasks": scores}))
     elif scores is not None:
         from polymoe.run.output.console import plain_console, scores_table
 
         plain_console().print(scores_table(scores))
-
-
-def _evaluate(config: Config, *args: Any) -> dict[str, Any]:
-    from polymoe.run.evaluate.commands import evaluate_config
-
-    return evaluate_config(config, *args)
 
 
 @app.command("predict")
@@ -145,14 +135,9 @@ def predict_command(
     """Answer unlabelled prompts with greedy decoding."""
     _require_run(best, checkpoint)
     settings = load_config(config, overrides or ())
-    if (count := on_ranks(nproc, _predict, settings, prompts.absolute(), out, task, checkpoint, best)) is not None:
+    arguments = prompts.absolute(), out, task, checkpoint, best
+    if (count := _on_ranks(nproc, "polymoe.run.evaluate.commands:predict_file", settings, *arguments)) is not None:
         print(f"Wrote {count:,} prediction{'s' * (count != 1)} to {out}")
-
-
-def _predict(config: Config, *args: Any) -> int:
-    from polymoe.run.evaluate.commands import predict_file
-
-    return predict_file(config, *args)
 
 
 @app.command("inspect")
@@ -165,13 +150,7 @@ def inspect_command(
 ) -> None:
     """Show where the tasks conflict and which experts they use, without training."""
     _require_run(best, checkpoint)
-    on_ranks(nproc, _inspect, load_config(config, overrides or ()), checkpoint, best)
-
-
-def _inspect(config: Config, run: Path | None, best: bool) -> None:
-    from polymoe.run.inspect import inspect
-
-    inspect(config, run, best)
+    _on_ranks(nproc, "polymoe.run.inspect:inspect", load_config(config, overrides or ()), checkpoint, best)
 
 
 @app.command("tune")
@@ -227,6 +206,33 @@ def export_command(
             f"No transformers class computes this model, because of {obstacle}. Load it with polymoe.load, or as a "
             "config's model.path."
         )
+
+
+def _on_ranks(nproc: int, function: str, config: Config, *args: Any) -> Any:
+    """Calls `function(config, *args)` here, on `--nproc` new processes, or as one of the ranks of `torchrun`.
+
+    It is given by name, so that a launcher need not import it. Only the process that has the console gets the result,
+    and the others get None.
+    """
+    call = partial(_call_by_name, function, config, *args)
+    if not is_rank():
+        timeout = timedelta(seconds=config.parallel.timeout)
+        return call() if nproc == 1 else launch(call, nproc, devices=config.train.device, timeout=timeout)
+    if nproc > 1:
+        raise UserError("--nproc: RANK and WORLD_SIZE make this process a rank already. Drop the flag, or unset them.")
+    from polymoe.run.session import joined
+
+    with joined(config) as world:
+        result = call()
+    return None if world.rank else result
+
+
+def _call_by_name(function: str, *args: Any) -> Any:
+    return pkgutil.resolve_name(function)(*args)
+
+
+def is_rank() -> bool:
+    return "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
 def _require_run(best: bool, checkpoint: Path | None) -> None:

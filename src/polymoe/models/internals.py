@@ -1,4 +1,4 @@
-"""What transformers offers only through private attributes, and its exceptions as messages for users.
+"""polymoe's contact with transformers' internals: its experts interface, its private attributes and its exceptions.
 
 Its conversions between stored and loaded weights are private too, and are kept in `formats/stored_names.py`.
 """
@@ -10,8 +10,15 @@ from typing import Any
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers.integrations.moe import ExpertsInterface
 
 from polymoe.errors import UserError
+from polymoe.nn.stacked_experts import IMPLEMENTATION, experts_forward
+
+
+def register() -> None:
+    """Makes `experts_implementation="polymoe"` available to transformers models. It changes no other model."""
+    ExpertsInterface.register(IMPLEMENTATION, experts_forward)
 
 
 def build_options(architecture: Any) -> dict[str, Any]:

@@ -17,10 +17,9 @@ from transformers.initialization import no_init_weights
 from polymoe.config import ModelConfig
 from polymoe.errors import UserError
 from polymoe.models.architecture import load_architecture
-from polymoe.models.backend import register
 from polymoe.models.formats.native import load_native_weights, use_native_format
 from polymoe.models.formats.weight_files import read_weights, weight_files
-from polymoe.models.internals import blamed_on, build_options, build_skeleton, needs_fp32
+from polymoe.models.internals import blamed_on, build_options, build_skeleton, needs_fp32, register
 from polymoe.models.lora import add_lora
 from polymoe.models.upcycling import layer_settings, polymoe_layers, replace_feed_forwards
 from polymoe.nn.block import find_blocks, is_experts

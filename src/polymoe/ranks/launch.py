@@ -20,8 +20,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 
 from polymoe.errors import UserError
-from polymoe.ranks.processes import child_processes, exit_at_once, loopback_only
-from polymoe.ranks.signals import exit_for
+from polymoe.ranks.processes import child_processes, exit_at_once, exit_for, loopback_only
 
 T = TypeVar("T")
 

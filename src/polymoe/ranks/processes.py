@@ -1,4 +1,4 @@
-"""Starts and ends this host's processes. Importing it loads no torch."""
+"""Starts and ends this host's processes, and holds signals back until their work is saved. It imports no torch."""
 
 import multiprocessing
 import os
@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.process import BaseProcess
 from typing import NoReturn
-
-from polymoe.ranks.signals import deferred_signals
 
 
 @contextmanager
@@ -75,3 +73,39 @@ def loopback_only() -> dict[str, str]:
     """Returns the environment for ranks on one host. Without it, gloo looks up the host's name."""
     loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
     return {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+
+
+@contextmanager
+def deferred_signals(stop: Callable[[], None], relayed: bool = False) -> Iterator[list[int]]:
+    """Calls `stop` at the first signal, and acts on it when the `with` block ends. A second one acts at once.
+
+    With `relayed`, a launcher may pass on a signal that this process has had too, so only a second Ctrl-C counts.
+    """
+    received: list[int] = []
+
+    def handle(number: int, _frame: object) -> None:
+        received.append(number)
+        if len(received) == 1:
+            stop()
+        elif relayed:
+            if received.count(signal.SIGINT) > 1:
+                raise KeyboardInterrupt
+        elif number in (signal.SIGINT, signal.SIGTERM):  # a closing terminal sends SIGHUP more than once
+            raise exit_for(number)
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # not under nohup
+        numbers.append(signal.SIGHUP)
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handle) for number in numbers if on_main_thread}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    if received:
+        raise exit_for(received[0])
+
+
+def exit_for(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

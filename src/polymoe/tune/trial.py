@@ -1,17 +1,20 @@
-"""Runs a trial on its ranks. They are all handed one finished config, so none of them draws anything."""
+"""Runs a trial, and reports its evaluations to a search: polymoe's, or a user's own with Optuna or Ray."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from polymoe.config import Config, load_config
 from polymoe.errors import UserError, suggest
+from polymoe.report.runs import read_metrics
 from polymoe.run.output.callbacks import Callback, RunState
 from polymoe.run.train.train import train
 from polymoe.store.folder import RunFolder
 from polymoe.tune.spec import RESUMING
-from polymoe.tune.trial_callbacks import AtEvaluations, last_values
+
+if TYPE_CHECKING:
+    import optuna
 
 # Every rank asks it at each evaluation, with the step, the metrics, and whether that is the last step. If it says yes
 # on one rank, all stop.
@@ -25,12 +28,14 @@ class Outcome(NamedTuple):
 
 
 def run_trial(config: Config, should_stop: ShouldStop) -> Outcome:
+    """All ranks are handed one finished config, so none of them draws anything."""
+
     def evaluated(run: RunState, metrics: dict[str, float]) -> None:
         if should_stop(run.step, metrics, run.step == config.train.steps):
             run.stop()
 
-    summary = train(config, callbacks=[_NoteResumed(), AtEvaluations(evaluated)], quiet=True)
-    return Outcome(summary["step"], last_values(RunFolder(config.output)), summary["status"] == "stopped")
+    summary = train(config, callbacks=[_NoteResumed(), _AtEvaluations(evaluated)], quiet=True)
+    return Outcome(summary["step"], _last_values(RunFolder(config.output)), summary["status"] == "stopped")
 
 
 class _NoteResumed(Callback):
@@ -68,3 +73,65 @@ def check_first_step(config: Config, objective: list[str], output: Path) -> None
     for key in objective:
         if key not in known:
             raise UserError(f"tune.objective: this config logs no {key!r}. {suggest(key, known)}")
+
+
+class _AtEvaluations(Callback):
+    """Calls `evaluated` after each evaluation during training, with the latest value of every metric."""
+
+    def __init__(self, evaluated: Callable[[RunState, dict[str, float]], None]) -> None:
+        self._evaluated, self._latest = evaluated, dict[str, float]()
+
+    def on_step(self, run: RunState, metrics: dict[str, float]) -> None:
+        self._latest |= metrics
+        if run.step > 0 and any(key.startswith("eval/") for key in metrics):
+            self._evaluated(run, dict(self._latest))
+
+
+def _last_values(run: RunFolder) -> dict[str, float]:
+    """Reads the file, since a run that resumes at its end takes no step."""
+    return {key: float(curve.values[-1]) for key, curve in read_metrics(run.metrics.path, ("",)).curves.items()}
+
+
+class OptunaCallback(_AtEvaluations):
+    """Reports `metric` to `trial` at each evaluation, and stops the run if the pruner says so.
+
+    Optuna takes no reports in a study with several objectives, so there nothing is reported or pruned.
+    With several ranks, give it only to the rank that has the trial. The others stop with that one.
+    """
+
+    def __init__(self, trial: "optuna.Trial", metric: str = "eval/loss") -> None:
+        super().__init__(self._report)
+        self._trial, self._metric, self._is_pruned = trial, metric, False
+        self._last: dict[str, float] | None = None
+
+    def _report(self, run: RunState, metrics: dict[str, float]) -> None:
+        if self._metric in metrics and len(self._trial.study.directions) == 1:
+            self._trial.report(metrics[self._metric], run.step)
+            if run.step < run.config.train.steps and self._trial.should_prune():
+                self._is_pruned = True
+                run.stop()
+
+    def on_end(self, run: RunState, summary: dict[str, Any]) -> None:
+        self._last = _last_values(RunFolder(run.config.output))
+
+    def result(self) -> float:
+        """The metric's last value, for the objective to return. Raises `optuna.TrialPruned` if the run was pruned."""
+        from optuna import TrialPruned
+
+        if self._last is None:
+            raise UserError("OptunaCallback.result: no run has ended. Pass the callback to polymoe.train first.")
+        if self._is_pruned:
+            raise TrialPruned
+        if self._metric not in self._last:
+            raise UserError(f"OptunaCallback: the run logged no {self._metric!r}. {suggest(self._metric, self._last)}")
+        return self._last[self._metric]
+
+
+class RayCallback(_AtEvaluations):
+    """Passes `step` and the latest value of every metric to `report` at each evaluation.
+
+    That is `ray.tune.report` in a trainable, and `ray.train.report` on every worker of a Ray Train job.
+    """
+
+    def __init__(self, report: Callable[[dict[str, float]], None]) -> None:
+        super().__init__(lambda run, metrics: report({"step": run.step, **metrics}))

@@ -66,7 +66,7 @@ def set_free_disk(monkeypatch, free):
 
 def test_a_dry_run_shows_the_plan_without_weights_ranks_or_a_folder(project, command, monkeypatch):
     forbid_weights(monkeypatch)
-    monkeypatch.setattr("polymoe.cli.running.launch", None)
+    monkeypatch.setattr("polymoe.cli.subcommands.launch", None)
     status, output, errors = command("train", project.config, "parallel.experts=2", "--dry-run", "--nproc", 2)
     assert (status, errors, (project.folder / "run").exists()) == (0, "", False)
     total = sum(weight.numel() for weight in tiny_model("granitemoe").parameters())

@@ -6,7 +6,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 from polymoe.errors import UserError
-from polymoe.models.token_rows import trained_tokens, untrained_tokens
+from polymoe.models.lora import trained_tokens, untrained_tokens
 from polymoe.run.checkpoint.saved_model import SavedModel
 from polymoe.run.export import export
 from polymoe.run.train import train

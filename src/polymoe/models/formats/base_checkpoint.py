@@ -1,21 +1,37 @@
-"""The checkpoint that a run began with, and what else an export takes from outside the trained model."""
+"""The checkpoint that a run began with, and what else an export takes from outside the trained model.
 
-from collections.abc import Sequence
+Its side files are those beside the weights: configs, the tokenizer, the processor, the licence and the model card.
+"""
+
+import shutil
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
 from torch import Tensor
-from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
 
 from polymoe.config import ModelConfig
 from polymoe.errors import UserError
+from polymoe.models.architecture import load_tokenizer
 from polymoe.models.fingerprints import tensor_digests
 from polymoe.models.formats.config_files import add_stop_tokens, read_json, write_json
-from polymoe.models.formats.side_files import copy_side_files, side_files
 from polymoe.models.formats.weight_files import read_shards, read_weights
+
+# Side files are known by name, since a model's folder may also hold code, weights in other formats and a user's data.
+_TOKENIZER_FILES = (
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json", "vocab.json", "vocab.txt"),
+    *("merges.txt", "*.model", "tokenizer.model.v*", "*.tiktoken", "chat_template.jinja", "chat_template.json"),
+)
+_PROCESSOR_FILES = ("*processor_config.json", "audio_tokenizer_config.json")
+_DOCUMENT_NAMES = ("LICENSE", "LICENCE", "NOTICE", "USE_POLICY", "USAGE_POLICY", "README")
+_DOCUMENTS = tuple(name + suffix for name in _DOCUMENT_NAMES for suffix in ("", "-MODEL", ".md", ".txt"))
+_SIDE_FILES = (CONFIG_NAME, GENERATION_CONFIG_NAME, *_TOKENIZER_FILES, *_PROCESSOR_FILES, *_DOCUMENTS)
 
 
 @dataclass(frozen=True)
@@ -69,9 +85,51 @@ class RunOrigin:
     generation_config: Path  # the run's, for a base that has none
 
     def write_side_files(self, folder: Path, with_processor: bool) -> None:
+        """The base's tokenizer files are kept if they give the run's tokenizer: saving it anew renames its class for
+        this version of transformers, and leaves out the files that other programs read."""
         files = [] if self.base is None else self.base.side_files
-        copy_side_files(folder, files, self.tokenizer, with_processor)
+        if _hold_tokenizer(files, self.tokenizer):
+            _copy(folder, files, _TOKENIZER_FILES)
+            if (templates := files[0].parent / "additional_chat_templates").is_dir():
+                (folder / templates.name).mkdir()
+                _copy(folder / templates.name, sorted(templates.iterdir()), ["*.jinja"])
+        else:
+            self.tokenizer.save_pretrained(folder)
+        _copy(folder, files, (*_DOCUMENTS, *_PROCESSOR_FILES) if with_processor else _DOCUMENTS)
         # As JSON, since transformers refuses to save some settings that it loads.
         values = read_json(next((p for p in files if p.name == GENERATION_CONFIG_NAME), self.generation_config))
         add_stop_tokens(values, self.end_tokens)
         write_json(folder / GENERATION_CONFIG_NAME, values)
+
+
+def side_files(source: str) -> list[Path]:
+    """`source` is a folder or a hub name."""
+    folder = Path(source)
+    if not folder.is_dir():
+        folder = Path(str(cached_file(source, CONFIG_NAME))).parent
+        with suppress(OSError):  # without a connection, the cache has what there is
+            snapshot_download(source, revision=folder.name, allow_patterns=list(_SIDE_FILES))
+    return sorted(path for path in folder.iterdir() if path.is_file() and _is_one_of(path, _SIDE_FILES))
+
+
+def _hold_tokenizer(files: Sequence[Path], tokenizer: Any) -> bool:
+    def behaviour(one: Any) -> tuple[object, ...]:
+        rules = one.backend_tokenizer.to_str() if hasattr(one, "backend_tokenizer") else one.get_vocab()
+        return rules, one.chat_template, one.special_tokens_map
+
+    if files:
+        with suppress(UserError):  # the base may have none
+            return behaviour(load_tokenizer(ModelConfig(path=str(files[0].parent)))) == behaviour(tokenizer)
+    return False
+
+
+def _copy(folder: Path, files: Sequence[Path], patterns: Collection[str]) -> None:
+    for path in (path for path in files if _is_one_of(path, patterns)):
+        if path.name.endswith("config.json") and b'"auto_map"' in path.read_bytes():
+            write_json(folder / path.name, read_json(path))
+        else:
+            shutil.copyfile(path, folder / path.name)
+
+
+def _is_one_of(path: Path, patterns: Collection[str]) -> bool:
+    return any(fnmatchcase(path.name, pattern) for pattern in patterns)

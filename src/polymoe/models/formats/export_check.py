@@ -11,7 +11,7 @@ from transformers import AutoConfig
 
 from polymoe.models.formats.weight_files import bytes_of
 from polymoe.models.internals import build_options
-from polymoe.models.token_rows import trained_tokens
+from polymoe.models.lora import trained_tokens
 from polymoe.models.upcycling import polymoe_layers
 from polymoe.nn.moe import Routers
 

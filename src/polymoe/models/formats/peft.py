@@ -17,7 +17,7 @@ from polymoe.models.formats.base_checkpoint import RunOrigin
 from polymoe.models.formats.export_check import ExpectedLogits, UncheckedExport, load_stock
 from polymoe.models.formats.stored_names import expert_naming
 from polymoe.models.internals import build_skeleton
-from polymoe.models.token_rows import layers_with_rows, trained_rows, trained_tokens
+from polymoe.models.lora import layers_with_rows, trained_rows, trained_tokens
 from polymoe.nn.block import find_blocks, is_experts, stacked_weights
 from polymoe.nn.local_experts import local_experts
 from polymoe.nn.lora import LoraAdapter, LoraLinear

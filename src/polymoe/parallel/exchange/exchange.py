@@ -20,9 +20,8 @@ from polymoe.nn.block import kernel_weights, stacked_weights
 from polymoe.nn.context import AttachedContexts, context_of, has_saved_tensors_hooks, is_recomputing
 from polymoe.nn.local_experts import LocalExperts
 from polymoe.nn.stacked_experts import experts_forward
-from polymoe.parallel.exchange.all_to_all import AllToAll, in_backward
+from polymoe.parallel.exchange.all_to_all import AllToAll, CallInfo, Route, TokenCounts, in_backward
 from polymoe.parallel.exchange.overlap import Overlap
-from polymoe.parallel.exchange.routes import CallInfo, Route, TokenCounts
 from polymoe.ranks.collectives import InFlight, Ranks
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from polymoe.errors import UserError, suggest
-from polymoe.parallel.exchange.routes import MAX_CHUNKS
+from polymoe.parallel.exchange.all_to_all import MAX_CHUNKS
 
 T = TypeVar("T")
 

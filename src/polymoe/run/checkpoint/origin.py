@@ -19,9 +19,8 @@ from polymoe.data.chat import ChatTemplate
 from polymoe.errors import UserError
 from polymoe.models.architecture import load_architecture
 from polymoe.models.fingerprints import tensor_digests
-from polymoe.models.formats.base_checkpoint import BaseCheckpoint, RunOrigin
+from polymoe.models.formats.base_checkpoint import BaseCheckpoint, RunOrigin, side_files
 from polymoe.models.formats.config_files import describes, read_json, stop_tokens
-from polymoe.models.formats.side_files import side_files
 from polymoe.models.formats.stored_names import StoredNames
 from polymoe.models.formats.weight_files import read_weights
 from polymoe.models.internals import build_skeleton

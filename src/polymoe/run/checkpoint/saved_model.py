@@ -15,9 +15,8 @@ from polymoe.errors import UserError
 from polymoe.models.fingerprints import frozen_fingerprint
 from polymoe.models.language_model import LanguageModel
 from polymoe.models.loading import untie_head
-from polymoe.models.lora import has_lora
+from polymoe.models.lora import ROWS, add_token_rows, has_lora, trained_tokens, untrained_tokens
 from polymoe.models.routers import store_biases_as_buffers
-from polymoe.models.token_rows import ROWS, add_token_rows, trained_tokens, untrained_tokens
 from polymoe.nn.local_experts import LocalExperts, local_experts, split_weights
 from polymoe.ranks.failures import failing_together
 from polymoe.run.checkpoint.origin import save_origin

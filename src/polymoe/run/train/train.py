@@ -15,7 +15,7 @@ from polymoe.data import summarize
 from polymoe.errors import UserError
 from polymoe.evidence.findings import findings
 from polymoe.models.routers import store_biases_as_buffers
-from polymoe.ranks.signals import deferred_signals
+from polymoe.ranks.processes import deferred_signals
 from polymoe.report.page import write_run_report
 from polymoe.run.checkpoint.provenance import describe_base, describe_data
 from polymoe.run.checkpoint.resume import Resume, find_resume

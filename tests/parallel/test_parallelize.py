@@ -26,7 +26,7 @@ def every_overlap(experts, shard, one_by_one):
 @pytest.mark.parametrize("shard", [False, True])
 @pytest.mark.parametrize(("ranks", "experts"), [(2, 1), (2, 2), (4, 2), (4, 4)])
 def test_every_mesh_matches_one_process(ranks, experts, shard):
-    """With uneven and empty microbatches, a head for each rank, an unused head, balance loss and correction bias."""
+    """With uneven and empty microbatches, a head for each rank, an unused head, load balancing and correction bias."""
     run_ranks(ranks, every_overlap, experts, shard, one_by_one=False)
 
 

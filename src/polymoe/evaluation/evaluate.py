@@ -20,7 +20,7 @@ from polymoe.errors import UserError
 from polymoe.nn.probing import evaluation_mode
 from polymoe.parallel.parallelize import parallel_of
 from polymoe.ranks.collectives import Ranks
-from polymoe.ranks.failures import failing_together
+from polymoe.ranks.failures import failing_together, on_first_rank
 from polymoe.ranks.logs import rank_log
 
 _SAME_DATA = "Give every rank the whole data set, in the same order and without random changes; evaluate splits it."
@@ -71,15 +71,7 @@ def evaluate(
                 modes.enter_context(torch.no_grad())
             predicted = [_predict(predict, batch) for batch in shard.batches(batch_size)]
         parts = world.gather_on_first((predicted, shard.digests), "the other ranks' predictions")
-
-        result = b""
-        with failing_together(world, "the metric"):
-            if world.rank == 0:
-                predictions = [None] * shard.total
-                for rank, (batches, _) in enumerate(parts):
-                    predictions[rank :: world.size] = chain.from_iterable(map(pickle.loads, batches))
-                result = _score(metric, predictions, shard.all_examples([digests for _, digests in parts]))
-        return pickle.loads(world.broadcast(result, "the metric's result"))
+        return pickle.loads(on_first_rank(world, "the metric", lambda: _score(metric, shard, parts)))
 
 
 class _DataShard:
@@ -172,8 +164,12 @@ def _predict(predict: Predict, batch: list[Any]) -> bytes:
     return _pickled(predictions, "predict")
 
 
-def _score(metric: Metric, predictions: list[Any], examples: list[Any]) -> bytes:
-    result = metric(predictions, examples)
+def _score(metric: Metric, shard: _DataShard, parts: Sequence[tuple[list[bytes], list[bytes]]]) -> bytes:
+    """`parts` has each rank's batches of predictions, and its digests."""
+    predictions = [None] * shard.total
+    for rank, (batches, _) in enumerate(parts):
+        predictions[rank :: len(parts)] = chain.from_iterable(map(pickle.loads, batches))
+    result = metric(predictions, shard.all_examples([digests for _, digests in parts]))
     if not isinstance(result, Mapping):
         raise UserError(f"evaluate: the metric returned a {type(result).__name__}. Return a dict of named results.")
     return _pickled(dict(result), "the metric")

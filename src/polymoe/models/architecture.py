@@ -14,7 +14,7 @@ from polymoe.errors import UserError, suggest
 from polymoe.models.formats.native import unwrap_config
 from polymoe.models.formats.weight_files import require_readable_weights
 from polymoe.models.internals import blamed_on, build_skeleton
-from polymoe.models.upcycling import SETTINGS_KEY, replace_feed_forwards, settings_from
+from polymoe.models.upcycling import SETTINGS_KEY, replace_feed_forwards
 from polymoe.nn.block import Block, find_blocks
 
 
@@ -29,7 +29,7 @@ def load_architecture(model: ModelConfig) -> Any:
     if (section := model.upcycle or model.moe) is not None:
         if SETTINGS_KEY in values and not model.from_scratch:
             raise UserError(f"model.upcycle: {model.path} is an MoE already. Remove the section.")
-        values[SETTINGS_KEY] = settings_from(section, upcycle=model.upcycle is not None)
+        values[SETTINGS_KEY] = section.model_dump(exclude_none=True) | {"upcycle": model.upcycle is not None}
     values |= model.config
     place = "model.config" if model.path is None else f"model.path: {model.path}"
     with blamed_on(place, "Correct its quantization_config or text_config."):

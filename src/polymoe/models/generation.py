@@ -77,25 +77,19 @@ class _PromptBatch(StoppingCriteria):
 
 
 def _decode(model: LanguageModel, rows: _PromptBatch, task: int, budget: int) -> None:
-    settings = GenerationConfig(do_sample=False, num_beams=1, use_cache=True, max_new_tokens=budget)
-    with _without_generation_config(model.module), _labelling(model, rows, task):
-        model.module.generate(
-            input_ids=rows.prompts_BS,
-            attention_mask=rows.is_real_BS.long(),
-            generation_config=settings,
-            stopping_criteria=StoppingCriteriaList([rows]),
-            synced_gpus=False,  # the caller keeps the ranks in step
-        )
-
-
-@contextmanager
-def _without_generation_config(module: Any) -> Iterator[None]:
-    """`generate` fills in whatever it is not told from the model's generation config, such as a repetition penalty."""
-    saved, module.generation_config = module.generation_config, GenerationConfig()
+    # `generate` fills in whatever it is not told from the model's generation config, such as a repetition penalty.
+    saved, model.module.generation_config = model.module.generation_config, GenerationConfig()
     try:
-        yield
+        with _labelling(model, rows, task):
+            model.module.generate(
+                input_ids=rows.prompts_BS,
+                attention_mask=rows.is_real_BS.long(),
+                generation_config=GenerationConfig(do_sample=False, num_beams=1, use_cache=True, max_new_tokens=budget),
+                stopping_criteria=StoppingCriteriaList([rows]),
+                synced_gpus=False,  # the caller keeps the ranks in step
+            )
     finally:
-        module.generation_config = saved
+        model.module.generation_config = saved
 
 
 @contextmanager

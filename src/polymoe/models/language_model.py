@@ -30,13 +30,14 @@ class LanguageModel:
         self.blocks = find_blocks(module)
         self._experts = [block.experts.module for block in self.blocks]
         self.routers = Routers(module, Ranks.world().sum) if polymoe_layers(module) else None
-        self._head = _OutputHead(module)
+        self._head = _without_body(module)
         for config in (module.config, module.config.get_text_config()):
             if getattr(config, "output_router_logits", False):
                 config.output_router_logits = False  # transformers' load-balancing loss would count padding
         module.eval()
         failure = f"model: {type(module).__name__} fails on a short text"
-        with blamed_on(failure, "Check that its settings fit together."), self._probing():
+        as_first_task = nullcontext() if self.routers is None else self.routers.record(torch.zeros(1, dtype=torch.long))
+        with blamed_on(failure, "Check that its settings fit together."), as_first_task:
             self._check_head()
             with self.computing():
                 self.can_pack = isolates_documents(module.base_model)
@@ -69,12 +70,9 @@ class LanguageModel:
         routed_as = self._routed_as_T[task_ids.clamp(0, len(self._routed_as_T) - 1)]
         return self.routers.record(routed_as, mask=task_ids >= 0, example_ids=documents)
 
-    def _probing(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.routers is None else self.routers.record(torch.zeros(1, dtype=torch.long))
-
     def logits(self, hidden_NH: Tensor) -> Tensor:
         with self.computing():
-            return self._head(hidden_NH)
+            return self._head.forward(inputs_embeds=hidden_NH[None], return_dict=True).logits.squeeze(0)
 
     def enable_recomputation(self) -> None:
         if not self.module.supports_gradient_checkpointing:
@@ -131,18 +129,12 @@ class _SkippedBody(nn.Module):
         return _BodyOutput(inputs_embeds)
 
 
-class _OutputHead:
-    """Maps hidden states to logits. Families scale, cap or trim their logits in `forward`, so this runs that very
-    code, on a shallow copy of the model whose body passes its input through."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = copy.copy(model)
-        self._model._modules = {
-            name: _SkippedBody() if child is model.base_model else child for name, child in model.named_children()
-        }
-
-    def __call__(self, hidden_NH: Tensor) -> Tensor:
-        return self._model.forward(inputs_embeds=hidden_NH[None], return_dict=True).logits.squeeze(0)
+def _without_body(model: Any) -> Any:
+    """Families scale, cap or trim their logits in `forward`. This shallow copy runs that very code on hidden states,
+    since its body passes its input through."""
+    head = copy.copy(model)
+    head._modules = {key: _SkippedBody() if part is model.base_model else part for key, part in model.named_children()}
+    return head
 
 
 def _task_numbers(architecture: Any, tasks: Sequence[str]) -> Tensor:

@@ -3,8 +3,7 @@
 import copy
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -147,23 +146,17 @@ def _pretrained_part(path: str, settings: dict[str, Any], part: tuple[int, int])
         return None
     model_class: Any = type(skeleton)
     tensors = _read_local_experts(path, local := LocalExperts.of(totals.pop(), *part))
-    with _building_only(local):
-        module, report = model_class.from_pretrained(None, state_dict=tensors, **settings | {"config": skeleton.config})
-    with suppress(OSError):  # not every model has one
-        module.generation_config = GenerationConfig.from_pretrained(path)
-    return module, report
-
-
-@contextmanager
-def _building_only(local: LocalExperts) -> Iterator[None]:
-    """Experts modules are cut down as they join a model, while transformers still has them on the meta device."""
 
     def cut(_parent: nn.Module, _name: str, module: nn.Module | None) -> None:
         if module is not None and is_experts(module) and local_experts(module) is None:
             keep_local_experts(module, local)
 
+    # Experts modules are cut down as they join the model, while transformers still has them on the meta device.
     with register_module_module_registration_hook(cut):
-        yield
+        module, report = model_class.from_pretrained(None, state_dict=tensors, **settings | {"config": skeleton.config})
+    with suppress(OSError):  # not every model has one
+        module.generation_config = GenerationConfig.from_pretrained(path)
+    return module, report
 
 
 def _read_local_experts(source: str, local: LocalExperts) -> dict[str, Tensor]:

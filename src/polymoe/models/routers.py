@@ -38,7 +38,7 @@ class StockLoadBalancing:
     ) -> None:
         for block in blocks:
             if block.router is None:
-                raise UserError(f"{block.experts.name}: found no router for the balance loss. {_FIX}")
+                raise UserError(f"{block.experts.name}: found no router for the load-balancing loss. {_FIX}")
         self._routers = [block.router.module for block in blocks if block.router is not None]
         self._score_functions, self._reduce = score_functions, reduce
         self._sums_2LE: Tensor | None = None  # this step's choices and probabilities
@@ -64,7 +64,7 @@ class StockLoadBalancing:
             sums.append(probabilities_NE.masked_fill(~is_real_N[:, None], 0).sum(dim=0))
             counts.append(count_choices(expert_NK, probabilities_NE.shape[1], group_N))
         if len(set(map(len, sums))) > 1:
-            raise UserError(f"The balance loss needs the same number of experts in every layer. {_FIX}")
+            raise UserError(f"The load-balancing loss needs the same number of experts in every layer. {_FIX}")
         sums_LE = torch.stack(sums)
         sums_2LE = torch.stack([torch.cat(counts).double(), sums_LE.detach().double()])
         self._sums_2LE = sums_2LE if self._sums_2LE is None else self._sums_2LE + sums_2LE
@@ -80,11 +80,11 @@ class StockLoadBalancing:
     def _read(self, router: nn.Module, output: Any) -> tuple[Tensor, Tensor]:
         name = type(router).__name__
         if (read := read_output(output)) is None:
-            raise UserError(f"{name} does not return the scores that the balance loss needs. {_FIX}")
+            raise UserError(f"{name} does not return the scores that the load-balancing loss needs. {_FIX}")
         if router not in self._score_functions:
             raise UserError(
-                f"The balance loss needs the probabilities of {name}, but polymoe cannot tell how they follow from "
-                f"the logits that it returns: it knows a softmax and a sigmoid. {_FIX}"
+                f"The load-balancing loss needs the probabilities of {name}, but polymoe cannot tell how they follow "
+                f"from the logits that it returns: it knows a softmax and a sigmoid. {_FIX}"
             )
         return self._score_functions[router](read[0].float()), read[1]
 

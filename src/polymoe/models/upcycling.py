@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 from transformers.pytorch_utils import Conv1D
 
-from polymoe.config import MoeConfig
 from polymoe.errors import UserError
 from polymoe.nn.block import find_blocks, stacked_weights
 from polymoe.nn.moe import MoE
@@ -63,10 +62,6 @@ def layer_settings(architecture: Any) -> dict[str, Any] | None:
 
 def polymoe_layers(model: nn.Module) -> dict[str, MoE]:
     return {name: module for name, module in model.named_modules() if isinstance(module, MoE)}
-
-
-def settings_from(section: MoeConfig, upcycle: bool) -> dict[str, Any]:
-    return section.model_dump(exclude_none=True) | {"upcycle": upcycle}
 
 
 def _find_feed_forwards(model: nn.Module) -> dict[int, str]:

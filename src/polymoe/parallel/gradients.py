@@ -69,9 +69,8 @@ def add_to_gradient(ranks: Ranks, weight: Any, part: Tensor | None, is_averaged:
 def drop_unused(ranks: Ranks, sharded: Mapping[str, Tensor], used_here: set[str]) -> None:
     """FSDP sums zeros for a weight that no rank used. This drops them, so that the optimizer passes it over."""
     if sharded:
-        for weight, is_used in zip(
-            sharded.values(), _used_anywhere(ranks, [n in used_here for n in sharded]), strict=True
-        ):
+        are_used = _used_anywhere(ranks, [name in used_here for name in sharded])
+        for weight, is_used in zip(sharded.values(), are_used, strict=True):
             weight.grad = weight.grad if is_used else None
 
 

@@ -2,16 +2,13 @@
 
 from datetime import timedelta
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from polymoe.errors import UserError
 from polymoe.ranks.collectives import Ranks
-
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
 
 
 def check_expert_ranks(experts: int, world_size: int, place: str) -> None:
@@ -40,16 +37,12 @@ class Mesh:
                 for grid in (self._grid, self._grid.T)
             )
 
-    def device_mesh(self, ranks: Ranks) -> "DeviceMesh":
-        from torch.distributed.device_mesh import DeviceMesh
-
+    def device_mesh(self, ranks: Ranks) -> DeviceMesh:
         return DeviceMesh.from_group(ranks.group, self._device_type)
 
     @cached_property
-    def experts_by_replicas(self) -> "DeviceMesh":
+    def experts_by_replicas(self) -> DeviceMesh:
         """The axes have this order, since a weight is split into experts first and only then sharded."""
-        from torch.distributed.device_mesh import DeviceMesh
-
         groups, names = [self.experts.group, self.replicas.group], ("experts", "replicas")
         # As lists, since torch 2.11 takes the strides of a transposed tensor for the order of the dimensions.
         return DeviceMesh.from_group(groups, self._device_type, self._grid.T.tolist(), mesh_dim_names=names)

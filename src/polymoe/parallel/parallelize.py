@@ -206,8 +206,8 @@ class Parallel:
 
     def reshard(self) -> None:
         """Puts the sharded weights back where a pass without backward has left gathered ones."""
-        if self.sharding is not None:
-            self.sharding.reshard()
+        for unit in self.sharding.units if self.sharding is not None else ():
+            unit.reshard()
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
         """Returns the weights that the optimizer has, never the gathered ones."""

@@ -57,11 +57,6 @@ class Sharding:
             del attributes["forward"]
             attributes.update(before)
 
-    def reshard(self) -> None:
-        """A pass without backward leaves the outermost unit's weights gathered."""
-        for unit in self.units:
-            unit.reshard()
-
     def _shard(self, unit: Any, **options: Any) -> None:
         places = {
             self._unclaimed.pop(weight): (owner, key)

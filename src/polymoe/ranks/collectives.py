@@ -16,13 +16,16 @@ class LostRank(RuntimeError):
 
 
 @contextmanager
-def _waiting_for(what: str) -> Iterator[None]:
+def waiting_for(what: str, rank: int | None = None) -> Iterator[None]:
+    """`rank` is this process's, and is needed only while there is no process group."""
     try:
         yield
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        raise LostRank(f"Rank {dist.get_rank()} gave up waiting for {what}: {error}") from error
+        raise LostRank(
+            f"Rank {dist.get_rank() if rank is None else rank} gave up waiting for {what}: {error}"
+        ) from error
 
 
 class InFlight:
@@ -64,7 +67,7 @@ class Ranks:
         """Every rank gets every rank's value, which is pickled."""
         values = [value] * self.size
         if self.size > 1:
-            with _waiting_for(what):
+            with waiting_for(what):
                 dist.all_gather_object(values, value, self.group)
         return values
 
@@ -72,7 +75,7 @@ class Ranks:
         """The first rank gets every rank's value, which is pickled. The others get an empty list."""
         values = [value] * self.size if self.rank == 0 else []
         if self.size > 1:
-            with _waiting_for(what):
+            with waiting_for(what):
                 dist.gather_object(value, values or None, group=self.group, group_dst=0)
         return values
 
@@ -80,7 +83,7 @@ class Ranks:
         """Every rank gets the first rank's value, which is pickled."""
         values = [value]
         if self.size > 1:
-            with _waiting_for(what):
+            with waiting_for(what):
                 dist.broadcast_object_list(values, group=self.group, group_src=0)
         return values[0]
 
@@ -91,11 +94,11 @@ class Ranks:
         if self.size == 1:
             return InFlight(lambda: rows if out is None else out.copy_(rows))
         buffer = rows.new_empty(sum(received), *rows.shape[1:]) if out is None else out
-        with _waiting_for(what):
+        with waiting_for(what):
             work: Any = dist.all_to_all_single(buffer, rows.contiguous(), received, sent, self.group, async_op=True)
 
         def wait() -> Tensor:
-            with _waiting_for(what):
+            with waiting_for(what):
                 work.wait()  # on CUDA, it is the current stream that waits
             return buffer
 
@@ -106,6 +109,6 @@ class Ranks:
             return tensor
         needs_gpu = tensor.is_cpu and "gloo" not in dist.get_backend_config(self.group)
         buffer = (tensor.cuda() if needs_gpu else tensor).contiguous()
-        with _waiting_for(what):
+        with waiting_for(what):
             collective(buffer)
         return tensor if buffer is tensor else tensor.copy_(buffer)

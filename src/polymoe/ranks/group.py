@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from polymoe.errors import UserError
-from polymoe.ranks.collectives import LostRank
+from polymoe.ranks.collectives import LostRank, waiting_for
 
 # Processes start at very different speeds, so a short time-out for collectives must not apply to their rendezvous.
 _LEAST_RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
@@ -83,7 +83,7 @@ def process_group(store: dist.Store, rank_info: RankInfo, device: str, timeout: 
     _store_barrier(store, rank_info, "start", timeout)
     backend = "cpu:gloo,cuda:nccl" if is_gpu else "gloo"
     # Ranks finish connecting at different times, so one may already have died while another is still at it.
-    with _waiting_for_all(rank_info, "connect"):
+    with waiting_for(f"all {rank_info.size} ranks to connect", rank_info.rank):
         dist.init_process_group(backend, store=store, rank=rank_info.rank, world_size=rank_info.size, timeout=timeout)
     threads = torch.get_num_threads()
     if "OMP_NUM_THREADS" not in os.environ:
@@ -99,17 +99,7 @@ def process_group(store: dist.Store, rank_info: RankInfo, device: str, timeout: 
 
 
 def _store_barrier(store: dist.Store, rank_info: RankInfo, event: str, timeout: timedelta) -> None:
-    with _waiting_for_all(rank_info, event):
+    with waiting_for(f"all {rank_info.size} ranks to {event}", rank_info.rank):
         if store.add(f"at-{event}", 1) == rank_info.size:
             store.set(f"all-at-{event}", "")
         store.wait([f"all-at-{event}"], max(timeout, _LEAST_RENDEZVOUS_TIMEOUT))
-
-
-@contextmanager
-def _waiting_for_all(rank_info: RankInfo, event: str) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise LostRank(
-            f"Rank {rank_info.rank} gave up waiting for all {rank_info.size} ranks to {event}: {error}"
-        ) from error

@@ -18,6 +18,7 @@ from typing import IO, Any
 
 from polymoe.errors import UserError
 from polymoe.ranks.collectives import Ranks
+from polymoe.ranks.processes import flush
 
 _TEXT: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "buffering": 1}
 _debugging = ContextVar("debugging", default=False)
@@ -48,7 +49,7 @@ class RankLog:
             if stream.fileno() == number:
                 options: dict[str, Any] = _TEXT | {"encoding": stream.encoding}
                 copy = os.fdopen(self._descriptors[number - 1], "w", closefd=False, **options)
-                closing.callback(_flush, copy)
+                closing.callback(flush, copy)
                 return copy
         return stream
 
@@ -73,7 +74,7 @@ class RankLog:
     def capture(self, wanted: bool) -> None:
         if wanted == self._is_capturing or not self._descriptors:
             return
-        _flush(sys.stdout, sys.stderr, *self._streams)
+        flush(sys.stdout, sys.stderr, *self._streams)
         if os.name == "posix":
             ctypes.CDLL(None).fflush(None)
         for number, before in enumerate(self._descriptors, start=1):
@@ -85,12 +86,6 @@ class RankLog:
         else:
             sys.stdout, sys.stderr = self._streams
         self._is_capturing = wanted
-
-
-def _flush(*streams: IO[str]) -> None:
-    for stream in streams:
-        with suppress(OSError, ValueError, AttributeError):  # its reader may be gone
-            stream.flush()
 
 
 @contextmanager

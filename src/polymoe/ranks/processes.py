@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.process import BaseProcess
-from typing import NoReturn
+from typing import IO, NoReturn
 
 
 @contextmanager
@@ -63,10 +63,14 @@ def _end_with_parent() -> None:
 
 def exit_at_once(status: int) -> NoReturn:
     """An ordinary exit would wait for collectives that never end."""
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError):
-            stream.flush()
+    flush(sys.stdout, sys.stderr)
     os._exit(status)
+
+
+def flush(*streams: IO[str]) -> None:
+    for stream in streams:
+        with suppress(OSError, ValueError, AttributeError):  # its reader may be gone
+            stream.flush()
 
 
 def loopback_only() -> dict[str, str]:

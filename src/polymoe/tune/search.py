@@ -18,9 +18,6 @@ from polymoe.tune import local
 from polymoe.tune.spec import SearchSpec
 from polymoe.tune.study import Study, open_study
 
-# Runs a function on the ranks of one trial.
-RunJob = Callable[[Callable[[], None]], None]
-
 
 def search(spec: SearchSpec, ray_address: str | None) -> None:
     with open_study(spec) as study:
@@ -75,7 +72,7 @@ def _check_space(spec: SearchSpec) -> None:
                 raise UserError(f"tune.space: {key}: would take only whole numbers. Write low as {dimension.low}.0.")
 
 
-def _check_one_step(spec: SearchSpec, run_job: RunJob) -> None:
+def _check_one_step(spec: SearchSpec, run_job: Callable[[Callable[[], None]], None]) -> None:
     from polymoe.tune.trial import check_first_step
 
     print("Checking the config with one step.", flush=True)

@@ -45,15 +45,6 @@ class SearchSpec:
     def folder(self) -> SearchFolder:
         return SearchFolder(self.config.output)
 
-    @property
-    def prunes(self) -> bool:
-        """Among several objectives there is no order to prune by."""
-        return self.settings.prune and len(self.settings.objective) == 1
-
-    @property
-    def first_comparison(self) -> int:
-        return self.settings.prune_after or max(self.config.train.steps // 10, 1)
-
     def configure(self, values: Values, prefix: str = "") -> Config:
         settings = self.config.model_dump(mode="json")
         for key, value in values.items():

@@ -70,7 +70,7 @@ class Study:
     def close(self) -> None:
         for lock in self._held.values():
             lock.release()
-        if isinstance(self._storage, optuna.storages.RDBStorage):
+        if isinstance(self._storage, RDBStorage):
             self._storage.remove_session()
             self._storage.engine.dispose()
 
@@ -155,9 +155,11 @@ class Study:
     def report(self, number: int, step: int, metrics: dict[str, float], is_last: bool) -> bool:
         """Records an evaluation, and returns whether the trial is to be pruned there."""
         self.record(number, step, metrics)
-        if is_last or not self.spec.prunes:
+        settings = self.spec.settings
+        if is_last or not settings.prune or len(settings.objective) > 1:  # several objectives give no order to prune by
             return False
-        self.inner.pruner = optuna.pruners.SuccessiveHalvingPruner(self.spec.first_comparison, _REDUCTION)
+        first_comparison = settings.prune_after or max(self.spec.config.train.steps // 10, 1)
+        self.inner.pruner = optuna.pruners.SuccessiveHalvingPruner(first_comparison, _REDUCTION)
         trial = self._live(number)
         # Ranks that Ray has restarted ask again, and the pruner judges each comparison only once.
         if prune := trial.user_attrs.get(_TO_PRUNE, False) or trial.should_prune():

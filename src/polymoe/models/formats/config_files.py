@@ -44,11 +44,6 @@ def describes(base: Any, loaded: Any) -> bool:
     return all(key in _OF_LOADING or is_of_training(key) or actual.get(key) == found[key] for key in found)
 
 
-def says_tied(config: _Json) -> bool:
-    parsed = parse(config)
-    return any(getattr(part, "tie_word_embeddings", False) for part in (parsed, parsed.get_text_config()))
-
-
 def read_json(path: Path) -> _Json:
     return json.loads(path.read_bytes())
 
@@ -75,8 +70,10 @@ def set_dtype(config: _Json, name: str) -> None:
 
 
 def set_untied(config: _Json) -> None:
-    for section in (config, config.get("text_config") or config):
-        section["tie_word_embeddings"] = False
+    parsed = parse(config)
+    if any(getattr(part, "tie_word_embeddings", False) for part in (parsed, parsed.get_text_config())):
+        for section in (config, config.get("text_config") or config):
+            section["tie_word_embeddings"] = False
 
 
 def disclaim_prediction_layers(config: _Json) -> None:

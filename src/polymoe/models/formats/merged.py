@@ -96,8 +96,7 @@ def _update_config(config: dict[str, Any], module: Any, dtype: torch.dtype, end_
     config.pop(WEIGHTS_SETTING, None)  # an export has the usual file or index
     configs.set_dtype(config, str(dtype).removeprefix("torch."))
     configs.add_stop_tokens_to_config(config, end_tokens, module.config)
-    is_tied = module.get_output_embeddings().weight is module.get_input_embeddings().weight
-    if not is_tied and configs.says_tied(config):
+    if module.get_output_embeddings().weight is not module.get_input_embeddings().weight:
         configs.set_untied(config)
 
 

@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from polymoe.models.internals import build_options
-from polymoe.models.upcycling import SETTINGS_KEY, polymoe_layers
+from polymoe.models.upcycling import polymoe_layers
 from polymoe.nn.moe import MoE
 from polymoe.nn.moe.options import Options
 
@@ -168,14 +168,13 @@ def _config(model: Any, layers: dict[str, MoE], name: str) -> Any:
     known = vars(CONFIG_MAPPING[name]())
     if "moe_intermediate_size" not in known:
         values["intermediate_size"] = size
-    values = {key: value for key, value in (base.to_dict() | values).items() if key in known and key != SETTINGS_KEY}
+    kept = known.keys() - {"model_type", "architectures"}
+    values = {key: value for key, value in (base.to_dict() | values).items() if key in kept}
     values["head_dim"] = attention.head_dim
     if name == "glm4_moe":
         values["rope_parameters"] = base.rope_parameters | {"partial_rotary_factor": 1.0}
         values["partial_rotary_factor"] = 1.0
-    return CONFIG_MAPPING[name](
-        **{key: value for key, value in values.items() if key not in ("model_type", "architectures")}
-    )
+    return CONFIG_MAPPING[name](**values)
 
 
 def _layer_weights(
@@ -207,16 +206,11 @@ def _layer_weights(
     state = {prefix + key: weight for key, weight in weights.items()}
     for key, like in wanted.items():
         if key.startswith(f"{prefix}{block}.") and ("shared_expert" in key or key.endswith("correction_bias")):
-            state[key] = _padded(state[key], like.shape) if key in state else torch.zeros_like(like)
+            padded: Any = torch.zeros_like(like)
+            if key in state:
+                padded[..., *map(slice, state[key].shape)] = state[key]
+            state[key] = padded
     return state
-
-
-def _padded(weight: Tensor, shape: torch.Size) -> Tensor:
-    weight = weight.view((1,) * (len(shape) - weight.ndim) + weight.shape)
-    return F.pad(
-        weight,
-        [amount for have, want in zip(weight.shape[::-1], shape[::-1], strict=True) for amount in (0, want - have)],
-    )
 
 
 def _interleaved(weight: Tensor, head_size: int) -> Tensor:

@@ -39,7 +39,7 @@ class Overlap:
         self._place, self._asked = place, names & set(KINDS)
         self._kinds = self._asked | set(_AUTO_KINDS if "auto" in names else ())
         if shard:
-            self.rule_out_pairing("sharding, which holds a layer's whole weights for one pass at a time")
+            self._rule_out_pairing("sharding, which holds a layer's whole weights for one pass at a time")
         self.pairing = Pairing()
         self.is_suspended = False
         self._paired_passes = 0
@@ -74,13 +74,13 @@ class Overlap:
             return max(fitting, 2)
         return 1 if self._paired_passes == 2 else fitting
 
-    def rule_out_pairing(self, reason: str) -> None:
+    def _rule_out_pairing(self, reason: str) -> None:
         if "paired" in self._asked:
             raise UserError(f"{self._place}: 'paired' cannot work with {reason}. Leave it out, or use 'auto'.")
         self._kinds.discard("paired")
 
     def rule_out_recomputation(self) -> None:
-        self.rule_out_pairing("recomputation, which would run two forward passes through one layer at once")
+        self._rule_out_pairing("recomputation, which would run two forward passes through one layer at once")
 
 
 class Pairing:

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import socket
@@ -138,6 +139,23 @@ def test_a_signal_reaches_the_children_that_were_just_starting():
     with pytest.raises(KeyboardInterrupt):
         run()
     assert statuses == [-signal.SIGTERM] * 2
+
+
+class _FailingItsSecondStart:
+    has_started = False
+
+    def __reduce__(self):
+        if self.has_started:
+            raise BlockingIOError
+        self.has_started = True
+        return partial, (wait_a_minute,)
+
+
+def test_a_start_that_fails_halfway_leaves_no_child():
+    earlier = set(multiprocessing.active_children())
+    with pytest.raises(BlockingIOError), child_processes(_FailingItsSecondStart(), 2, "forkserver"):
+        pass
+    assert set(multiprocessing.active_children()) <= earlier
 
 
 class _DyingWhileOthersConnect:

@@ -156,7 +156,7 @@ Study.record = meet
 
 @pytest.mark.slow
 def test_an_interrupted_or_killed_search_loses_and_repeats_nothing(project, command):
-    settings = RATES, "tune.trials=3", "tune.prune=false", "train.steps=40"
+    settings = RATES, "tune.trials=5", "tune.prune=false", "train.steps=40"
 
     def stop_in_trial(number, how):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -167,12 +167,14 @@ def test_an_interrupted_or_killed_search_loses_and_repeats_nothing(project, comm
         assert [trial.state for trial in trials_of(project, RATES)] == ["finished"] * number + ["running"]
         return job.returncode, errors
 
-    status, errors = stop_in_trial(1, lambda job: os.killpg(job.pid, signal.SIGINT))  # as a terminal does
-    assert (status, "Traceback" in errors) == (130, False)
-    assert "Interrupted after step" in (project.folder / "run/search/trial-1/log.txt").read_text()
-    assert stop_in_trial(2, lambda job: job.kill())[0] == -signal.SIGKILL
+    # A terminal and a scheduler signal every process of the search.
+    for number, sent in enumerate([signal.SIGINT, signal.SIGTERM, signal.SIGHUP], start=1):
+        status, errors = stop_in_trial(number, lambda job, sent=sent: os.killpg(job.pid, sent))
+        assert (status, "Traceback" in errors) == (128 + sent, False)
+        assert "Interrupted after step" in (project.folder / f"run/search/trial-{number}/log.txt").read_text()
+    assert stop_in_trial(4, lambda job: job.kill())[0] == -signal.SIGKILL
     assert command("tune", project.config, *settings)[0] == 0
-    logs = [(project.folder / f"run/search/trial-{number}/log.txt").read_text() for number in range(3)]
-    assert [(log.count("Resuming after"), log.count("Finished at")) for log in logs] == [(0, 1), (1, 1), (1, 1)]
+    logs = [(project.folder / f"run/search/trial-{number}/log.txt").read_text() for number in range(5)]
+    assert [(log.count("Resuming after"), log.count("Finished at")) for log in logs] == [(0, 1)] + [(1, 1)] * 4
     assert command("tune", project.config, *settings, "output=whole")[0] == 0
     assert trials_of(project, RATES) == trials_of(project, RATES, "output=whole")

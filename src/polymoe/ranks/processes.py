@@ -9,6 +9,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.process import BaseProcess
 from typing import IO, NoReturn
 
@@ -25,6 +26,7 @@ def child_processes(
     from torch.multiprocessing.spawn import start_processes
 
     processes: list[BaseProcess] = []
+    earlier = set(multiprocessing.active_children())
 
     def relay() -> None:
         for process in processes:
@@ -38,12 +40,25 @@ def child_processes(
                 relay()
             yield processes, signals
         finally:
-            for process in processes:
+            for process in set(multiprocessing.active_children()) - earlier:  # also after a start that failed halfway
                 process.kill()
                 process.join()
 
 
+def start_fork_server(modules: list[str]) -> None:
+    """The server outlives a signal to the whole process group. Otherwise its children would be taken for dead while
+    they save their work."""
+    forkserver.set_forkserver_preload(modules)
+    resource_tracker.ensure_running()  # first, since its start unblocks SIGTERM
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 def _run_child(index: int, function: Callable[[int], None]) -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGHUP})  # a fork server has blocked them
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         function(index)

@@ -1,19 +1,17 @@
 """Runs trials on this host: each in new processes, so that a crash ends only that trial and frees its memory."""
 
-import multiprocessing
 import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from multiprocessing import forkserver
 from typing import Any, TypeVar
 
 from polymoe.config import Config
 from polymoe.errors import UserError
 from polymoe.ranks.launch import RankFailed, launch
-from polymoe.ranks.processes import child_processes
+from polymoe.ranks.processes import child_processes, start_fork_server
 from polymoe.tune.spec import SearchSpec
 from polymoe.tune.study import open_study
 
@@ -28,8 +26,7 @@ def start_importing() -> None:
     """Ranks are forked from a server that has imported everything, and has neither computed nor touched CUDA."""
     if _FORKS:
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # the other check starts CUDA
-        multiprocessing.set_forkserver_preload(["polymoe.tune.trial", "polymoe.parallel.sharding", __name__])
-        forkserver.ensure_running()
+        start_fork_server(["polymoe.tune.trial", "polymoe.parallel.sharding", __name__])
 
 
 def run_job(spec: SearchSpec, function: Callable[[], T], devices: Devices) -> T:

@@ -199,6 +199,7 @@ ALIASES = "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}, *k{n}, *k{n}]\n" for n in
         ((BASE + "# é").encode("cp1252"), r"line 4: not UTF-8"),
         (BASE + "---\n" + BASE, r"line 5: found a second document"),
         (BASE + "  b:\n    text: {q} and", r"line 5: .*quote text with braces"),
+        (BASE + "  b: {columns:[q]}", r"line 4: .*put one after a key's colon"),
         (BASE + "  b:\n    text: Q: {q}", r"line 5: .*quote text with braces or colons"),
         (BASE + "  b: {train: b.csv, text: {{q}}}", r"line 4: found braces .* in quotes"),
         (BASE + "  b: {train: b.csv, messages: true}", r"tasks\.b\.messages: found true.* in quotes"),

@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import threading
 import time
 import traceback
 from contextlib import suppress
@@ -26,6 +27,11 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a run must not die of a character it cannot print
     try:
         app(prog_name="polymoe")
+    except SystemExit as ending:
+        # After a signal, Python would still wait for the thread of a checkpoint that the user has given up on.
+        if isinstance(ending.code, int) and ending.code > 128 and sum(not t.daemon for t in threading.enumerate()) > 1:
+            exit_at_once(ending.code)
+        raise
     except Exception as error:
         if is_rank():
             _fail_as_rank(error)

@@ -190,7 +190,7 @@ class _Loader(Composer, yaml.CSafeLoader):
         check_limits(self._place(stop), depth, self._values)
         # In an alias or an escape, the parser stops up to two characters after its start.
         near = reversed(line[max(stop.column - 2, 0) : stop.column + 1])
-        usual = "Indent with spaces, and quote text with braces or colons."
+        usual = "Indent with spaces, put one after a key's colon, and quote text with braces or colons."
         fix = next((_FIXES[char] for char in near if char in _FIXES), usual)
         char = line[stop.column : stop.column + 1]
         problem = "found a tab" if char == "\t" else f"{error.problem}, at {char!r}" if char else error.problem

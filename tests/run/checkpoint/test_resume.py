@@ -131,6 +131,22 @@ def test_ctrl_c_saves_although_it_has_also_ended_the_reader_of_the_output(projec
     assert project.checkpoints()[-1] == "step-00000004"
 
 
+@pytest.mark.slow
+def test_repeated_ctrl_c_ends_the_command_although_a_checkpoints_write_hangs(project):
+    script = (
+        "import os, signal, time, polymoe.cli, torch.distributed.checkpoint as dcp\n"
+        "def hang(*_):\n"
+        "    for _ in range(3): time.sleep(1), os.kill(os.getpid(), signal.SIGINT)\n"
+        "    time.sleep(600)\n"
+        "dcp.FileSystemWriter.write_data = hang\n"
+        "polymoe.cli.main()"
+    )
+    arguments = [sys.executable, "-c", script, "train", project.config, "checkpoint.every=1"]
+    assert subprocess.run(arguments, check=False, timeout=200).returncode == 130
+    project.train()
+    assert project.checkpoints()[-1] == "step-00000008"
+
+
 def test_the_last_few_and_the_best_are_kept(project):
     def spoil(run):
         run.model.model.norm.weight.data.neg_()

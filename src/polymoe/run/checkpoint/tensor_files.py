@@ -70,8 +70,9 @@ class _Writer(dcp.FileSystemWriter):
     def write_data(self, *args: Any, **kwargs: Any) -> Any:
         """Each rank adds the checksum of its own file, which its host still has in memory, to its results."""
         with naming_full_disk(self._folder.parent):  # here, since an error loses its cause on its way between ranks
-            written = super().write_data(*args, **kwargs)
-        return written.then(lambda done: (done.value(), checksums(self._folder.glob(f"__{self._ranks.rank}_*"))))
+            (written := super().write_data(*args, **kwargs)).wait()
+        own = checksums(self._folder.glob(f"__{self._ranks.rank}_*"))
+        return written.then(lambda done: (done.value(), own))
 
     def finish(self, metadata: dcp.Metadata, results: list[Any]) -> None:
         """Runs on rank 0, while the others wait for its outcome."""

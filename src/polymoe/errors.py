@@ -27,8 +27,8 @@ _PASSWORDS = (
 class UserError(ValueError):
     """A mistake in a config, file or argument. The message gives the place, what was found and the fix."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(hide_passwords(message))
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(hide_passwords(str(arg)) for arg in args))
 
 
 def hide_passwords(text: str, url: str = "") -> str:

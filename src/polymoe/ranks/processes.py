@@ -26,7 +26,6 @@ def child_processes(
     from torch.multiprocessing.spawn import start_processes
 
     processes: list[BaseProcess] = []
-    earlier = set(multiprocessing.active_children())
 
     def relay() -> None:
         for process in processes:
@@ -34,13 +33,14 @@ def child_processes(
 
     with deferred_signals(relay) as signals:
         try:
-            context = start_processes(_run_child, (function,), count, join=False, start_method=start_method)
-            processes += context.processes
+            for index in range(count):  # one at a time, so that a start that fails halfway leaves no child unknown
+                context = start_processes(_run_child, (function, index), join=False, start_method=start_method)
+                processes += context.processes
             if signals:  # it came while they were starting
                 relay()
             yield processes, signals
         finally:
-            for process in set(multiprocessing.active_children()) - earlier:  # also after a start that failed halfway
+            for process in processes:
                 process.kill()
                 process.join()
 
@@ -57,7 +57,7 @@ def start_fork_server(modules: list[str]) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _run_child(index: int, function: Callable[[int], None]) -> None:
+def _run_child(_: int, function: Callable[[int], None], index: int) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM, signal.SIGHUP})  # a fork server has blocked them
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:

@@ -94,7 +94,7 @@ def test_half_precision_with_fp32_routing_weights_and_adapters(backend, device, 
 
 @pytest.mark.parametrize("choices", [2, 3])
 def test_products_in_bf16_as_on_processors_with_matrix_units(monkeypatch, choices):
-    monkeypatch.setattr(cpu, "_product_dtype", lambda dtype: dtype)
+    monkeypatch.setattr(cpu.fallback, "product_dtype", lambda dtype: dtype)
     case = Case(h=40, i=36, k=choices, bias=True, rank=2, dtype=torch.bfloat16)
     case.check(case.run("cpu"), 3e-2)
 

@@ -23,8 +23,10 @@ class Activation(Protocol):
 
 
 class Plain:
-    def __init__(self, function: Callable[[Tensor], Tensor], backward: Callable[[Tensor, Tensor], Tensor]) -> None:
-        self.function, self.backward = function, backward
+    def __init__(
+        self, name: str, function: Callable[[Tensor], Tensor], backward: Callable[[Tensor, Tensor], Tensor]
+    ) -> None:
+        self.name, self.function, self.backward = name, function, backward
 
     def __call__(self, pre: Tensor) -> Tensor:
         return self.function(pre)
@@ -86,13 +88,14 @@ class Custom:
 
 
 _aten = torch.ops.aten
-_PLAIN = {
-    "silu": Plain(F.silu, _aten.silu_backward),
-    "gelu": Plain(F.gelu, _aten.gelu_backward),
-    "gelu_tanh": Plain(partial(F.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh")),
-    "relu": Plain(F.relu, lambda grad, pre: _aten.threshold_backward(grad, pre, 0)),
-    "relu2": Plain(lambda pre: F.relu(pre).square(), lambda grad, pre: F.relu(pre).mul_(grad).mul_(2)),
-}
+_FUNCTIONS = (
+    Plain("silu", F.silu, _aten.silu_backward),
+    Plain("gelu", F.gelu, _aten.gelu_backward),
+    Plain("gelu_tanh", partial(F.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh")),
+    Plain("relu", F.relu, lambda grad, pre: _aten.threshold_backward(grad, pre, 0)),
+    Plain("relu2", lambda pre: F.relu(pre).square(), lambda grad, pre: F.relu(pre).mul_(grad).mul_(2)),
+)
+_PLAIN = {function.name: function for function in _FUNCTIONS}
 # What each is called when it opens a gate.
 WITH_GATE = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu": "reglu"}
 

@@ -6,8 +6,13 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+
+def weight_names(projection: str) -> tuple[str, ...]:
+    return tuple(projection + part for part in ("", "_bias", "_lora_a", "_lora_b"))
+
+
 # Autograd and custom operators take flat lists of tensors, in this order.
-WEIGHT_NAMES = tuple(name + part for name in ("gate_up", "down") for part in ("", "_bias", "_lora_a", "_lora_b"))
+WEIGHT_NAMES = weight_names("gate_up") + weight_names("down")
 
 
 class LoraFactors(NamedTuple):
@@ -61,7 +66,7 @@ class GradientFactors:
 
 
 class GradientSink(Protocol):
-    """A sink sees the weight gradients. Different experts' calls may come from several threads."""
+    """A sink sees the weight gradients."""
 
     def wants(self, weight: str) -> bool:
         """Tells whether to receive this weight's factors. It may be a frozen one."""

@@ -37,7 +37,7 @@ class _AllExperts:
         self.scale_R1 = call.weight_NK.flatten()[choice_R, None]
         self.row_R = torch.arange(len(choice_R), device=choice_R.device)
 
-    def matmul(self, rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+    def matmul(self, rows: Tensor, weight: Tensor) -> Tensor:
         return F.grouped_mm(_aligned(rows, 1), _aligned(weight, 2), offs=self.ends_E)[:, : weight.shape[2]]
 
     def add_matmul(self, total: Tensor, rows: Tensor, weight: Tensor) -> None:

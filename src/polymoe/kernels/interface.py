@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from polymoe.errors import UserError, suggest
+from polymoe.kernels import cpu
 from polymoe.kernels.activations import Activation, ActivationLike, Custom, Gated, resolve_activation
 from polymoe.kernels.arguments import LoraFactors, Projection, RowContext, flatten, unflatten
 from polymoe.kernels.function import BACKENDS, ExpertsFunction, KernelOptions
@@ -68,10 +69,13 @@ def _run(
     learns = _check_activation(function, up, down, dtype)
     backend = _choose_backend(backend, x_NH.device, dtype)
     weights, lora_scales = flatten(up, down)
-    weights = [None if w is None else (w.detach() if context.sink_only else w).to(dtype) for w in weights]
-
     # Only autograd can reach an activation's own parameters, and grouped matmul refuses empty operands.
-    if backend == "reference" or learns or (backend == "grouped_mm" and weight_NK.numel() == 0):
+    if learns or (backend == "grouped_mm" and weight_NK.numel() == 0):
+        backend = "reference"
+    convert = cpu.as_operand if backend == "cpu" else Tensor.to
+    weights = [None if w is None else convert(w.detach() if context.sink_only else w, dtype) for w in weights]
+
+    if backend == "reference":
         up, down = unflatten(weights, lora_scales)
         return reference_experts(x_NH.to(dtype), expert_NK, weight_NK, up, down, function, context).to(x_NH.dtype)
 

@@ -1,6 +1,5 @@
 """A sink that keeps the factors of weight gradients, to multiply them out when there is time for it."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from itertools import pairwise
 
@@ -27,26 +26,33 @@ class PostponedGradients:
 
     def multiply(self, outs: Mapping[str, Tensor]) -> None:
         """Fills each weight's [experts, out, in], and lets go of the factors."""
-        by_expert: dict[int, list[cpu.Outer]] = defaultdict(list)
-        all_at_once = []
-        for factors in self._factors:
-            if isinstance(factors, LazyFactors) or (len(factors.ends) > 1 and not factors.ends.is_cpu):
-                all_at_once.append(factors)
-                continue
-            for expert, rows in enumerate(pairwise([0, *factors.ends[:, -1].tolist()]), start=factors.first_expert):
-                by_expert[expert].append((factors.weight, factors.left[slice(*rows)], factors.right[slice(*rows)]))
-        self._factors = []
-        written = set()
-        if by_expert or not all_at_once:
-            cpu.sum_outers(by_expert, outs)
-            written = set(outs)
-        for factors in all_at_once:
-            out = outs[factors.weight]
-            product = torch.empty_like(out) if factors.weight in written else out
-            if isinstance(factors, LazyFactors):
-                triton_backend.multiply_out(factors, product)
-            else:
-                grouped.outer_by_expert(factors.left, factors.right, factors.ends[:, -1].int(), product)
-            if product is not out:
-                out += product
+        pending, self._factors = self._factors, []
+        written: set[str] = set()
+        for factors in pending:
+            out, is_first = outs[factors.weight], factors.weight not in written
             written.add(factors.weight)
+            if isinstance(factors, LazyFactors) or (len(factors.ends) > 1 and not factors.ends.is_cpu):
+                _multiply_on_device(factors, out, is_first)
+            else:
+                _multiply_by_expert(factors, out, is_first)
+        for name in outs.keys() - written:
+            outs[name].zero_()
+
+
+def _multiply_by_expert(factors: GradientFactors, out: Tensor, is_first: bool) -> None:
+    fills = is_first and len(factors.ends) == len(out)
+    if is_first and not fills:
+        out.zero_()
+    spans = [slice(*rows) for rows in pairwise([0, *factors.ends[:, -1].tolist()])]
+    experts = zip(spans, out[factors.first_expert :], strict=False)
+    cpu.multiply([(factors.left[rows].T, factors.right[rows].T, own) for rows, own in experts], add=not fills)
+
+
+def _multiply_on_device(factors: GradientFactors, out: Tensor, is_first: bool) -> None:
+    product = out if is_first else torch.empty_like(out)
+    if isinstance(factors, LazyFactors):
+        triton_backend.multiply_out(factors, product)
+    else:
+        grouped.outer_by_expert(factors.left, factors.right, factors.ends[:, -1].int(), product)
+    if product is not out:
+        out += product

@@ -39,8 +39,8 @@ class Products(Protocol):
 
     span: slice
 
-    def matmul(self, rows: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        """Returns `rows @ weight[expert]`, in `out` if the backend can write there."""
+    def matmul(self, rows: Tensor, weight: Tensor) -> Tensor:
+        """Returns `rows @ weight[expert]`."""
 
     def add_matmul(self, total: Tensor, rows: Tensor, weight: Tensor) -> None:
         """`total += rows @ weight[expert]`"""
@@ -70,8 +70,8 @@ class Kept(NamedTuple):
     up_low_RL: Tensor
     down_low_RL: Tensor
 
-    def split(self, counts: list[int]) -> list["Kept"]:
-        return [Kept(*parts) for parts in zip(*(tensor.split(counts) for tensor in self), strict=True)]
+    def select(self, rows: slice | Tensor) -> "Kept":
+        return Kept(*(tensor[rows] for tensor in self))
 
 
 def kept_widths(up: Projection, down: Projection) -> list[int]:
@@ -88,28 +88,27 @@ class Wanted:
     sink: GradientSink | None
 
 
-def forward_rows(
-    products: Products, call: Call, x_RH: Tensor, scale_R1: Tensor, kept: Kept | None, out: Tensor | None = None
-) -> Tensor:
+def forward_rows(products: Products, call: Call, x_RH: Tensor, scale_R1: Tensor, kept: Kept | None) -> Tensor:
+    """Rows that `kept` has no room for are padding."""
     pre_out, up_low_out, down_low_out = kept or (None, None, None)
-    pre_RP = _project(products, call.up, x_RH, pre_out, up_low_out)
+    pre_RP = _project(products, call.up, x_RH, up_low_out)
     if call.up.bias is not None:
         pre_RP += products.select(call.up.bias)
-    if pre_out is not None and pre_RP is not pre_out:
-        pre_out.copy_(pre_RP)
-    y_RH = _project(products, call.down, call.activation(pre_RP).mul_(scale_R1), out, down_low_out)
+    if pre_out is not None:
+        pre_out.copy_(pre_RP[: len(pre_out)])
+    y_RH = _project(products, call.down, call.activation(pre_RP).mul_(scale_R1), down_low_out)
     if call.down.bias is not None:
         y_RH.addcmul_(scale_R1, products.select(call.down.bias))
     return y_RH
 
 
-def _project(products: Products, side: Projection, rows: Tensor, out: Tensor | None, low_out: Tensor | None) -> Tensor:
-    result = products.matmul(rows, side.weight.mT, out)
+def _project(products: Products, side: Projection, rows: Tensor, low_out: Tensor | None) -> Tensor:
+    result = products.matmul(rows, side.weight.mT)
     if side.lora is not None:
         low_RL = products.matmul(rows, side.lora.a.mT).mul_(side.lora.scale)
         products.add_matmul(result, low_RL, side.lora.b.mT)
         if low_out is not None:
-            low_out.copy_(low_RL)
+            low_out.copy_(low_RL[: len(low_out)])
     return result
 
 
@@ -121,7 +120,6 @@ def backward_rows(
     scale_R1: Tensor,
     kept: Kept,
     grad_RH: Tensor,
-    out: Tensor | None = None,
 ) -> tuple[Tensor | None, Tensor | None]:
     """Delivers the weights' gradients, and returns those of the input rows and of their routing weights."""
     dtype = grad_RH.dtype
@@ -155,7 +153,7 @@ def backward_rows(
     deliver_weights(call.up, grad_pre_RP, grad_low_RL, x_RH, kept.up_low_RL)
     if call.up.bias is not None:
         deliver("gate_up_bias", grad_pre_RP, x_RH.new_ones(scale_R1.shape))
-    return _input_gradient(products, call.up, grad_pre_RP, grad_low_RL, out) if wanted.x else None, grad_scale_R
+    return _input_gradient(products, call.up, grad_pre_RP, grad_low_RL) if wanted.x else None, grad_scale_R
 
 
 def _row_dot(left: Tensor, right: Tensor) -> Tensor:
@@ -166,10 +164,8 @@ def _low_gradient(products: Products, side: Projection, grad: Tensor) -> Tensor 
     return None if side.lora is None else products.matmul(grad, side.lora.b).mul_(side.lora.scale)
 
 
-def _input_gradient(
-    products: Products, side: Projection, grad: Tensor, grad_low_RL: Tensor | None, out: Tensor | None = None
-) -> Tensor:
-    result = products.matmul(grad, side.weight, out)
+def _input_gradient(products: Products, side: Projection, grad: Tensor, grad_low_RL: Tensor | None) -> Tensor:
+    result = products.matmul(grad, side.weight)
     if side.lora is not None and grad_low_RL is not None:
         products.add_matmul(result, grad_low_RL, side.lora.a)
     return result

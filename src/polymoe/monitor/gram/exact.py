@@ -6,14 +6,11 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from polymoe.kernels.lanes import plan_lanes, run_lanes
 from polymoe.monitor.catalog import Slot, Unit
 from polymoe.monitor.gram.across_ranks import BLOCK, PRODUCT, ROWS, GradientChunk, add_block, as_blocks
 
 _STRIP_ROWS = 128
 _TILE_VALUES = 1 << 22
-# Below this many multiply-adds in an average cell, lanes only wait for the interpreter lock.
-_MIN_LANE_WORK = 1 << 24
 
 
 class ExactSums:
@@ -53,21 +50,10 @@ class ExactSums:
 
     def gram(self) -> Tensor:
         gram_CGG = torch.zeros(len(self._cells), self._num_halves, self._num_halves, device=self._device)
-
-        def compute(cell: int) -> None:
-            for matrix in self._cells[cell].values():
+        for gram_GG, cell in zip(gram_CGG, self._cells, strict=True):
+            for matrix in cell.values():
                 for part_GG in matrix.gram_parts():
-                    gram_CGG[cell] += part_GG
-
-        costs = {
-            number: sum(min(matrix.costs()) for matrix in cell.values()) for number, cell in enumerate(self._cells)
-        }
-        worth_lanes = gram_CGG.is_cpu and sum(costs.values()) > _MIN_LANE_WORK * len(costs)
-        one_by_one, side_by_side = plan_lanes(costs) if worth_lanes else (list(costs), [])
-        for cell in one_by_one:
-            compute(cell)
-        if side_by_side:
-            run_lanes(side_by_side, compute, lambda *_: None)
+                    gram_GG += part_GG
         return gram_CGG
 
     def piece_sizes(self) -> list[int]:

@@ -1,0 +1,50 @@
+"""The CPU backend: the compiled kernel, or PyTorch's products where that is missing or slower."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from polymoe.kernels.cpu import compiled, fallback, library
+from polymoe.kernels.cpu.library import TYPES, Product, matrix, readable
+from polymoe.kernels.rows import Call, Kept, Wanted
+
+
+def describe(dtype: torch.dtype) -> str:
+    kernel = library.library_for(dtype)
+    return "PyTorch's products" if kernel is None else f"the compiled kernel for {kernel.title}"
+
+
+def as_operand(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Weights of any usual dtype are converted piece by piece as they are used, so no second copy exists."""
+    return readable(weight if weight.dtype in TYPES else weight.to(dtype))
+
+
+def _library(call: Call) -> library.Library | None:
+    """To the kernel, an empty weight is an absent one."""
+    return library.library_for(call.x_NH.dtype) if call.up.weight.numel() and call.down.weight.numel() else None
+
+
+def forward(call: Call, kept: Kept | None) -> Tensor:
+    kernel = _library(call)
+    return fallback.forward(call, kept) if kernel is None else compiled.forward(kernel, call, kept)
+
+
+def backward(call: Call, kept: Kept, wanted: Wanted, grad_NH: Tensor) -> tuple[Tensor, Tensor]:
+    if (kernel := _library(call)) is None:
+        return fallback.backward(call, kept, wanted, grad_NH)
+    return compiled.backward(kernel, call, kept, wanted, grad_NH)
+
+
+def multiply(products: Sequence[tuple[Tensor, Tensor, Tensor]], add: bool = False) -> None:
+    """Writes each `left @ right.T` to its `out`, or adds it. Sums are in at least fp32, whatever the operands are."""
+    if not products:
+        return
+    first, second, _ = products[0]
+    dtype = torch.promote_types(first.dtype, second.dtype)
+    if first.is_cpu and (kernel := library.library_for(dtype)) is not None:
+        operands = [(readable(left), readable(right), out) for left, right, out in products]
+        kernel.multiply([Product(*map(matrix, (a, b, out if add else None, out))) for a, b, out in operands])
+        return
+    for left, right, out in products:
+        out.addmm_(left.to(out.dtype), right.to(out.dtype).T, beta=int(add))

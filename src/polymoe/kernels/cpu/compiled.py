@@ -1,0 +1,116 @@
+"""Runs the experts on the compiled kernel. An activation that it does not know runs in PyTorch, between two calls."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from polymoe.kernels import memory
+from polymoe.kernels.activations import Custom, Gated, Plain
+from polymoe.kernels.arguments import WEIGHT_NAMES, GradientFactors, Projection, flatten, weight_names
+from polymoe.kernels.cpu.library import FUNCTIONS, Layer, Library, Matrix, Side, matrix
+from polymoe.kernels.rows import Call, Kept, Wanted
+
+# A custom activation gets this many values at a time, so that its temporaries stay in cache.
+_CHUNK_VALUES = 1 << 18
+
+
+def side(
+    projection: Projection,
+    low_RL: Tensor | None,
+    gradients: Mapping[str, Tensor | None] | None = None,
+    grad_low_RL: Tensor | None = None,
+) -> Side:
+    name, weight, bias, lora = projection
+    a, b, scale = lora or (None, None, 1.0)
+    weights = tuple(map(matrix, (weight, None if bias is None else bias[..., None], a, b)))
+    outs = tuple(matrix(gradients.get(part)) for part in weight_names(name)) if gradients else ()
+    return Side(weights, outs, matrix(low_RL), matrix(grad_low_RL), scale)
+
+
+class _Rows:
+    """Holds what both passes tell the kernel about the rows, and keeps those tensors alive."""
+
+    def __init__(self, call: Call) -> None:
+        self.call, self.x_NH = call, call.x_NH.contiguous()
+        self.ends_E, self.choice_R = call.order.ends_EG[:, -1].contiguous(), call.order.choice_R.contiguous()
+        self.weight_NK = call.weight_NK.float().contiguous()
+        self.count = int(self.ends_E[-1])
+        if self.count > call.num_rows:
+            raise RuntimeError(f"The experts got {self.count} rows, but max_rows promised at most {call.num_rows}.")
+
+    def empty(self, width: int) -> Tensor:
+        return memory.empty((self.count, width), self.x_NH.dtype, self.x_NH.device)
+
+    def gather(self, source_NH: Tensor) -> Tensor:
+        token_R = self.choice_R[: self.count] // self.weight_NK.shape[1]
+        return torch.index_select(source_NH, 0, token_R, out=self.empty(source_NH.shape[1]))
+
+    def layer(self, **fields: Side | Matrix | int) -> Layer:
+        activation = self.call.activation
+        inner = activation.inner if isinstance(activation, Gated) else activation
+        tables = (tensor.data_ptr() for tensor in (self.ends_E, self.choice_R, self.weight_NK))
+        function = FUNCTIONS[inner.name if isinstance(inner, Plain) else "identity"]
+        fields |= {"x": matrix(self.x_NH), "function": function, "is_gated": inner is not activation}
+        return Layer(len(self.ends_E), *self.weight_NK.shape, *tables, **fields)
+
+    def chunks(self, *tensors: Tensor) -> Sequence[tuple[Tensor, ...]]:
+        size = max(_CHUNK_VALUES // tensors[0].shape[1], 1)
+        return list(zip(*(tensor[: self.count].split(size) for tensor in tensors), strict=True))
+
+    def activate(self, pre_RP: Tensor) -> Tensor:
+        act_RI = self.empty(self.call.down.weight.shape[2])
+        for pre, act in self.chunks(pre_RP, act_RI):
+            act.copy_(self.call.activation(pre))
+        return act_RI
+
+
+def forward(library: Library, call: Call, kept: Kept | None) -> Tensor:
+    rows = _Rows(call)
+    pre_RP, up_low_RL, down_low_RL = kept or (None, None, None)
+    y_RH, y_NH = rows.empty(call.x_NH.shape[1]), torch.empty_like(rows.x_NH)
+    sides = {"up": side(call.up, up_low_RL), "down": side(call.down, down_low_RL)}
+    if isinstance(call.activation, Custom):
+        pre_RP = rows.empty(call.up.weight.shape[1]) if pre_RP is None else pre_RP
+        library.forward(rows.layer(up=sides.pop("up"), pre=matrix(pre_RP)))
+        pre_RP = rows.activate(pre_RP)
+    library.forward(rows.layer(**sides, pre=matrix(pre_RP), rows=matrix(y_RH), total=matrix(y_NH)))
+    return y_NH
+
+
+def backward(library: Library, call: Call, kept: Kept, wanted: Wanted, grad_NH: Tensor) -> tuple[Tensor, Tensor]:
+    rows, grad_NH, sink = _Rows(call), grad_NH.contiguous(), wanted.sink
+    weights = zip(WEIGHT_NAMES, flatten(call.up, call.down)[0], strict=True)
+    shown = [name for name, weight in weights if weight is not None and sink is not None and sink.wants(name)]
+    is_custom, (_, hidden, width) = isinstance(call.activation, Custom), call.down.weight.shape
+
+    # The factors of the weights' gradients leave the cache only if something outside the kernel needs them.
+    grad_pre_RP = rows.empty(kept.pre_RP.shape[1]) if shown or is_custom else None
+    act_RI = rows.activate(kept.pre_RP) if is_custom else rows.empty(width) if shown else None
+    grad_up_low_RL, grad_down_low_RL = (rows.empty(low.shape[1]) if shown else None for low in kept[1:])
+    grad_x_RH, grad_x_NH = (rows.empty(hidden), torch.empty_like(rows.x_NH)) if wanted.x else (None, None)
+    grad_weight_NK = torch.zeros_like(rows.weight_NK)
+
+    up: dict[str, Side | Matrix | int] = {"rows": matrix(grad_x_RH), "total": matrix(grad_x_NH)}
+    up |= {"up": side(call.up, kept.up_low_RL, wanted.buffers, grad_up_low_RL), "grad_pre": matrix(grad_pre_RP)}
+    down: dict[str, Side | Matrix | int] = {"grad_y": matrix(grad_NH), "grad_routing": grad_weight_NK.data_ptr()}
+    down |= {"down": side(call.down, kept.down_low_RL, wanted.buffers, grad_down_low_RL), "act": matrix(act_RI)}
+    if is_custom:
+        assert grad_pre_RP is not None
+        grad_act_RI = rows.empty(width)
+        library.backward(rows.layer(**down, pre=matrix(act_RI), grad_pre=matrix(grad_act_RI)))
+        for pre, grad_act, grad_pre in rows.chunks(kept.pre_RP, grad_act_RI, grad_pre_RP):
+            grad_pre.copy_(call.activation.with_pullback(pre)[1](grad_act))
+        library.backward(rows.layer(**up))
+    else:
+        library.backward(rows.layer(**up, **down, pre=matrix(kept.pre_RP)))
+
+    if sink is not None and shown:
+        x_RH, grad_RH = rows.gather(rows.x_NH), rows.gather(grad_NH)
+        scale_R1 = rows.weight_NK.view(-1, 1)[rows.choice_R[: rows.count]].to(x_RH.dtype)
+        lefts = grad_pre_RP, grad_pre_RP, grad_up_low_RL, grad_pre_RP, grad_RH, grad_RH, grad_down_low_RL, grad_RH
+        rights = x_RH, torch.ones_like(scale_R1), x_RH, kept.up_low_RL, act_RI, scale_R1, act_RI, kept.down_low_RL
+        for name, left, right in zip(WEIGHT_NAMES, lefts, rights, strict=True):
+            if name in shown and left is not None and right is not None:
+                sink.receive(GradientFactors(name, 0, left, right[: rows.count], call.order.ends_EG))
+    return call.x_NH.new_empty(0) if grad_x_NH is None else grad_x_NH, grad_weight_NK.to(call.weight_NK.dtype)

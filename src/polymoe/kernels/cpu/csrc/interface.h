@@ -1,0 +1,61 @@
+// The kernel's whole interface, which library.py mirrors. It knows nothing of PyTorch.
+#pragma once
+#include <stdint.h>
+
+// A packed format is one more type here and in `load_words`, with its scales beside `data`.
+enum type { FLOAT32, BFLOAT16, FLOAT16 };
+enum function { IDENTITY, SILU, GELU, GELU_TANH, RELU, RELU2 };
+
+// A matrix, or one for each expert. Without `data` it is absent.
+typedef struct {
+    char *data;
+    int64_t type;
+    int64_t rows, columns;  // as stored, with a row's values side by side
+    int64_t row_bytes, expert_bytes;
+    int64_t is_transposed;  // it stands for the transpose of what is stored
+    const int64_t *index;   // if given, row i is the stored row index[i]
+} matrix;
+
+// The entry points of PyTorch's OpenMP runtime. A pool of our own would compete with its spinning workers.
+typedef struct {
+    void (*parallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
+    void (*barrier)(void);
+    int (*rank)(void);
+    int (*size)(void);
+    int64_t threads;
+} openmp;
+
+// out = start + left · rightᵀ
+typedef struct {
+    matrix left, right, start, out;
+} product;
+
+enum { WEIGHT, BIAS, LORA_A, LORA_B, PARTS };
+
+typedef struct {
+    matrix weights[PARTS], gradients[PARTS];  // [out, in] for each expert; a bias has one column
+    matrix low, grad_low;                     // [R, L], times LoRA's scale
+    double lora_scale;
+} projection;
+
+// Either projection may be absent, so that the caller can apply an activation of its own between two calls.
+// The matrices of R rows are in the order of `choice`. Those that are absent live only in scratch memory.
+typedef struct {
+    int64_t experts, tokens, choices;
+    const int64_t *ends;    // [E], where each expert's rows stop
+    const int64_t *choice;  // [R], each row's place in [N, K]; without it, rows are tokens
+    const float *routing;   // [N, K]
+    float *grad_routing;    // [N, K]
+    int64_t function, is_gated;
+    projection up, down;
+    matrix x, grad_y;       // [N, H]
+    matrix pre, grad_pre;   // [R, P]
+    matrix act;             // [R, I], times the routing weight
+    matrix rows, total;     // the output, or the gradient of x: [R, H], and its sum over each token's choices
+} layer;
+
+// Each returns 0, or 1 if there was no memory for scratch space.
+#define EXPORT __attribute__((visibility("default")))
+EXPORT int polymoe_forward(const openmp *, const layer *);
+EXPORT int polymoe_backward(const openmp *, const layer *);
+EXPORT int polymoe_multiply(const openmp *, const product *, int64_t count);

@@ -1,0 +1,71 @@
+// The entry points, which size the scratch space and list the tasks. Each instruction set gets a library of its own.
+#include "layer.h"
+
+// Reading a weight from memory takes about as long as multiplying this many rows by it.
+#define ROWS_PER_READ 8
+
+static void size_projection(schedule *s, const projection *p, int64_t rows, bool has_blocks, int sums) {
+    const int64_t widest = max(max(p->weights[WEIGHT].rows, p->weights[WEIGHT].columns), rank_of(p));
+    size_products(s, rows, widest);
+    s->floats[LEFT_LOW] = max(s->floats[LEFT_LOW], left_floats(rows, rank_of(p)));
+    s->floats[LOW] = max(s->floats[LOW], rows * spread(rank_of(p)));
+    for (int part = 0; part < PARTS; part++) {
+        if (p->gradients[part].data) size_products(s, widest, rows);
+        if (has_blocks) s->floats[sums] += sum_floats(&p->gradients[part]);
+    }
+}
+
+static int run_layer(const openmp *runtime, const layer *l, void (*run)(const team *, const void *, int64_t)) {
+    const int64_t num_rows = l->experts ? l->ends[l->experts - 1] : 0, num_choices = l->choice ? l->tokens * l->choices : 0;
+    task *tasks = malloc(l->experts * sizeof(task) + num_choices * (2 * sizeof(int64_t) + sizeof(float)) + 1);
+    if (!tasks) return 1;
+    int64_t *tables = (int64_t *)(tasks + l->experts);
+    sorted_layer sorted = {*l, tables, tables + num_choices, (float *)(tables + 2 * num_choices)};
+    for (int64_t row = 0; row < num_choices; row++) {
+        sorted.token[row] = l->choice[row] / l->choices;
+        sorted.row[l->choice[row]] = row < num_rows ? row : -1;
+        sorted.scale[row] = l->routing[l->choice[row]];
+    }
+
+    const matrix *up = &l->up.weights[WEIGHT], *down = &l->down.weights[WEIGHT];
+    int64_t most = 0;
+    for (int64_t expert = 0; expert < l->experts; expert++) {
+        const range own = rows_of_expert(l, expert);
+        const int64_t count = own.end - own.begin, size = up->rows * up->columns + down->rows * down->columns;
+        tasks[expert] = (task){count ? (count + ROWS_PER_READ) * size : 0, expert};
+        most = max(most, count);
+    }
+
+    const int64_t rows = min(most, BLOCK_ROWS);
+    schedule s = {runtime, &sorted, run, l->total.data ? sum_choices : NULL, tasks, l->experts, .floats = {0}};
+    size_projection(&s, &l->up, rows, most > rows, UP_SUMS);
+    size_projection(&s, &l->down, rows, most > rows, DOWN_SUMS);
+    s.floats[PRE] = rows * spread(pre_width(l));
+    s.floats[ACT] = s.floats[GRAD_ACT] = rows * spread(act_width(l));
+    s.floats[LEFT_BIAS] = left_floats(rows, 1);
+    s.floats[COLUMN] = rows;
+    const int status = run_tasks(&s);
+    free(tasks);
+    return status;
+}
+
+int polymoe_forward(const openmp *runtime, const layer *l) { return run_layer(runtime, l, forward_expert); }
+
+int polymoe_backward(const openmp *runtime, const layer *l) { return run_layer(runtime, l, backward_expert); }
+
+static void run_product(const team *t, const void *products, int64_t number) {
+    multiply_whole(t, ((const product *)products)[number]);
+}
+
+int polymoe_multiply(const openmp *runtime, const product *products, int64_t count) {
+    schedule s = {runtime, products, run_product, NULL, malloc(count * sizeof(task) + 1), count, .floats = {0}};
+    if (!s.tasks) return 1;
+    for (int64_t i = 0; i < count; i++) {
+        const product *p = &products[i];
+        s.tasks[i] = (task){(p->out.rows + ROWS_PER_READ) * p->out.columns * (depth_of(&p->left) + 1), i};
+        size_products(&s, p->out.rows, depth_of(&p->left));
+    }
+    const int status = run_tasks(&s);
+    free(s.tasks);
+    return status;
+}

@@ -1,0 +1,143 @@
+// The vector type, and all that depends on the instruction set. The build gives LANES, and PAIRS, which is 1 where a
+// 32-bit word of an operand holds two bf16 values and 0 where it holds one fp32 value.
+#pragma once
+#include <stdbool.h>
+#include <string.h>
+
+#include "interface.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define PER_WORD (PAIRS + 1)
+
+typedef float vector __attribute__((vector_size(4 * LANES)));
+typedef int32_t mask __attribute__((vector_size(4 * LANES)));
+typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
+typedef uint16_t short_bits __attribute__((vector_size(2 * LANES)));
+typedef _Float16 halves __attribute__((vector_size(2 * LANES)));
+
+#if LANES == 8
+#define EACH_LANE(F, x) F(0, x), F(1, x), F(2, x), F(3, x), F(4, x), F(5, x), F(6, x), F(7, x)
+#else
+#define EACH_LANE(F, x) \
+    F(0, x), F(1, x), F(2, x), F(3, x), F(4, x), F(5, x), F(6, x), F(7, x), \
+    F(8, x), F(9, x), F(10, x), F(11, x), F(12, x), F(13, x), F(14, x), F(15, x)
+#endif
+#define SHUFFLE(a, b, F, x) __builtin_shufflevector(a, b, EACH_LANE(F, x))
+
+INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+INLINE int64_t size_of(int64_t type) { return type == FLOAT32 ? 4 : 2; }
+
+#define SAME(lane, x) x
+INLINE vector splat(float value) { return (vector){EACH_LANE(SAME, value)}; }
+INLINE vector where(mask is, vector a, vector b) { return (vector)((is & (mask)a) | (~is & (mask)b)); }
+
+#define PARTNER(lane, distance) ((lane) ^ (distance))
+INLINE float sum_lanes(vector v) {
+#if LANES == 16
+    v += SHUFFLE(v, v, PARTNER, 8);
+#endif
+    v += SHUFFLE(v, v, PARTNER, 4);
+    v += SHUFFLE(v, v, PARTNER, 2);
+    return v[0] + v[1];
+}
+
+// Rounds to the nearest bf16, ties to even. The result is in the upper 16 bits, and the lower ones are garbage.
+INLINE bits round_to_bf16(vector v) {
+    bits b = (bits)v;
+    return (bits)where(v == v, (vector)(b + 0x7fff + (b >> 16 & 1)), (vector)(b | 0x400000));
+}
+
+// Copies at most `whole` bytes, of which the usual case is one instruction.
+INLINE void copy(void *to, const void *from, int64_t bytes, int64_t whole) {
+    if (__builtin_expect(bytes >= whole, 1)) memcpy(to, from, whole);
+    else if (2 * bytes == whole) memcpy(to, from, whole / 2);
+    else if (bytes > 0) memcpy(to, from, bytes);
+}
+
+// The detour for a partial vector keeps a whole one in its register.
+#define READ(result, from, bytes) \
+    if (__builtin_expect((bytes) >= (int64_t)sizeof result, 1)) memcpy(&result, from, sizeof result); \
+    else { \
+        __typeof__(result) part = {0}; \
+        copy(&part, from, bytes, sizeof part); \
+        result = part; \
+    }
+
+// Reads up to `count` values from `column` on. Further lanes are zero.
+INLINE vector load(const char *row, int64_t type, int64_t column, int64_t count) {
+    if (type == FLOAT32) {
+        vector v;
+        READ(v, row + 4 * column, 4 * count);
+        return v;
+    }
+    short_bits s;
+    READ(s, row + 2 * column, 2 * count);
+    if (type == FLOAT16) return __builtin_convertvector((halves)s, vector);
+    return (vector)(__builtin_convertvector(s, bits) << 16);
+}
+
+INLINE void store(char *row, int64_t type, int64_t column, int64_t count, vector v) {
+    if (type == FLOAT32) return copy(row + 4 * column, &v, 4 * count, sizeof v);
+    short_bits s = type == FLOAT16 ? (short_bits) __builtin_convertvector(v, halves)
+                                   : __builtin_convertvector(round_to_bf16(v) >> 16, short_bits);
+    copy(row + 2 * column, &s, 2 * count, sizeof s);
+}
+
+#define EVERY_OTHER(lane, first) (2 * (lane) + (first))
+// Makes words of the values in two vectors, lane by lane.
+INLINE vector pair_up(vector first, vector second, int64_t type) {
+    bits low = type == BFLOAT16 ? (bits)first : round_to_bf16(first);
+    bits high = type == BFLOAT16 ? (bits)second : round_to_bf16(second) & 0xffff0000;
+    return (vector)(low >> 16 | high);
+}
+
+// Products read their operands only through this function, so weights are widened in cache and never as a whole.
+// A word is made of neighbours in `row`, or if `is_across`, of the values at one column of `row` and `next_row`.
+INLINE vector load_words(const char *row, const char *next_row, bool is_across, int64_t type, int64_t column, int64_t count) {
+    if (!PAIRS) return load(row, type, column, count);
+    if (is_across) return pair_up(load(row, type, column, count), load(next_row, type, column, next_row ? count : 0), type);
+    if (type == BFLOAT16) {
+        vector v;
+        READ(v, row + 2 * column, 2 * count);
+        return v;
+    }
+    vector first = load(row, type, column, count), second = load(row, type, column + LANES, count - LANES);
+    return pair_up(SHUFFLE(first, second, EVERY_OTHER, 0), SHUFFLE(first, second, EVERY_OTHER, 1), type);
+}
+
+#if PAIRS && defined(__AVX512BF16__)
+#include <immintrin.h>
+INLINE vector add_product(vector sum, vector a, vector b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+#elif PAIRS
+// The same instruction spelled out, so that tests can run this path on any processor.
+INLINE vector add_product(vector sum, vector a, vector b) {
+    sum += (vector)((bits)a & 0xffff0000) * (vector)((bits)b & 0xffff0000);
+    return sum + (vector)((bits)a << 16) * (vector)((bits)b << 16);
+}
+#else
+INLINE vector add_product(vector sum, vector a, vector b) { return sum + a * b; }
+#endif
+
+// Each shuffle is one instruction: the first two kinds stay within 128 bits, and the third moves whole groups of them.
+#define ZIP_ONES(lane, high) (((lane) & ~3) + 2 * (high) + ((lane) >> 1 & 1) + ((lane) & 1) * LANES)
+#define ZIP_TWOS(lane, high) (((lane) & ~3) + 2 * (high) + ((lane) & 1) + ((lane) >> 1 & 1) * LANES)
+#define UNZIP_FOURS(lane, high) (2 * ((lane) & ~3) + 4 * (high) + ((lane) & 3))
+INLINE void transpose(vector v[LANES]) {
+    UNROLLED for (int i = 0; i < LANES; i += 4) {
+        vector a = SHUFFLE(v[i], v[i + 1], ZIP_ONES, 0), b = SHUFFLE(v[i + 2], v[i + 3], ZIP_ONES, 0);
+        vector c = SHUFFLE(v[i], v[i + 1], ZIP_ONES, 1), d = SHUFFLE(v[i + 2], v[i + 3], ZIP_ONES, 1);
+        v[i] = SHUFFLE(a, b, ZIP_TWOS, 0), v[i + 1] = SHUFFLE(a, b, ZIP_TWOS, 1);
+        v[i + 2] = SHUFFLE(c, d, ZIP_TWOS, 0), v[i + 3] = SHUFFLE(c, d, ZIP_TWOS, 1);
+    }
+    UNROLLED for (int distance = 4; distance < LANES; distance *= 2) {
+        UNROLLED for (int i = 0; i < LANES; i++) {
+            if (i & distance) continue;
+            vector a = v[i], b = v[i + distance];
+            v[i] = SHUFFLE(a, b, UNZIP_FOURS, 0), v[i + distance] = SHUFFLE(a, b, UNZIP_FOURS, 1);
+        }
+    }
+}

@@ -1,0 +1,111 @@
+"""Chooses and loads the compiled kernel, and mirrors its interface, `csrc/interface.h`."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import Structure, c_double, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polymoe.kernels.cpu.build import INSTRUCTION_SETS, library_path
+
+TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+FUNCTIONS = {"identity": 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "relu2": 5}
+_OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Matrix(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        *_fields(c_int64, "type rows columns row_bytes expert_bytes is_transposed"),
+        ("index", c_void_p),
+    )
+
+
+class _OpenMP(Structure):
+    _fields_ = (*_fields(c_void_p, "parallel barrier rank size"), ("threads", c_int64))
+
+
+class Product(Structure):
+    _fields_ = _fields(Matrix, "left right start out")
+
+
+class Side(Structure):
+    _fields_ = (*_fields(Matrix * 4, "weights gradients"), *_fields(Matrix, "low grad_low"), ("lora_scale", c_double))
+
+
+class Layer(Structure):
+    _fields_ = (
+        *_fields(c_int64, "experts tokens choices"),
+        *_fields(c_void_p, "ends choice routing grad_routing"),
+        *_fields(c_int64, "function is_gated"),
+        *_fields(Side, "up down"),
+        *_fields(Matrix, "x grad_y pre grad_pre act rows total"),
+    )
+
+
+def readable(matrices: Tensor) -> Tensor:
+    """The kernel needs the values of either a row or a column side by side. Usual layouts pass without a copy."""
+    return matrices if 1 in matrices.stride()[-2:] or 1 in matrices.shape[-2:] else matrices.contiguous()
+
+
+def matrix(tensor: Tensor | None) -> Matrix:
+    """Describes a `readable` matrix, or a stack of them. The caller keeps the tensor alive."""
+    if tensor is None or not tensor.numel():
+        return Matrix()
+    (*stack, rows, columns), (*_, row_step, column_step), size = tensor.shape, tensor.stride(), tensor.itemsize
+    if is_transposed := column_step != 1 and columns != 1:
+        rows, columns, row_step = columns, rows, column_step
+    expert_bytes = tensor.stride(0) * size if stack else 0
+    return Matrix(tensor.data_ptr(), TYPES[tensor.dtype], rows, columns, row_step * size, expert_bytes, is_transposed)
+
+
+class Library:
+    """Each call is one parallel region on PyTorch's threads, and releases the interpreter lock."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        self.title, self._functions = INSTRUCTION_SETS[name].title, ctypes.CDLL(str(path))
+
+    def forward(self, layer: Layer) -> None:
+        self._call("polymoe_forward", ctypes.byref(layer))
+
+    def backward(self, layer: Layer) -> None:
+        self._call("polymoe_backward", ctypes.byref(layer))
+
+    def multiply(self, products: Sequence[Product]) -> None:
+        """The products may run at once, so no two may have the same `out`."""
+        self._call("polymoe_multiply", (Product * len(products))(*products), c_int64(len(products)))
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if getattr(self._functions, name)(ctypes.byref(_OpenMP(*_openmp(), torch.get_num_threads())), *arguments):
+            raise MemoryError("The CPU kernel found no memory for its scratch space.")
+
+
+def library_for(dtype: torch.dtype) -> Library | None:
+    """Returns the kernel that computes in this dtype, unless PyTorch's products are to."""
+    return _choose(dtype)
+
+
+@cache
+def _choose(dtype: torch.dtype) -> Library | None:
+    has, is_bf16 = torch.cpu.get_capabilities().get, dtype == torch.bfloat16
+    if dtype not in TYPES or (is_bf16 and has("amx_bf16")) or not all(_openmp()):
+        return None
+    for name, candidate in INSTRUCTION_SETS.items():
+        if all(map(has, candidate.needs)) and is_bf16 >= candidate.in_bf16 and library_path(name).exists():
+            return Library(name, library_path(name))
+    return None
+
+
+@cache
+def _openmp() -> list[int | None]:
+    # Looking through PyTorch's own library finds the OpenMP runtime that it is linked to, whatever else is loaded.
+    library = ctypes.CDLL(torch._C.__file__)
+    return [ctypes.cast(getattr(library, name, None), c_void_p).value for name in _OPENMP]

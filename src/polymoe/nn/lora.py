@@ -1,10 +1,10 @@
 """Low-rank adapters (Hu et al., arXiv 2106.09685) that stay factored."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from polymoe.kernels import LoraFactors
+from polymoe.kernels.linear import linear
 from polymoe.nn.local_experts import LocalExperts
 
 
@@ -46,13 +46,7 @@ class LoraLinear(nn.Linear):
         self.lora = LoraAdapter(base.weight, rank, alpha)
 
     def forward(self, input: Tensor) -> Tensor:
-        a, b, scale = self.lora.factors
-        rows = input.reshape(-1, self.in_features)
-        result = F.linear(rows, self.weight, self.bias)
-        # The rank stays the leading dimension, also in the gradients: BLAS is many times as slow the other way.
-        low = torch.mm(a.to(rows.dtype), rows.T).to(result.dtype)
-        result.addmm_(low.T, b.T.contiguous().to(result.dtype), alpha=scale)
-        return result.view(*input.shape[:-1], self.out_features)
+        return linear(input, self.weight, self.bias, self.lora.factors)
 
     def merged(self) -> nn.Linear:
         self.lora.merge_into(self.weight)

@@ -1,9 +1,14 @@
 """Compiles the kernel. The package's build runs this file by its path, so it imports nothing of polymoe."""
 
+import hashlib
+import os
 import subprocess
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 FOLDER = Path(__file__).parent
@@ -31,13 +36,24 @@ INSTRUCTION_SETS = {
 
 
 def library_path(name: str, folder: Path = FOLDER) -> Path:
-    return folder / f"lib{name}.so"
+    """The name has a digest of the source, so that a checkout never loads a library that it has outgrown."""
+    source = b"".join(path.read_bytes() for path in sorted(FOLDER.glob("csrc/*.[ch]")))
+    return folder / f"{name}-{hashlib.sha256(source).hexdigest()[:8]}.so"
 
 
-def compile_library(name: str, folder: Path = FOLDER, compiler: Sequence[str] | None = None) -> Path:
+def compile_library(name: str, folder: Path, compiler: Sequence[str] | None = None) -> Path:
     """With a `compiler` that targets a lesser processor, the library emulates its instruction set."""
     chosen, path = INSTRUCTION_SETS[name], library_path(name, folder)
     compiler = compiler or (*ZIG, "-O2", f"-mcpu={chosen.cpu}", f"-mprefer-vector-width={32 * chosen.lanes}")
     shape = f"-DLANES={chosen.lanes}", f"-DPAIRS={int(chosen.in_bf16)}"
-    subprocess.run([*compiler, *_FLAGS, *shape, FOLDER / "csrc/kernel.c", "-o", path], check=True)
+    with TemporaryDirectory() as cache:  # the home folder may be read-only
+        variables = os.environ | {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache}
+        subprocess.run([*compiler, *_FLAGS, *shape, FOLDER / "csrc/kernel.c", "-o", path], env=variables, check=True)
     return path
+
+
+def compile_all(folder: Path) -> list[Path]:
+    for outdated in folder.glob("*.so"):
+        outdated.unlink()
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(partial(compile_library, folder=folder), INSTRUCTION_SETS))

@@ -42,8 +42,8 @@ typedef struct {
 // The matrices of R rows are in the order of `choice`. Those that are absent live only in scratch memory.
 typedef struct {
     int64_t experts, tokens, choices;
-    const int64_t *ends;    // [E], where each expert's rows stop
-    const int64_t *choice;  // [R], each row's place in [N, K]; without it, rows are tokens
+    const int64_t *ends;    // [E], where each expert's rows stop; without it, one expert has all tokens
+    const int64_t *choice;  // [R], each row's place in [N, K]; absent with `ends`
     const float *routing;   // [N, K]
     float *grad_routing;    // [N, K]
     int64_t function, is_gated;

@@ -16,7 +16,7 @@ static void size_projection(schedule *s, const projection *p, int64_t rows, bool
 }
 
 static int run_layer(const openmp *runtime, const layer *l, void (*run)(const team *, const void *, int64_t)) {
-    const int64_t num_rows = l->experts ? l->ends[l->experts - 1] : 0, num_choices = l->choice ? l->tokens * l->choices : 0;
+    const int64_t num_rows = rows_of_expert(l, l->experts - 1).end, num_choices = l->tokens * l->choices;
     task *tasks = malloc(l->experts * sizeof(task) + num_choices * (2 * sizeof(int64_t) + sizeof(float)) + 1);
     if (!tasks) return 1;
     int64_t *tables = (int64_t *)(tasks + l->experts);

@@ -161,6 +161,7 @@ static void backward_block(const team *t, const sorted_layer *s, const block *b)
 }
 
 static range rows_of_expert(const layer *l, int64_t expert) {
+    if (!l->ends) return (range){0, l->tokens};
     return (range){expert ? l->ends[expert - 1] : 0, l->ends[expert]};
 }
 

@@ -7,8 +7,8 @@ import argparse
 import statistics
 
 import torch
-from layer import median_ratio, take_turns
 from monitor import MODELS, Subject, names
+from timing import median_ratio, take_turns
 from torchjd import aggregation, autojac
 
 import polymoe

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 from gpu_timing import DEVICE, FUSED, GROUPED, PEER, measure, print_row, side
-from layer import Layer
+from layer import TOLERANCES, Layer, require_close
 
 import polymoe
 
@@ -16,7 +16,6 @@ SHAPES = {  # tokens, hidden size, expert width, experts, choices
 }
 TINY = (32, 32, 16, 2, 2)
 TASKS, EXAMPLES = 8, 32
-TOLERANCE = 0.02  # of a tensor's norm
 
 
 def dense_bound(tokens, hidden, width, experts, choices):
@@ -35,10 +34,7 @@ def dense_bound(tokens, hidden, width, experts, choices):
 
 def bf16_layer(shape):
     with torch.device(DEVICE):
-        layer = Layer(*shape, skewed=False)
-    layer.module.bfloat16()
-    layer.x, layer.grad_y = layer.x.detach().bfloat16().requires_grad_(), layer.grad_y.bfloat16()
-    return layer
+        return Layer(*shape, skewed=False, dtype=torch.bfloat16)
 
 
 def check_agreement(layer, ours):
@@ -46,9 +42,7 @@ def check_agreement(layer, ours):
     for name in (ours, PEER):
         with side(name) as implementation:
             results.append([layer.forward(implementation).detach(), *layer.step(implementation)])
-    for found, expected in zip(*results, strict=True):
-        error = (found.float() - expected.float()).norm() / expected.float().norm()
-        assert error < TOLERANCE, f"{ours}: a result of shape {list(found.shape)} is off by {error:.3f}"
+    require_close(*results, TOLERANCES[torch.bfloat16])
 
 
 def monitored(layer, step, mode, tiny):

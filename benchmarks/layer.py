@@ -1,17 +1,20 @@
-"""Forward + backward of the routed experts, beside the matmul bound and transformers' backends.
+"""Forward + backward of the routed experts, as a share of the machine's rate and beside transformers' backends.
 
-All candidates take turns in one process. Each figure is the median over rounds of that round's ratio.
+All candidates take turns in one process. A speed-up is the median over rounds of that round's ratio.
 """
 
 import argparse
 import statistics
-import time
+from functools import partial
 
 import torch
+from peer import BACKENDS
+from timing import DTYPES, describe_machine, machine_rate, median_ratio, take_turns
 from transformers import MixtralConfig
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import polymoe
+from polymoe.kernels.precision import has_fast_bf16
 
 SHAPES = {  # tokens, hidden size, expert width, experts, choices
     "A": (2048, 1024, 512, 32, 8),
@@ -19,44 +22,28 @@ SHAPES = {  # tokens, hidden size, expert width, experts, choices
     "C": (4096, 512, 1024, 8, 2),
     "D": (4096, 256, 128, 16, 2),
 }
-# The third, batched_mm, copies an expert's weights for every choice: from 3 GiB on D to 96 GiB on A.
-PEERS = ("grouped_mm", "eager")
-MIN_SECONDS = 40
+# A layer of Qwen3-30B-A3B, whose experts get 64 rows each. Its weights take 1.1 GiB in bf16.
+LORA_SHAPE, RANK = (1024, 2048, 768, 128, 8), 8
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.02}  # of a tensor's norm
 
 
-def matmul_bound(tokens, hidden, width, experts, choices):
-    """The six products alone, per expert, on evenly sized, gathered inputs with preallocated outputs."""
-    rows = tokens * choices // experts
-    x, grad_y, pre, act = (torch.randn(rows, size) for size in (hidden, hidden, 2 * width, width))
-    out_hidden, out_pre, out_act = map(torch.zeros_like, (x, pre, act))
-    gate_up, down = torch.randn(experts, 2 * width, hidden), torch.randn(experts, hidden, width)
-    grad_gate_up, grad_down = torch.zeros_like(gate_up), torch.zeros_like(down)
-
-    def run():
-        for expert in range(experts):
-            torch.mm(x, gate_up[expert].T, out=out_pre)
-            torch.mm(act, down[expert].T, out=out_hidden)
-        for expert in range(experts):
-            torch.mm(grad_y, down[expert], out=out_act)
-            torch.mm(grad_y.T, act, out=grad_down[expert])
-            torch.mm(pre, gate_up[expert], out=out_hidden)
-            torch.mm(pre.T, x, out=grad_gate_up[expert])
-
-    return run
+def draw_routing(tokens, experts, choices, skewed):
+    popularity = 1 / torch.arange(1, experts + 1) if skewed else torch.ones(experts)  # Zipf's law
+    return torch.multinomial(popularity.expand(tokens, -1), choices)
 
 
 class Layer:
     """One transformers experts module and its inputs, which every backend runs."""
 
-    def __init__(self, tokens, hidden, width, experts, choices, skewed):
+    def __init__(self, tokens, hidden, width, experts, choices, skewed, dtype=torch.float32):
         config = MixtralConfig(hidden_size=hidden, intermediate_size=width, num_local_experts=experts)
-        self.module = MixtralExperts(config)
+        self.module = MixtralExperts(config).to(dtype)
         for weight in self.module.parameters():
             torch.nn.init.normal_(weight, std=0.02)
-        popularity = 1 / torch.arange(1, experts + 1) if skewed else torch.ones(experts)  # Zipf's law
-        self.index = torch.multinomial(popularity.expand(tokens, -1), choices)
+        self.index = draw_routing(tokens, experts, choices, skewed)
         self.weight = torch.randn(tokens, choices).softmax(-1).requires_grad_()
-        self.x, self.grad_y = torch.randn(tokens, hidden, requires_grad=True), torch.randn(tokens, hidden)
+        self.x, self.grad_y = (torch.randn(tokens, hidden, dtype=dtype) for _ in range(2))
+        self.x.requires_grad_()
 
     def forward(self, backend):
         self.module.config._experts_implementation = backend
@@ -79,48 +66,65 @@ class Layer:
         return sum(size for address, size in kept.items() if address not in weights) / 2**20
 
 
-def take_turns(candidates, rounds):
-    """After one untimed round. Quick shapes get more rounds, since single timings are noisy."""
-    seconds, deadline = {name: [] for name in candidates}, time.perf_counter() + MIN_SECONDS
-    while min(map(len, seconds.values())) <= rounds or time.perf_counter() < deadline:
-        for name, run in candidates.items():
-            start = time.perf_counter()
-            run()
-            seconds[name].append(time.perf_counter() - start)
-    return {name: times[1:] for name, times in seconds.items()}
+def require_close(results, expected_results, tolerance):
+    for found, expected in zip(results, expected_results, strict=True):
+        error = (found.float() - expected.float()).norm() / expected.float().norm()
+        assert error < tolerance, f"a result of shape {list(found.shape)} is off by {error:.2g}"
 
 
-def median_ratio(numerators, denominators):
-    return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
+def time_beside_rate(candidates, shape, flops_per_weight, options):
+    """Returns the candidates' times, and the cells that hold polymoe's against the rate just before and after."""
+    (tokens, hidden, width, _, choices), before = shape, machine_rate()
+    seconds = take_turns(candidates, options.rounds, options.seconds)
+    rate, ours = max(before, machine_rate()), statistics.median(seconds["polymoe"])
+    flops = flops_per_weight * tokens * choices * 3 * hidden * width / ours
+    return seconds, [f"{1000 * ours:.0f}", f"{flops / 1e9:.0f}", str(rate), f"{flops / rate.flops:.0%}"]
 
 
-def measure(name, skewed, rounds):
-    layer = Layer(*SHAPES[name], skewed)
-    torch.testing.assert_close(layer.step("polymoe"), layer.step("grouped_mm"), rtol=1e-3, atol=1e-3)
-    candidates = {"bound": matmul_bound(*SHAPES[name])}
-    candidates |= {backend: lambda backend=backend: layer.step(backend) for backend in ("polymoe", *PEERS)}
-    seconds = take_turns(candidates, rounds)
-    cells = [name, "skewed" if skewed else "even", f"{1000 * statistics.median(seconds['bound']):.0f}"]
-    cells += [f"{median_ratio(seconds[backend], seconds['bound']):.2f}" for backend in ("polymoe", *PEERS)]
-    cells.append(f"{min(median_ratio(seconds[peer], seconds['polymoe']) for peer in PEERS):.2f}×")
-    cells.append(f"{layer.kept_mib('polymoe'):.0f} / {layer.kept_mib('grouped_mm'):.0f}")
-    print(f"| {' | '.join(cells)} |", flush=True)
+def measure(name, skewed, dtype, options):
+    layer = Layer(*SHAPES[name], skewed, dtype)
+    require_close(layer.step("polymoe"), layer.step("grouped_mm"), TOLERANCES[dtype])
+    candidates = {backend: partial(layer.step, backend) for backend in ("polymoe", *BACKENDS)}
+    seconds, cells = time_beside_rate(candidates, SHAPES[name], 6, options)
+    ratio, best = min((median_ratio(seconds[peer], seconds["polymoe"]), peer) for peer in BACKENDS)
+    return [*cells, f"{ratio:.2f}× {best}", f"{layer.kept_mib('polymoe'):.0f} / {layer.kept_mib('grouped_mm'):.0f}"]
+
+
+def measure_lora(skewed, dtype, options):
+    """The adapters are fp32, as in training. Their products take time, but do not count as work."""
+    (tokens, _, _, experts, choices), layer = LORA_SHAPE, Layer(*LORA_SHAPE, skewed, dtype)
+    weights = [layer.module.gate_up_proj.detach(), layer.module.down_proj.detach()]
+    shapes = [shape for w in weights for shape in ((RANK, w.shape[2]), (w.shape[1], RANK))]
+    factors = [(0.02 * torch.randn(experts, *shape)).requires_grad_() for shape in shapes]
+    adapters = {"gate_up_lora": (*factors[:2], 1.0), "down_lora": (*factors[2:], 1.0)}
+
+    def step():
+        y = polymoe.experts(layer.x, *weights, draw_routing(tokens, experts, choices, skewed), layer.weight, **adapters)
+        torch.autograd.grad(y, [layer.x, layer.weight, *factors], layer.grad_y)
+
+    return [*time_beside_rate({"polymoe": step}, LORA_SHAPE, 4, options)[1], "", ""]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", default="ABCD")
-    parser.add_argument("--rounds", type=int, default=9, help="at least this many")
+    parser, shapes = argparse.ArgumentParser(description=__doc__), [*SHAPES, "LoRA"]
+    parser.add_argument("--shapes", nargs="+", choices=shapes, default=shapes)
+    parser.add_argument("--routing", nargs="+", choices=["even", "skewed"], default=["even", "skewed"])
+    parser.add_argument("--dtype", choices=DTYPES, default="bf16" if has_fast_bf16(torch.device("cpu")) else "fp32")
+    parser.add_argument("--rounds", type=int, default=5, help="at least this many")
+    parser.add_argument("--seconds", type=float, default=10, help="at least this long for each row")
     parser.add_argument("--threads", type=int, default=2)
-    arguments = parser.parse_args()
-    torch.set_num_threads(arguments.threads)
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
     torch.manual_seed(0)
     polymoe.register()
-    print("| Shape | Routing | Bound, ms | polymoe | grouped_mm | eager | Speed-up | Kept, MiB: ours / grouped_mm |")
+    print(f"{describe_machine()}, {options.dtype}.\n")
+    print("| Shape | Routing | ms | GFLOP/s | Machine's rate | Share | Speed-up | Kept, MiB: ours / grouped_mm |")
     print("|---" * 8 + "|")
-    for skewed in (False, True):
-        for name in arguments.shapes:
-            measure(name, skewed, arguments.rounds)
+    for routing in options.routing:
+        for name in options.shapes:
+            run = measure_lora if name == "LoRA" else partial(measure, name)
+            cells = run(routing == "skewed", DTYPES[options.dtype], options)
+            print(f"| {' | '.join([name, routing, *cells])} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from layer import SHAPES, matmul_bound, median_ratio, take_turns
+from layer import SHAPES
+from timing import median_ratio, take_turns
 from torch import nn
 
 from polymoe import MoE, Routers
@@ -32,6 +33,27 @@ MANY_OPTIONS = {
     "z_coefficient": 1e-3,
     "orthogonality_coefficient": 1e-2,
 }
+
+
+def matmul_bound(tokens, hidden, width, experts, choices):
+    """The six products alone, per expert, on evenly sized, gathered inputs with preallocated outputs."""
+    rows = tokens * choices // experts
+    x, grad_y, pre, act = (torch.randn(rows, size) for size in (hidden, hidden, 2 * width, width))
+    out_hidden, out_pre, out_act = map(torch.zeros_like, (x, pre, act))
+    gate_up, down = torch.randn(experts, 2 * width, hidden), torch.randn(experts, hidden, width)
+    grad_gate_up, grad_down = torch.zeros_like(gate_up), torch.zeros_like(down)
+
+    def run():
+        for expert in range(experts):
+            torch.mm(x, gate_up[expert].T, out=out_pre)
+            torch.mm(act, down[expert].T, out=out_hidden)
+        for expert in range(experts):
+            torch.mm(grad_y, down[expert], out=out_act)
+            torch.mm(grad_y.T, act, out=grad_down[expert])
+            torch.mm(pre, gate_up[expert], out=out_hidden)
+            torch.mm(pre.T, x, out=grad_gate_up[expert])
+
+    return run
 
 
 class Step:

@@ -10,7 +10,8 @@ import time
 from functools import partial
 
 import torch
-from layer import MIN_SECONDS, SHAPES, Layer, median_ratio, take_turns
+from layer import SHAPES, Layer
+from timing import MIN_SECONDS, median_ratio, take_turns
 
 import polymoe
 from polymoe.config import ModelConfig, MonitorConfig, TrainConfig

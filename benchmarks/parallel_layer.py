@@ -9,9 +9,10 @@ import statistics
 
 import torch
 import torch.distributed as dist
-from layer import SHAPES, median_ratio
+from layer import SHAPES
 from moe_layer import SwiGLU
 from ranks import launch, show, take_turns
+from timing import median_ratio
 from torch import nn
 
 import polymoe

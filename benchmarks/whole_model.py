@@ -1,32 +1,132 @@
-"""LoRA training steps of a real MoE: polymoe beside transformers + PEFT, in alternating fresh processes.
+"""LoRA training steps of a real MoE: `polymoe train` beside transformers + PEFT in its fastest setting.
 
-Every side trains rank-8 adapters on attention and experts with AdamW and clipping, in fp32, on 4 × 256 tokens of
-Python's documentation a step, every token a target, without recomputation. A process's first step is not timed.
+Both train rank-8 adapters on attention and experts with AdamW and clipping, on the same 4 × 256 tokens of Python's
+documentation a step, every token a target, without recomputation. The sides alternate in fresh processes, and a
+process's first step is not timed.
 """
 
 import argparse
 import json
+import multiprocessing
 import resource
 import statistics
-import subprocess
 import sys
+import tempfile
 import time
-from contextlib import ExitStack
-from pydoc_data.topics import topics
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from peer import GRANITE, fastest_setting, load_peer, passages, text_of
+from timing import describe_machine, machine_rate
+from transformers import AutoTokenizer
 
-ROWS, WIDTH, RANK, LR = 4, 256, 8, 1e-4
-UNTIL_EXIT = ExitStack()
+import polymoe
+from polymoe.config import load_config
+from polymoe.data import Mixture
+from polymoe.nn.block import find_blocks
+from polymoe.run.model_spec import ModelSpec
+
+ROWS, WIDTH, RANK, TRIAL_LAYERS = 4, 256, 8, 2
+TOKENS = ROWS * WIDTH
+# How far the sides' first losses may differ.
+TOLERANCES = {"fp32": 1e-3, "bf16": 3e-2}
 
 
-def plain_loop(model):
-    model.train()
+class Result(NamedTuple):
+    dtype: str
+    seconds: list[float]
+    first_loss: float
+    trainable: int
+    peak_gib: float
+
+    @classmethod
+    def of(cls, dtype, model, seconds, losses):
+        trainable = sum(weight.numel() for name, weight in model.named_parameters() if "lora" in name)
+        return cls(dtype, seconds[1:], losses[0], trainable, peak_gib())
+
+
+def peak_gib():
+    # Linux's rusage starts from the peak of the parent process.
+    if (status := Path("/proc/self/status")).exists():
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30
+
+
+def write_config(name, steps, folder):
+    """Whatever is not named here has its default. A document's last token is the end token that polymoe adds."""
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    pieces = passages(tokenizer, WIDTH - 1 - len(tokenizer("").input_ids), ROWS * steps + 1)
+    for side, chosen in {"train": pieces[1:], "eval": [pieces[0][:16]]}.items():
+        lines = [json.dumps({"text": text_of(tokenizer, piece)}) for piece in chosen]
+        (folder / f"{side}.jsonl").write_text("\n".join(lines), encoding="utf-8")
+    return {
+        "model": {"path": name, "lora": {"rank": RANK}},
+        "tasks": {"text": {"train": folder / "train.jsonl", "eval": folder / "eval.jsonl", "text": "{text}"}},
+        "train": {"steps": steps, "tokens_per_step": TOKENS, "device": "cpu"},
+        "cache": folder / "cache",
+    }
+
+
+def tokens_of_steps(config, spec):
+    """Those that polymoe will draw, as [steps, rows, width]."""
+    mixture = Mixture(spec.tasks(config), seed=config.train.seed, tokens_per_step=TOKENS)
+    steps = [[sample.example.tokens for sample in mixture.next_step()] for _ in range(config.train.steps)]
+    return np.array(steps, np.int64).reshape(config.train.steps, ROWS, WIDTH)
+
+
+def step_flops(spec):
+    """4 for each token and active weight: the forward product and the input's gradient. An embedding needs none."""
+    model = spec.skeleton()
+    sizes = {w: w.numel() for w in model.parameters() if not w.requires_grad and w.ndim > 1}
+    if (embedding := model.get_input_embeddings().weight) is not model.get_output_embeddings().weight:
+        del sizes[embedding]
+    for block in find_blocks(model):
+        for weight in sizes.keys() & set(block.experts.module.parameters()):
+            sizes[weight] *= model.config.num_experts_per_tok / block.num_experts
+    return 4 * TOKENS * sum(sizes.values())
+
+
+class Watch(polymoe.Callback):
+    def __init__(self):
+        self.seconds, self.losses = [], []
+
+    def on_step(self, run, metrics):
+        if run.step:
+            assert metrics["train/tokens"] == TOKENS
+            self.seconds.append(TOKENS / metrics["train/tokens_per_second"])
+            self.losses.append(metrics["train/loss"])
+
+    def on_end(self, run, summary):
+        dtype = "bf16" if any(weight.dtype == torch.bfloat16 for weight in run.model.parameters()) else "fp32"
+        self.result = Result.of(dtype, run.model, self.seconds, self.losses)
+
+
+def run_polymoe(config, *overrides):
+    with tempfile.TemporaryDirectory() as output:
+        polymoe.train(load_config(config | {"output": output}, overrides), callbacks=[watch := Watch()], quiet=True)
+    return watch.result
+
+
+def with_peft(name, setting, layers=None):
+    from peft import LoraConfig, get_peft_model  # here, so that polymoe's processes do not hold it
+
+    lora = LoraConfig(
+        r=RANK,
+        lora_alpha=RANK,
+        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+    )
+    model = get_peft_model(load_peer(name, setting, layers), lora).train()
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, lr=LR, betas=(0.9, 0.95), weight_decay=0, fused=True)
+    optimizer = torch.optim.AdamW(weights, lr=1e-4, betas=(0.9, 0.95), weight_decay=0, fused=True)
 
-    def step(_number, tokens):
+    def step(rows):
+        tokens = torch.from_numpy(rows)
         loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
@@ -37,106 +137,79 @@ def plain_loop(model):
     return model, step
 
 
-def with_peft(name, backend):
-    from peft import LoraConfig, get_peft_model
-
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, experts_implementation=backend)
-    lora = LoraConfig(
-        r=RANK,
-        lora_alpha=RANK,
-        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
-        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
-    )
-    return plain_loop(get_peft_model(model, lora))
+def peft_trial(name, rows, setting):
+    return partial(with_peft(name, setting, TRIAL_LAYERS)[1], rows)
 
 
-def with_library(name):
-    import polymoe
-
-    polymoe.register()
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, experts_implementation="polymoe")
-    return plain_loop(polymoe.add_lora(model, rank=RANK))
-
-
-def with_trainer(name):
-    """The step that `polymoe train` runs."""
-    from polymoe.config import ModelConfig, TrainConfig
-    from polymoe.data import IGNORE, Batch
-    from polymoe.run.model_spec import ModelSpec
-    from polymoe.run.placement import Placement, reusing_memory
-    from polymoe.run.train.step import Trainer
-
-    settings = TrainConfig(lr=LR, warmup_steps=0, decay="constant", device="cpu")
-    module = ModelSpec.read(ModelConfig(path=name, lora={"rank": RANK}), seed=0).build(torch.float32)
-    trainer = Trainer(Placement.choose(settings).place(module), settings, ["text"])
-    UNTIL_EXIT.enter_context(reusing_memory())
-
-    def step(number, tokens):
-        labels = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=IGNORE)
-        positions, zeros = torch.arange(WIDTH).repeat(ROWS, 1), torch.zeros_like(tokens)
-        batch = Batch(tokens, positions, labels, zeros, zeros, ROWS * WIDTH, ROWS * (WIDTH - 1))
-        return trainer.step(number, [batch])["train/loss"]
-
-    return module, step
-
-
-SIDES = {
-    "polymoe train": with_trainer,
-    "transformers + PEFT, grouped_mm": lambda name: with_peft(name, "grouped_mm"),
-    "polymoe.add_lora in a plain loop": with_library,
-    "transformers + PEFT, eager": lambda name: with_peft(name, "eager"),
-}
-
-
-def run_side(arguments):
-    torch.set_num_threads(arguments.threads)
-    torch.manual_seed(0)
-    text = "\n".join(topics[key] for key in sorted(topics))
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(arguments.model)(text[:100_000]).input_ids)
-    model, step = SIDES[arguments.side](arguments.model)
-    seconds, losses = [], []
-    for number, chunk in enumerate(tokens.split(ROWS * WIDTH)[: arguments.steps + 1], start=1):
+def run_peft(name, setting, steps):
+    (model, step), seconds, losses = with_peft(name, setting), [], []
+    for rows in steps:
         start = time.perf_counter()
-        losses.append(step(number, chunk.view(ROWS, WIDTH)))
+        losses.append(step(rows))
         seconds.append(time.perf_counter() - start)
-    trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    peak_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-    print(json.dumps({"seconds": seconds[1:], "peak_gib": peak_gib, "first_loss": losses[0], "trainable": trainable}))
+    return Result.of(setting.dtype, model, seconds, losses)
 
 
-def compare(arguments):
-    # transformers' eager backend is far slower in training, so it runs only on request.
-    runs = {side: [] for side in SIDES if arguments.eager or "eager" not in side}
-    for _ in range(arguments.rounds):
-        for side, results in runs.items():
-            command = [sys.executable, __file__, *sys.argv[1:], "--side", side]
-            output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-            results.append(json.loads(output.splitlines()[-1]))
-            print(side, results[-1], file=sys.stderr)
+def in_fresh_process(work):
+    threads = (torch.get_num_threads(),)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), torch.set_num_threads, threads) as pool:
+        return pool.submit(work).result()
+
+
+def print_table(runs, peer, bound):
     everything = [result for results in runs.values() for result in results]
-    assert len({result["trainable"] for result in everything}) == 1, "the sides train different adapters"
-    assert all(abs(result["first_loss"] - everything[0]["first_loss"]) < 1e-3 for result in everything)
-
-    seconds = {side: [s for result in results for s in result["seconds"]] for side, results in runs.items()}
+    assert len({result.trainable for result in everything}) == 1, "the sides train different adapters"
+    for result in everything:
+        for other in everything:
+            tolerance = max(TOLERANCES[result.dtype], TOLERANCES[other.dtype])
+            assert abs(result.first_loss - other.first_loss) < tolerance, "the sides compute different losses"
+    seconds = {side: [s for result in results for s in result.seconds] for side, results in runs.items()}
     median = {side: statistics.median(times) for side, times in seconds.items()}
-    peak = {side: max(result["peak_gib"] for result in results) for side, results in runs.items()}
-    peer = min((side for side in runs if "PEFT" in side), key=median.get)
-    print("| | Seconds a step, median (range) | Tokens/s | Speed | Peak memory, GiB | Memory |\n" + "|---" * 6 + "|")
-    for side in sorted(runs, key=median.get):
+    print("| | dtype | Seconds a step, median (range) | Tokens/s | Speed | Over the step bound | Peak memory, GiB |")
+    print("|---" * 7 + "|")
+    for side, results in runs.items():
+        speed = f"{median[peer] / median[side]:.2f}×" if peer else ""
         print(
-            f"| {side} | {median[side]:.1f} ({min(seconds[side]):.1f}–{max(seconds[side]):.1f}) "
-            f"| {ROWS * WIDTH / median[side]:.1f} | {median[peer] / median[side]:.2f}× "
-            f"| {peak[side]:.1f} | {peak[side] / peak[peer]:.2f}× |"
+            f"| {side} | {results[0].dtype} | {median[side]:.1f} ({min(seconds[side]):.1f}–{max(seconds[side]):.1f}) "
+            f"| {TOKENS / median[side]:.1f} | {speed} | {median[side] / bound:.2f} "
+            f"| {max(result.peak_gib for result in results):.2f} |"
         )
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument("--rounds", type=int, default=2)
+def compare(options, folder):
+    values = write_config(options.model, options.steps + 1, folder)
+    spec = ModelSpec.read((config := load_config(values)).model, config.train.seed)
+    steps, peer = tokens_of_steps(config, spec), None
+    turns = ours = [("polymoe train", partial(run_polymoe, values))] * ("default" in options.sides)
+    if "peer" in options.sides:
+        setting = fastest_setting(partial(peft_trial, options.model, steps[0]))
+        peer = f"transformers + PEFT, {setting.backend}"
+        # polymoe runs before and after each of the peer's turns, so a drift of the machine favours neither.
+        turns = ours + [(peer, partial(run_peft, options.model, setting, steps)), *ours] * options.rounds
+    if "bf16" in options.sides:
+        turns = [*turns, ("polymoe train, `precision: bf16`", partial(run_polymoe, values, "train.precision=bf16"))]
+    runs, rate = defaultdict(list), machine_rate()
+    for side, work in turns:
+        runs[side].append(in_fresh_process(work))
+        print(f"{side}: {runs[side][-1]}", file=sys.stderr)
+        rate = max(rate, machine_rate())
+    bound = step_flops(spec) / rate.flops
+    print(f"{describe_machine()}. The machine's rate is {rate}, and the step bound {bound:.2f} s.\n")
+    print_table(runs, peer, bound)
+
+
+def main():
+    parser, sides = argparse.ArgumentParser(description=__doc__), ["default", "peer", "bf16"]
+    parser.add_argument("--model", default=GRANITE)
+    parser.add_argument("--sides", nargs="+", choices=sides, default=sides)
+    parser.add_argument("--rounds", type=int, default=1, help="the peer's processes")
     parser.add_argument("--steps", type=int, default=2, help="timed steps in each process")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--eager", action="store_true", help="also run PEFT on transformers' eager backend")
-    parser.add_argument("--side", choices=SIDES, help="run one side in this process")
     options = parser.parse_args()
-    run_side(options) if options.side else compare(options)
+    torch.set_num_threads(options.threads)
+    with tempfile.TemporaryDirectory() as folder:
+        compare(options, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

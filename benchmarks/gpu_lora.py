@@ -22,6 +22,7 @@ import polymoe
 from polymoe.config import MonitorConfig, TrainConfig
 from polymoe.data import Example, Sample, microbatches
 from polymoe.models.language_model import LanguageModel, WithoutCudnnAttention
+from polymoe.models.precision import keep_norms_and_routers_in_fp32
 from polymoe.run.train.monitoring import build_monitor
 from polymoe.run.train.step import Trainer
 
@@ -79,6 +80,7 @@ def with_polymoe(sizes, backend, every=0):
     """The step of `polymoe train`. Its monitor counts the routing, and measures gradients if `every` is 1."""
     polymoe.register()
     module = polymoe.add_lora(base_model(sizes, "polymoe"), RANK)
+    keep_norms_and_routers_in_fp32(module)
     model = LanguageModel(module, autocast=True, tasks=TASKS)
     for block in model.blocks:
         block.experts.module.backend = backend

@@ -35,7 +35,11 @@ def inspect(config: Config, run: Path | None = None, best: bool = False) -> Path
 
     Call it on every rank. Only rank 0 writes results, so hosts need no shared folder.
     """
-    with open_session(config, run, best) as session, naming_full_disk(run or config.output), ExitStack() as claim:
+    with (
+        open_session(config, run, best, gradients=True) as session,
+        naming_full_disk(run or config.output),
+        ExitStack() as claim,
+    ):
         config, spec, saved = session.config, session.spec, session.saved
         with session.together("checking the config"):
             if not config.monitor.watch:

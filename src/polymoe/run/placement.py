@@ -11,11 +11,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from polymoe.config import ModelConfig, ParallelConfig, TrainConfig
+from polymoe.config import ParallelConfig, TrainConfig
 from polymoe.errors import UserError
 from polymoe.kernels import triton_backend
-from polymoe.kernels.precision import has_fast_bf16
 from polymoe.models.language_model import LanguageModel
+from polymoe.models.precision import keep_norms_and_routers_in_fp32
 from polymoe.nn.block import find_blocks
 from polymoe.parallel.exchange.overlap import Overlap
 from polymoe.parallel.mesh import check_expert_ranks
@@ -23,6 +23,7 @@ from polymoe.parallel.splitting import check_splittable
 from polymoe.ranks.collectives import Ranks
 from polymoe.ranks.failures import failing_together
 from polymoe.run.model_spec import ModelSpec
+from polymoe.run.precision import FP32, Precision
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's names
 _MIB = 1 << 20
@@ -31,12 +32,12 @@ _MIB = 1 << 20
 @dataclass(frozen=True)
 class Placement:
     device: torch.device
-    bf16: bool
     parallel: ParallelConfig
     seed: int
     backend: str
     world: Ranks
     ranks: int  # the world's, or those that a dry run plans for
+    precision: Precision = FP32  # a session chooses it, once it knows the model
 
     @classmethod
     def choose(
@@ -58,14 +59,12 @@ class Placement:
             device, _ = probe.device, probe.item()
         except (RuntimeError, AssertionError, ImportError):
             raise UserError(f"train.device: {name!r} is not available here. Use 'auto', 'cpu' or 'cuda:N'.") from None
-        native = device.type == "cuda" and has_fast_bf16(device)
-        bf16 = settings.precision == "bf16" or (settings.precision == "auto" and native)
         if settings.backend == "triton":
             try:
                 triton_backend.check(probe)
             except UserError as error:
                 raise UserError(f"train.backend: {error}") from None
-        return cls(device, bf16, parallel, settings.seed, settings.backend, world, ranks)
+        return cls(device, parallel, settings.seed, settings.backend, world, ranks)
 
     def check(self, spec: ModelSpec) -> None:
         if self.parallel.experts > 1:
@@ -75,18 +74,19 @@ class Placement:
         """All ranks call this together, after `check`. Each builds only its own share of the experts."""
         part = self.world.rank % self.parallel.experts, self.parallel.experts
         with failing_together(self.world, "loading the model"):
-            return spec.build(self.base_dtype(spec.settings), blank, part)
-
-    def base_dtype(self, model: ModelConfig) -> torch.dtype:
-        """Weights that train stay in fp32 under autocast, since small updates vanish in bf16."""
-        return torch.bfloat16 if self.bf16 and model.lora is not None else torch.float32
+            return spec.build(self.precision.base, blank, part)
 
     def place(self, module: Any, tasks: Sequence[str] = ()) -> LanguageModel:
-        settings = self.parallel
+        settings, bf16 = self.parallel, self.precision.bf16
+        if bf16:
+            keep_norms_and_routers_in_fp32(module)
+            for weight in module.parameters():
+                if weight.dtype == torch.bfloat16:  # these never train, and FSDP wants one dtype of those that do
+                    weight.requires_grad_(False)
         # A model that is to be sharded may not fit on the device before that.
         module = module if settings.shard else module.to(self.device)
         options = settings.model_dump() | {"timeout": timedelta(seconds=settings.timeout)}
-        model = LanguageModel(module, autocast=self.bf16, tasks=tasks, seed=self.seed, device=self.device, **options)
+        model = LanguageModel(module, autocast=bf16, tasks=tasks, seed=self.seed, device=self.device, **options)
         for block in model.blocks if self.backend != "auto" else ():
             cast(Any, block.experts.module).backend = self.backend
         return model
@@ -106,7 +106,7 @@ class Placement:
         return f"{text}\nThere are {self.ranks} ranks. {split} {'sharded' if self.parallel.shard else 'replicated'}."
 
     def __str__(self) -> str:
-        return f"{self.device}, {'bf16' if self.bf16 else 'fp32'}"
+        return f"{self.device}, {self.precision}"
 
 
 @contextmanager

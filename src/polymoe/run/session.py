@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,6 +24,7 @@ from polymoe.run.forecast.resources import host_key
 from polymoe.run.model_spec import ModelSpec
 from polymoe.run.output.console import RunConsole, open_console
 from polymoe.run.placement import Placement
+from polymoe.run.precision import choose_precision
 from polymoe.store.files import naming_full_disk
 
 T = TypeVar("T")
@@ -87,6 +88,7 @@ def open_session(
     best: bool = False,
     *,
     training: bool = False,
+    gradients: bool = False,
     planned_ranks: int | None = None,
     quiet: bool = False,
 ) -> Iterator[Session]:
@@ -95,6 +97,7 @@ def open_session(
     Args:
         run: the run whose last checkpoint, or with `best` whose best one, replaces the config's model.
         training: whether the job trains, and so goes on with the settings of the run in the config's output.
+        gradients: whether the job needs gradients although it does not train.
         planned_ranks: how many ranks a dry run plans for.
         quiet: whether messages go only to the log.
     """
@@ -108,12 +111,17 @@ def open_session(
             saved = None if run is None else SavedModel.open(run, best)
             spec = saved.spec if saved else ModelSpec.read(config.model, config.train.seed)
             placement.check(spec)
-            if saved is not None:  # the tasks are read as the checkpoint's run read them
-                config = Settings.read(saved.folder, saved.checkpoint, config).of_examples().keep(config)
+            of_run = None if saved is None else Settings.read(saved.folder, saved.checkpoint, config)
+            if of_run is not None:  # the tasks are read as the checkpoint's run read them
+                config = of_run.of_examples().keep(config)
         require_same_config_on_all_ranks(config, world)
         if len(set(steps := world.gather(saved and saved.checkpoint.step, "the other ranks' checkpoints"))) > 1:
             raise UserError(f"--checkpoint: the ranks have found the steps {steps}. Give every host the same run.")
-        yield Session(config, world, console, placement, spec, saved)
+        asked, trained_in = config.train.precision, of_run.precision if of_run else None
+        precision = choose_precision(
+            asked, placement.device, spec, world, gradients=training or gradients, trained_in=trained_in
+        )
+        yield Session(config, world, console, replace(placement, precision=precision), spec, saved)
 
 
 @contextmanager

@@ -57,14 +57,15 @@ class SearchSpec:
         return self.like_first_trials(self.configure(values | fixed))
 
     def like_first_trials(self, config: Config, run: RunFolder | None = None) -> Config:
-        """Gives null what it meant for the first trials. That depends on the model and tasks, which may be searched."""
+        """Gives null and `auto` their meaning in the first trials. It goes by the model and tasks, which may vary."""
         if not self.is_format_1:
             return config
         from polymoe.run.checkpoint.format1 import former_meanings
         from polymoe.run.checkpoint.settings import Settings
 
         tasks = config.tasks if run is None else self.config.tasks
-        return Settings(config.model_dump(mode="json"), former_meanings(config, run, tasks)).keep(config)
+        meanings = former_meanings(config, run, tasks, (run or self.folder.trial(0)).log)
+        return Settings(config.model_dump(mode="json"), meanings).keep(config)
 
     def configured_values(self) -> Values:
         """Returns the config's values, where they lie in the space. The first trial has them, as the one to beat."""

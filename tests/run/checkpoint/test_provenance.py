@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -14,10 +13,9 @@ from polymoe.config import TrainConfig, load_config
 from polymoe.data.encode import Encoder
 from polymoe.models.fingerprints import architecture_changes, weights_digest
 from polymoe.run.evaluate.commands import evaluate_config
-from polymoe.run.placement import Placement
 from polymoe.run.train import optimizer, router_losses
 from tests.helpers.bases import edit_json
-from tests.helpers.projects import At, Project, edit, stop_at
+from tests.helpers.projects import Project, edit, stop_at
 from tests.helpers.texts import NO_END, byte_tokenizer
 from tests.helpers.tiny import tiny_model
 
@@ -54,17 +52,6 @@ def test_a_later_release_with_other_defaults_ends_the_run_as_it_began(stopped, m
     later = TrainConfig.model_construct(config.train.model_fields_set, **dict(config.train) | {"weight_decay": 0.5})
     polymoe.train(config.model_copy(update={"train": later}), quiet=True)
     stopped.assert_same_runs("straight", "run")
-
-
-def test_auto_precision_stays_what_it_was(stopped, monkeypatch):
-    choose, seen = Placement.choose, []
-
-    def on_a_newer_gpu(settings, *arguments):
-        return replace(choose(settings, *arguments), bf16=settings.precision != "fp32")
-
-    monkeypatch.setattr(Placement, "choose", on_a_newer_gpu)
-    stopped.train(*LORA, callbacks=[At(3, lambda run: seen.extend(weight.dtype for weight in run.model.parameters()))])
-    assert set(seen) == {torch.float32}
 
 
 def test_a_free_setting_follows_the_command_on_every_resume(stopped):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from polymoe.config import Config, ModelConfig, TaskConfig
 from polymoe.config.yaml_text import parse_yaml
@@ -26,6 +27,7 @@ from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.folder import RunFolder
 
 _SEQ_LEN = 512
+_PLACEMENT = re.compile(r" on (\w+)(?::\d+)?, (?:fp32|bf16): ")
 # The token cache of that time.
 _CACHE, _CHAT_RULES, _MOST_HELD_OUT = "tokens-v2", 2, 1000
 _ROW = np.dtype([("start", "<i8"), ("group", "<u8"), ("length", "<i4"), ("rest", "V9")])
@@ -46,11 +48,14 @@ def changed_defaults(config: Config) -> dict[str, Any]:
     return {"model": model, "tasks": tasks, "train": {"seq_len": _SEQ_LEN} if config.train.seq_len == _SEQ_LEN else {}}
 
 
-def former_meanings(config: Config, run: RunFolder | None, tasks: Mapping[str, TaskConfig]) -> dict[str, Any]:
-    """Returns what the nulls in the stored config meant. `tasks` says where the data is today.
+def former_meanings(
+    config: Config, run: RunFolder | None, tasks: Mapping[str, TaskConfig], log: Path
+) -> dict[str, Any]:
+    """Returns what each null and `auto` in the stored config meant. `tasks` says where the data is today.
 
     The load-balancing loss had the model's coefficient itself, not that times the experts that a token chooses. Names
-    of special tokens became those tokens, which in a chat was a fault, but elsewhere is still a choice.
+    of special tokens became those tokens, which in a chat was a fault, but elsewhere is still a choice. The
+    precision on a CPU was always fp32, and only the `log` says for certain where the run was.
     """
     model = config.model
     if run is not None and run.model.exists():
@@ -59,10 +64,17 @@ def former_meanings(config: Config, run: RunFolder | None, tasks: Mapping[str, T
     is_stated = config.train.balance_coefficient is None and layer_settings(architecture) is None
     unset = [name for name, task in config.tasks.items() if task.special_tokens is None and name in tasks]
     plain = [name for name in unset if not (has_template and _is_chat(name, tasks[name]))]
-    return {
-        "train": {"balance_coefficient": stated_balance_coefficient(architecture)} if is_stated else {},
-        "tasks": {name: {"special_tokens": "keep"} for name in plain},
-    }
+    train: dict[str, Any] = {"balance_coefficient": stated_balance_coefficient(architecture)} if is_stated else {}
+    if config.train.precision == "auto" and _ran_on_cpu(config.train.device, log):
+        train["precision"] = "fp32"
+    return {"train": train, "tasks": {name: {"special_tokens": "keep"} for name in plain}}
+
+
+def _ran_on_cpu(device: str, log: Path) -> bool:
+    with suppress(OSError):
+        if found := _PLACEMENT.search(log.read_text(encoding="utf-8", errors="replace")):
+            return found[1] == "cpu"
+    return not torch.cuda.is_available() if device == "auto" else device.startswith("cpu")
 
 
 def _is_chat(name: str, task: TaskConfig) -> bool:

@@ -40,8 +40,14 @@ class Settings:
         if (saved := checkpoint.settings) is not None:
             return cls(load_config(saved["config"]).model_dump(mode="json"), saved["defaults"])
         config = load_config(folder.config)
-        defaults = _merged(changed_defaults(config), former_meanings(config, folder, now.tasks))
+        defaults = _merged(changed_defaults(config), former_meanings(config, folder, now.tasks, folder.log))
         return cls(config.model_dump(mode="json"), defaults)
+
+    @property
+    def precision(self) -> str:
+        """Returns the one that the run trains in. It is `auto` only for a run of format 1 on a GPU."""
+        given = self.config["train"]["precision"]
+        return self.defaults.get("train", {}).get("precision", given) if given == "auto" else given
 
     def continued(self, config: Config) -> "Settings":
         """Returns the settings of this run as it resumes with `config`, which may have changed what is free to."""

@@ -188,12 +188,14 @@ class Forecast:
             )
 
     def _precision(self) -> Iterator[str]:
-        device, bf16 = self.placement.device, self.placement.bf16
+        device, bf16 = self.placement.device, self.placement.precision.bf16
         is_native = has_fast_bf16(device)
+        # A run keeps its precision when it resumes.
+        fix = "For speed, set" if self.steps_left == self.config.train.steps else "For speed, start a new run with"
         if bf16 and not is_native and device.type in ("cpu", "cuda"):
-            yield f"{device} has no instructions for bf16, which makes it slow. For speed, set train.precision=fp32."
+            yield f"{device} has no instructions for bf16, which makes it slow. {fix} train.precision=fp32."
         if not bf16 and is_native and device.type == "cuda":
-            yield f"fp32 leaves the tensor cores of {device} idle. For speed, set train.precision=bf16."
+            yield f"fp32 leaves the tensor cores of {device} idle. {fix} train.precision=bf16."
 
     def _idle_ranks(self) -> Iterator[str]:
         if (examples := round(self.examples_per_step())) < self.ranks:

@@ -50,8 +50,8 @@ class MemoryEstimate:
         self._learning = [weight for weight in skeleton.parameters() if weight.requires_grad]
         self._frozen = [weight for weight in skeleton.parameters() if not weight.requires_grad]
         self._is_sharded = placement.parallel.shard and placement.ranks > 1
-        self._on_cpu, self._width = placement.device.type != "cuda", 2 if placement.bf16 else _FP32
-        self._base_width = placement.base_dtype(config.model).itemsize
+        self._on_cpu, self._width = placement.device.type != "cuda", 2 if placement.precision.bf16 else _FP32
+        self._base_width = placement.precision.base.itemsize
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -142,7 +142,7 @@ class MemoryEstimate:
         shorter = [cut if alone > packed or longest >= settings.microbatch_tokens else "lower train.microbatch_tokens"]
         chunk = min(tokens, chunk_targets(self._on_cpu))
         logits = chunk * self._text.vocab_size * (self._width + _FP32)
-        copies = self._width * self._split(self._learning) if self._placement.bf16 else 0
+        copies = self._width * self._split(self._learning) if self._placement.precision.bf16 else 0
         return [
             MemoryPart(ACTIVATIONS, max(packed, alone), shorter + recompute),
             MemoryPart("Logits", logits, shorter),

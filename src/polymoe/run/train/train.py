@@ -174,7 +174,7 @@ def _came_to(plan: TrainingPlan, loop: TrainingLoop) -> dict[str, Any]:
             "warmup_steps": warmup_steps(config.train),
             "balance_coefficient": router_losses.coefficient,
             "correction_rate": router_losses.correction_rate,
-            "precision": "bf16" if plan.placement.bf16 else "fp32",
+            "precision": str(plan.placement.precision),
             "device": plan.placement.device.type,
         },
         "balance": ({"mode": mode} if is_balanced else {}) | {"sampling": {"floor": loop.task_weights.floor}},

@@ -1,0 +1,54 @@
+"""Decides a job's precision, and the dtype in which it holds the model's base."""
+
+from typing import NamedTuple
+
+import torch
+
+from polymoe.kernels.precision import has_fast_bf16
+from polymoe.ranks.collectives import Ranks
+from polymoe.run.model_spec import ModelSpec
+
+# Products grow with the square of the width, and casts only with the width. Narrow models have little to gain.
+_MIN_CPU_WIDTH = 512
+
+
+class Precision(NamedTuple):
+    bf16: bool  # whether products run in it
+    base: torch.dtype
+
+    def __str__(self) -> str:
+        return "bf16" if self.bf16 else "fp32"
+
+
+FP32 = Precision(False, torch.float32)
+
+
+def choose_precision(
+    asked: str, device: torch.device, spec: ModelSpec, world: Ranks, *, gradients: bool, trained_in: str | None = None
+) -> Precision:
+    """All ranks call this together, and `auto` is bf16 only if it would be so for each.
+
+    Args:
+        asked: the config's `train.precision`.
+        gradients: whether the job needs any.
+        trained_in: the precision of the run whose checkpoint the job reads.
+    """
+    has_lora, is_exact = spec.settings.lora is not None, _is_stored_in_bf16(spec)
+    bf16 = asked == "bf16"
+    if asked == "auto":
+        bf16 = has_fast_bf16(device)
+        if device.type == "cpu":
+            # A frozen base would have to be rounded, or else cast anew in every pass.
+            is_suited = is_exact or (gradients and not has_lora)
+            is_wide = spec.architecture.get_text_config().hidden_size >= _MIN_CPU_WIDTH
+            bf16 = bf16 and is_suited and is_wide and trained_in != "fp32"
+        bf16 = all(world.gather(bf16, "the other ranks' precision"))
+    # Weights that train stay in fp32, since small updates vanish in bf16.
+    is_narrow = bf16 and (has_lora or (is_exact and not gradients))
+    return Precision(bf16, torch.bfloat16 if is_narrow else torch.float32)
+
+
+def _is_stored_in_bf16(spec: ModelSpec) -> bool:
+    """Random weights are drawn in fp32, and upcycling makes new ones."""
+    is_loaded = not spec.settings.from_scratch and spec.settings.upcycle is None
+    return is_loaded and spec.architecture.dtype == torch.bfloat16

@@ -1,0 +1,179 @@
+"""What `auto` comes to, who keeps it, and what stays in fp32. The processor's instructions are pretended."""
+
+import copy
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import polymoe
+from polymoe.config import load_config
+from polymoe.models.language_model import LanguageModel
+from polymoe.models.precision import keep_norms_and_routers_in_fp32
+from polymoe.models.router_probe import read_output
+from polymoe.nn.block import find_blocks
+from polymoe.ranks.collectives import Ranks
+from polymoe.run import precision
+from polymoe.run.evaluate.commands import evaluate_config
+from polymoe.run.export import export
+from polymoe.run.precision import FP32, Precision
+from polymoe.run.session import open_session
+from polymoe.run.train.loss import _cross_entropy
+from polymoe.tune import search
+from polymoe.tune.spec import SearchSpec
+from polymoe.tune.study import open_study
+from tests.helpers.fixtures import unpack
+from tests.helpers.projects import At, Project, edit, stop_at
+from tests.helpers.ranks import run_ranks
+from tests.helpers.tiny import MOE_FAMILIES, randomize, some_tokens, tiny_model
+
+MIXED, NARROW = Precision(True, torch.float32), Precision(True, torch.bfloat16)
+LORA, QUICK = "model.lora.rank=2", ("train.steps=2", "train.tokens_per_step=32", "eval.max_examples=2")
+
+
+def pretend(patch, is_fast):
+    """Tiny models count as wide enough."""
+    patch.setattr(precision, "has_fast_bf16", lambda _: is_fast)
+    patch.setattr(precision, "_MIN_CPU_WIDTH", 0)
+
+
+def stored_in(dtype, folder, family="granitemoe"):
+    project = Project(folder, family)
+    polymoe.load(folder / "model", dtype).save_pretrained(folder / "model")
+    return project
+
+
+def chosen(config, *overrides, **job):
+    with open_session(load_config(config, overrides), quiet=True, **job) as session:
+        return session.placement.precision
+
+
+def recorded(run):
+    return json.loads((run / "run.json").read_text())["defaults"]["train"]["precision"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "frozen"), [(torch.bfloat16, NARROW), (torch.float32, FP32), (torch.float16, FP32)], ids=str
+)
+def test_auto_takes_bf16_on_a_cpu_unless_it_would_round_the_base(tmp_path, monkeypatch, dtype, frozen):
+    config = stored_in(dtype, tmp_path).config
+    pretend(monkeypatch, True)
+    assert chosen(config, LORA, training=True) == chosen(config) == frozen
+    assert chosen(config, training=True) == chosen(config, gradients=True) == MIXED
+    assert chosen(config, "train.precision=fp32", training=True) == FP32
+    pretend(monkeypatch, False)
+    assert chosen(config, LORA, training=True) == chosen(config, training=True) == FP32
+    assert chosen(config, LORA, "train.precision=bf16", training=True) == NARROW
+
+
+def test_auto_leaves_a_narrow_model_in_fp32(project, monkeypatch):
+    monkeypatch.setattr(precision, "has_fast_bf16", lambda _: True)
+    assert chosen(project.config, "model.config.hidden_size=256", training=True) == FP32
+    assert chosen(project.config, "model.config.hidden_size=512", training=True) == MIXED
+
+
+@pytest.mark.parametrize("is_fast", [True, False])
+def test_a_run_keeps_its_precision_on_another_processor(tmp_path, monkeypatch, is_fast):
+    project, run = stored_in(torch.bfloat16, tmp_path), tmp_path / "run"
+    pretend(monkeypatch, is_fast)
+    project.train(LORA, *QUICK, "output=straight")
+    project.train(LORA, *QUICK, callbacks=stop_at(1))
+    pretend(monkeypatch, not is_fast)
+    summary = project.train(LORA, *QUICK)
+    project.assert_same_runs("straight", "run")
+    assert recorded(run) == ("bf16" if is_fast else "fp32")
+
+    assert chosen(project.config, run=run) == FP32
+    pretend(monkeypatch, True)
+    scores = evaluate_config(load_config(project.config, QUICK), run)
+    assert scores["sums"]["loss"] == pytest.approx(summary["tasks"]["sums"]["after"], rel=1e-6)
+
+
+@pytest.mark.parametrize("log", [None, "GraniteMoeForCausalLM on cpu, fp32: 2 MoE layers of 4 experts."])
+def test_a_released_run_on_a_cpu_stays_in_fp32(tmp_path, monkeypatch, log):
+    unpack("format1-full", tmp_path)
+    edit(tmp_path / "run/config.yaml", "device: cpu", "device: auto")
+    if log:
+        (tmp_path / "run/log.txt").write_text(log)
+    pretend(monkeypatch, True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(log))
+    assert chosen(tmp_path / "config.yaml", training=True) == FP32
+    assert chosen(tmp_path / "config.yaml", run=tmp_path / "run", gradients=True) == FP32
+    assert chosen(tmp_path / "config.yaml", "output=new", training=True) == MIXED
+
+
+def test_new_trials_of_a_released_search_stay_in_fp32(tmp_path):
+    unpack("format1-search", tmp_path)
+    with open_study(SearchSpec.of(load_config(tmp_path / "config.yaml"), tmp_path / "config.yaml", 1)) as study:
+        assert search._as_begun(study).trial_config(2, {}).train.precision == "fp32"
+
+
+def on_unlike_processors(project):
+    with pytest.MonkeyPatch.context() as patch:
+        pretend(patch, Ranks.world().rank == 0)
+        unlike = chosen(project.config, training=True)
+        pretend(patch, True)
+        scores = evaluate_config(load_config(project.config, [*QUICK, "parallel.shard=true"]))
+        return unlike, chosen(project.config), scores["sums"]["loss"]
+
+
+def test_ranks_take_bf16_only_if_all_have_it(tmp_path):
+    project = stored_in(torch.bfloat16, tmp_path)
+    loss = evaluate_config(load_config(project.config, [*QUICK, "train.precision=bf16"]))["sums"]["loss"]
+    assert run_ranks(2, on_unlike_processors, project) == [(FP32, NARROW, pytest.approx(loss, rel=1e-3))] * 2
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("overrides", [[], [LORA]], ids=["full", "lora"])
+def test_norms_routers_and_what_trains_are_fp32(tmp_path, family, overrides):
+    project, seen, states = stored_in(torch.bfloat16, tmp_path, family), set(), []
+
+    def check_router(router, inputs, output):
+        bias = getattr(router, "bias", None)
+        exact = inputs[0].flatten(0, -2).double() @ router.weight.double().T + (0 if bias is None else bias)
+        torch.testing.assert_close(read_output(output)[0], exact.float(), rtol=1e-5, atol=1e-5)
+        seen.update(("router", part.dtype) for part in output if part.is_floating_point())
+
+    def watch(run):
+        states.append(run)
+        run.model.lm_head.register_forward_hook(lambda _, __, output: seen.add(("head", output.dtype)))
+        for block in find_blocks(run.model):
+            block.router.module.register_forward_hook(check_router)
+        for name, module in run.model.named_modules():
+            if name.endswith(("input_layernorm", "post_attention_layernorm", ".norm")):
+                module.register_forward_hook(lambda _, x, y: seen.update(("norm", t.dtype) for t in (*x, y)))
+
+    settings = *QUICK, "train.steps=1", "train.precision=bf16", "monitor.every=1"
+    project.train(*settings, *overrides, callbacks=[At(0, watch)])
+    assert seen == {("router", torch.float32), ("norm", torch.float32), ("head", torch.bfloat16)}
+    moments = [moment for state in states[0].optimizer.state.values() for moment in state.values()]
+    weights = [weight for name, weight in states[0].model.named_parameters() if weight.requires_grad or "norm" in name]
+    assert {tensor.dtype for tensor in weights + moments} == {torch.float32}
+
+
+def test_the_loss_of_bf16_logits_is_taken_in_fp32():
+    logits, labels = torch.randn(5, 261).bfloat16(), torch.arange(5)
+    expected = torch.nn.functional.cross_entropy(logits.double(), labels, reduction="none")
+    torch.testing.assert_close(_cross_entropy(logits, labels[:, None], None), expected.float())
+
+
+@pytest.mark.parametrize("family", MOE_FAMILIES)
+def test_a_base_held_in_bf16_computes_what_its_fp32_copy_does(tmp_path, family):
+    randomize(model := tiny_model(family), "norm.weight")
+    model.save_pretrained(tmp_path)
+    narrow, tokens = polymoe.load(tmp_path, torch.bfloat16), some_tokens()
+    states = []
+    for module in (copy.deepcopy(narrow).float(), narrow):
+        keep_norms_and_routers_in_fp32(module)
+        states.append(LanguageModel(module, autocast=True).hidden(tokens, torch.arange(11).expand(2, -1)))
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_an_export_has_the_stored_base_although_training_rounded_it(project):
+    project.train("model.lora={rank: 2, targets: [experts]}", "train.precision=bf16", *QUICK)
+    export(project.folder / "run", project.folder / "export")
+    base, merged = (load_file(project.folder / name / "model.safetensors") for name in ("model", "export"))
+    untrained = [name for name in base if "self_attn" in name or "norm" in name or "router" in name]
+    assert untrained
+    assert all(torch.equal(merged[name], base[name]) for name in untrained)

@@ -64,7 +64,7 @@ def measure(model, *overrides):
         config = {
             "model": model,
             "tasks": write_demo_corpus(Path(name)),
-            "train": {"steps": 3, "tokens_per_step": 2048, "seq_len": 256, "device": "cpu"},
+            "train": {"steps": 3, "tokens_per_step": 2048, "seq_len": 256, "device": "cpu", "precision": "fp32"},
             "eval": {"max_examples": 2},
             "checkpoint": {"every": 1},
             "monitor": {"every": 2},

@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test test-faults test-slow lint docs bench gpu
+.PHONY: install demo test test-faults test-sanitized test-slow lint docs bench gpu
 
 install: $(INSTALLED)
 
@@ -22,7 +22,12 @@ test: install
 test-faults: install
 	$(BIN)/pytest -q -n 2 -m slow $(addprefix tests/,run cli store ranks parallel tune evaluation balance monitor evidence report models integrations)
 
-test-slow: install
+# The CPU kernel under AddressSanitizer, which needs gcc. Python itself leaks, by design.
+test-sanitized: install
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+		$(BIN)/pytest -q -n 2 tests/kernels/test_cpu.py -k avx
+
+test-slow: test-sanitized
 	$(BIN)/pytest -q -m slow
 
 lint: install

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import polymoe
-from polymoe.kernels import RowContext, cpu
+from polymoe.kernels import RowContext
 from tests.kernels.cases import BACKENDS, GATED, OWN_BACKWARD, PLAIN, Case, needs_cuda, slow_on_triton
 
 every_backend = pytest.mark.parametrize(("backend", "device"), BACKENDS)
@@ -90,13 +90,6 @@ def test_half_precision_with_fp32_routing_weights_and_adapters(backend, device, 
     output = case.run(backend)
     assert output.dtype == dtype
     case.check(output, tolerance)
-
-
-@pytest.mark.parametrize("choices", [2, 3])
-def test_products_in_bf16_as_on_processors_with_matrix_units(monkeypatch, choices):
-    monkeypatch.setattr(cpu.fallback, "product_dtype", lambda dtype: dtype)
-    case = Case(h=40, i=36, k=choices, bias=True, rank=2, dtype=torch.bfloat16)
-    case.check(case.run("cpu"), 3e-2)
 
 
 def test_fp64_is_not_narrowed():

@@ -79,7 +79,7 @@ def timeline(run, modules=()):
         for module in modules:
             module.register_forward_hook(lambda *_: note("module"))
             module.weight.register_hook(lambda _: note("module backward"))
-        names = ("forward", "backward", "sum_outers")
+        names = ("forward", "backward", "multiply")
         with mock.patch.multiple(cpu, **{name: noting(name, getattr(cpu, name)) for name in names}):
             run()
     return calls
@@ -111,7 +111,7 @@ def test_each_kind_of_overlap_runs_its_work_while_tokens_are_in_flight():
     shared = {("module", True), ("module backward", True)}
     assert set(found["shared"]) == shared | {("forward", False), ("backward", False)}
     assert [call for call in found["chunks"] if call[1]] == [("forward", True)] * 2 + [("backward", True)] * 2
-    assert [call for call in found["weights"] if call[1]] == [("sum_outers", True)]
+    assert [call for call in found["weights"] if call[1]] == [("multiply", True)] * 2
     first, paired, last = found["paired"][:2], found["paired"][2:6], found["paired"][6:]
     assert paired == [("module", True), ("backward", True), ("forward", True), ("module backward", True)]
     assert not any(is_hidden for _, is_hidden in first + last)

@@ -11,29 +11,48 @@ from polymoe.kernels.arguments import LoraFactors, Projection, weight_names
 from polymoe.kernels.cpu import compiled, library
 from polymoe.kernels.cpu.library import TYPES, Layer, Library, matrix, readable
 
+# Below this many multiply-adds in fp32, calling the kernel from Python costs more than it gains.
+_LEAST_WORK = 1 << 23
+
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, lora: LoraFactors | None = None) -> Tensor:
     """Returns what `F.linear` does for `weight + scale * b @ a`, also under autocast."""
-    x_NI, (a, b, scale) = x.reshape(-1, x.shape[-1]), lora or (None, None, 1.0)
+    a, b, scale = lora or (None, None, 1.0)
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
-    if (kernel := _kernel_for(dtype, x_NI, weight, bias, a, b)) is not None:
+    if (kernel := _kernel_for(dtype, x, weight, bias, a, b)) is None:
+        return _in_pytorch(scale, x, weight, bias, a, b)
+    x_NI = x.reshape(-1, x.shape[-1])
+    if torch.is_grad_enabled():
         y_NO = _LinearFunction.apply(kernel, dtype, scale, x_NI, weight, bias, a, b)
     else:
-        y_NO = F.linear(x_NI, weight, bias)
-        if a is not None and b is not None:
-            # The rank stays the leading dimension, also in the gradients: BLAS is many times as slow the other way.
-            low_LN = torch.mm(a.to(x_NI.dtype), x_NI.T).to(y_NO.dtype)
-            y_NO.addmm_(low_LN.T, b.T.contiguous().to(y_NO.dtype), alpha=scale)
-    return y_NO.view(*x.shape[:-1], len(weight))
+        y_NO, _ = _forward(kernel, dtype, readable(x_NI), _projection(scale, weight, bias, a, b))
+    return y_NO.view(*x.shape[:-1], -1)
 
 
-def _kernel_for(dtype: torch.dtype, x_NI: Tensor, weight: Tensor, *others: Tensor | None) -> Library | None:
+def _in_pytorch(scale: float, x: Tensor, weight: Tensor, bias: Tensor | None, a: Any, b: Any) -> Tensor:
+    if a is None:
+        return F.linear(x, weight, bias)
+    x_NI = x.reshape(-1, weight.shape[1])
+    y_NO = F.linear(x_NI, weight, bias)
+    # The rank stays the leading dimension, also in the gradients: BLAS is many times as slow the other way.
+    low_LN = torch.mm(a.to(x_NI.dtype), x_NI.T).to(y_NO.dtype)
+    y_NO.addmm_(low_LN.T, b.T.contiguous().to(y_NO.dtype), alpha=scale)
+    return y_NO.view(*x.shape[:-1], weight.shape[0])
+
+
+def _kernel_for(dtype: torch.dtype, x: Tensor, weight: Tensor, *others: Tensor | None) -> Library | None:
     """A call that the kernel cannot read, or that is wrong, is left to PyTorch and its messages."""
-    if not x_NI.is_cpu or torch.compiler.is_compiling() or x_NI.shape[1] != weight.shape[1]:
+    if not x.is_cpu or torch.compiler.is_compiling() or x.shape[-1:] != weight.shape[1:]:
         return None
-    tensors = [tensor for tensor in (x_NI, weight, *others) if tensor is not None]
+    if dtype == weight.dtype == torch.float32 and x.numel() * weight.shape[0] < _LEAST_WORK:
+        return None
+    tensors = [tensor for tensor in (x, weight, *others) if tensor is not None]
     is_plain = all(type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype in TYPES and t.numel() for t in tensors)
-    return library.library_for(dtype) if is_plain else None
+    size_out, size_in = weight.shape
+    bias, a, b = others
+    fits = bias is None or bias.shape == (size_out,)
+    fits &= a is None or b is None or (a.shape[1:], b.shape) == ((size_in,), (size_out, a.shape[0]))
+    return library.library_for(dtype) if is_plain and fits else None
 
 
 def _projection(scale: float, weight: Tensor, bias: Tensor | None, a: Tensor | None, b: Tensor | None) -> Projection:
@@ -41,25 +60,42 @@ def _projection(scale: float, weight: Tensor, bias: Tensor | None, a: Tensor | N
     return Projection("", readable(weight), bias, lora)
 
 
+def _forward(kernel: Library, dtype: torch.dtype, x_NI: Tensor, own: Projection) -> tuple[Tensor, Tensor | None]:
+    rows = x_NI.shape[0]
+    y_NO = x_NI.new_empty(rows, own.weight.shape[0], dtype=dtype)
+    low_NL = None if own.lora is None else x_NI.new_empty(rows, own.lora.a.shape[0], dtype=torch.float32)
+    kernel.forward(Layer(1, rows, up=compiled.side(own, low_NL), x=matrix(x_NI), pre=matrix(y_NO)))
+    return y_NO, low_NL
+
+
 class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Library, dtype: torch.dtype, scale: float, x_NI: Tensor, *weights: Any) -> Tensor:
-        x_NI, own = readable(x_NI), _projection(scale, *weights)
-        y_NO = torch.empty(len(x_NI), len(own.weight), dtype=dtype)
-        low_NL = None if own.lora is None else torch.empty(len(x_NI), len(own.lora.a))
-        kernel.forward(Layer(1, len(x_NI), up=compiled.side(own, low_NL), x=matrix(x_NI), pre=matrix(y_NO)))
+        y_NO, low_NL = _forward(kernel, dtype, readable(x_NI), _projection(scale, *weights))
         ctx.kernel, ctx.scale, ctx.x_dtype = kernel, scale, x_NI.dtype
         ctx.save_for_backward(x_NI if any(ctx.needs_input_grad[4:]) else None, low_NL, *weights)
         return y_NO
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_NO: Tensor) -> tuple[Tensor | None, ...]:
-        (x_NI, low_NL, *weights), (needs_x, *needed) = ctx.saved_tensors, ctx.needs_input_grad[3:]
-        grad_NO, own = readable(grad_NO), _projection(ctx.scale, *weights)
-        grad_NI = torch.empty(len(grad_NO), own.weight.shape[1], dtype=ctx.x_dtype) if needs_x else None
-        grads = [memory.gradient_buffer(w) if need else None for w, need in zip(weights, needed, strict=True)]
+        (x_NI, low_NL, *weights), needed = ctx.saved_tensors, ctx.needs_input_grad[3:]
+        shape_NI = len(grad_NO), weights[0].shape[1]
+        if torch.is_grad_enabled():
+            x_NI = grad_NO.new_zeros(shape_NI, requires_grad=True) if x_NI is None else x_NI
+            return None, None, None, *_differentiable_gradients(ctx.scale, [x_NI, *weights], needed, grad_NO)
+        grad_NO, x_NI = readable(grad_NO), None if x_NI is None else readable(x_NI)
+        grad_NI = grad_NO.new_empty(shape_NI, dtype=ctx.x_dtype) if needed[0] else None
+        grads = [memory.gradient_buffer(w) if need else None for w, need in zip(weights, needed[1:], strict=True)]
         outs = {name: g.view(len(g), -1) for name, g in zip(weight_names(""), grads, strict=True) if g is not None}
-        up = compiled.side(own, low_NL, outs)
-        ctx.kernel.backward(Layer(1, len(grad_NO), up=up, x=matrix(x_NI), grad_pre=matrix(grad_NO), rows=matrix(grad_NI)))
+        own = _projection(ctx.scale, *weights)
+        fields = {"x": matrix(x_NI), "grad_pre": matrix(grad_NO), "rows": matrix(grad_NI)}
+        ctx.kernel.backward(Layer(1, len(grad_NO), up=compiled.side(own, low_NL, outs), **fields))
         return None, None, None, grad_NI, *grads
+
+
+def _differentiable_gradients(scale: float, inputs: list[Any], needed: list[bool], grad_NO: Tensor) -> list[Any]:
+    """Second derivatives need a graph, which only PyTorch's products build."""
+    y_NO = _in_pytorch(scale, *(None if tensor is None else tensor.to(grad_NO.dtype) for tensor in inputs))
+    wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
+    found = iter(torch.autograd.grad(y_NO, wanted, grad_NO, create_graph=True))
+    return [next(found) if need else None for need in needed]

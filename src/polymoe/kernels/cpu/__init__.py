@@ -1,6 +1,7 @@
 """The CPU backend: the compiled kernel, or PyTorch's products where that is missing or slower."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -26,6 +27,8 @@ def _library(call: Call) -> library.Library | None:
 
 
 def forward(call: Call, kept: Kept | None) -> Tensor:
+    if (count := int(call.order.ends_EG[-1, -1])) > call.num_rows:
+        raise RuntimeError(f"The experts got {count} rows, but max_rows promised at most {call.num_rows}.")
     kernel = _library(call)
     return fallback.forward(call, kept) if kernel is None else compiled.forward(kernel, call, kept)
 
@@ -40,9 +43,9 @@ def multiply(products: Sequence[tuple[Tensor, Tensor, Tensor]], add: bool = Fals
     """Writes each `left @ right.T` to its `out`, or adds it. Sums are in at least fp32, whatever the operands are."""
     if not products:
         return
-    first, second, _ = products[0]
-    dtype = torch.promote_types(first.dtype, second.dtype)
-    if first.is_cpu and (kernel := library.library_for(dtype)) is not None:
+    dtype = reduce(torch.promote_types, {tensor.dtype for product in products for tensor in product[:2]})
+    out = products[0][2]
+    if out.is_cpu and out.dtype in TYPES and (kernel := library.library_for(dtype)) is not None:
         operands = [(readable(left), readable(right), out) for left, right, out in products]
         kernel.multiply([Product(*map(matrix, (a, b, out if add else None, out))) for a, b, out in operands])
         return

@@ -36,8 +36,6 @@ class _Rows:
         self.ends_E, self.choice_R = call.order.ends_EG[:, -1].contiguous(), call.order.choice_R.contiguous()
         self.weight_NK = call.weight_NK.float().contiguous()
         self.count = int(self.ends_E[-1])
-        if self.count > call.num_rows:
-            raise RuntimeError(f"The experts got {self.count} rows, but max_rows promised at most {call.num_rows}.")
 
     def empty(self, width: int) -> Tensor:
         return memory.empty((self.count, width), self.x_NH.dtype, self.x_NH.device)

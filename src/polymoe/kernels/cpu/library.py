@@ -88,13 +88,9 @@ class Library:
             raise MemoryError("The CPU kernel found no memory for its scratch space.")
 
 
+@cache
 def library_for(dtype: torch.dtype) -> Library | None:
     """Returns the kernel that computes in this dtype, unless PyTorch's products are to."""
-    return _choose(dtype)
-
-
-@cache
-def _choose(dtype: torch.dtype) -> Library | None:
     has, is_bf16 = torch.cpu.get_capabilities().get, dtype == torch.bfloat16
     if dtype not in TYPES or (is_bf16 and has("amx_bf16")) or not all(_openmp()):
         return None

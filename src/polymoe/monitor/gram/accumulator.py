@@ -141,7 +141,7 @@ class Accumulator:
         start = 0
         for expert, (*ends_G, padding_end) in enumerate(factors.ends.tolist(), start=factors.first_expert):
             if ends_G[-1] > start:
-                left_RO, right_RI = (rows[start : ends_G[-1]].float() for rows in (factors.left, factors.right))
+                left_RO, right_RI = (rows[start : ends_G[-1]] for rows in (factors.left, factors.right))
                 counts_G = [end - begin for begin, end in pairwise([start, *ends_G])]
                 self.sums[slot.unit].add_product(slot, expert, left_RO, right_RI, counts_G)
             start = padding_end

@@ -1,11 +1,13 @@
 """In exact mode, each matrix keeps its rows' factors until per-half sums would be smaller."""
 
+import math
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 
 import torch
 from torch import Tensor
 
+from polymoe.kernels.cpu import multiply
 from polymoe.monitor.catalog import Slot, Unit
 from polymoe.monitor.gram.across_ranks import BLOCK, PRODUCT, ROWS, GradientChunk, add_block, as_blocks
 
@@ -16,7 +18,7 @@ _TILE_VALUES = 1 << 22
 class ExactSums:
     """Adds up each half's gradient on a unit, as `SketchSums` does too.
 
-    Tensors are fp32 and may be kept. Calls for different cells may come from different threads at once.
+    Tensors may be kept. They are fp32, except that a product's factors may have 16 bits.
     """
 
     def __init__(self, unit: Unit, num_halves: int) -> None:
@@ -26,7 +28,10 @@ class ExactSums:
 
     def add_product(self, slot: Slot, cell: int, left_RO: Tensor, right_RI: Tensor, counts_G: Sequence[int]) -> None:
         """Rows are sorted by half. A half's gradient is `left.T @ right` over its rows."""
-        self._cells[cell][slot].add_product(left_RO, right_RI, list(counts_G))
+        matrix = self._cells[cell][slot]
+        matrix.add_product(left_RO, right_RI, list(counts_G))
+        if len(self._cells) > 1:
+            matrix.limit_views(len(self._cells))
 
     def add_rows(self, slot: Slot, half_R: Tensor, row_R: Tensor, values_RI: Tensor) -> None:
         """Adds single rows of the gradient, as an embedding has them."""
@@ -72,11 +77,21 @@ class _Matrix:
         self._products: list[tuple[Tensor, Tensor, list[int]]] = []
         self._rows: list[tuple[Tensor, Tensor, Tensor]] = []
         self._sums_GOI: Tensor | None = None
-        self._kept_values = 0
+        self._kept_values = self._viewed_values = 0
 
     def add_product(self, left_RO: Tensor, right_RI: Tensor, counts_G: list[int]) -> None:
         self._products.append((left_RO, right_RI, counts_G))
         self._keep(left_RO.numel() + right_RI.numel())
+
+    def limit_views(self, num_experts: int) -> None:
+        """An expert's factors are views of all experts' rows, which they keep alive after the busier experts have
+        turned to sums. So the latest are copied, once an average expert's rows would take a quarter of its sums."""
+        if self._products:
+            left_RO, right_RI, counts_G = self._products[-1]
+            viewed = sum(rows.untyped_storage().nbytes() // rows.itemsize for rows in (left_RO, right_RI))
+            self._viewed_values += viewed // num_experts
+            if 4 * self._viewed_values > math.prod(self._shape):
+                self._products[-1] = left_RO.clone(), right_RI.clone(), counts_G
 
     def add_rows(self, half_R: Tensor, row_R: Tensor, values_RI: Tensor) -> None:
         self._rows.append((half_R, row_R, values_RI))
@@ -106,9 +121,9 @@ class _Matrix:
             repeats_G = weight_G.new_tensor(counts_G).long()
             weight_R1 = weight_G.repeat_interleave(repeats_G, output_size=len(left_RO))[:, None]
             if left_RO.shape[1] < right_RI.shape[1]:
-                out_OI.addmm_((left_RO * weight_R1).T, right_RI)
+                out_OI.addmm_((left_RO * weight_R1).T, right_RI.float())
             else:
-                out_OI.addmm_(left_RO.T, right_RI * weight_R1)
+                out_OI.addmm_(left_RO.T.float(), right_RI * weight_R1)
         for half_R, row_R, values_RI in self._rows:
             out_OI.index_add_(0, row_R, values_RI * weight_G[half_R, None])
 
@@ -116,10 +131,8 @@ class _Matrix:
         """Adds what is kept, for the weight's rows from `start`."""
         size, tiles = tile_GOI.shape[1], tile_GOI.unbind() if self._products else ()
         for left_RO, right_RI, counts_G in self._products:
-            lefts, rights = left_RO[:, start : start + size].T.split(counts_G, dim=1), right_RI.split(counts_G)
-            for count, tile_OI, left, right in zip(counts_G, tiles, lefts, rights, strict=True):
-                if count:
-                    tile_OI.addmm_(left, right)
+            lefts, rights = (rows.T.split(counts_G, dim=1) for rows in (left_RO[:, start : start + size], right_RI))
+            multiply(list(compress(zip(lefts, rights, tiles, strict=True), counts_G)), add=True)
         for half_R, row_R, values_RI in self._rows:
             is_inside_R = (row_R >= start) & (row_R < start + size)
             tile_GOI.flatten(0, 1).index_add_(0, (half_R * size + row_R - start)[is_inside_R], values_RI[is_inside_R])
@@ -157,7 +170,9 @@ class _Matrix:
                 for start in range(0, len(left_RO), size):
                     ends = [min(max(end - start, 0), size) for end in accumulate(counts_G, initial=0)]
                     rows = torch.cat([left_RO[start : start + size], right_RI[start : start + size]], dim=1)
-                    yield GradientChunk(PRODUCT, 0, [high - low for low, high in pairwise(ends)], rows.flatten())
+                    yield GradientChunk(
+                        PRODUCT, 0, [high - low for low, high in pairwise(ends)], rows.flatten().float()
+                    )
             for half_R, row_R, values_RI in self._rows:
                 places_R2 = torch.stack([half_R, row_R], dim=1).int().view(torch.float32)
                 for rows in torch.cat([places_R2, values_RI], dim=1).split(max(limit // (2 + num_in), 1)):
@@ -207,11 +222,11 @@ class _Matrix:
         for number, (left_RO, right_RI, half_RG) in enumerate(products):
             for start in range(0, len(left_RO), _STRIP_ROWS):
                 end = start + _STRIP_ROWS
-                pairs = (left_RO[start:end] @ left_RO[:end].T).mul_(right_RI[start:end] @ right_RI[:end].T)
+                pairs = _pair_products(left_RO[start:end], left_RO[:end], right_RI[start:end], right_RI[:end])
                 pairs[:, start:] *= 0.5
                 yield half_RG[start:end], pairs, half_RG[:end]
             for other_left, other_right, other_half in products[:number]:
-                yield half_RG, (left_RO @ other_left.T).mul_(right_RI @ other_right.T), other_half
+                yield half_RG, _pair_products(left_RO, other_left, right_RI, other_right), other_half
         if not self._rows:
             return
         # A single row is an outer product whose left factor is one-hot.
@@ -219,4 +234,10 @@ class _Matrix:
         for half, row, values in zip(*(part.split(_STRIP_ROWS) for part in (half_R, row_R, values_RI)), strict=True):
             yield identity_GG[half], (values @ values_RI.T).mul_(row[:, None] == row_R).div_(2), identity_GG[half_R]
             for left_RO, right_RI, half_RG in products:
-                yield identity_GG[half], (values @ right_RI.T).mul_(left_RO[:, row].T), half_RG
+                yield identity_GG[half], (values @ right_RI.T.float()).mul_(left_RO[:, row].T), half_RG
+
+
+def _pair_products(left: Tensor, other_left: Tensor, right: Tensor, other_right: Tensor) -> Tensor:
+    first, second = left.new_empty(2, len(left), len(other_left), dtype=torch.float32)
+    multiply([(left, other_left, first), (right, other_right, second)])
+    return first.mul_(second)

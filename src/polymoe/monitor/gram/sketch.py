@@ -103,7 +103,7 @@ class SketchSums:
         return self._buckets_CGD[cell, :, : math.prod(shape)].unflatten(-1, shape)
 
     def add_product(self, slot: Slot, cell: int, left_RO: Tensor, right_RI: Tensor, counts_G: Sequence[int]) -> None:
-        self._maps[slot].add_product(self._buckets(slot, cell), left_RO, right_RI, counts_G)
+        self._maps[slot].add_product(self._buckets(slot, cell), left_RO.float(), right_RI.float(), counts_G)
 
     def add_rows(self, slot: Slot, half_R: Tensor, row_R: Tensor, values_RI: Tensor) -> None:
         self._maps[slot].add_rows(self._buckets(slot, 0), half_R, row_R, values_RI)

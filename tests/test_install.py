@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from polymoe.errors import EXTRAS
+from tests.kernels.instruction_sets import can_run
 
 ROOT = Path(__file__).parent.parent
 # Prints the modules that do not import, each with the package that it lacks.
@@ -75,7 +76,7 @@ def test_the_wheel_has_every_file_of_the_package(wheel):
     files = (path for path in (ROOT / "src/polymoe").rglob("*") if path.is_file() and "__pycache__" not in path.parts)
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert packed == {path.relative_to(ROOT / "src").as_posix() for path in files}
+    assert packed == {path.relative_to(ROOT / "src").as_posix() for path in files}  # with the kernels that make built
     assert {"polymoe/py.typed", "polymoe/report/assets/page.html"} <= packed
 
 
@@ -92,6 +93,7 @@ def test_only_search_and_triton_need_more_than_the_dependencies(installed):
 def test_the_demo_runs_and_a_search_names_an_install_command_that_works(installed, tmp_path):
     result = installed.run("polymoe", "demo", cwd=tmp_path)
     assert (result.stderr, "The report is" in result.stdout) == ("", True)
+    assert ("the compiled kernel" in result.stdout) == can_run("avx2")
     tasks = json.loads((tmp_path / "runs/demo/summary.json").read_text())["tasks"]
     assert [task["after"] < 0.75 * task["before"] for task in tasks.values()] == [True] * 4
     assert (tmp_path / "runs/demo/report.html").exists()

@@ -5,10 +5,11 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import polymoe
 from polymoe.config import load_config
+from polymoe.kernels import cpu
 from polymoe.models.language_model import LanguageModel
 from polymoe.models.precision import keep_norms_and_routers_in_fp32
 from polymoe.models.router_probe import read_output
@@ -65,6 +66,22 @@ def test_auto_takes_bf16_on_a_cpu_unless_it_would_round_the_base(tmp_path, monke
     pretend(monkeypatch, False)
     assert chosen(config, LORA, training=True) == chosen(config, training=True) == FP32
     assert chosen(config, LORA, "train.precision=bf16", training=True) == NARROW
+
+
+@pytest.mark.skipif(not cpu.is_compiled(torch.float32), reason="needs the compiled kernel")
+def test_without_gradients_fp32_holds_experts_in_bf16_only_if_no_value_changes(tmp_path):
+    config = stored_in(torch.bfloat16, tmp_path).config
+    weights = load_file(path := tmp_path / "model/model.safetensors")
+    inexact = max(name for name, weight in weights.items() if weight.ndim == 3)
+    save_file(weights | {inexact: weights[inexact].float() * 1.001}, path)
+    with open_session(load_config(config, ["train.precision=fp32"]), quiet=True) as session:
+        model = session.load_model(["any"]).module
+    stacks = [weight.dtype for weight in model.parameters() if weight.ndim == 3]
+    assert (stacks.count(torch.float32), stacks.count(torch.bfloat16)) == (1, len(stacks) - 1)
+    wide, tokens = polymoe.load(tmp_path / "model"), some_tokens()
+    with torch.no_grad():
+        assert torch.equal(model(tokens).logits, wide(tokens).logits)
+    assert not chosen(config, LORA, training=True).narrow_experts
 
 
 def test_auto_leaves_a_narrow_model_in_fp32(project, monkeypatch):

@@ -90,7 +90,8 @@ def _compute_dtype(x_NH: Tensor, up: Projection, down: Projection) -> torch.dtyp
     device = x_NH.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and x_NH.dtype != torch.float64:
         return torch.get_autocast_dtype(device)
-    if not (x_NH.is_floating_point() and x_NH.dtype == up.weight.dtype == down.weight.dtype):
+    widened = (torch.bfloat16, torch.float16) if x_NH.dtype == torch.float32 else ()
+    if not (x_NH.is_floating_point() and all(side.weight.dtype in (x_NH.dtype, *widened) for side in (up, down))):
         found = f"x is {x_NH.dtype}, gate_up {up.weight.dtype} and down {down.weight.dtype}"
         raise UserError(f"{found}. Give them one floating dtype, or use autocast.")
     return x_NH.dtype

@@ -1,4 +1,4 @@
-"""Keeps a model's norms and routers in fp32 while its products run in bf16."""
+"""Gives the parts of a model their dtypes, where one does not suit all."""
 
 from functools import partial
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from polymoe.nn.block import find_blocks
+from polymoe.nn.block import find_blocks, is_experts, stacked_weights
 from polymoe.nn.moe.gating import Router, full_precision
 
 
@@ -24,6 +24,15 @@ def keep_norms_and_routers_in_fp32(model: Any) -> None:
     # The residual stream takes the embedding's dtype, and a norm rounds its result to that.
     if (embedding := model.get_input_embeddings()).weight.dtype != torch.float32:
         embedding.register_forward_hook(lambda _, __, output: output.float(), prepend=True)
+
+
+def narrow_exact_experts(model: Any) -> None:
+    """Holds in bf16, and freezes, the experts' matrices whose values are all exact in it. The kernel widens them."""
+    for block in find_blocks(model):
+        for side in stacked_weights(block.experts.module) if is_experts(block.experts.module) else ():
+            weight = getattr(block.experts.module, side.attribute).requires_grad_(False)
+            if all(torch.equal(matrix.bfloat16().float(), matrix) for matrix in weight):
+                weight.data = weight.data.bfloat16()
 
 
 def _route(router: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from polymoe.config import ParallelConfig, TrainConfig
 from polymoe.errors import UserError
-from polymoe.kernels import triton_backend
+from polymoe.kernels import cpu, triton_backend
 from polymoe.models.language_model import LanguageModel
-from polymoe.models.precision import keep_norms_and_routers_in_fp32
+from polymoe.models.precision import keep_norms_and_routers_in_fp32, narrow_exact_experts
 from polymoe.nn.block import find_blocks
 from polymoe.parallel.exchange.overlap import Overlap
 from polymoe.parallel.mesh import check_expert_ranks
@@ -87,6 +87,8 @@ class Placement:
         module = module if settings.shard else module.to(self.device)
         options = settings.model_dump() | {"timeout": timedelta(seconds=settings.timeout)}
         model = LanguageModel(module, autocast=bf16, tasks=tasks, seed=self.seed, device=self.device, **options)
+        if self.precision.narrow_experts and not settings.shard:
+            narrow_exact_experts(module)
         for block in model.blocks if self.backend != "auto" else ():
             cast(Any, block.experts.module).backend = self.backend
         return model
@@ -99,6 +101,8 @@ class Placement:
             f"{type(module).__name__.removeprefix('FSDP')} on {self}: {len(blocks)} MoE layers of "
             f"{blocks[0].num_experts} experts. Training {learning:,} of {sum(sizes.values()):,} parameters."
         )
+        if self.device.type == "cpu" and self.backend == "auto":
+            text += f"\nThe experts run on {cpu.describe(torch.bfloat16 if self.precision.bf16 else torch.float32)}."
         if self.ranks == 1:
             return text
         parts = self.parallel.experts

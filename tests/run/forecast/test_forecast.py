@@ -229,6 +229,7 @@ def test_the_disk_must_hold_one_checkpoint_and_should_hold_all(project, monkeypa
 
 def test_a_slow_dtype_and_idle_ranks_are_named(project, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
+    monkeypatch.setattr("polymoe.kernels.cpu.library.library_for", lambda _: None)
     slow, idle = forecast_of(project, "train.precision=bf16", "train.tokens_per_step=30", ranks=4).warnings()
     assert slow.endswith("set train.precision=fp32.")
     assert "some of the 4 ranks get none. Raise train.tokens_per_step" in idle

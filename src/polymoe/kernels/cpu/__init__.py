@@ -11,6 +11,10 @@ from polymoe.kernels.cpu.library import TYPES, Product, matrix, readable
 from polymoe.kernels.rows import Call, Kept, Wanted
 
 
+def is_compiled(dtype: torch.dtype) -> bool:
+    return library.library_for(dtype) is not None
+
+
 def describe(dtype: torch.dtype) -> str:
     kernel = library.library_for(dtype)
     return "PyTorch's products" if kernel is None else f"the compiled kernel for {kernel.title}"

@@ -45,7 +45,7 @@ class _Rows(NamedTuple):
 
     products: _OneExpert
     own: slice
-    count: int
+    size: int
     padded_R: Tensor
     token_R: Tensor
     scale_R1: Tensor

@@ -104,4 +104,4 @@ def library_for(dtype: torch.dtype) -> Library | None:
 def _openmp() -> list[int | None]:
     # Looking through PyTorch's own library finds the OpenMP runtime that it is linked to, whatever else is loaded.
     library = ctypes.CDLL(torch._C.__file__)
-    return [ctypes.cast(getattr(library, name, None), c_void_p).value for name in _OPENMP]
+    return [ctypes.cast(getattr(library, name, 0), c_void_p).value for name in _OPENMP]

@@ -12,9 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from polymoe.config import Config
 from polymoe.data import Task
 from polymoe.errors import UserError, in_units
+from polymoe.kernels import cpu
 from polymoe.kernels.precision import has_fast_bf16
 from polymoe.run.forecast.memory import ACTIVATIONS, TOP_K_NAMES, MemoryEstimate, MemoryPart
 from polymoe.run.forecast.resources import Pool
@@ -192,7 +195,8 @@ class Forecast:
         is_native = has_fast_bf16(device)
         # A run keeps its precision when it resumes.
         fix = "For speed, set" if self.steps_left == self.config.train.steps else "For speed, start a new run with"
-        if bf16 and not is_native and device.type in ("cpu", "cuda"):
+        is_widened = device.type == "cpu" and cpu.is_compiled(torch.bfloat16)
+        if bf16 and not (is_native or is_widened) and device.type in ("cpu", "cuda"):
             yield f"{device} has no instructions for bf16, which makes it slow. {fix} train.precision=fp32."
         if not bf16 and is_native and device.type == "cuda":
             yield f"fp32 leaves the tensor cores of {device} idle. {fix} train.precision=bf16."

@@ -74,7 +74,7 @@ def timeline(run, modules=()):
             calls.append((name, flying > 0))
 
         def noting(name, function):
-            return lambda *args: (note(name), function(*args))[1]
+            return lambda *args, **options: (note(name), function(*args, **options))[1]
 
         for module in modules:
             module.register_forward_hook(lambda *_: note("module"))

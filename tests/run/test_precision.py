@@ -101,7 +101,7 @@ def test_a_run_keeps_its_precision_on_another_processor(tmp_path, monkeypatch, i
     project.assert_same_runs("straight", "run")
     assert recorded(run) == ("bf16" if is_fast else "fp32")
 
-    assert chosen(project.config, run=run) == FP32
+    assert not chosen(project.config, run=run).bf16
     pretend(monkeypatch, True)
     scores = evaluate_config(load_config(project.config, QUICK), run)
     assert scores["sums"]["loss"] == pytest.approx(summary["tasks"]["sums"]["after"], rel=1e-6)

@@ -93,9 +93,11 @@ class _LinearFunction(torch.autograd.Function):
         return None, None, None, grad_NI, *grads
 
 
-def _differentiable_gradients(scale: float, inputs: Any, needed: list[bool], grad_NO: Tensor) -> list[Any]:
+def _differentiable_gradients(scale: float, inputs: list[Any], needed: list[bool], grad_NO: Tensor) -> list[Any]:
     """Second derivatives need a graph, which only PyTorch's products build."""
-    y_NO = _in_pytorch(scale, *[tensor if tensor is None else tensor.to(grad_NO.dtype) for tensor in inputs])
+    x_NI, weight, *others = inputs
+    others = [tensor if tensor is None else tensor.to(grad_NO.dtype) for tensor in others]
+    y_NO = _in_pytorch(scale, x_NI.to(grad_NO.dtype), weight.to(grad_NO.dtype), *others)
     wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
     found = iter(torch.autograd.grad(y_NO, wanted, grad_NO, create_graph=True))
     return [next(found) if need else None for need in needed]

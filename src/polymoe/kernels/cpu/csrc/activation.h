@@ -31,7 +31,8 @@ INLINE activated activate(int64_t function, vector x) {
     }
     case GELU: {  // Abramowitz and Stegun 26.2.17, which is within 1e-7 of the normal distribution
         vector density = 0.398942280f * exp_negative(-0.5f * x * x), t = 1.0f / (1.0f + 0.2316419f * magnitude(x));
-        vector tail = t * (0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
+        vector tail =
+            t * (0.319381530f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
         vector below = where(x < 0.0f, density * tail, 1.0f - density * tail);
         return (activated){x * below, below + x * density};
     }
@@ -40,13 +41,11 @@ INLINE activated activate(int64_t function, vector x) {
         vector open = sigmoid(x * (linear + cubic * x * x)), value = x * open;
         return (activated){value, open + value * (1.0f - open) * (linear + 3 * cubic * x * x)};
     }
-    case RELU:
-        return (activated){where(x <= 0.0f, splat(0), x), where(x <= 0.0f, splat(0), splat(1))};
+    case RELU: return (activated){where(x <= 0.0f, splat(0), x), where(x <= 0.0f, splat(0), splat(1))};
     case RELU2: {
         vector positive = where(x <= 0.0f, splat(0), x);
         return (activated){positive * positive, 2.0f * positive};
     }
-    default:
-        return (activated){x, splat(1)};
+    default: return (activated){x, splat(1)};
     }
 }

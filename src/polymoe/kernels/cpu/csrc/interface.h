@@ -48,10 +48,10 @@ typedef struct {
     float *grad_routing;    // [N, K]
     int64_t function, is_gated;
     projection up, down;
-    matrix x, grad_y;       // [N, H]
-    matrix pre, grad_pre;   // [R, P]
-    matrix act;             // [R, I], times the routing weight
-    matrix rows, total;     // the output, or the gradient of x: [R, H], and its sum over each token's choices
+    matrix x, grad_y;      // [N, H]
+    matrix pre, grad_pre;  // [R, P]
+    matrix act;            // [R, I], times the routing weight
+    matrix rows, total;    // the output, or the gradient of x: [R, H], and its sum over each token's choices
 } layer;
 
 // Each returns 0, or 1 if there was no memory for scratch space.

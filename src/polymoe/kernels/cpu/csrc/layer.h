@@ -55,7 +55,8 @@ static void project(const team *t, const sorted_layer *s, const projection *p, c
         result.terms[result.count++] = (term){pack_left(t, low, LEFT_LOW), of_expert(p->weights[LORA_B], b)};
     }
     if (has(p, BIAS))
-        result.terms[result.count++] = (term){pack_left(t, bias_input(s, p, b), LEFT_BIAS), of_expert(p->weights[BIAS], b)};
+        result.terms[result.count++] =
+            (term){pack_left(t, bias_input(s, p, b), LEFT_BIAS), of_expert(p->weights[BIAS], b)};
     multiply(t, &result);
 }
 
@@ -66,18 +67,22 @@ static matrix project_back(const team *t, const projection *p, const block *b, m
     matrix grad_low = rows_or_scratch(t, p->grad_low, b, LOW, rank_of(p));
     if (has(p, LORA_A)) {
         multiply(t, &(sum){grad_low, {0}, p->lora_scale, 1, {{left, transposed(of_expert(p->weights[LORA_B], b))}}});
-        result.terms[result.count++] = (term){pack_left(t, grad_low, LEFT_LOW), transposed(of_expert(p->weights[LORA_A], b))};
+        result.terms[result.count++] =
+            (term){pack_left(t, grad_low, LEFT_LOW), transposed(of_expert(p->weights[LORA_A], b))};
     }
     if (grad_in.data) multiply(t, &result);
     return grad_low;
 }
 
 // A gradient in 16 bits is added up in fp32 until the expert's last block.
-static int64_t sum_floats(const matrix *gradient) { return gradient->type == FLOAT32 ? 0 : gradient->rows * gradient->columns; }
+static int64_t sum_floats(const matrix *gradient) {
+    return gradient->type == FLOAT32 ? 0 : gradient->rows * gradient->columns;
+}
 
 static void add_weight_gradients(const team *t, const sorted_layer *s, const projection *p, const block *b, matrix in,
                                  matrix grad, matrix grad_low) {
-    const matrix lefts[PARTS] = {grad, grad, grad_low, grad}, rights[PARTS] = {in, bias_input(s, p, b), in, rows_of(p->low, b)};
+    const matrix lefts[PARTS] = {grad, grad, grad_low, grad},
+                 rights[PARTS] = {in, bias_input(s, p, b), in, rows_of(p->low, b)};
     float *free_sums = t->buffers[p == &s->l.up ? UP_SUMS : DOWN_SUMS];
     for (int part = 0; part < PARTS; part++) {
         matrix out = of_expert(p->gradients[part], b), sums = out;
@@ -116,7 +121,8 @@ static void activate_rows_back(const team *t, const sorted_layer *s, const block
         vector grad_scale = splat(0);
         for (int64_t j = 0, count = width; count > 0; j += LANES, count -= LANES) {
             activated gate = activate(function, load(from, pre.type, j, count));
-            vector up = is_gated ? load(from, pre.type, width + j, count) : splat(1), grad = load(grads, FLOAT32, j, count);
+            vector up = is_gated ? load(from, pre.type, width + j, count) : splat(1),
+                   grad = load(grads, FLOAT32, j, count);
             grad_scale += grad * gate.value * up;
             store(to_act, act.type, j, count, gate.value * up * scale);
             store(to, grad_pre.type, j, count, grad * scale * up * gate.slope);
@@ -133,7 +139,8 @@ static int64_t pre_width(const layer *l) { return act_width(l) * (l->is_gated ? 
 
 static void forward_block(const team *t, const sorted_layer *s, const block *b) {
     const layer *l = &s->l;
-    const matrix pre = rows_or_scratch(t, l->pre, b, PRE, pre_width(l)), act = rows_or_scratch(t, l->act, b, ACT, act_width(l));
+    const matrix pre = rows_or_scratch(t, l->pre, b, PRE, pre_width(l)),
+                 act = rows_or_scratch(t, l->act, b, ACT, act_width(l));
     if (has(&l->up, WEIGHT)) project(t, s, &l->up, b, gathered(l->x, s, b), pre);
     if (!has(&l->down, WEIGHT)) return;
     activate_rows(t, l, s->scale + b->first, pre, act);
@@ -165,7 +172,8 @@ static range rows_of_expert(const layer *l, int64_t expert) {
     return (range){expert ? l->ends[expert - 1] : 0, l->ends[expert]};
 }
 
-static void run_blocks(const team *t, const sorted_layer *s, int64_t expert, void (*run)(const team *, const sorted_layer *, const block *)) {
+static void run_blocks(const team *t, const sorted_layer *s, int64_t expert,
+                       void (*run)(const team *, const sorted_layer *, const block *)) {
     const range rows = rows_of_expert(&s->l, expert);
     const int64_t height = part_size(rows.end - rows.begin, BLOCK_ROWS, TILE_ROWS);
     for (int64_t row = rows.begin; row < rows.end; row += height)
@@ -181,7 +189,8 @@ static void backward_expert(const team *t, const void *context, int64_t expert) 
     const range rows = rows_of_expert(l, expert);
     run_blocks(t, context, expert, backward_block);
     for (int part = 0; part < 2 * PARTS && rows.begin == rows.end; part++) {
-        matrix idle = of_expert((part < PARTS ? &l->up : &l->down)->gradients[part % PARTS], &(block){.expert = expert});
+        matrix idle =
+            of_expert((part < PARTS ? &l->up : &l->down)->gradients[part % PARTS], &(block){.expert = expert});
         for (int64_t row = 0; row < idle.rows; row++) memset(row_of(&idle, row), 0, idle.columns * size_of(idle.type));
     }
 }

@@ -61,22 +61,27 @@ INLINE void pack_as(const matrix m, float *to, const bool is_left, const bool is
             rows[i] = row_of(&m, row);
             next_rows[i] = row_step > 1 && row + 1 < m.rows ? row_of(&m, row + 1) : NULL;
         }
+#define WORDS(i, j, count) load_words(rows[i], next_rows[i], is_across, type, (j) * step, count)
+#define PLACE(i, j) *place(to, is_left, words, i, j)
+        // In each case, the first loop takes whole vectors and the second the edge.
         int64_t j = 0;
         if (group == 1) {
-            for (; j * step < m.columns; j++)
-                *place(to, is_left, words, first, j) = load_words(*rows, *next_rows, is_across, type, j * step, m.columns - j * step);
+            for (; (j + 2) * step <= m.columns; j += 2) {
+                PLACE(first, j) = WORDS(0, j, step);
+                PLACE(first, j + 1) = WORDS(0, j + 1, step);
+            }
+            for (; j * step < m.columns; j++) PLACE(first, j) = WORDS(0, j, m.columns - j * step);
             continue;
         }
         for (vector v[LANES]; (j + 1) * step <= m.columns && first + LANES <= height; j++) {
-            UNROLLED for (int i = 0; i < LANES; i++) v[i] = load_words(rows[i], next_rows[i], is_across, type, j * step, step);
+            UNROLLED for (int i = 0; i < LANES; i++) v[i] = WORDS(i, j, step);
             transpose(v);
-            UNROLLED for (int i = 0; i < LANES; i++) *place(to, is_left, words, j * LANES + i, first / LANES) = v[i];
+            UNROLLED for (int i = 0; i < LANES; i++) PLACE(j * LANES + i, first / LANES) = v[i];
         }
         for (vector v[LANES]; j * step < m.columns; j++) {
-            for (int i = 0; i < LANES; i++)
-                v[i] = load_words(rows[i], next_rows[i], is_across, type, j * step, first + i < height ? m.columns - j * step : 0);
+            for (int i = 0; i < LANES; i++) v[i] = WORDS(i, j, first + i < height ? m.columns - j * step : 0);
             transpose(v);
-            for (int i = 0; i < min(LANES, width - j * LANES); i++) *place(to, is_left, words, j * LANES + i, first / LANES) = v[i];
+            for (int i = 0; i < min(LANES, width - j * LANES); i++) PLACE(j * LANES + i, first / LANES) = v[i];
         }
     }
 }
@@ -84,12 +89,23 @@ INLINE void pack_as(const matrix m, float *to, const bool is_left, const bool is
 // Runs a statement with `type` as a constant, so that the compiler makes a version for each.
 #define FOR_TYPE(value, ...) \
     switch (value) { \
-    case FLOAT32: { const int64_t type = FLOAT32; __VA_ARGS__; break; } \
-    case BFLOAT16: { const int64_t type = BFLOAT16; __VA_ARGS__; break; } \
-    default: { const int64_t type = FLOAT16; __VA_ARGS__; } \
+    case FLOAT32: { \
+        const int64_t type = FLOAT32; \
+        __VA_ARGS__; \
+        break; \
+    } \
+    case BFLOAT16: { \
+        const int64_t type = BFLOAT16; \
+        __VA_ARGS__; \
+        break; \
+    } \
+    default: { \
+        const int64_t type = FLOAT16; \
+        __VA_ARGS__; \
+    } \
     }
 
-static void pack_right(const matrix *m, float *to) {
+static __attribute__((noinline)) void pack_right(const matrix *m, float *to) {
     FOR_TYPE(m->type, m->is_transposed ? pack_as(*m, to, false, true, type) : pack_as(*m, to, false, false, type))
 }
 

@@ -3,15 +3,9 @@
 #pragma once
 #include "tile.h"
 
-#ifndef BLOCK_ROWS
 #define BLOCK_ROWS 384
-#endif
-#ifndef BLOCK_WORDS
 #define BLOCK_WORDS 384
-#endif
-#ifndef BLOCK_FLOATS
 #define BLOCK_FLOATS 32768
-#endif
 #define BLOCK_COLUMNS 512
 
 // Cuts `count` into equal parts of at most `most`, and returns their size.
@@ -19,7 +13,10 @@ static int64_t part_size(int64_t count, int64_t most, int64_t unit) {
     return count ? round_up(ceil_div(count, ceil_div(count, most)), unit) : unit;
 }
 
-static int64_t block_words(const matrix *right) { return part_size(words_of(right), BLOCK_WORDS, LANES); }
+// A transposed operand gets shallower and so wider blocks, since memory delivers long runs of a row faster.
+static int64_t block_words(const matrix *right) {
+    return part_size(words_of(right), right->is_transposed ? BLOCK_WORDS / 2 : BLOCK_WORDS, LANES);
+}
 
 static void size_products(schedule *s, int64_t rows, int64_t depth) {
     s->floats[PANELS] = BLOCK_FLOATS + BLOCK_COLUMNS / TILE_COLUMNS * panel_floats(0);
@@ -44,8 +41,9 @@ static matrix some_columns(matrix m, int64_t first, int64_t count) {
     return transposed(some_lines(transposed(m), first, count));
 }
 
-// Stores a tile that the fast path cannot: one at an edge, in 16 bits, or with a factor.
-static void store_tile(const float *sums, const matrix *from, const matrix *to, float factor, range rows, int64_t column) {
+// Stores a tile that the fast path cannot: one at an edge, in fp16, or with a factor.
+static void store_tile(const float *sums, const matrix *from, const matrix *to, float factor, range rows,
+                       int64_t column) {
     for (int64_t row = rows.begin; row < rows.end; row++, sums += TILE_COLUMNS) {
         for (int64_t j = column; j < min(column + TILE_COLUMNS, to->columns); j += LANES) {
             vector v = *(const vector *)(sums + j - column);
@@ -57,7 +55,8 @@ static void store_tile(const float *sums, const matrix *from, const matrix *to, 
 
 static prefetcher prefetcher_of(const matrix *next, int64_t steps) {
     if (next->index || next->rows <= 0 || next->columns <= 0 || !steps) return (prefetcher){0};
-    int64_t bytes = next->columns * size_of(next->type), pace = ceil_div(next->rows * ceil_div(bytes, CACHE_LINE), steps);
+    int64_t bytes = next->columns * size_of(next->type),
+            pace = ceil_div(next->rows * ceil_div(bytes, CACHE_LINE), steps);
     return (prefetcher){next->data, next->data + bytes, next->rows, bytes, next->row_bytes, pace};
 }
 
@@ -65,7 +64,7 @@ static prefetcher prefetcher_of(const matrix *next, int64_t steps) {
 static void multiply_block(const team *t, const float *left, int64_t tile_step, const matrix *right, const matrix *next,
                            const matrix *from, const matrix *to, float factor) {
     const int64_t words = words_of(right), tiles = ceil_div(to->rows, TILE_ROWS) * ceil_div(to->columns, TILE_COLUMNS);
-    const bool is_plain = factor == 1 && to->type == FLOAT32 && (!from->data || from->type == FLOAT32);
+    const bool is_plain = factor == 1 && to->type != FLOAT16 && (!from->data || from->type == FLOAT32);
     pack_right(right, t->buffers[PANELS]);
     prefetcher ahead = prefetcher_of(next, tiles * (words / LANES));
     for (int64_t row = 0; row < to->rows; row += TILE_ROWS, left += tile_step) {
@@ -74,12 +73,14 @@ static void multiply_block(const team *t, const float *left, int64_t tile_step, 
         for (int64_t column = 0; column < to->columns; column += TILE_COLUMNS, panel += panel_floats(words)) {
             if (is_plain && column + TILE_COLUMNS <= to->columns) {
                 const char *start = from->data ? row_of(from, row) + 4 * column : NULL;
-                tile whole = {left, panel, words, start, row_of(to, row) + 4 * column, from->row_bytes, to->row_bytes};
+                char *end = row_of(to, row) + size_of(to->type) * column;
+                tile whole = {left, panel, words, start, end, from->row_bytes, to->row_bytes, to->type == BFLOAT16};
                 run_tile(&whole, &ahead, rows, true);
                 continue;
             }
             vector sums[TILE_ROWS][2];
-            run_tile(&(tile){left, panel, words, NULL, (char *)sums, 0, sizeof *sums}, &ahead, rows, to->columns - column > LANES);
+            run_tile(&(tile){left, panel, words, NULL, (char *)sums, 0, sizeof *sums, false}, &ahead, rows,
+                     to->columns - column > LANES);
             store_tile((const float *)sums, from, to, factor, (range){row, row + rows}, column);
         }
     }
@@ -104,7 +105,8 @@ static void multiply_in_blocks(const team *t, const sum *s, range rows, range co
             do {  // once even without any depth, to write the result
                 const bool is_deepest = word + step >= words, is_last = is_deepest && i == s->count - 1;
                 matrix block = some_words(right, word, step), next = some_words(right, word + step, step);
-                if (is_deepest && !i) next = some_words(some_lines(s->terms[0].right, column + count, next_count), 0, step);
+                if (is_deepest && !i)
+                    next = some_words(some_lines(s->terms[0].right, column + count, next_count), 0, step);
                 multiply_block(t, left + word * TILE_ROWS, tile_floats(words), &block, &next, &from,
                                is_last ? &out : &partial, is_last ? s->factor : 1);
                 from = partial;

@@ -17,16 +17,18 @@ INLINE void prefetch(prefetcher *p) {
     }
 }
 
-// to = from + left · panel, in fp32. Without `from` it starts at zero.
+// to = from + left · panel. `from` is in fp32 or absent, and `to` in fp32 or bf16.
 typedef struct {
     const float *left, *panel;
     int64_t words;
     const char *from;
     char *to;
     int64_t from_bytes, to_bytes;
+    bool is_bf16;
 } tile;
 
-INLINE void add_word(vector sums[TILE_ROWS][2], const float *left, const vector *right, const int rows, const int vectors) {
+INLINE void add_word(vector sums[TILE_ROWS][2], const float *left, const vector *right, const int rows,
+                     const int vectors) {
     UNROLLED for (int i = 0; i < rows; i++) {
         vector value = splat(left[i * LANES]);
         UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = add_product(sums[i][j], value, right[j]);
@@ -50,12 +52,10 @@ INLINE void run_tile_of(const tile *t, prefetcher *ahead, const int rows, const 
     _Pragma("GCC unroll 1") for (int k = 0; k < words; k++) add_word(sums, left + k, right + 2 * k, rows, vectors);
     *ahead = p;
     const tile ends = *t;
-    UNROLLED for (int i = 0; i < rows; i++) {
-        UNROLLED for (int j = 0; j < vectors; j++) {
-            if (ends.from) sums[i][j] += load(ends.from + i * ends.from_bytes, FLOAT32, j * LANES, LANES);
-            store(ends.to + i * ends.to_bytes, FLOAT32, j * LANES, LANES, sums[i][j]);
-        }
-    }
+#define EACH_SUM UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int j = 0; j < vectors; j++)
+    if (ends.from) EACH_SUM sums[i][j] += load(ends.from + i * ends.from_bytes, FLOAT32, j * LANES, LANES);
+    if (ends.is_bf16) EACH_SUM store(ends.to + i * ends.to_bytes, BFLOAT16, j * LANES, LANES, sums[i][j]);
+    else EACH_SUM store(ends.to + i * ends.to_bytes, FLOAT32, j * LANES, LANES, sums[i][j]);
 }
 
 static __attribute__((noinline)) void run_tile(const tile *t, prefetcher *ahead, int64_t rows, bool is_wide) {
@@ -74,18 +74,29 @@ static __attribute__((noinline)) void run_tile(const tile *t, prefetcher *ahead,
 #define DOT_ROWS (LANES == 8 ? 3 : 6)
 #define DOT_LINES 4
 
+INLINE void add_dot_step(vector sums[DOT_ROWS][DOT_LINES], const vector *left, const char *const *lines, uint64_t k,
+                         int64_t count, const int rows, const int64_t type) {
+    left += k / (LANES * PER_WORD) * TILE_ROWS;
+    UNROLLED for (int j = 0; j < DOT_LINES; j++) {
+        vector words = load_words(lines[j], NULL, false, type, k, count);
+        UNROLLED for (int i = 0; i < rows; i++) sums[i][j] = add_product(sums[i][j], left[i], words);
+    }
+}
+
 INLINE void add_dots_of(float *out, const vector *left, const matrix *right, const int rows, const int64_t type) {
     const char *lines[DOT_LINES];
     vector sums[DOT_ROWS][DOT_LINES] = {0};
     UNROLLED for (int j = 0; j < DOT_LINES; j++) lines[j] = row_of(right, min(j, right->rows - 1));
-    const int64_t depth = right->columns, step = LANES * PER_WORD, ahead = DOT_LINES * right->row_bytes;
-    for (int64_t k = 0; k < depth; k += step, left += TILE_ROWS) {
-        UNROLLED for (int j = 0; j < DOT_LINES; j++) {
-            __builtin_prefetch(lines[j] + k * size_of(type) + ahead, 0, 2);
-            vector words = load_words(lines[j], NULL, false, type, k, depth - k);
-            UNROLLED for (int i = 0; i < rows; i++) sums[i][j] = add_product(sums[i][j], left[i], words);
-        }
+    const int64_t depth = right->columns, step = LANES * PER_WORD, stride = max(step, CACHE_LINE / size_of(type));
+    // The next lines usually follow in memory, and are fetched from their start to their end.
+    const char *ahead = *lines + DOT_LINES * right->row_bytes;
+    int64_t k = 0;
+    for (; k + stride <= depth; k += stride) {
+        UNROLLED for (int j = 0; j < DOT_LINES * stride * size_of(type) / CACHE_LINE; j++, ahead += CACHE_LINE)
+            __builtin_prefetch(ahead, 0, 2);
+        UNROLLED for (int j = 0; j < stride; j += step) add_dot_step(sums, left, lines, k + j, step, rows, type);
     }
+    for (; k < depth; k += step) add_dot_step(sums, left, lines, k, depth - k, rows, type);
     UNROLLED for (int i = 0; i < rows; i++) {
         UNROLLED for (int j = 0; j < DOT_LINES; j++) out[i * TILE_COLUMNS + j] += sum_lanes(sums[i][j]);
     }

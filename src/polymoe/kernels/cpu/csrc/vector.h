@@ -20,8 +20,8 @@ typedef _Float16 halves __attribute__((vector_size(2 * LANES)));
 #define EACH_LANE(F, x) F(0, x), F(1, x), F(2, x), F(3, x), F(4, x), F(5, x), F(6, x), F(7, x)
 #else
 #define EACH_LANE(F, x) \
-    F(0, x), F(1, x), F(2, x), F(3, x), F(4, x), F(5, x), F(6, x), F(7, x), \
-    F(8, x), F(9, x), F(10, x), F(11, x), F(12, x), F(13, x), F(14, x), F(15, x)
+    F(0, x), F(1, x), F(2, x), F(3, x), F(4, x), F(5, x), F(6, x), F(7, x), F(8, x), F(9, x), F(10, x), F(11, x), \
+        F(12, x), F(13, x), F(14, x), F(15, x)
 #endif
 #define SHUFFLE(a, b, F, x) __builtin_shufflevector(a, b, EACH_LANE(F, x))
 
@@ -45,11 +45,23 @@ INLINE float sum_lanes(vector v) {
     return v[0] + v[1];
 }
 
-// Rounds to the nearest bf16, ties to even. The result is in the upper 16 bits, and the lower ones are garbage.
-INLINE bits round_to_bf16(vector v) {
-    bits b = (bits)v;
-    return (bits)where(v == v, (vector)(b + 0x7fff + (b >> 16 & 1)), (vector)(b | 0x400000));
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+INLINE short_bits to_bf16(vector v) { return (short_bits)_mm512_cvtneps_pbh(v); }
+INLINE vector add_pairs(vector sum, vector a, vector b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+#else
+// The same two instructions spelled out. Rounding is to the nearest, with ties to even.
+INLINE short_bits to_bf16(vector v) {
+    bits b = (bits)v, rounded = b + 0x7fff + (b >> 16 & 1);
+    return __builtin_convertvector((bits)where(v == v, (vector)rounded, (vector)(b | 0x400000)) >> 16, short_bits);
 }
+INLINE vector add_pairs(vector sum, vector a, vector b) {
+    sum += (vector)((bits)a & 0xffff0000) * (vector)((bits)b & 0xffff0000);
+    return sum + (vector)((bits)a << 16) * (vector)((bits)b << 16);
+}
+#endif
+
+INLINE vector add_product(vector sum, vector a, vector b) { return PAIRS ? add_pairs(sum, a, b) : sum + a * b; }
 
 // Copies at most `whole` bytes, of which the usual case is one instruction.
 INLINE void copy(void *to, const void *from, int64_t bytes, int64_t whole) {
@@ -82,45 +94,36 @@ INLINE vector load(const char *row, int64_t type, int64_t column, int64_t count)
 
 INLINE void store(char *row, int64_t type, int64_t column, int64_t count, vector v) {
     if (type == FLOAT32) return copy(row + 4 * column, &v, 4 * count, sizeof v);
-    short_bits s = type == FLOAT16 ? (short_bits) __builtin_convertvector(v, halves)
-                                   : __builtin_convertvector(round_to_bf16(v) >> 16, short_bits);
+    short_bits s = type == FLOAT16 ? (short_bits) __builtin_convertvector(v, halves) : to_bf16(v);
     copy(row + 2 * column, &s, 2 * count, sizeof s);
 }
 
-#define EVERY_OTHER(lane, first) (2 * (lane) + (first))
-// Makes words of the values in two vectors, lane by lane.
-INLINE vector pair_up(vector first, vector second, int64_t type) {
-    bits low = type == BFLOAT16 ? (bits)first : round_to_bf16(first);
-    bits high = type == BFLOAT16 ? (bits)second : round_to_bf16(second) & 0xffff0000;
-    return (vector)(low >> 16 | high);
+INLINE short_bits load_bf16(const char *row, int64_t type, int64_t column, int64_t count) {
+    if (type != BFLOAT16) return to_bf16(load(row, type, column, count));
+    short_bits s;
+    READ(s, row + 2 * column, 2 * count);
+    return s;
 }
 
+#define FROM(lane, first) ((first) + (lane))
 // Products read their operands only through this function, so weights are widened in cache and never as a whole.
 // A word is made of neighbours in `row`, or if `is_across`, of the values at one column of `row` and `next_row`.
-INLINE vector load_words(const char *row, const char *next_row, bool is_across, int64_t type, int64_t column, int64_t count) {
+INLINE vector load_words(const char *row, const char *next_row, bool is_across, int64_t type, int64_t column,
+                         int64_t count) {
     if (!PAIRS) return load(row, type, column, count);
-    if (is_across) return pair_up(load(row, type, column, count), load(next_row, type, column, next_row ? count : 0), type);
-    if (type == BFLOAT16) {
+    if (!is_across && type == BFLOAT16) {
         vector v;
         READ(v, row + 2 * column, 2 * count);
         return v;
     }
-    vector first = load(row, type, column, count), second = load(row, type, column + LANES, count - LANES);
-    return pair_up(SHUFFLE(first, second, EVERY_OTHER, 0), SHUFFLE(first, second, EVERY_OTHER, 1), type);
+    short_bits first = load_bf16(row, type, column, count), second = {0};
+    if (!is_across) {
+        second = load_bf16(row, type, column + LANES, count - LANES);
+        return (vector)__builtin_shufflevector(first, second, EACH_LANE(FROM, 0), EACH_LANE(FROM, LANES));
+    }
+    if (next_row) second = load_bf16(next_row, type, column, count);
+    return (vector)(__builtin_convertvector(first, bits) | __builtin_convertvector(second, bits) << 16);
 }
-
-#if PAIRS && defined(__AVX512BF16__)
-#include <immintrin.h>
-INLINE vector add_product(vector sum, vector a, vector b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
-#elif PAIRS
-// The same instruction spelled out, so that tests can run this path on any processor.
-INLINE vector add_product(vector sum, vector a, vector b) {
-    sum += (vector)((bits)a & 0xffff0000) * (vector)((bits)b & 0xffff0000);
-    return sum + (vector)((bits)a << 16) * (vector)((bits)b << 16);
-}
-#else
-INLINE vector add_product(vector sum, vector a, vector b) { return sum + a * b; }
-#endif
 
 // Each shuffle is one instruction: the first two kinds stay within 128 bits, and the third moves whole groups of them.
 #define ZIP_ONES(lane, high) (((lane) & ~3) + 2 * (high) + ((lane) >> 1 & 1) + ((lane) & 1) * LANES)

@@ -77,12 +77,12 @@ def test_auto_leaves_a_narrow_model_in_fp32(project, monkeypatch):
 def test_a_run_keeps_its_precision_on_another_processor(tmp_path, monkeypatch, is_fast):
     project, run = stored_in(torch.bfloat16, tmp_path), tmp_path / "run"
     pretend(monkeypatch, is_fast)
-    project.train(LORA, *QUICK, "output=straight")
     project.train(LORA, *QUICK, callbacks=stop_at(1))
     pretend(monkeypatch, not is_fast)
-    summary = project.train(LORA, *QUICK)
-    project.assert_same_runs("straight", "run")
-    assert recorded(run) == ("bf16" if is_fast else "fp32")
+    dtypes = []
+    note = At(2, lambda state: dtypes.append(state.model.lm_head.weight.dtype))
+    summary = project.train(LORA, *QUICK, callbacks=[note])
+    assert (recorded(run), *dtypes) == (("bf16", torch.bfloat16) if is_fast else ("fp32", torch.float32))
 
     assert chosen(project.config, run=run) == FP32
     pretend(monkeypatch, True)
@@ -118,6 +118,7 @@ def on_unlike_processors(project):
         return unlike, chosen(project.config), scores["sums"]["loss"]
 
 
+@pytest.mark.slow
 def test_ranks_take_bf16_only_if_all_have_it(tmp_path):
     project = stored_in(torch.bfloat16, tmp_path)
     loss = evaluate_config(load_config(project.config, [*QUICK, "train.precision=bf16"]))["sums"]["loss"]

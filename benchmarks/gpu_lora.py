@@ -20,7 +20,9 @@ from transformers import AutoModelForCausalLM, GraniteMoeConfig
 
 import polymoe
 from polymoe.config import MonitorConfig, TrainConfig
-from polymoe.data import Example, Sample, microbatches
+from polymoe.data import Example, Sample
+from polymoe.data.batch import collate
+from polymoe.data.packing import fewest_rows
 from polymoe.models.language_model import LanguageModel, WithoutCudnnAttention
 from polymoe.run.train.monitoring import build_monitor
 from polymoe.run.train.step import Trainer
@@ -37,7 +39,9 @@ def draw_step(random, tokens, microbatch_tokens, vocabulary):
         example = Example(random.integers(vocabulary, size=length), np.arange(length) > 0)
         samples.append(Sample(len(samples) % len(TASKS), len(samples), example))
         tokens -= length
-    return microbatches(samples, seq_len=SEQ_LEN, microbatch_tokens=microbatch_tokens, pack=True)
+    # Stock attention pays for the square of a row, so the rows stay short.
+    rows, count = fewest_rows(samples, min(SEQ_LEN, microbatch_tokens)), max(microbatch_tokens // SEQ_LEN, 1)
+    return [collate(rows[start : start + count]) for start in range(0, len(rows), count)]
 
 
 def base_model(sizes, implementation):

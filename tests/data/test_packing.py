@@ -25,12 +25,12 @@ def test_no_label_crosses_the_edge_of_a_document():
         Sample(1, 8, Example(np.array([4, 5]), np.array([False, True]))),
         Sample(2, 9, Example(np.array([6, 7, 8, 9, 6]), np.array([False, False, True, True, False]))),
     ]
-    (batch,) = microbatches(samples, seq_len=6, microbatch_tokens=12, pack=True)
-    assert batch.input_ids.tolist() == [[1, 2, 3, 9, 4, 5], [6, 7, 8, 9, 6, 0]]
-    assert batch.labels.tolist() == [[2, 3, 9, -100, 5, -100], [-100, 8, 9, -100, -100, -100]]
-    assert batch.position_ids.tolist() == [[0, 1, 2, 3, 0, 1], [0, 1, 2, 3, 4, 0]]
-    assert batch.task_ids.tolist() == [[0, 0, 0, 0, 1, 1], [2, 2, 2, 2, 2, -1]]
-    assert batch.example_ids.tolist() == [[7, 7, 7, 7, 8, 8], [9, 9, 9, 9, 9, -1]]
+    (batch,) = microbatches(samples, microbatch_tokens=12, pack=True)
+    assert batch.input_ids.tolist() == [[6, 7, 8, 9, 6, 1, 2, 3, 9, 4, 5]]
+    assert batch.labels.tolist() == [[-100, 8, 9, -100, -100, 2, 3, 9, -100, 5, -100]]
+    assert batch.position_ids.tolist() == [[0, 1, 2, 3, 4, 0, 1, 2, 3, 0, 1]]
+    assert batch.task_ids.tolist() == [[2, 2, 2, 2, 2, 0, 0, 0, 0, 1, 1]]
+    assert batch.example_ids.tolist() == [[9, 9, 9, 9, 9, 7, 7, 7, 7, 8, 8]]
     assert (batch.num_tokens, batch.num_targets) == (11, 6)
     moved = batch.to("meta")
     assert (moved.input_ids.is_meta, moved.example_ids.is_meta, moved.num_targets) == (True, True, 6)
@@ -39,22 +39,21 @@ def test_no_label_crosses_the_edge_of_a_document():
 def test_eos_is_a_target_although_padding_is_the_same_token(write, prepare):
     store = prepare(write("a.csv", "q,a\nlong,x\nq,x\n"), **PAIR).train
     samples = [Sample(0, index, example) for index, example in enumerate(store)]
-    (batch,) = microbatches(samples, seq_len=8, microbatch_tokens=16, pack=False)
+    (batch,) = microbatches(samples, microbatch_tokens=16, pack=False)
     assert TOKENIZER.eos_token_id == 0
     assert batch.input_ids[1, 2:].tolist() == [0, 0, 0, 0]
     assert batch.labels[1].tolist() == [TOKENIZER.convert_tokens_to_ids("x"), 0, -100, -100, -100, -100]
 
 
-@given(st.lists(st.integers(2, 24), max_size=40), st.integers(2, 24), st.integers(1, 100), st.booleans())
-def test_every_example_arrives_whole_and_once(lengths, width, microbatch_tokens, pack):
+@given(st.lists(st.integers(2, 24), max_size=40), st.integers(1, 100), st.booleans())
+def test_every_example_arrives_whole_and_once(lengths, microbatch_tokens, pack):
     samples = samples_of(lengths)
-    batches = microbatches(samples, seq_len=width, microbatch_tokens=microbatch_tokens, pack=pack)
+    batches = microbatches(samples, microbatch_tokens=microbatch_tokens, pack=pack)
     seen = []
     for batch in batches:
         present = set(batch.example_ids.flatten().tolist()) - {-1}
-        assert batch.input_ids.shape[1] <= 24
         assert batch.input_ids.numel() <= microbatch_tokens or len(present) == 1
-        assert pack or len(present) == len(batch.input_ids)
+        assert batch.input_ids.shape == (1, batch.num_tokens) if pack else len(present) == len(batch.input_ids)
         assert (batch.task_ids[:, -1] >= 0).any()
         assert (batch.labels[batch.task_ids < 0] == -100).all()
         assert batch.num_tokens == sum(lengths[index] for index in present)
@@ -70,27 +69,19 @@ def test_every_example_arrives_whole_and_once(lengths, width, microbatch_tokens,
     assert sorted(seen) == list(range(len(lengths)))
 
 
-def test_a_half_empty_row_is_levelled_rather_than_padded():
-    assert shapes([10] * 12, seq_len=100, microbatch_tokens=200, pack=True) == [(2, 60)]
-
-
-def test_rows_are_filled_exactly_where_best_fit_would_need_another():
-    assert shapes([5, 4, 4, 3, 2, 2], seq_len=10, microbatch_tokens=20, pack=True) == [(2, 10)]
+def test_microbatches_are_filled_exactly_where_best_fit_would_need_another():
+    assert shapes([5, 4, 4, 3, 2, 2], microbatch_tokens=10, pack=True) == [(1, 10), (1, 10)]
 
 
 def test_unpacked_examples_are_grouped_by_length():
-    assert shapes([2, 9, 3, 10, 2], seq_len=10, microbatch_tokens=20, pack=False) == [(2, 10), (3, 3)]
+    assert shapes([2, 9, 3, 10, 2], microbatch_tokens=20, pack=False) == [(2, 10), (3, 3)]
 
 
-def test_a_large_step_has_little_padding():
+def test_a_large_step_has_full_microbatches():
     lengths = np.random.default_rng(0).lognormal(4, 1, 5000).clip(2, 512).astype(int).tolist()
-    positions = sum(rows * width for rows, width in shapes(lengths, seq_len=512, microbatch_tokens=4096, pack=True))
-    assert positions < 1.005 * sum(lengths)
+    assert len(shapes(lengths, microbatch_tokens=4096, pack=True)) == -(-sum(lengths) // 4096)
 
 
-@pytest.mark.parametrize("pack", [True, False])
-def test_long_examples_do_not_widen_the_rows_of_short_ones(pack):
-    lengths = [256] * 8 + [3000, 600, 2900, 20_000]
-    short = (4, 512) if pack else (8, 256)
-    found = shapes(lengths, seq_len=None, microbatch_tokens=16_384, pack=pack)
-    assert found == [(1, 20_000), (2, 3000), (1, 600), short]
+def test_long_examples_do_not_widen_the_rows_of_short_ones():
+    found = shapes([256] * 8 + [3000, 600, 2900, 20_000], microbatch_tokens=16_384, pack=False)
+    assert found == [(1, 20_000), (2, 3000), (1, 600), (8, 256)]

@@ -11,14 +11,16 @@ from torch import Tensor, nn
 
 from polymoe.errors import UserError
 from polymoe.kernels import RowContext
+from polymoe.models.attention import document_arguments, use_document_attention
 from polymoe.models.fingerprints import frozen_fingerprint
 from polymoe.models.internals import blamed_on
 from polymoe.models.router_probe import probe_routers
 from polymoe.models.upcycling import layer_settings, polymoe_layers
+from polymoe.nn.attention import Documents
 from polymoe.nn.block import find_blocks
 from polymoe.nn.context import AttachedContexts, checkpoint_contexts
 from polymoe.nn.moe import Routers
-from polymoe.nn.probing import isolates_documents, probe_document
+from polymoe.nn.probing import probe_document
 from polymoe.parallel.parallelize import parallelize
 from polymoe.ranks.collectives import Ranks
 
@@ -38,9 +40,10 @@ class LanguageModel:
         failure = f"model: {type(module).__name__} fails on a short text"
         as_first_task = nullcontext() if self.routers is None else self.routers.record(torch.zeros(1, dtype=torch.long))
         with blamed_on(failure, "Check that its settings fit together."), as_first_task:
+            self.can_pack = False  # the head's check needs the same attention in both of its passes
             self._check_head()
             with self.computing():
-                self.can_pack = isolates_documents(module.base_model)
+                self.can_pack = use_document_attention(module.base_model)
             probe = probe_routers(self.blocks, lambda: self._body(*probe_document(module, 0)))
         self.choices_per_token, self.score_functions = probe
         self.fingerprint = frozen_fingerprint(module)
@@ -48,15 +51,22 @@ class LanguageModel:
         self.device = self.parallel.device
         self._routed_as_T = _task_numbers(module.config, tasks).to(self.device)
 
-    def hidden(self, input_ids: Tensor, position_ids: Tensor, context: RowContext | None = None) -> Tensor:
-        """Maps [rows, width] to [rows, width, hidden]. A document starts wherever the positions restart."""
+    def hidden(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        context: RowContext | None = None,
+        documents: Documents | None = None,
+    ) -> Tensor:
+        """Maps [rows, width] to [rows, width, hidden]. If the model `can_pack`, the positions say which tokens see
+        which. Without their `documents`, the host waits to read them."""
         with AttachedContexts(dict.fromkeys(self._experts, context)):
-            return self.parallel.call(self._body, input_ids, position_ids)
+            return self.parallel.call(self._body, input_ids, position_ids, documents)
 
-    def _body(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
-        # With a cache or a 2-D attention mask, transformers lets packed documents see each other.
+    def _body(self, input_ids: Tensor, position_ids: Tensor, documents: Documents | None = None) -> Tensor:
+        packing = document_arguments(input_ids, documents or Documents(position_ids.cpu())) if self.can_pack else {}
         with self.computing():
-            return self.module.base_model(input_ids=input_ids, position_ids=position_ids, use_cache=False)[0]
+            return self.module.base_model(input_ids=input_ids, position_ids=position_ids, use_cache=False, **packing)[0]
 
     def computing(self) -> AbstractContextManager[None]:
         """Sets the precision and the attention kernels of every forward pass."""

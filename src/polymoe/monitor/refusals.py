@@ -39,7 +39,7 @@ def leaks_when_packed(body: Any) -> bool:
 def has_custom_mask(body: Any, kwargs: dict[str, Any]) -> bool:
     mask = kwargs.get("attention_mask")
     is_custom = not (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2))
-    return is_custom or (_is_flash(body) and "cu_seq_lens_q" in kwargs)
+    return is_custom or "polymoe_documents" in kwargs or (_is_flash(body) and "cu_seq_lens_q" in kwargs)
 
 
 def _is_flash(body: Any) -> bool:

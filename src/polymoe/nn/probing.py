@@ -31,15 +31,19 @@ def probe_document(model: Any, seed: int) -> tuple[Tensor, Tensor]:
     return tokens.to(model.device), torch.arange(_PROBE_LENGTH, device=model.device)[None]
 
 
+def has_only_masked_layers(body: Any) -> bool:
+    """Recurrent and convolutional layers carry state across documents, and sparse ones pick keys across them."""
+    layer_types = getattr(body.config.get_text_config(), "layer_types", None) or ()
+    return set(layer_types) <= _MASKED_LAYERS and not any(isinstance(part, nn.Conv1d) for part in body.modules())
+
+
 def isolates_documents(body: Any) -> bool:
     """Tells whether the body of a transformers model, known by duck typing, keeps packed documents apart.
 
-    Recurrent and convolutional layers carry state across documents, and some families never look at the positions
-    when they build their mask. So besides the structure, this tests that no gradient flows back from a second
-    document to the first.
+    Some families never look at the positions when they build their mask. So besides the structure, this tests that no
+    gradient flows back from a second document to the first.
     """
-    layer_types = getattr(body.config.get_text_config(), "layer_types", None) or ()
-    if set(layer_types) - _MASKED_LAYERS or any(isinstance(part, torch.nn.Conv1d) for part in body.modules()):
+    if not has_only_masked_layers(body):
         return False
     embedded: list[Tensor] = []
 

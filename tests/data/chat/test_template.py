@@ -12,7 +12,7 @@ from polymoe.config import ModelConfig
 from polymoe.data import Example, Sample
 from polymoe.data.chat import Chat, ChatTemplate
 from polymoe.data.chat.rendering import Renderer
-from polymoe.data.packing import collate
+from polymoe.data.batch import collate
 from polymoe.errors import UserError
 from polymoe.models.architecture import load_tokenizer
 from tests.helpers.texts import CHATML, NO_END, PAIR, byte_tokenizer, jsonl, marked

@@ -160,19 +160,21 @@ def test_only_what_cannot_fit_is_refused_and_before_weights_load(project, monkey
 def test_an_example_that_cannot_fit_is_refused_with_a_length_that_does(project, monkeypatch, file, side):
     (project.folder / file).write_text(jsonl(*SUMS, {"q": "1+" * 1000, "a": "many"}))
     forbid_weights(monkeypatch)
-    monkeypatch.setattr(train, "pools", lambda _: [host(32 * MIB, 32 * MIB)])
+    monkeypatch.setattr(train, "pools", lambda _: [host(8 * MIB, 8 * MIB)])
     with pytest.raises(TooLarge, match=rf"^tasks.sums: its longest {side} example has 2,005 tokens") as refusal:
         project.train("train.seq_len=null")
     fitting = re.search(r"train.seq_len to cut .* about ([\d,]+) tokens fit", str(refusal.value))[1].replace(",", "")
-    forecast = forecast_of(project, f"train.seq_len={fitting}", pools=[[host(32 * MIB, 32 * MIB)]])
+    forecast = forecast_of(project, f"train.seq_len={fitting}", pools=[[host(8 * MIB, 8 * MIB)]])
     assert (int(fitting) > 300, forecast.refusal(), forecast.warnings()) == (True, None, [])
     assert forecast_of(project, "train.seq_len=null").refusal() is None
 
 
-@pytest.mark.parametrize(("family", "growth"), [("granitemoe", 2), ("gpt_oss", 4)])
-def test_only_plain_attention_grows_with_the_square_of_an_example(tmp_path, family, growth):
-    estimate = forecast_of(Project(tmp_path, family, attention_dropout=0.0)).estimate
-    assert estimate.alone(20_000, True) / estimate.alone(10_000, True) == pytest.approx(growth, rel=0.01)
+@pytest.mark.parametrize(
+    ("family", "dropout", "growth"), [("gpt_oss", 0, 2), ("mixtral", 0.1, 2), ("nemotron_h", 0.1, 4)]
+)
+def test_only_a_familys_own_plain_attention_grows_with_the_square_of_an_example(tmp_path, family, dropout, growth):
+    estimate = forecast_of(Project(tmp_path, family, attention_dropout=float(dropout))).estimate
+    assert estimate.alone(40_000, True) / estimate.alone(20_000, True) == pytest.approx(growth, rel=0.01)
 
 
 def test_the_estimate_counts_the_evidence_on_every_pair_of_many_tasks(project):

@@ -20,7 +20,7 @@ SAMPLES = [sample(0, 4, 1), sample(1, 12, 9), sample(0, 7, 0), sample(1, 31, 30)
 
 
 def batches_of(samples, microbatch_tokens=128, pack=True):
-    return microbatches(samples, seq_len=32, microbatch_tokens=microbatch_tokens, pack=pack)
+    return microbatches(samples, microbatch_tokens=microbatch_tokens, pack=pack)
 
 
 def trainer_for(module, autocast=False, monitor=None, **settings):

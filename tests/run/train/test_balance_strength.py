@@ -3,7 +3,7 @@ import torch
 
 from polymoe.config import TrainConfig
 from polymoe.data import Batch
-from polymoe.data.packing import IGNORE
+from polymoe.data.batch import IGNORE
 from polymoe.models.language_model import LanguageModel
 from polymoe.run.train.step import ForwardBackward
 from tests.helpers.tiny import gradients, some_tokens, tiny_model

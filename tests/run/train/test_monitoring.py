@@ -40,7 +40,7 @@ def test_the_trainers_step_equals_a_backward_pass_per_task(tmp_path, family, rec
     monitor, _ = build_monitor(model, list(config.tasks), MonitorConfig(every=1, watch=["*"]), tokens=96, seed=0)
     settings = TrainConfig(balance_coefficient=0, recompute=recompute)
     ForwardBackward(model, settings, monitor.tasks, monitor)(
-        microbatches(samples, seq_len=32, microbatch_tokens=64, pack=model.can_pack)
+        microbatches(samples, microbatch_tokens=64, pack=model.can_pack)
     )
     result = monitor.finish()
 

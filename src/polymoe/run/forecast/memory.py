@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from polymoe.data.encode import DEFAULT_WIDTH
 from polymoe.evidence.sums import MAX_BLOCKS
 from polymoe.models.upcycling import layer_settings, polymoe_layers
 from polymoe.monitor.budget import StepSize
 from polymoe.monitor.catalog import Catalog
+from polymoe.nn.attention.tiled import tile_size
 from polymoe.nn.block import Block, find_blocks, stacked_weights
+from polymoe.nn.probing import has_only_masked_layers
 from polymoe.run.train.loss import chunk_targets
 from polymoe.run.train.monitoring import balanced_scope, choose_modes, largest_step, less_to_keep
 from polymoe.run.train.plan import TrainingPlan
@@ -22,6 +23,8 @@ TOP_K_NAMES = ("top_k", "num_experts_per_tok", "moe_k", "moe_topk", "top_k_exper
 _FP32 = 4
 # Measured: the copies of attention's scores that a layer makes and drops again, in either pass.
 _PASSING_SCORES = 2
+# The same for one tile of attention by document, whose backward pass has none of them from forward.
+_TILE_SCORES = 5
 # Measured, for each pair of tasks and each group or expert: a step's Gram matrices, and one block's part in intervals.
 _GRAM_BYTES, _INTERVAL_BYTES = 280, 40
 
@@ -52,6 +55,7 @@ class MemoryEstimate:
         self._is_sharded = placement.parallel.shard and placement.ranks > 1
         self._on_cpu, self._width = placement.device.type != "cuda", 2 if placement.bf16 else _FP32
         self._base_width = placement.base_dtype(config.model).itemsize
+        self._is_by_document = has_only_masked_layers(skeleton)  # only running the model would tell for certain
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -108,14 +112,14 @@ class MemoryEstimate:
         return [longest for longest in found if longest.tokens > self._config.train.microbatch_tokens]
 
     def alone(self, tokens: int, is_trained: bool) -> float:
-        """Returns the activations of one example. It needs no mask, unless some layers see only a window."""
+        """Returns the activations of one example. A family's own attention needs a mask if it sees only a window."""
         is_masked = any(getattr(self._text, name, None) for name in ("sliding_window", "attention_chunk_size"))
         return self._activations(tokens, tokens, is_masked, is_trained)
 
     def _activations(self, tokens: int, row: int, is_masked: bool = True, is_trained: bool = True) -> float:
         layers = self._text.num_hidden_layers
-        by_layer = self._kept_for_a_token(row, is_masked) / layers
-        passing = _PASSING_SCORES * _FP32 * row * self._plain_heads()
+        kept_scores, passing_scores = self._scores_for_a_token(tokens, row, is_masked)
+        by_layer, passing = self._kept_for_a_token() / layers + _FP32 * kept_scores, _FP32 * passing_scores
         if not is_trained:
             return tokens * (by_layer + passing)
         # A layer's backward pass needs about as much again as the layer has kept.
@@ -123,11 +127,17 @@ class MemoryEstimate:
         kept = by_layer + inputs if self._config.train.recompute else layers * by_layer
         return tokens * (kept + by_layer + passing)
 
-    def _plain_heads(self) -> int:
-        """Without a fused kernel, attention makes each head's scores. A CPU has none for dropout."""
+    def _scores_for_a_token(self, tokens: int, row: int, is_masked: bool) -> tuple[float, float]:
+        """Counts the scores and mask entries that a layer keeps, and those that it makes and drops again. Without a
+        fused kernel, attention makes each head's scores."""
         text = self._text
-        is_plain = text._attn_implementation == "eager" or (self._on_cpu and getattr(text, "attention_dropout", 0))
-        return getattr(text, "num_attention_heads", 1) if is_plain else 0
+        heads, has_dropout = getattr(text, "num_attention_heads", 1), bool(getattr(text, "attention_dropout", 0))
+        if self._is_by_document:
+            is_plain = has_dropout or getattr(text, "attn_logit_softcapping", None)
+            return 0, _TILE_SCORES * heads * min(tile_size(self._on_cpu), tokens) * row / tokens if is_plain else 0
+        if text._attn_implementation == "eager" or (self._on_cpu and has_dropout):
+            return row * heads * (2 if has_dropout else 1), _PASSING_SCORES * row * heads
+        return row * is_masked, 0
 
     def _passes(self) -> list[MemoryPart]:
         settings, layers = self._config.train, self._text.num_hidden_layers
@@ -136,7 +146,7 @@ class MemoryEstimate:
         recompute = [] if settings.recompute else ["set train.recompute=true"]
 
         together = min(tokens, settings.microbatch_tokens)
-        packed = self._activations(together, min(max(settings.seq_len or DEFAULT_WIDTH, longest), together))
+        packed = self._activations(together, min(longest, together))
         alone = max((self.alone(it.tokens, it.is_trained) for it in self.longest_examples()), default=0)
         cut = "lower train.seq_len" if settings.seq_len else "set train.seq_len"
         shorter = [cut if alone > packed or longest >= settings.microbatch_tokens else "lower train.microbatch_tokens"]
@@ -151,14 +161,12 @@ class MemoryEstimate:
             MemoryPart("Gathered weights", self._gathered() if self._is_sharded else 0, ["raise parallel.experts"]),
         ]
 
-    def _kept_for_a_token(self, row: int, is_masked: bool) -> float:
-        """Counts all layers. Families differ, so this goes by the usual layer: two norms that keep two tensors each, a
-        row of the mask, and about one value for each output of a projection."""
+    def _kept_for_a_token(self) -> float:
+        """Counts all layers. Families differ, so this goes by the usual layer: two norms that keep two tensors each,
+        and about one value for each output of a projection."""
         text, body = self._text, self._model.base_model
         outputs = sum(m.out_features for m in body.modules() if isinstance(m, nn.Linear))
-        copies = 2 if getattr(text, "attention_dropout", 0) else 1
-        scores = row * (copies * self._plain_heads() or is_masked)
-        dense = text.num_hidden_layers * _FP32 * (4 * text.hidden_size + scores)
+        dense = text.num_hidden_layers * _FP32 * 4 * text.hidden_size
         return dense + self._width * (outputs + sum(map(self._kept_by_experts, self._blocks)))
 
     def _kept_by_experts(self, block: Block) -> float:

@@ -18,8 +18,7 @@ def local_microbatches(samples: Sequence[Sample], model: LanguageModel, settings
 
 
 def packed(samples: Sequence[Sample], model: LanguageModel, settings: TrainConfig) -> list[Batch]:
-    tokens = settings.microbatch_tokens
-    return microbatches(samples, seq_len=settings.seq_len, microbatch_tokens=tokens, pack=model.can_pack)
+    return microbatches(samples, microbatch_tokens=settings.microbatch_tokens, pack=model.can_pack)
 
 
 class StepLoader:

@@ -54,7 +54,7 @@ def hidden_states(model: LanguageModel, batch: Batch) -> Tensor:
     """Returns [tokens, hidden]. The experts skip padding."""
     context = RowContext(groups=batch.task_ids.flatten().clamp(max=0))
     with model.labelled(batch.task_ids, batch.position_ids):
-        return model.hidden(batch.input_ids, batch.position_ids, context).flatten(0, 1)
+        return model.hidden(batch.input_ids, batch.position_ids, context, batch.documents).flatten(0, 1)
 
 
 def score_targets(

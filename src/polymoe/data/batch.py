@@ -1,0 +1,75 @@
+"""A microbatch's tensors, and how examples become them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+
+from polymoe.data.mixture import Sample
+from polymoe.nn.attention import Documents
+
+IGNORE = -100
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Tensors are int64 [rows, width]. Positions restart with each document, and with the trailing padding."""
+
+    input_ids: torch.Tensor
+    position_ids: torch.Tensor
+    # Already shifted: the token that each position must predict, or IGNORE.
+    labels: torch.Tensor
+    # Both -1 on padding.
+    task_ids: torch.Tensor
+    example_ids: torch.Tensor
+    num_tokens: int
+    num_targets: int
+    # `to` reads them from the positions, while those are still on the host.
+    documents: Documents | None = None
+
+    @classmethod
+    def filler(cls) -> Self:
+        """This batch is only padding, for a rank that has run out but must take part in the others' passes."""
+        input_ids, labels, task_ids = (torch.full((1, 2), padding) for padding in (0, IGNORE, -1))
+        return cls(input_ids, torch.arange(2)[None], labels, task_ids, task_ids, num_tokens=0, num_targets=0)
+
+    def to(self, device: torch.device | str) -> Self:
+        """A GPU gets it through pinned memory, so that the host goes on while the copy runs."""
+        is_gpu = torch.device(device).type == "cuda"
+        tensors = {
+            name: (value.pin_memory() if is_gpu and value.is_cpu else value).to(device, non_blocking=is_gpu)
+            for name, value in vars(self).items()
+            if isinstance(value, torch.Tensor)
+        }
+        documents = self.documents or Documents(self.position_ids)
+        return replace(self, documents=documents, **tensors)  # type: ignore[arg-type]
+
+
+def collate(rows: Sequence[Sequence[Sample]]) -> Batch:
+    lengths = [sum(len(sample.example) for sample in row) for row in rows]
+    shape = len(rows), max(lengths)
+    input_ids, position_ids, labels, task_ids, example_ids = (
+        np.full(shape, padding, np.int64) for padding in (0, 0, IGNORE, -1, -1)
+    )
+    for index, row in enumerate(rows):
+        end = 0
+        for sample in row:
+            example = sample.example
+            start, end = end, end + len(example)
+            input_ids[index, start:end] = example.tokens
+            position_ids[index, start:end] = np.arange(len(example))
+            labels[index, start : end - 1] = np.where(example.is_target[1:], example.labels[1:], IGNORE)
+            task_ids[index, start:end] = sample.task
+            example_ids[index, start:end] = sample.example_id
+        position_ids[index, end:] = np.arange(shape[1] - end)
+    return Batch(
+        input_ids=torch.from_numpy(input_ids),
+        position_ids=torch.from_numpy(position_ids),
+        labels=torch.from_numpy(labels),
+        task_ids=torch.from_numpy(task_ids),
+        example_ids=torch.from_numpy(example_ids),
+        num_tokens=sum(lengths),
+        num_targets=int((labels != IGNORE).sum()),
+    )

@@ -51,9 +51,10 @@ class Project:
         return SavedModel.open(self.folder / run).load(torch.float32).state_dict()
 
     def metrics(self, run="run"):
-        """Without the one figure that depends on the clock."""
+        """Without the figures that depend on the clock, or on how the examples are packed."""
         lines = [json.loads(line) for line in (self.folder / run / "metrics.jsonl").read_text().splitlines()]
-        return [{key: value for key, value in line.items() if key != "train/tokens_per_second"} for line in lines]
+        left_out = "train/tokens_per_second", "train/saved_share"
+        return [{key: value for key, value in line.items() if key not in left_out} for line in lines]
 
     def checkpoints(self, run="run"):
         return sorted(path.name for path in (self.folder / run / "checkpoints").iterdir())

@@ -131,7 +131,10 @@ class TrainConfig(Section):
     tokens_per_step: PositiveInt = 4096
     """At most this many non-padding tokens over all ranks, but at least one example."""
     microbatch_tokens: PositiveInt = 1024
-    """Positions in one forward pass. Lower it to save memory."""
+    """Tokens computed in one forward pass. Lower it to save memory."""
+    share_prefixes: bool = True
+    """Computes the leading tokens that examples [share](training.md#shared-prefixes) once in a microbatch, wherever
+    that changes no result."""
     seq_len: int | None = Field(default=None, ge=2)
     """Cuts prompts and chats at [this many tokens](data.md#long-examples), and splits documents there. Default: nothing
     is cut, and documents are split at 512."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from polymoe.data.mixture import Sample
+from polymoe.data.prefixes import Tree
 from polymoe.nn.attention import Documents
 
 IGNORE = -100
@@ -15,7 +16,11 @@ IGNORE = -100
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Tensors are int64 [rows, width]. Positions restart with each document, and with the trailing padding."""
+    """Tensors are int64 [rows, width]. Positions restart with each document, and with the trailing padding.
+
+    The ids and positions are what the model computes. Labels, tasks and examples are given for each token of the data.
+    These are the same tokens, unless examples share a prefix: then `sources` says where each is computed.
+    """
 
     input_ids: torch.Tensor
     position_ids: torch.Tensor
@@ -26,8 +31,19 @@ class Batch:
     example_ids: torch.Tensor
     num_tokens: int
     num_targets: int
+    sources: torch.Tensor | None = None  # [the data's tokens]
+    # A task for each computed token: of one of the examples that share it.
+    source_task_ids: torch.Tensor | None = None
     # `to` reads them from the positions, while those are still on the host.
     documents: Documents | None = None
+
+    @property
+    def num_computed(self) -> int:
+        return self.num_tokens if self.sources is None else self.input_ids.numel()
+
+    @property
+    def computed_task_ids(self) -> torch.Tensor:
+        return self.task_ids if self.source_task_ids is None else self.source_task_ids
 
     @classmethod
     def filler(cls) -> Self:
@@ -72,4 +88,24 @@ def collate(rows: Sequence[Sequence[Sample]]) -> Batch:
         example_ids=torch.from_numpy(example_ids),
         num_tokens=sum(lengths),
         num_targets=int((labels != IGNORE).sum()),
+    )
+
+
+def collate_tree(tree: Tree) -> Batch:
+    """Makes one row, in which each example adds only the tokens that it does not share."""
+    batch = collate([[branch.sample for branch in tree]])
+    if not any(branch.shared for branch in tree):
+        return batch
+    paths, end = [np.empty(0, np.int64)], 0
+    for branch in tree:
+        start, end = end, end + branch.own
+        paths.append(np.concatenate([paths[-1][: branch.shared], np.arange(start, end)]))
+    sources = np.concatenate(paths)
+    first = torch.from_numpy(np.unique(sources, return_index=True)[1])
+    return replace(
+        batch,
+        input_ids=batch.input_ids[:, first],
+        position_ids=batch.position_ids[:, first],
+        sources=torch.from_numpy(sources),
+        source_task_ids=batch.task_ids[:, first],
     )

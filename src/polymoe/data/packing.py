@@ -4,36 +4,53 @@ import heapq
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
 
-from polymoe.data.batch import Batch, collate
+from polymoe.data.batch import Batch, collate, collate_tree
 from polymoe.data.encode import DEFAULT_WIDTH
 from polymoe.data.mixture import Sample
+from polymoe.data.prefixes import SharingKey, computed_tokens, cut, cut_evenly, grow
 
 _Row = list[Sample]
 
 # Unpacked, long examples share a microbatch only with those that have this share of the longest one's length.
 _LEAST_FILL = 0.75
+# A further microbatch is taken to cost as much as this share of a full one's tokens.
+_OVERHEAD = 0.125
 
 
-def microbatches(samples: Sequence[Sample], *, microbatch_tokens: int, pack: bool) -> list[Batch]:
-    """Each holds at most `microbatch_tokens` positions, unless one example alone is longer.
+def microbatches(
+    samples: Sequence[Sample], *, microbatch_tokens: int, pack: bool, share: SharingKey | None = None
+) -> list[Batch]:
+    """Each computes at most `microbatch_tokens` positions, unless one example alone is longer.
 
-    A packed microbatch is one row without padding. Any other has a row for each example.
+    A packed microbatch is one row without padding, whose examples may `share` prefixes. Any other has a row for each.
     """
     if not pack:
         return [collate(rows) for rows in _of_similar_length(_longest_first(samples), microbatch_tokens)]
-    return [collate([row]) for row in fewest_rows(samples, microbatch_tokens)]
+    rows = fewest_rows(samples, microbatch_tokens)
+    if share is None:
+        return [collate([row]) for row in rows]
+    # Keeping neighbours together shares the most, but where there is little to share, it only fills the rows worse.
+    choices = [grow(row, share) for row in rows], cut(grow(samples, share), microbatch_tokens)
+    trees = min(
+        choices, key=lambda trees: sum(map(computed_tokens, trees)) + _OVERHEAD * microbatch_tokens * len(trees)
+    )
+    return [collate_tree(tree) for tree in trees]
 
 
-def deal(samples: Sequence[Sample], rank: int, ranks: int) -> list[Sample]:
-    """Returns a rank's part of the examples. All parts have about the same number of tokens."""
+def deal(samples: Sequence[Sample], rank: int, ranks: int, share: SharingKey | None = None) -> list[Sample]:
+    """Returns a rank's part of the examples. All parts compute about the same number of tokens."""
     if ranks == 1:
         return list(samples)
-    loads, mine = [(0, other) for other in range(ranks)], []
+    loads, parts = [(0, other) for other in range(ranks)], [list[Sample]() for _ in range(ranks)]
     for sample in _longest_first(samples):
         load, taker = loads[0]
         heapq.heapreplace(loads, (load + len(sample.example), taker))
-        mine += [sample] if taker == rank else []
-    return mine
+        parts[taker].append(sample)
+    if share is not None:
+        neighbours = cut_evenly(grow(samples, share), ranks)
+        if max(map(computed_tokens, neighbours)) < max(computed_tokens(grow(part, share)) for part in parts):
+            return [branch.sample for branch in neighbours[rank]]
+    return parts[rank]
 
 
 def _of_similar_length(longest_first: Sequence[Sample], microbatch_tokens: int) -> list[list[_Row]]:

@@ -147,7 +147,7 @@ class _Probe:
 def _is_plain(rule: _MaskRule) -> bool:
     """Looks at the mask where its window begins to hide tokens, which is far beyond the end of the probe's text."""
     first, count = rule.window or 0, rule.arguments["q_length"]
-    sizes = {"q_offset": first, "kv_length": first + count, "allow_is_causal_skip": False}
+    sizes: dict[str, Any] = {"q_offset": first, "kv_length": first + count, "allow_is_causal_skip": False}
     found = _mask("sdpa", **rule.arguments | sizes)
     if found is None or rule.arguments.get("use_vmap"):  # the family has added a rule of its own
         return False

@@ -20,7 +20,7 @@ from polymoe.nn.attention import Documents
 from polymoe.nn.block import find_blocks
 from polymoe.nn.context import AttachedContexts, checkpoint_contexts
 from polymoe.nn.moe import Routers
-from polymoe.nn.probing import probe_document
+from polymoe.nn.probing import draws_in_training, probe_document
 from polymoe.parallel.parallelize import parallelize
 from polymoe.ranks.collectives import Ranks
 
@@ -45,10 +45,17 @@ class LanguageModel:
             with self.computing():
                 self.can_pack = use_document_attention(module.base_model)
             probe = probe_routers(self.blocks, lambda: self._body(*probe_document(module, 0)))
+            obstacles = [self._obstacle_to_sharing(mode, parallel) for mode in (False, True)]
         self.choices_per_token, self.score_functions = probe
         self.fingerprint = frozen_fingerprint(module)
         self.parallel = parallelize(module, **parallel)
         self.device = self.parallel.device
+        # By whether the model trains. Each rank deals a step's examples by itself, so all must go by the same.
+        by_rank = self.parallel.mesh.world.gather(obstacles, "the other ranks' models")
+        self.obstacles_to_sharing = {
+            mode: next(filter(None, (own[mode] for own in by_rank)), None) for mode in (False, True)
+        }
+        self.routes_by_task = any(layer.pools.restricts for layer in polymoe_layers(module).values())
         self._routed_as_T = _task_numbers(module.config, tasks).to(self.device)
 
     def hidden(
@@ -89,6 +96,24 @@ class LanguageModel:
             raise UserError(f"train.recompute: {type(self.module).__name__} does not support it. Set it to false.")
         enable = getattr(self.module, "activation_checkpointing_enable", self.module.gradient_checkpointing_enable)
         enable({"use_reentrant": False, "context_fn": partial(_checkpoint_contexts, self._experts)})
+
+    def _obstacle_to_sharing(self, is_training: bool, parallel: dict[str, Any]) -> str | None:
+        """Names what would make equal prefixes differ, or make a token's result depend on the others."""
+        if not self.can_pack:
+            return "the family's own attention"
+        options = [layer.options for layer in polymoe_layers(self.module).values()]
+        if any(layer.capacity_factor if is_training else layer.eval_capacity_factor for layer in options):
+            return "the experts' capacity"
+        if not is_training:
+            return None
+        if any(layer.balance_scope != "step" for layer in options):
+            return "the layers' balance_scope"
+        if parallel.get("exchange_dropout") and parallel.get("experts", 1) > 1:
+            return "parallel.exchange_dropout"
+        tokens, positions = probe_document(self.module, 0)
+        with torch.no_grad(), nullcontext() if self.routers is None else self.routers.record(torch.zeros_like(tokens)):
+            is_random = draws_in_training(self.module, self.device, lambda: self._body(tokens, positions))
+        return "dropout or router noise" if is_random else None
 
     @torch.no_grad()
     def _check_head(self) -> None:

@@ -13,6 +13,7 @@ from polymoe.models.router_probe import ScoreFunction, on_choices, read_output
 from polymoe.nn.block import Block
 from polymoe.nn.load_balancing import (
     Reduction,
+    by_occurrence,
     count_choices,
     load_balancing_loss,
     shares,
@@ -54,12 +55,20 @@ class StockLoadBalancing:
             yield outputs
 
     def loss(
-        self, outputs: RouterOutputs, shares_LE: Tensor | None, is_real_N: Tensor, weight_N: Tensor | None = None
+        self,
+        outputs: RouterOutputs,
+        shares_LE: Tensor | None,
+        is_real_N: Tensor,
+        weight_N: Tensor | None = None,
+        sources: Tensor | None = None,
     ) -> Tensor:
-        """Counts a microbatch, and returns its loss under these shares, summed over tokens and averaged over layers."""
+        """Counts a microbatch, and returns its loss under these shares, summed over tokens and averaged over layers.
+
+        The masks and weights are those of the data's tokens, which the routers computed at `sources`.
+        """
         counts, sums, group_N = [], [], _group_of_real(is_real_N)
         for router, output in outputs:
-            probabilities_NE, expert_NK = self._read(router, output)
+            probabilities_NE, expert_NK = (by_occurrence(part, sources) for part in self._read(router, output))
             probabilities_NE = weigh_gradient(probabilities_NE, None if weight_N is None else weight_N[:, None])
             sums.append(probabilities_NE.masked_fill(~is_real_N[:, None], 0).sum(dim=0))
             counts.append(count_choices(expert_NK, probabilities_NE.shape[1], group_N))
@@ -103,16 +112,16 @@ class CorrectionBiases:
         self._counts: dict[nn.Module, Tensor] = {}
 
     @contextmanager
-    def record(self, is_real_N: Tensor) -> Iterator[None]:
+    def record(self, is_real_N: Tensor, sources: Tensor | None = None) -> Iterator[None]:
         """It is to span only the forward pass, so that a recomputation is not counted."""
         with ExitStack() as hooks:
             for experts in self._holders:
-                hooks.enter_context(on_choices(experts, partial(self._count, experts, is_real_N)))
+                hooks.enter_context(on_choices(experts, partial(self._count, experts, is_real_N, sources)))
             yield
 
-    def _count(self, experts: nn.Module, is_real_N: Tensor, expert_NK: Tensor) -> None:
+    def _count(self, experts: nn.Module, is_real_N: Tensor, sources: Tensor | None, expert_NK: Tensor) -> None:
         num_experts = getattr(self._holders[experts], _BIAS).numel()
-        counts_E = count_choices(expert_NK, num_experts, _group_of_real(is_real_N))[0]
+        counts_E = count_choices(by_occurrence(expert_NK, sources), num_experts, _group_of_real(is_real_N))[0]
         self._counts[experts] = counts_E + self._counts.get(experts, 0)
 
     def finish(self, update: bool) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,15 +12,24 @@ from polymoe.errors import UserError
 from polymoe.evidence.sums import Array
 
 
+class Packing(NamedTuple):
+    """Says how the tokens that have ids are computed."""
+
+    position_ids: Tensor  # of the computed tokens
+    sources: Tensor | None  # the computed token for each that has ids, if examples share any
+
+
 class ExampleSplit:
     """Splits each task's examples of one step in two, and counts them."""
 
     def __init__(self, num_tasks: int, salt: int, rank: int = 0) -> None:
         self.examples_T2 = np.zeros((num_tasks, 2), np.int64)
-        self._salt = np.uint64(salt)
+        self._salt = salt
         self.first_half = rank % 2  # or ranks with one example each would fill only one half
 
-    def label(self, task_ids: Any, example_ids: Any, count: bool = True) -> "MicrobatchLabels":
+    def label(
+        self, task_ids: Any, example_ids: Any, count: bool = True, packing: Packing | None = None
+    ) -> "MicrobatchLabels":
         num_tasks, task = len(self.examples_T2), _integers(task_ids, "task_ids")
         if task.ndim not in (1, 2):
             raise UserError(f"task_ids: found the shape {list(task.shape)}. Give [batch] or [batch, sequence].")
@@ -35,6 +44,12 @@ class ExampleSplit:
                 raise UserError(f"example_ids: found the shape {list(ids.shape)}, but task_ids has {list(task.shape)}.")
             example = ids[is_real] if ids.shape == task.shape else ids[row]
 
+        sources = None if packing is None or packing.sources is None else packing.sources.numpy()
+        if packing is not None:
+            # An example that comes twice in a step counts twice, whether or not both are in one row.
+            positions = packing.position_ids.numpy()
+            row = ((positions if sources is None else positions[:, sources])[is_real] == 0).cumsum()
+
         # Equal neighbours are dropped before sorting: there are far fewer examples than tokens.
         keys, is_start = (task[is_real], example, row), np.ones(len(row), bool)
         is_start[1:] = np.logical_or.reduce([key[1:] != key[:-1] for key in keys])
@@ -44,19 +59,24 @@ class ExampleSplit:
             earlier = np.arange(len(task_X)) - task_X.searchsorted(task_X) + self.examples_T2.sum(axis=1)[task_X]
             half = (earlier + self.first_half) % 2
         else:
-            half = self._half_by_id(examples[:, 1])
+            half = half_by_id(examples[:, 1], self._salt)
         if count:
             np.add.at(self.examples_T2, (task_X, half), 1)
         halves = np.full(task.shape, 2 * num_tasks)
         halves[is_real] = (2 * task_X + half)[of_start.ravel()][is_start.cumsum() - 1]
-        return MicrobatchLabels(halves, padding=2 * num_tasks)
+        if sources is None:
+            return MicrobatchLabels(halves, padding=2 * num_tasks)
+        computed = np.empty((1, sources.max() + 1), halves.dtype)
+        computed[:, sources] = halves
+        return MicrobatchLabels(computed, 2 * num_tasks, occurrences=np.stack([sources, halves[0]]))
 
-    def _half_by_id(self, ids: Array) -> Array:
-        """Ids 2k and 2k + 1 part ways, so consecutive ids split evenly; which goes where is random, so any others
-        split too. The multipliers are SplitMix64's."""
-        mixed = ((ids >> 1).astype(np.uint64) + self._salt) * np.uint64(0xBF58476D1CE4E5B9)
-        mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        return (ids & 1) ^ (mixed >> np.uint64(63)).astype(np.int64)
+
+def half_by_id(ids: Array, salt: int) -> Array:
+    """Ids 2k and 2k + 1 part ways, so consecutive ids split evenly; which goes where is random, so any others split
+    too. The multipliers are SplitMix64's."""
+    mixed = ((ids >> 1).astype(np.uint64) + np.uint64(salt)) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return (ids & 1) ^ (mixed >> np.uint64(63)).astype(np.int64)
 
 
 def _integers(ids: Any, name: str) -> Array:
@@ -67,10 +87,18 @@ def _integers(ids: Any, name: str) -> Array:
 
 
 class MicrobatchLabels:
-    """Holds the half of each token or sample of one microbatch. The id `padding` follows the last half."""
+    """Holds the half of each token or sample of one microbatch. The id `padding` follows the last half.
 
-    def __init__(self, halves: Array, padding: int) -> None:
+    Where examples share tokens, `occurrences` has a column for each token of the data: where it is computed, and its
+    own half.
+    """
+
+    def __init__(self, halves: Array, padding: int, occurrences: Array | None = None) -> None:
         self.shape, self.padding = halves.shape, padding
+        self._occurrences = None if occurrences is None else torch.from_numpy(occurrences)
+        self.shares_across_halves = occurrences is not None and bool(
+            (halves[0, occurrences[0]] != occurrences[1]).any()
+        )
         rows = halves.reshape(len(halves), math.prod(halves.shape[1:]))
         least, most = rows.min(axis=1, initial=padding), np.where(rows == padding, -1, rows).max(axis=1, initial=-1)
         self.mixes_tasks = bool((most // 2 > least // 2).any())
@@ -123,6 +151,13 @@ class MicrobatchLabels:
             counted_N = half_N.masked_fill(self._is_padding, self.padding) if is_whole else half_N
             self._on_device[key] = half_N.to(device, non_blocking=True), counted_N.to(device, non_blocking=True)
         return self._on_device.get(key)
+
+    def by_occurrence(self, half_N: Tensor, expert_NK: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the halves and choices to count, in which a shared token comes once for each example that has it."""
+        if self._occurrences is None:
+            return half_N, expert_NK
+        source_M, half_M = self._occurrences = self._occurrences.to(expert_NK.device, non_blocking=True)
+        return half_M, expert_NK[source_M]
 
     def restart_at_each_task(self, position_ids: Tensor) -> bool:
         assert self._of_token is not None

@@ -1,7 +1,7 @@
 """`polymoe.Monitor` records the microbatches of each step, and keeps the history of what the steps showed."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,10 @@ from polymoe.evidence.history import History
 from polymoe.monitor.catalog import Catalog, Scope
 from polymoe.monitor.gram.accumulator import Buckets
 from polymoe.monitor.gram.across_ranks import StepCounts, require_same
+from polymoe.monitor.labels import Packing
 from polymoe.monitor.refusals import leaks_when_packed
 from polymoe.monitor.result import StepResult
-from polymoe.monitor.step import MonitorStep, TracePlan, by_task
+from polymoe.monitor.step import MonitorStep, TracePlan, by_task, step_seeds
 from polymoe.monitor.task_gradients import TaskGradients
 from polymoe.ranks.collectives import Ranks
 
@@ -91,6 +92,18 @@ class Monitor:
         """
         with self._current_step().record(task_ids, example_ids):
             yield
+
+    def record_packed(self, task_ids: Any, example_ids: Any, packing: Packing) -> AbstractContextManager[None]:
+        """This is `record` for the microbatches of a run, whose examples may share tokens. It is internal."""
+        return self._current_step().record(task_ids, example_ids, packing)
+
+    def is_due(self, ahead: int = 0) -> bool:
+        """Says whether the step that `finish` will end next, or a later one, is measured. It is internal."""
+        return bool(self.every) and (self.history.step + 1 + ahead) % self.every == 0
+
+    def salt_of_halves(self, ahead: int = 0) -> int:
+        """Returns what decides the halves of that step's examples, so that packing can go by them. It is internal."""
+        return step_seeds(self._seed, self.history.step + 1 + ahead)[0]
 
     def record_losses(self, losses: Mapping[str, Tensor]) -> None:
         """Replaces `record`. It differentiates each task's loss separately, before the usual backward pass.
@@ -207,7 +220,7 @@ class Monitor:
             if not self._step.has_begun and self._step.catalog.scope == scope:
                 return self._step
             raise UserError("Balancer: the monitor is in the middle of a step. End each step with monitor.finish().")
-        is_due = bool(self.every) and (self.history.step + 1) % self.every == 0
+        is_due = self.is_due()
         if Ranks.world().size > 1 and (is_due or not self._has_compared_ranks):
             self.catalog.layout.check()
         size = None if self.exact else self.buckets

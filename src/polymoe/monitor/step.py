@@ -19,7 +19,7 @@ from polymoe.monitor.capture.tracer import Tracer
 from polymoe.monitor.catalog import Catalog
 from polymoe.monitor.gram.accumulator import Accumulator, Buckets
 from polymoe.monitor.gram.across_ranks import StepCounts
-from polymoe.monitor.labels import ExampleSplit, MicrobatchLabels
+from polymoe.monitor.labels import ExampleSplit, MicrobatchLabels, Packing
 from polymoe.ranks.collectives import Ranks
 
 
@@ -48,8 +48,7 @@ class MonitorStep:
         self.catalog, self._gathered, self.is_due = plan.catalog, plan.gathered, is_due
         self._tasks, self._is_leaky = history.tasks, is_leaky
         num_tasks, is_traced = len(history.tasks), is_due or bool(plan.catalog.balanced)
-        # The seeds are new on every step, or the sketch's error would never average out.
-        salt, sketch_seed = np.random.SeedSequence([seed, history.step + 1]).generate_state(2).tolist()
+        salt, sketch_seed = step_seeds(seed, history.step + 1)
         self.split = ExampleSplit(num_tasks, salt, Ranks.world().rank)
         self._choices = ChoiceCounts(history.routed, 2 * num_tasks)
         self._refusals = list(plan.refusals if is_traced else ())
@@ -71,11 +70,14 @@ class MonitorStep:
         return self._measurement is not None
 
     @contextmanager
-    def record(self, task_ids: Any, example_ids: Any) -> Iterator[None]:
+    def record(self, task_ids: Any, example_ids: Any, packing: Packing | None = None) -> Iterator[None]:
         self.has_begun, is_outermost = True, not self._labels
         with ExitStack() as stack:
             if not self.is_measured:
-                self._labels.append(self.split.label(task_ids, example_ids, count=is_outermost))
+                labels = self.split.label(task_ids, example_ids, is_outermost, packing)
+                if self.accumulator is not None and labels.shares_across_halves:
+                    raise RuntimeError("a measured step got a token that two halves share")
+                self._labels.append(labels)
                 stack.callback(self._labels.pop)
                 if is_outermost:
                     self._attach_hooks(stack)
@@ -156,6 +158,11 @@ class MonitorStep:
             traced = [slot for weight, slot in catalog.slots.items() if weight in catalog.traced_weights]
             accumulator.audit.sum_over(world, traced)
         return refusals.unexplained(weights) if (weights := accumulator.audit.unexplained()) else None
+
+
+def step_seeds(seed: int, step: int) -> list[int]:
+    """Returns the halves' salt and the sketch's seed. They are new on every step, or errors would never average out."""
+    return np.random.SeedSequence([seed, step]).generate_state(2).tolist()
 
 
 def standing_refusals(catalog: Catalog) -> list[str]:

@@ -36,6 +36,11 @@ def count_choices(expert_NK: Tensor, num_experts: int, group_N: Tensor | None = 
     return counts.view(-1, width)[1:-1, 1:-1]
 
 
+def by_occurrence(values: Tensor, source_M: Tensor | None) -> Tensor:
+    """Repeats the row of a token that examples share, so that it counts as often as the data has it."""
+    return values if source_M is None else values.index_select(0, source_M)
+
+
 def shares(counts: Tensor) -> Tensor:
     return counts / counts.sum(dim=-1, keepdim=True).clamp(min=1)
 

@@ -1,6 +1,6 @@
 """Runs a model aside from its training: in evaluation mode, and on short texts that show how it behaves."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,6 +22,20 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
     finally:
         for part, training in modes.items():
             part.training = training
+
+
+def draws_in_training(model: nn.Module, device: torch.device, run: Callable[[], object]) -> bool:
+    """Tells whether `run` draws random numbers while the model trains. Generators and modes stay as they are."""
+    devices = [] if device.type == "cpu" else [device]
+
+    def states() -> list[Tensor]:
+        return [torch.get_rng_state(), *(torch.get_device_module(each).get_rng_state(each) for each in devices)]
+
+    with torch.random.fork_rng(devices, device_type=device.type), evaluation_mode(model):
+        before = states()
+        model.train()
+        run()
+        return not all(map(torch.equal, before, states()))
 
 
 def probe_document(model: Any, seed: int) -> tuple[Tensor, Tensor]:

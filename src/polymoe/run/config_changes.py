@@ -24,6 +24,7 @@ _MAY_CHANGE = (
     "parallel.overlap",
     "parallel.timeout",
     "train.microbatch_tokens",
+    "train.share_prefixes",
     "train.recompute",
     "train.device",
     "train.backend",

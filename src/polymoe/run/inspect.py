@@ -94,7 +94,8 @@ def _diagnose(session: Session, model: LanguageModel, steps: Sequence[Sequence[S
     session.on_first_rank("preparing the inspection's folder", clear_folder)
     torch.manual_seed(config.train.seed + session.world.rank)
     for step, samples in enumerate(console.track(steps), start=1):
-        losses = forward_backward(local_microbatches(samples, model, settings), auxiliary=False)
+        batches = local_microbatches(samples, model, settings, monitor.salt_of_halves())
+        losses = forward_backward(batches, auxiliary=False)
         # A step's loss is a mean over its own targets. Their number must not sway the norms or the evidence.
         result = monitor.finish(loss_scale=_targets(steps[0]) / _targets(samples))
         session.on_first_rank("saving the evidence", partial(save, step, losses, result))

@@ -10,9 +10,9 @@ from transformers.utils import chat_template_utils
 
 from polymoe.config import ModelConfig
 from polymoe.data import Example, Sample
+from polymoe.data.batch import collate
 from polymoe.data.chat import Chat, ChatTemplate
 from polymoe.data.chat.rendering import Renderer
-from polymoe.data.batch import collate
 from polymoe.errors import UserError
 from polymoe.models.architecture import load_tokenizer
 from tests.helpers.texts import CHATML, NO_END, PAIR, byte_tokenizer, jsonl, marked

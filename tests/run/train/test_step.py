@@ -60,7 +60,7 @@ def test_parity_over_three_sgd_steps_in_any_layout(family, coefficient, microbat
         metrics |= trainer.router_losses.finish(update=True)
         expected, shares = plain_backward(plain, coefficient, shares)
         expected |= {"train/target_share/a": 4 / 43, "train/target_share/b": 39 / 43, "train/target_share/absent": 0}
-        assert metrics == pytest.approx(expected | {"train/tokens": 63}, abs=1e-5)
+        assert metrics == pytest.approx(expected | {"train/tokens": 63, "train/saved_share": 0}, abs=1e-5)
         torch.testing.assert_close(gradients(ours), gradients(plain), rtol=1e-5, atol=1e-5)
         for model in (ours, plain):
             torch.optim.SGD(model.parameters(), lr=0.02).step()

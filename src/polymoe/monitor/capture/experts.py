@@ -122,7 +122,7 @@ class ExpertHooks:
             return
         half_N, counted_N = halves
         if not is_recomputing():
-            self._counts.add(name, counted_N, expert_NK)
+            self._counts.add(name, *self.labels.by_occurrence(counted_N, expert_NK))
         if tracer is not None and is_on_kernel:
             # Padding is computed as it would be without the monitor: only the caller may ask to skip it.
             context = context_of(module) or RowContext()

@@ -54,7 +54,7 @@ def attend(
     kernel = _Kernel(documents, scale, window, sinks is not None, softcap, dropout)
 
     with _without_autocast(device):
-        parts = _of_one_size(*parts, None if sinks is None else sinks / scale)
+        parts = _of_one_size(parts, None if sinks is None else sinks / scale)
         size = tile_size(query.is_cpu)
         cut = _TALLER * size if kernel.is_fused and window is None else size
         tiles = documents.tiles(size, cut, window, triangles=kernel.is_fused and sinks is None)
@@ -68,9 +68,10 @@ def attend(
     return result[..., :value_size].reshape(rows, width, heads, value_size).to(result_dtype)
 
 
-def _of_one_size(query: Tensor, key: Tensor, value: Tensor, sink_H: Tensor | None) -> list[Tensor]:
+def _of_one_size(parts: list[Tensor], sink_H: Tensor | None) -> list[Tensor]:
     """Fused kernels want heads of one size, and know no sinks. So a sink's logit becomes the last entry of its head's
     queries, where every key has 0 but the one that `_Kernel` adds."""
+    query, key, value = parts
     size = max(query.shape[-1] + (sink_H is not None), value.shape[-1])
     if sink_H is not None:
         size += -size % _ALIGNMENT

@@ -16,13 +16,14 @@ from polymoe.errors import UserError
 from polymoe.nn.context import AttachedRecording, checkpoint_contexts
 from polymoe.nn.load_balancing import (
     Reduction,
+    by_occurrence,
     count_choices,
     load_balancing_loss,
     shares,
     update_correction_bias,
     weigh_gradient,
 )
-from polymoe.nn.moe.gating import TINY, Router, full_precision
+from polymoe.nn.moe.gating import TINY, Router, RouterOutput, full_precision
 from polymoe.nn.moe.labels import LayerLabels, wide_float
 from polymoe.nn.moe.layer import LayerCall, MoE, Recording
 from polymoe.nn.moe.options import Options
@@ -103,8 +104,15 @@ class Routers:
         """
         return self.loss_with({}, tokens, weights)
 
-    def loss_with(self, changes: Mapping[str, Any], tokens: int | Tensor | None, weights: Tensor | None) -> Tensor:
-        """This is `loss` as if the layers' options had these changes, for a run's `train` section. It is internal."""
+    def loss_with(
+        self,
+        changes: Mapping[str, Any],
+        tokens: int | Tensor | None,
+        weights: Tensor | None,
+        sources: Tensor | None = None,
+    ) -> Tensor:
+        """This is `loss` as if the layers' options had these changes, for a run's `train` section, and as if they had
+        computed a token for each of `sources`. It is internal."""
         if not self._has_recorded:
             raise UserError("Routers.loss: found nothing recorded. Run the model inside `with routers.record():`.")
         total = torch.zeros((), device=self._device())
@@ -117,7 +125,7 @@ class Routers:
                     f"Routers.loss: {name or 'the layer'} ran without gradients, so its losses would train nothing. "
                     "Checkpoint with use_reentrant=False, and run passes under no_grad outside `record`."
                 )
-        for layer, all_sums in self._sum_calls(weights).items():
+        for layer, all_sums in self._sum_calls(weights, sources).items():
             count = sum(sums.tokens_P1.sum() for sums in all_sums) if tokens is None else tokens
             loss = sum(_weighted_loss(options[layer], sums) for sums in all_sums) / torch.as_tensor(count).clamp(min=1)
             total = total + loss.to(total.device)
@@ -154,10 +162,11 @@ class Routers:
         """This is a `context_fn` for `torch.utils.checkpoint`, for loops that call backward outside `record`."""
         return checkpoint_contexts(self._experts())
 
-    def _sum_calls(self, weights: Tensor | None = None) -> dict[MoE, list[_RoutingSums]]:
+    def _sum_calls(self, weights: Tensor | None = None, sources: Tensor | None = None) -> dict[MoE, list[_RoutingSums]]:
         """Adds the waiting calls to the step's sums, and lets go of them."""
         by_layer: dict[MoE, list[_RoutingSums]] = {}
-        for layer, call in self._calls:
+        for layer, computed in self._calls:
+            call = computed if sources is None else _by_occurrence(computed, sources)
             sums = _sum_routing(layer, call, None if weights is None else _for_tokens(weights, len(call.is_real_N)))
             by_layer.setdefault(layer, []).append(sums)
             self._sums[layer] = self._sums.get(layer, 0) + sums.pack()
@@ -170,6 +179,16 @@ class Routers:
     def _device(self) -> torch.device:
         tensors = chain(self._model.parameters(), self._model.buffers())
         return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+
+def _by_occurrence(call: LayerCall, source_M: Tensor) -> LayerCall:
+    return call._replace(
+        routed=RouterOutput(*(by_occurrence(part, source_M) for part in call.routed)),
+        kept_NK=call.kept_NK[source_M],
+        is_real_N=call.is_real_N[source_M],
+        pool_N=None if call.pool_N is None else call.pool_N[source_M],
+        example_N=None if call.example_N is None else call.example_N[source_M],
+    )
 
 
 def _for_tokens(weights: Tensor, num_tokens: int) -> Tensor:

@@ -15,7 +15,7 @@ from polymoe.models.language_model import LanguageModel
 from polymoe.ranks.failures import on_first_rank
 from polymoe.run.evaluate.predictions import LOSS_KEYS, SHORTFALL_KEYS, Predictor, Scorer, write_predictions
 from polymoe.run.model_spec import ModelSpec
-from polymoe.run.train.batches import packed
+from polymoe.run.train.batches import eval_microbatches
 from polymoe.run.train.loss import TaskLosses, hidden_states, score_targets
 
 # Examples are packed this many at a time, so that an eval set may exceed memory.
@@ -114,7 +114,7 @@ def _task_losses(model: LanguageModel, tasks: Sequence[Task], settings: TrainCon
 def _example_losses(model: LanguageModel, samples: list[Sample], settings: TrainConfig) -> list[tuple[float, int]]:
     """Returns each example's summed loss, and its number of targets."""
     sums = []
-    for batch in packed(samples, model, settings):
+    for batch in eval_microbatches(samples, model, settings):
         ids, example_RW = batch.example_ids.unique(return_inverse=True)
         losses, by_example = TaskLosses(len(ids), model.device), replace(batch, task_ids=example_RW).to(model.device)
         score_targets(model, hidden_states(model, batch.to(model.device)), by_example, losses)

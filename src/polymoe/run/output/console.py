@@ -133,9 +133,10 @@ class TrainingProgress(Callback):
             self._started = now
         else:
             left = (now - self._started) / (run.step - self._first_step) * (run.config.train.steps - run.step)
+            saved = f"{share:.0%} saved by sharing  " if (share := metrics["train/saved_share"]) >= 0.01 else ""
             status = (
                 f"loss {metrics['train/loss']:.4f}  {metrics['train/tokens_per_second']:,.0f} tokens/s  "
-                f"{timedelta(seconds=round(left))} left"
+                f"{saved}{timedelta(seconds=round(left))} left"
             )
             self._console.bar.update(self._task, completed=run.step, description=status)
             if now - self._last_line > _SECONDS_BETWEEN_LINES:

@@ -9,16 +9,21 @@ import torch
 from polymoe.config import TrainConfig
 from polymoe.data import Batch, Mixture, Sample, Task, deal, microbatches
 from polymoe.models.language_model import LanguageModel
+from polymoe.run.train.sharing import sharing_key
 
 
-def local_microbatches(samples: Sequence[Sample], model: LanguageModel, settings: TrainConfig) -> list[Batch]:
-    """Deals a step's examples to the ranks, and packs this rank's."""
-    world = model.parallel.mesh.world
-    return packed(deal(samples, world.rank, world.size), model, settings)
+def local_microbatches(
+    samples: Sequence[Sample], model: LanguageModel, settings: TrainConfig, salt: int | None = None
+) -> list[Batch]:
+    """Deals a step's examples to the ranks, and packs this rank's. A measured step has the `salt` of its halves."""
+    world, share = model.parallel.mesh.world, sharing_key(samples, model, settings, True, salt)
+    mine = deal(samples, world.rank, world.size, share)
+    return microbatches(mine, microbatch_tokens=settings.microbatch_tokens, pack=model.can_pack, share=share)
 
 
-def packed(samples: Sequence[Sample], model: LanguageModel, settings: TrainConfig) -> list[Batch]:
-    return microbatches(samples, microbatch_tokens=settings.microbatch_tokens, pack=model.can_pack)
+def eval_microbatches(samples: Sequence[Sample], model: LanguageModel, settings: TrainConfig) -> list[Batch]:
+    share = sharing_key(samples, model, settings, False)
+    return microbatches(samples, microbatch_tokens=settings.microbatch_tokens, pack=model.can_pack, share=share)
 
 
 class StepLoader:
@@ -29,18 +34,21 @@ class StepLoader:
         self._model, self._settings = model, settings
         self._ahead: tuple[list[Batch], dict[str, Any]] | None = None  # with the mixture's position after them
         self._shares: list[float] | None = None
+        self._salt: int | None = None  # for which they were packed
 
-    def next_step(self, shares: list[float] | None) -> list[Batch]:
+    def next_step(self, shares: list[float] | None, salt: int | None) -> list[Batch]:
         """Returns this rank's microbatches. `shares` replace the tasks' weights in the mixture."""
         if shares is not None and shares != self._shares:
             self.mixture.reweigh(shares)
             self._shares, self._ahead = shares, None
-        (batches, position), self._ahead = self._ahead or self._peek(), None
+        if salt != self._salt:
+            self._ahead = None
+        (batches, position), self._ahead = self._ahead or self._peek(salt), None
         self.mixture.load_state_dict(position)
         return batches
 
-    def prefetch(self) -> None:
-        self._ahead = self._peek()
+    def prefetch(self, salt: int | None) -> None:
+        self._ahead, self._salt = self._peek(salt), salt
 
     def state_dict(self) -> dict[str, Any]:
         return {"mixture": self.mixture.state_dict()}
@@ -48,9 +56,9 @@ class StepLoader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.mixture.load_state_dict(state["mixture"])
 
-    def _peek(self) -> tuple[list[Batch], dict[str, Any]]:
+    def _peek(self, salt: int | None) -> tuple[list[Batch], dict[str, Any]]:
         before, samples = self.mixture.state_dict(), self.mixture.next_step()
-        ahead = local_microbatches(samples, self._model, self._settings), self.mixture.state_dict()
+        ahead = local_microbatches(samples, self._model, self._settings, salt), self.mixture.state_dict()
         self.mixture.load_state_dict(before)
         return ahead
 
@@ -66,6 +74,7 @@ class StepBatches(NamedTuple):
     microbatches: list[Microbatch]
     num_tokens: int
     num_targets: int
+    num_computed: int
     tasks: list[int]
 
 
@@ -75,10 +84,10 @@ def agree_on_step(batches: Sequence[Batch], model: LanguageModel) -> StepBatches
     Each task's examples are numbered from 0, which splits them into even halves whatever the packing and the ranks.
     """
     keys = [(batch.task_ids << 40) + batch.example_ids for batch in batches]
-    counts = len(batches), sum(b.num_tokens for b in batches), sum(b.num_targets for b in batches)
+    counts = [sum(getattr(b, name) for b in batches) for name in ("num_tokens", "num_targets", "num_computed")]
     local = torch.cat([key.flatten() for key in keys]).unique().tolist() if keys else []
-    all_keys, lengths, tokens, targets = zip(
-        *model.parallel.mesh.world.gather((local, *counts), "the step's sizes"), strict=True
+    all_keys, lengths, *totals = zip(
+        *model.parallel.mesh.world.gather((local, len(batches), *counts), "the step's sizes"), strict=True
     )
     known = torch.tensor([key for part in all_keys for key in part], dtype=torch.long).unique()
     numbered = [
@@ -87,4 +96,5 @@ def agree_on_step(batches: Sequence[Batch], model: LanguageModel) -> StepBatches
     ]
     numbered += [Batch.filler()] * ((max(lengths) if model.parallel.needs_all_ranks else 1) - len(batches))
     present = [task for task in (known >> 40).unique().tolist() if task >= 0]
-    return StepBatches([Microbatch(b, b.to(model.device)) for b in numbered], sum(tokens), sum(targets), present)
+    tokens, targets, computed = map(sum, totals)
+    return StepBatches([Microbatch(b, b.to(model.device)) for b in numbered], tokens, targets, computed, present)

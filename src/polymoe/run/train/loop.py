@@ -101,12 +101,20 @@ class TrainingLoop:
         }
 
     def _step(self) -> dict[str, float]:
-        started, batches = time.perf_counter(), self._loader.next_step(self.task_weights.shares())
+        started, number = time.perf_counter(), self.state.step + 1
+        salt, next_salt = self._salt(0), self._salt(1)
+        batches = self._loader.next_step(self.task_weights.shares(), salt)
         self._scores.outdate()
-        metrics = self.trainer.step(self.state.step + 1, batches, meanwhile=self._loader.prefetch)
+        metrics = self.trainer.step(number, batches, meanwhile=lambda: self._loader.prefetch(next_salt))
         self.state.step += 1
         metrics |= {f"train/epochs/{name}": epochs for name, epochs in self._loader.mixture.epochs().items()}
         return metrics | {"train/tokens_per_second": metrics["train/tokens"] / (time.perf_counter() - started)}
+
+    def _salt(self, ahead: int) -> int | None:
+        """Returns what decides the halves of the coming step or a later one, if its gradients will be split by them."""
+        monitor = self.state.monitor
+        is_balanced = self.task_weights.needs_gradients(self.state.step + 1 + ahead)
+        return monitor.salt_of_halves(ahead) if is_balanced or monitor.is_due(ahead) else None
 
     def _evaluate(self) -> dict[str, float]:
         scores = self._plan.evaluator.evaluate(self.trainer.model, self._folder.predictions(self.state.step))

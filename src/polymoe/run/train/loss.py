@@ -51,9 +51,9 @@ def chunk_targets(on_cpu: bool) -> int:
 
 
 def hidden_states(model: LanguageModel, batch: Batch) -> Tensor:
-    """Returns [tokens, hidden]. The experts skip padding."""
-    context = RowContext(groups=batch.task_ids.flatten().clamp(max=0))
-    with model.labelled(batch.task_ids, batch.position_ids):
+    """Returns [computed tokens, hidden]. The experts skip padding."""
+    context = RowContext(groups=batch.computed_task_ids.flatten().clamp(max=0))
+    with model.labelled(batch.computed_task_ids, batch.position_ids):
         return model.hidden(batch.input_ids, batch.position_ids, context, batch.documents).flatten(0, 1)
 
 
@@ -67,7 +67,7 @@ def score_targets(
 ) -> Tensor:
     """Adds each target's loss to `losses`.
 
-    With a `weight_N` for each position, each chunk's weighted loss is backpropagated through the head at once, so that
+    With a `weight_N` for each token, each chunk's weighted loss is backpropagated through the head at once, so that
     no logits are kept or recomputed. The result is then the gradient for `hidden_NH`, for the caller to pass on.
     """
     label_N, task_N = batch.labels.flatten(), batch.task_ids.flatten()
@@ -75,12 +75,13 @@ def score_targets(
     num_chunks = -(-batch.num_targets // chunk_targets(hidden_NH.is_cpu))
     targets = (label_N == IGNORE).argsort(stable=True)[: batch.num_targets]  # unlike nonzero, never waits for a GPU
     for chunk in targets.chunk(num_chunks) if num_chunks else ():
-        rows = hidden_NH.detach()[chunk].requires_grad_(weight_N is not None)
+        places = chunk if batch.sources is None else batch.sources[chunk]
+        rows = hidden_NH.detach()[places].requires_grad_(weight_N is not None)
         weight_N1 = None if weight_N is None else weight_N[chunk, None]
         with record(task_N[None, chunk], batch.example_ids.flatten()[None, chunk]):
             losses.add(task_N[chunk], _cross_entropy(model.logits(rows), label_N[chunk, None], weight_N1))
         if rows.grad is not None:
-            grad_NH[chunk] = rows.grad
+            grad_NH.index_add_(0, places, rows.grad)
     return grad_NH
 
 

@@ -60,13 +60,14 @@ class RouterLosses:
         """Returns the hidden states, and the microbatch's part of the auxiliary loss of a step with this many tokens,
         in which each token counts by its weight."""
         if self._model.routers is not None:
-            return hidden_states(self._model, batch), self._model.routers.loss_with(self._given, num_tokens, weight_N)
+            hidden_NH = hidden_states(self._model, batch)
+            return hidden_NH, self._model.routers.loss_with(self._given, num_tokens, weight_N, batch.sources)
         is_real_N = batch.task_ids.flatten() >= 0
-        with self._stock.record() as outputs, self._biases.record(is_real_N):
+        with self._stock.record() as outputs, self._biases.record(is_real_N, batch.sources):
             hidden_NH = hidden_states(self._model, batch)
         if not outputs:
             return hidden_NH, 0.0
-        loss = self._stock.loss(outputs, self._shares_LE, is_real_N, weight_N)
+        loss = self._stock.loss(outputs, self._shares_LE, is_real_N, weight_N, batch.sources)
         return hidden_NH, loss * (self.coefficient / num_tokens)
 
     def finish(self, update: bool) -> dict[str, float]:

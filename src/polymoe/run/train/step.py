@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from polymoe.config import TrainConfig
 from polymoe.data import Batch
 from polymoe.models.language_model import LanguageModel
+from polymoe.monitor.labels import Packing
 from polymoe.monitor.monitor import Monitor, finish_or_give_up
 from polymoe.run.train.batches import Microbatch, StepBatches, agree_on_step
 from polymoe.run.train.loss import TaskLosses, score_targets, unrecorded
@@ -112,8 +113,7 @@ class ForwardBackward:
     def run(self, step: StepBatches, weights_T: Tensor | None = None, auxiliary: bool = True) -> TaskLosses:
         """`weights_T` multiply the tasks' losses. Without `auxiliary`, the routers' losses are left out."""
         model, losses = self._model, TaskLosses(len(self._tasks), self._model.device)
-        record = unrecorded if self._monitor is None else self._monitor.record
-        record_head = record if self._monitor is not None and self._monitor.is_measuring else unrecorded
+        record_head = self._monitor.record if self._monitor is not None and self._monitor.is_measuring else unrecorded
         per_target_T = torch.ones(len(self._tasks), device=model.device) if weights_T is None else weights_T
         per_target_T = per_target_T / max(step.num_targets, 1)
 
@@ -125,12 +125,21 @@ class ForwardBackward:
             # The first term's value is of no interest: it only hands the head's gradient to the body.
             return (hidden_NH * grad_NH).sum() + (router_loss if auxiliary else 0)
 
-        model.parallel.backward(loss_of, step.microbatches, lambda m: record(m.on_host.task_ids, m.on_host.example_ids))
+        model.parallel.backward(loss_of, step.microbatches, self._record)
         return losses
+
+    def _record(self, microbatch: Microbatch) -> AbstractContextManager[None]:
+        if self._monitor is None:
+            return nullcontext()
+        batch = microbatch.on_host
+        return self._monitor.record_packed(
+            batch.task_ids, batch.example_ids, Packing(batch.position_ids, batch.sources)
+        )
 
     def metrics(self, losses: TaskLosses, step: StepBatches) -> dict[str, float]:
         by_task, num_targets = losses.read(self._model.parallel.sum), max(step.num_targets, 1)
         metrics = {"train/loss": sum(loss for loss, _ in by_task) / num_targets, "train/tokens": step.num_tokens}
+        metrics["train/saved_share"] = 1 - step.num_computed / step.num_tokens if step.num_tokens else 0.0
         for name, (loss, targets) in zip(self._tasks, by_task, strict=True):
             metrics[f"train/target_share/{name}"] = targets / num_targets
             if targets:

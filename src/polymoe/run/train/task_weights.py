@@ -99,9 +99,16 @@ class TaskWeights:
             return None
         return with_floor(self._sampler.shares_T * self._is_in_T(), self._floor).tolist()
 
+    def needs_gradients(self, step: int) -> bool:
+        """Says whether the monitor will split this step's gradients by task, for balancing or for sampling."""
+        return self.balancer.method.uses_gradients or self._adapts_on(step)
+
+    def _adapts_on(self, step: int) -> bool:
+        return bool(every := self._settings.sampling.every) and step % every == 0
+
     def gradients_for_sampling(self, step: int) -> AbstractContextManager[TaskGradients | None]:
         """The step and `finish` go inside this block. It gives None unless the shares are to adapt on this step."""
-        if not (every := self._settings.sampling.every) or step % every:
+        if not self._adapts_on(step):
             return nullcontext()
         return self._monitor.task_gradients("experts" if self._settings.per_expert else "model")
 

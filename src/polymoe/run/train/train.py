@@ -38,6 +38,7 @@ from polymoe.run.train.loop import TrainingLoop
 from polymoe.run.train.monitoring import balanced_scope, build_monitor, largest_step
 from polymoe.run.train.optimizer import warmup_steps
 from polymoe.run.train.plan import TrainingPlan, plan_training
+from polymoe.run.train.sharing import describe_sharing
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.files import write_text
 from polymoe.store.folder import RunFolder
@@ -124,8 +125,8 @@ def _build_loop(session: Session, plan: TrainingPlan, folder: RunFolder, resume:
     say(mode)
     if note := describe_token_rows(model.module, spec.tokenizer):
         say(note)
-    if not model.can_pack:
-        say("This family cannot keep packed documents apart, so each row holds one example.")
+    if note := describe_sharing(model, config.train):
+        say(note)
     if resume:
         say("\n".join([f"Resuming after step {resume.checkpoint.step}.", *resume.notes]))
     return loop

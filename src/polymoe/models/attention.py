@@ -4,6 +4,7 @@ A call asks for it with `document_arguments`. Any other call, such as generation
 mask. transformers does not save the name of a model's attention, so an export has no trace of it.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -47,6 +48,19 @@ def use_document_attention(body: Any) -> bool:
     if not (is_served := _Probe(own).passes(body)):
         config._attn_implementation = own
     return is_served
+
+
+def longest_packed(architecture: Any) -> float:
+    """Beyond this length, some rotary scalings change for all the tokens of a call, by its highest position."""
+    text = architecture.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    limits = [math.inf]
+    for settings in (rope, *(by_layer for by_layer in rope.values() if isinstance(by_layer, dict))):
+        if settings.get("rope_type") == "longrope":
+            limits.append(settings["original_max_position_embeddings"])
+        if settings.get("rope_type") == "dynamic":
+            limits.append(text.max_position_embeddings)
+    return min(limits)
 
 
 def _mask(own: str, attention_mask: Tensor | None = None, **arguments: Any) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from polymoe.errors import UserError
 from polymoe.kernels import RowContext
-from polymoe.models.attention import document_arguments, use_document_attention
+from polymoe.models.attention import document_arguments, longest_packed, use_document_attention
 from polymoe.models.fingerprints import frozen_fingerprint
 from polymoe.models.internals import blamed_on
 from polymoe.models.router_probe import probe_routers
@@ -47,6 +47,7 @@ class LanguageModel:
             probe = probe_routers(self.blocks, lambda: self._body(*probe_document(module, 0)))
             obstacles = [self._obstacle_to_sharing(mode, parallel) for mode in (False, True)]
         self.choices_per_token, self.score_functions = probe
+        self.longest_packed = longest_packed(module.config)
         self.fingerprint = frozen_fingerprint(module)
         self.parallel = parallelize(module, **parallel)
         self.device = self.parallel.device

@@ -95,6 +95,14 @@ def test_losses_gradients_and_shares_are_those_of_each_example_alone(family, tok
     np.testing.assert_allclose(evaluated, np.c_[losses.detach(), [targets for *_, targets in TEXTS]], rtol=1e-5)
 
 
+def test_a_long_example_does_not_change_the_rotary_scaling_of_short_ones():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    rope |= {"original_max_position_embeddings": 8, "factor": 4.0}
+    module = tiny_model("mixtral", rope_parameters=rope, head_dim=8, max_position_embeddings=32)
+    found = _example_losses(LanguageModel(module), SAMPLES, TrainConfig())
+    assert [loss for loss, _ in found] == pytest.approx(losses_alone(module).tolist(), rel=1e-5)
+
+
 def own_layers(**options):
     module = tiny_model("llama")
     setattr(module.config, SETTINGS_KEY, {"experts": 4, "top_k": 2, "upcycle": False} | options)

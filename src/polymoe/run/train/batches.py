@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from polymoe.config import TrainConfig
 from polymoe.data import Batch, Mixture, Sample, Task, deal, microbatches
+from polymoe.data.prefixes import SharingKey
 from polymoe.models.language_model import LanguageModel
 from polymoe.run.train.sharing import sharing_key
 
@@ -16,14 +18,21 @@ def local_microbatches(
     samples: Sequence[Sample], model: LanguageModel, settings: TrainConfig, salt: int | None = None
 ) -> list[Batch]:
     """Deals a step's examples to the ranks, and packs this rank's. A measured step has the `salt` of its halves."""
-    world, share = model.parallel.mesh.world, sharing_key(samples, model, settings, True, salt)
-    mine = deal(samples, world.rank, world.size, share)
-    return microbatches(mine, microbatch_tokens=settings.microbatch_tokens, pack=model.can_pack, share=share)
+    world, share = model.parallel.mesh.world, sharing_key(samples, model, settings, is_training=True, salt=salt)
+    return _packed(deal(samples, world.rank, world.size, share), model, settings, share)
 
 
 def eval_microbatches(samples: Sequence[Sample], model: LanguageModel, settings: TrainConfig) -> list[Batch]:
-    share = sharing_key(samples, model, settings, False)
-    return microbatches(samples, microbatch_tokens=settings.microbatch_tokens, pack=model.can_pack, share=share)
+    return _packed(samples, model, settings, sharing_key(samples, model, settings, is_training=False))
+
+
+def _packed(
+    samples: Sequence[Sample], model: LanguageModel, settings: TrainConfig, share: SharingKey | None
+) -> list[Batch]:
+    together = [sample for sample in samples if len(sample.example) <= model.longest_packed]
+    groups = [*([sample] for sample in samples if len(sample.example) > model.longest_packed), together]
+    pack = partial(microbatches, microbatch_tokens=settings.microbatch_tokens, pack=model.can_pack, share=share)
+    return [batch for group in groups for batch in pack(group)]
 
 
 class StepLoader:

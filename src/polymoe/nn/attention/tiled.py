@@ -22,8 +22,8 @@ _TALLER = 4
 _ALIGNMENT = 8
 
 
-def tile_size(on_cpu: bool) -> int:
-    return _TILE_CPU if on_cpu else _TILE_GPU
+def tile_size(on_cpu: bool, is_tall: bool = False) -> int:
+    return (_TILE_CPU if on_cpu else _TILE_GPU) * (_TALLER if is_tall else 1)
 
 
 def attend(
@@ -55,8 +55,7 @@ def attend(
 
     with _without_autocast(device):
         parts = _of_one_size(parts, None if sinks is None else sinks / scale)
-        size = tile_size(query.is_cpu)
-        cut = _TALLER * size if kernel.is_fused and window is None else size
+        size, cut = tile_size(query.is_cpu), tile_size(query.is_cpu, is_tall=kernel.is_fused and window is None)
         tiles = documents.tiles(size, cut, window, triangles=kernel.is_fused and sinks is None)
         if kernel.is_fused and not any(tile.earlier for tile in tiles):
             # Unlike a slice for each tile, a split has one gradient of the full size.
@@ -128,7 +127,10 @@ class _RecomputedTiles(torch.autograd.Function):
         ctx.save_for_backward(query, key, value)
         ctx.kernel, ctx.tiles = kernel, tiles
         ctx.same_draws = _same_draws(query.device) if kernel.dropout else nullcontext
-        return _joined([kernel(tile, *_inputs(tile, query, key, value)).transpose(1, 2) for tile in tiles], dim=1)
+        result = query.new_empty(query.transpose(1, 2).shape)
+        for tile in tiles:
+            result[:, tile.queries] = kernel(tile, *_inputs(tile, query, key, value)).transpose(1, 2)
+        return result
 
     @staticmethod
     @once_differentiable

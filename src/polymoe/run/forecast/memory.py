@@ -23,7 +23,7 @@ TOP_K_NAMES = ("top_k", "num_experts_per_tok", "moe_k", "moe_topk", "top_k_exper
 _FP32 = 4
 # Measured: the copies of attention's scores that a layer makes and drops again, in either pass.
 _PASSING_SCORES = 2
-# The same for one tile of attention by document, whose backward pass has none of them from forward.
+# The same for one tile of attention by document, or for its mask. Its backward pass has none of them from forward.
 _TILE_SCORES = 5
 # Measured, for each pair of tasks and each group or expert: a step's Gram matrices, and one block's part in intervals.
 _GRAM_BYTES, _INTERVAL_BYTES = 280, 40
@@ -112,7 +112,7 @@ class MemoryEstimate:
         return [longest for longest in found if longest.tokens > self._config.train.microbatch_tokens]
 
     def alone(self, tokens: int, is_trained: bool) -> float:
-        """Returns the activations of one example. A family's own attention needs a mask if it sees only a window."""
+        """Returns the activations of one example. It needs no mask, unless some layers see only a window."""
         is_masked = any(getattr(self._text, name, None) for name in ("sliding_window", "attention_chunk_size"))
         return self._activations(tokens, tokens, is_masked, is_trained)
 
@@ -134,7 +134,8 @@ class MemoryEstimate:
         heads, has_dropout = getattr(text, "num_attention_heads", 1), bool(getattr(text, "attention_dropout", 0))
         if self._is_by_document:
             is_plain = has_dropout or getattr(text, "attn_logit_softcapping", None)
-            return 0, _TILE_SCORES * heads * min(tile_size(self._on_cpu), tokens) * row / tokens if is_plain else 0
+            height = min(tile_size(self._on_cpu, is_tall=not is_plain), row)
+            return 0, _TILE_SCORES * (heads if is_plain else is_masked) * height * row / tokens
         if text._attn_implementation == "eager" or (self._on_cpu and has_dropout):
             return row * heads * (2 if has_dropout else 1), _PASSING_SCORES * row * heads
         return row * is_masked, 0

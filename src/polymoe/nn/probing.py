@@ -1,6 +1,6 @@
 """Runs a model aside from its training: in evaluation mode, and on short texts that show how it behaves."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,6 +24,20 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
             part.training = training
 
 
+def draws_in_training(model: nn.Module, device: torch.device, run: Callable[[], object]) -> bool:
+    """Tells whether `run` draws random numbers while the model trains. Generators and modes stay as they are."""
+    devices = [] if device.type == "cpu" else [device]
+
+    def states() -> list[Tensor]:
+        return [torch.get_rng_state(), *(torch.get_device_module(each).get_rng_state(each) for each in devices)]
+
+    with torch.random.fork_rng(devices, device_type=device.type), evaluation_mode(model):
+        before = states()
+        model.train()
+        run()
+        return not all(map(torch.equal, before, states()))
+
+
 def probe_document(model: Any, seed: int) -> tuple[Tensor, Tensor]:
     """Returns the tokens and the positions of a short random text."""
     size = model.config.get_text_config().vocab_size
@@ -31,15 +45,19 @@ def probe_document(model: Any, seed: int) -> tuple[Tensor, Tensor]:
     return tokens.to(model.device), torch.arange(_PROBE_LENGTH, device=model.device)[None]
 
 
+def has_only_masked_layers(body: Any) -> bool:
+    """Recurrent and convolutional layers carry state across documents, and sparse ones pick keys across them."""
+    layer_types = getattr(body.config.get_text_config(), "layer_types", None) or ()
+    return set(layer_types) <= _MASKED_LAYERS and not any(isinstance(part, nn.Conv1d) for part in body.modules())
+
+
 def isolates_documents(body: Any) -> bool:
     """Tells whether the body of a transformers model, known by duck typing, keeps packed documents apart.
 
-    Recurrent and convolutional layers carry state across documents, and some families never look at the positions
-    when they build their mask. So besides the structure, this tests that no gradient flows back from a second
-    document to the first.
+    Some families never look at the positions when they build their mask. So besides the structure, this tests that no
+    gradient flows back from a second document to the first.
     """
-    layer_types = getattr(body.config.get_text_config(), "layer_types", None) or ()
-    if set(layer_types) - _MASKED_LAYERS or any(isinstance(part, torch.nn.Conv1d) for part in body.modules()):
+    if not has_only_masked_layers(body):
         return False
     embedded: list[Tensor] = []
 

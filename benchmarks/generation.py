@@ -9,7 +9,7 @@ import statistics
 from functools import partial
 
 import torch
-from peer import GRANITE, fastest_setting, load_peer, passages
+from peer import BACKENDS, GRANITE, fastest_setting, load_peer, passages
 from timing import describe_machine, median_ratio, take_turns
 from transformers import GenerationConfig
 
@@ -28,7 +28,8 @@ def with_transformers(name, prompts, new_tokens, setting, layers=None):
 
 def measure(session, model, batch_size, options):
     prompts, new_tokens = passages(session.spec.tokenizer, PROMPT_TOKENS, batch_size), options.new_tokens
-    setting = fastest_setting(partial(with_transformers, options.model, prompts, TRIAL_TOKENS, layers=TRIAL_LAYERS))
+    trial = partial(with_transformers, options.model, prompts, TRIAL_TOKENS, layers=TRIAL_LAYERS)
+    setting = fastest_setting(trial, (*BACKENDS, "batched_mm") if batch_size == 1 else BACKENDS)
     sizes = {"max_new_tokens": new_tokens, "batch_size": batch_size}
     ours = partial(generate, model, prompts, task=0, is_finished=lambda _: False, **sizes)
     theirs, written = with_transformers(options.model, prompts, new_tokens, setting), {}

@@ -7,22 +7,24 @@ and tatoeba_en_zh, with the files that `task_sections` names.
 
 import argparse
 import json
-import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from timing import describe_machine, peak_gib
 from transformers.utils import logging
 
 from polymoe.config import ModelConfig, TrainConfig, load_config
 from polymoe.data import Example, Mixture, Sample
 from polymoe.run.model_spec import ModelSpec
 from polymoe.run.placement import Placement, reusing_memory
+from polymoe.run.precision import choose_precision
 from polymoe.run.train.batches import local_microbatches
 from polymoe.run.train.step import Trainer
 
@@ -46,10 +48,12 @@ def load(arguments, layers):
     """Returns the model's spec, the placed model, and a line that describes it."""
     changes = {"num_hidden_layers": layers} if layers else {}
     spec = ModelSpec.read(ModelConfig(path=arguments.model, lora={"rank": RANK}, config=changes), seed=0)
-    placement = Placement.choose(TrainConfig(device="cpu", precision=arguments.precision))
+    placement = Placement.choose(TrainConfig(device="cpu"))
+    precision = choose_precision(arguments.precision, placement.device, spec, placement.world, gradients=True)
+    placement = replace(placement, precision=precision)
     model = placement.place(placement.build(spec))
     depth = f"CUT to its first {layers} layers" if layers else "with all its layers"
-    return spec, model, f"{arguments.model}, {depth}, on {placement} and {arguments.threads} threads"
+    return spec, model, f"{arguments.model}, {depth}, on {placement}. {describe_machine()}"
 
 
 def timed_step(trainer, samples, settings):
@@ -67,10 +71,6 @@ def short_examples(tokens, vocabulary):
         samples.append(Sample(0, len(samples), example))
         tokens -= length
     return samples
-
-
-def peak_gib():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
 def one_width(arguments):

@@ -56,13 +56,13 @@ def load_peer(name, setting, layers=None):
     return AutoModelForCausalLM.from_pretrained(name, config=config, **options)
 
 
-def fastest_setting(build):
+def fastest_setting(build, backends=BACKENDS):
     """`build(setting)` returns the work to time, which a process of its own runs once untimed and once timed."""
     # The likely winner goes first, since its time limits the others'.
     dtypes = ["bf16", "fp32"] if has_fast_bf16(torch.device("cpu")) else ["fp32", "bf16"]
     context, seconds = multiprocessing.get_context("forkserver"), {}
     context.set_forkserver_preload(["peer", "peft"])
-    for setting in (Setting(dtype, backend) for dtype in dtypes for backend in BACKENDS):
+    for setting in (Setting(dtype, backend) for dtype in dtypes for backend in backends):
         limit = PATIENCE * min(seconds.values(), default=0)
         with ProcessPoolExecutor(1, context) as pool:
             try:

@@ -2,6 +2,7 @@
 
 import platform
 import re
+import resource
 import statistics
 import time
 import timeit
@@ -65,6 +66,13 @@ def _routes(size):
 
 def _flops(product, size):
     return 2 * size**3 / min(timeit.repeat(product, number=1, repeat=5))
+
+
+def peak_gib():
+    # Linux's rusage starts from the peak of the parent process.
+    if (status := Path("/proc/self/status")).exists():
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30
 
 
 def describe_machine():

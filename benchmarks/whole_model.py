@@ -8,7 +8,6 @@ process's first step is not timed.
 import argparse
 import json
 import multiprocessing
-import resource
 import statistics
 import sys
 import tempfile
@@ -22,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from peer import GRANITE, fastest_setting, load_peer, passages, text_of
-from timing import describe_machine, machine_rate
+from timing import describe_machine, machine_rate, peak_gib
 from transformers import AutoTokenizer
 
 import polymoe
@@ -48,13 +47,6 @@ class Result(NamedTuple):
     def of(cls, dtype, model, seconds, losses):
         trainable = sum(weight.numel() for name, weight in model.named_parameters() if "lora" in name)
         return cls(dtype, seconds[1:], losses[0], trainable, peak_gib())
-
-
-def peak_gib():
-    # Linux's rusage starts from the peak of the parent process.
-    if (status := Path("/proc/self/status")).exists():
-        return int(status.read_text().partition("VmHWM:")[2].split()[0]) / 2**20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30
 
 
 def write_config(name, steps, folder):

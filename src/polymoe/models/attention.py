@@ -152,7 +152,8 @@ class _Probe:
         query, key, value = (torch.randn(x.shape, generator=generator, device="cpu").to(x.device) for x in like)
         # Scores of about 3, at which a cap shows, and a sink still does.
         query *= 3 * query.shape[-1] ** -0.5 / (options.get("scaling") or query.shape[-1] ** -0.5)
-        mask = _mask(self._own, **rule.arguments | {"dtype": torch.float32, "allow_is_causal_skip": False})
+        in_full: dict[str, Any] = {"dtype": torch.float32, "allow_is_causal_skip": False}
+        mask = _mask(self._own, **rule.arguments | in_full)
         expected, _ = _own_attention(self._own, module)(module, query, key, value, mask, **options)
         documents = Documents(torch.arange(query.shape[2], device="cpu")[None])
         return _is_close(_by_document(query, key, value, documents, rule.window, options), expected, 2e-3)

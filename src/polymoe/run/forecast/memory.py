@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from polymoe.evidence.sums import MAX_BLOCKS
+from polymoe.kernels import cpu
 from polymoe.models.upcycling import layer_settings, polymoe_layers
 from polymoe.monitor.budget import StepSize
 from polymoe.monitor.catalog import Catalog
@@ -153,7 +155,9 @@ class MemoryEstimate:
         shorter = [cut if alone > packed or longest >= settings.microbatch_tokens else "lower train.microbatch_tokens"]
         chunk = min(tokens, chunk_targets(self._on_cpu))
         logits = chunk * self._text.vocab_size * (self._width + _FP32)
-        copies = self._width * self._split(self._learning) if self._placement.precision.bf16 else 0
+        # The compiled kernel converts a weight as it reads it.
+        is_cast = self._placement.precision.bf16 and not (self._on_cpu and cpu.is_compiled(torch.bfloat16))
+        copies = self._width * self._split(self._learning) if is_cast else 0
         return [
             MemoryPart(ACTIVATIONS, max(packed, alone), shorter + recompute),
             MemoryPart("Logits", logits, shorter),

@@ -92,6 +92,13 @@ def test_a_saved_state_continues_exactly_and_the_global_generator_is_left_alone(
     assert state == last_state
 
 
+def test_a_model_in_fp64_is_balanced_as_in_fp32():
+    models = [net(expert_size=64).to(dtype) for dtype in (torch.float32, torch.float64)]
+    for model in models:
+        balanced_step(model, *balancer_for("pcgrad", model, per_expert=True), [examples()])
+    torch.testing.assert_close(*map(gradients, models), rtol=1e-3, atol=1e-3, check_dtype=False)
+
+
 def test_a_method_of_ones_own_is_told_where_it_is():
     model, method = net(), Drifting()
     balanced_step(model, *balancer_for(method, model, per_expert=True), [examples((0, 2) * 30)])

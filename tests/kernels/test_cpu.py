@@ -221,3 +221,26 @@ def test_the_processor_decides_what_computes(monkeypatch, flags, in_fp32, in_bf1
     assert cpu.describe(torch.float64) == "PyTorch's products"
     monkeypatch.setattr(library, "library_path", lambda name: build.FOLDER / "absent.so")
     assert cpu.describe(torch.float32) == "PyTorch's products"
+
+
+def test_the_kernel_reads_no_memory_that_a_tensor_lacks(dtypes):
+    case = Case(bias=True, rank=2, dtype=dtypes[0])
+    for name, tensor in list(case.tensors.items())[1:]:
+        case.tensors[name] = tensor.to("meta")
+        with pytest.raises(ValueError, match="is on meta"):
+            case.run("cpu")
+        case.tensors[name] = tensor
+    if cpu.is_compiled(dtypes[0]):
+        case.tensors["down"].untyped_storage().resize_(0)
+        with pytest.raises(RuntimeError, match="has no memory"):
+            case.run("cpu")
+
+
+def test_a_tensor_subclass_is_left_to_pytorch(monkeypatch):
+    class Subclass(torch.Tensor):
+        pass
+
+    case = Case(rank=2)
+    case.tensors["down"] = case.tensors["down"].detach().as_subclass(Subclass)
+    monkeypatch.delattr(cpu.compiled, "forward")
+    torch.testing.assert_close(case.run("cpu"), case.oracle().float())

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 
 import pytest
 import torch
@@ -84,6 +85,24 @@ def test_without_gradients_fp32_holds_experts_in_bf16_only_if_no_value_changes(t
     assert not chosen(config, LORA, training=True).narrow_experts
 
 
+def test_a_model_in_bf16_has_its_fp32_weights_as_stored_and_runs_and_pickles_for_a_callback(tmp_path):
+    config = stored_in(torch.bfloat16, tmp_path).config
+    weights = load_file(path := tmp_path / "model/model.safetensors")
+    wide = {name: weight.float() * 1.001 for name, weight in weights.items() if "router" in name or "norm" in name}
+    save_file(weights | wide, path)
+    with open_session(load_config(config, [LORA, "train.precision=bf16"]), training=True, quiet=True) as session:
+        model = session.load_model(["any"]).module
+    stored, tokens = polymoe.load(tmp_path / "model"), some_tokens()
+    names = [name for name, _ in stored.named_parameters() if "router" in name or "norm" in name]
+    assert len(names) == len(wide)
+    assert all(torch.equal(model.get_parameter(name), stored.get_parameter(name)) for name in names)
+    with torch.no_grad():
+        logits = model(tokens).logits
+        assert (logits.dtype, torch.is_autocast_enabled("cpu")) == (torch.bfloat16, False)
+        assert torch.equal(model.base_model(tokens)[0], model(tokens, output_hidden_states=True).hidden_states[-1])
+    pickle.dumps(model.get_input_embeddings())
+
+
 def test_auto_leaves_a_narrow_model_in_fp32(project, monkeypatch):
     monkeypatch.setattr(precision, "has_fast_bf16", lambda _: True)
     assert chosen(project.config, "model.config.hidden_size=256", training=True) == FP32
@@ -101,7 +120,7 @@ def test_a_run_keeps_its_precision_on_another_processor(tmp_path, monkeypatch, i
     summary = project.train(LORA, *QUICK, callbacks=[note])
     assert (recorded(run), *dtypes) == (("bf16", torch.bfloat16) if is_fast else ("fp32", torch.float32))
 
-    assert not chosen(project.config, run=run).bf16
+    assert chosen(project.config, run=run).bf16 == (is_fast and cpu.is_compiled(torch.bfloat16))
     pretend(monkeypatch, True)
     scores = evaluate_config(load_config(project.config, QUICK), run)
     assert scores["sums"]["loss"] == pytest.approx(summary["tasks"]["sums"]["after"], rel=1e-6)

@@ -8,7 +8,7 @@ from torch import Tensor
 from polymoe.errors import UserError, suggest
 from polymoe.kernels import cpu
 from polymoe.kernels.activations import Activation, ActivationLike, Custom, Gated, resolve_activation
-from polymoe.kernels.arguments import LoraFactors, Projection, RowContext, flatten, unflatten
+from polymoe.kernels.arguments import WEIGHT_NAMES, LoraFactors, Projection, RowContext, flatten, unflatten
 from polymoe.kernels.function import BACKENDS, ExpertsFunction, KernelOptions
 from polymoe.kernels.precision import is_ampere_or_newer
 from polymoe.kernels.reference import reference_experts
@@ -64,11 +64,12 @@ def _run(
     context: RowContext,
 ) -> Tensor:
     _check_shapes(x_NH, expert_NK, weight_NK, up, down)
+    weights, lora_scales = flatten(up, down)
+    _check_devices(x_NH, expert_NK, weight_NK, weights)
     dtype = _compute_dtype(x_NH, up, down)
     function = resolve_activation(activation)
     learns = _check_activation(function, up, down, dtype)
     backend = _choose_backend(backend, x_NH.device, dtype)
-    weights, lora_scales = flatten(up, down)
     # Only autograd can reach an activation's own parameters, and grouped matmul refuses empty operands.
     if learns or (backend == "grouped_mm" and weight_NK.numel() == 0):
         backend = "reference"
@@ -136,13 +137,18 @@ def _check_shapes(x: Tensor, expert_index: Tensor, expert_weight: Tensor, up: Pr
     _expect("down", down.weight, "[experts, hidden, width]", (up.weight.shape[0], hidden, None))
     for name, weight, bias, lora in (up, down):
         num_experts, size_out, size_in = weight.shape
-        if weight.device != x.device:
-            raise UserError(f"{name} is on {weight.device} and x on {x.device}. Move them to one device.")
         if bias is not None:
             _expect(f"{name}_bias", bias, "[experts, out]", (num_experts, size_out))
         if lora is not None:
             _expect(f"{name}_lora.a", lora[0], "[experts, rank, in]", (num_experts, None, size_in))
             _expect(f"{name}_lora.b", lora[1], "[experts, out, rank]", (num_experts, size_out, lora[0].shape[1]))
+
+
+def _check_devices(x: Tensor, expert_index: Tensor, expert_weight: Tensor, weights: Sequence[Tensor | None]) -> None:
+    names = "expert_index", "expert_weight", *WEIGHT_NAMES
+    for name, tensor in zip(names, (expert_index, expert_weight, *weights), strict=True):
+        if tensor is not None and tensor.device != x.device:
+            raise UserError(f"{name} is on {tensor.device} and x on {x.device}. Move them to one device.")
 
 
 def _expect(name: str, tensor: Tensor, legend: str, shape: Sequence[int | None]) -> None:

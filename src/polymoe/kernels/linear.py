@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from polymoe.kernels import memory
 from polymoe.kernels.arguments import LoraFactors, Projection, weight_names
 from polymoe.kernels.cpu import compiled, library
-from polymoe.kernels.cpu.library import TYPES, Layer, Library, matrix, readable
+from polymoe.kernels.cpu.library import TYPES, Layer, Library, are_plain, matrix, readable
 
 # Below this many multiply-adds in fp32, calling the kernel from Python costs more than it gains.
 _LEAST_WORK = 1 << 23
@@ -21,11 +21,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, lora: LoraFact
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
     if (kernel := _kernel_for(dtype, x, weight, bias, a, b)) is None:
         return _in_pytorch(scale, x, weight, bias, a, b)
-    x_NI = x.reshape(-1, x.shape[-1])
-    if torch.is_grad_enabled():
-        y_NO = _LinearFunction.apply(kernel, dtype, scale, x_NI, weight, bias, a, b)
-    else:
-        y_NO, _ = _forward(kernel, dtype, readable(x_NI), _projection(scale, weight, bias, a, b))
+    y_NO = _LinearFunction.apply(kernel, dtype, scale, x.reshape(-1, x.shape[-1]), weight, bias, a, b)
     return y_NO.view(*x.shape[:-1], -1)
 
 
@@ -47,10 +43,10 @@ def _kernel_for(dtype: torch.dtype, x: Tensor, weight: Tensor, *others: Tensor |
     if dtype == weight.dtype == torch.float32 and x.numel() * weight.shape[0] < _LEAST_WORK:
         return None
     tensors = [tensor for tensor in (x, weight, *others) if tensor is not None]
-    is_plain = all(type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype in TYPES and t.numel() for t in tensors)
+    is_plain = are_plain(*tensors) and all(tensor.dtype in TYPES and tensor.numel() for tensor in tensors)
     size_out, size_in = weight.shape
     bias, a, b = others
-    fits = bias is None or bias.shape == (size_out,)
+    fits = (x.dtype == weight.dtype or torch.is_autocast_enabled("cpu")) and (bias is None or bias.shape == (size_out,))
     fits &= a is None or b is None or (a.shape[1:], b.shape) == ((size_in,), (size_out, a.shape[0]))
     return library.library_for(dtype) if is_plain and fits else None
 
@@ -60,18 +56,13 @@ def _projection(scale: float, weight: Tensor, bias: Tensor | None, a: Tensor | N
     return Projection("", readable(weight), bias, lora)
 
 
-def _forward(kernel: Library, dtype: torch.dtype, x_NI: Tensor, own: Projection) -> tuple[Tensor, Tensor | None]:
-    rows = x_NI.shape[0]
-    y_NO = x_NI.new_empty(rows, own.weight.shape[0], dtype=dtype)
-    low_NL = None if own.lora is None else x_NI.new_empty(rows, own.lora.a.shape[0], dtype=torch.float32)
-    kernel.forward(Layer(1, rows, up=compiled.side(own, low_NL), x=matrix(x_NI), pre=matrix(y_NO)))
-    return y_NO, low_NL
-
-
 class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Library, dtype: torch.dtype, scale: float, x_NI: Tensor, *weights: Any) -> Tensor:
-        y_NO, low_NL = _forward(kernel, dtype, readable(x_NI), _projection(scale, *weights))
+        rows_NI, count, own = readable(x_NI), x_NI.shape[0], _projection(scale, *weights)
+        y_NO = x_NI.new_empty(count, own.weight.shape[0], dtype=dtype)
+        low_NL = None if own.lora is None else x_NI.new_empty(count, own.lora.a.shape[0], dtype=torch.float32)
+        kernel.forward(Layer(1, count, up=compiled.side(own, low_NL), x=matrix(rows_NI), pre=matrix(y_NO)))
         ctx.kernel, ctx.scale, ctx.x_dtype = kernel, scale, x_NI.dtype
         ctx.save_for_backward(x_NI if any(ctx.needs_input_grad[4:]) else None, low_NL, *weights)
         return y_NO
@@ -80,7 +71,7 @@ class _LinearFunction(torch.autograd.Function):
     def backward(ctx: Any, grad_NO: Tensor) -> tuple[Tensor | None, ...]:
         (x_NI, low_NL, *weights), needed = ctx.saved_tensors, ctx.needs_input_grad[3:]
         shape_NI = len(grad_NO), weights[0].shape[1]
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or not are_plain(grad_NO):
             x_NI = grad_NO.new_zeros(shape_NI, requires_grad=True) if x_NI is None else x_NI
             return None, None, None, *_differentiable_gradients(ctx.scale, [x_NI, *weights], needed, grad_NO)
         grad_NO, x_NI = readable(grad_NO), None if x_NI is None else readable(x_NI)
@@ -93,6 +84,7 @@ class _LinearFunction(torch.autograd.Function):
         return None, None, None, grad_NI, *grads
 
 
+@torch.enable_grad()
 def _differentiable_gradients(scale: float, inputs: list[Any], needed: list[bool], grad_NO: Tensor) -> list[Any]:
     """Second derivatives need a graph, which only PyTorch's products build."""
     x_NI, weight, *others = inputs

@@ -22,7 +22,6 @@ from polymoe.models.internals import blamed_on, build_options, build_skeleton, n
 from polymoe.models.lora import add_lora
 from polymoe.models.upcycling import layer_settings, polymoe_layers, replace_feed_forwards
 from polymoe.nn.block import find_blocks, is_experts
-from polymoe.nn.linear import use_kernel_linears
 from polymoe.nn.local_experts import LocalExperts, keep_local_experts, local_experts
 from polymoe.nn.stacked_experts import IMPLEMENTATION
 from polymoe.parallel.splitting import drop_remote_experts
@@ -92,7 +91,6 @@ def load_model(
             for layer in polymoe_layers(module).values() if model.upcycle or model.moe else ():
                 for new in filter(None, (layer.router, layer.shared_expert_gate)):
                     new.float().requires_grad_()
-    use_kernel_linears(module)
     if polymoe_layers(module):
         use_native_format(module)
     return module

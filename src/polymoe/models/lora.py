@@ -15,7 +15,6 @@ from polymoe.errors import UserError
 from polymoe.models.architecture import require_blocks
 from polymoe.models.internals import register
 from polymoe.nn.block import is_experts, stacked_weights
-from polymoe.nn.linear import PLAIN_LINEARS
 from polymoe.nn.local_experts import local_experts
 from polymoe.nn.lora import LoraAdapter, LoraLinear
 from polymoe.nn.stacked_experts import IMPLEMENTATION, implementation_of, switch_to_kernel
@@ -98,13 +97,13 @@ def has_lora(model: nn.Module) -> bool:
 
 
 def _attention_linears(model: nn.Module) -> dict[str, nn.Linear]:
-    # Other subclasses of Linear override forward, which an adapter would replace.
+    # Subclasses of Linear override forward, which an adapter would replace.
     return {
         f"{name}.{key}".lstrip("."): child
         for name, module in model.named_modules()
         if type(module).__name__.endswith(("Attention", "MLA", "DeltaNet"))
         for key, child in module.named_children()
-        if type(child) in PLAIN_LINEARS
+        if type(child) is nn.Linear
     }
 
 

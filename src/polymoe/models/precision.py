@@ -1,19 +1,35 @@
 """Gives the parts of a model their dtypes, where one does not suit all."""
 
+import threading
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
-from polymoe.nn.block import find_blocks, is_experts, stacked_weights
+from polymoe.nn.block import ROUTER_NAMES, find_blocks, is_experts, stacked_weights
 from polymoe.nn.moe.gating import Router, full_precision
+
+_autocasts = threading.local()  # paired passes run one model on two threads
+
+
+def building_norms_and_routers_in_fp32() -> AbstractContextManager[object]:
+    """transformers then loads them without rounding, also from a checkpoint in bf16 that has them in fp32."""
+
+    def widen(_parent: nn.Module, name: str, module: nn.Module | None) -> None:
+        if module is not None and (name in ROUTER_NAMES or _is_norm(module)):
+            for weight in module.parameters(recurse=name in ROUTER_NAMES):
+                weight.data = weight.data.float() if weight.is_meta and weight.is_floating_point() else weight.data
+
+    return register_module_module_registration_hook(widen)
 
 
 def keep_norms_and_routers_in_fp32(model: Any) -> None:
     """Prepares a model for autocast, in place. One stored in bf16 then computes what its fp32 copy would."""
     routers = [block.router.module for block in find_blocks(model) if block.router is not None]
-    norms = [module for module in model.modules() if "Norm" in type(module).__name__]
+    norms = [module for module in model.modules() if _is_norm(module)]
     weights = [weight for router in routers for weight in router.parameters()]
     for weight in weights + [weight for norm in norms for weight in norm.parameters(recurse=False)]:
         if weight.is_floating_point():
@@ -23,7 +39,10 @@ def keep_norms_and_routers_in_fp32(model: Any) -> None:
             router.forward = partial(_route, router)
     # The residual stream takes the embedding's dtype, and a norm rounds its result to that.
     if (embedding := model.get_input_embeddings()).weight.dtype != torch.float32:
-        embedding.register_forward_hook(lambda _, __, output: output.float(), prepend=True)
+        embedding.register_forward_hook(_widen, prepend=True)
+        for entry in (model, model.base_model):  # its dtypes now fit together only under autocast, whoever calls it
+            entry.register_forward_pre_hook(_enter_autocast, prepend=True)
+            entry.register_forward_hook(_leave_autocast, always_call=True)
 
 
 def narrow_exact_experts(model: Any) -> None:
@@ -33,6 +52,23 @@ def narrow_exact_experts(model: Any) -> None:
             weight = getattr(block.experts.module, side.attribute).requires_grad_(False)
             if all(torch.equal(matrix.bfloat16().float(), matrix) for matrix in weight):
                 weight.data = weight.data.bfloat16()
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return "Norm" in type(module).__name__
+
+
+def _widen(_module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
+    return output.float()
+
+
+def _enter_autocast(model: Any, _inputs: object) -> None:
+    vars(_autocasts).setdefault("open", []).append(autocast := torch.autocast(model.device.type, torch.bfloat16))
+    autocast.__enter__()
+
+
+def _leave_autocast(*_: object) -> None:
+    _autocasts.open.pop().__exit__(None, None, None)
 
 
 def _route(router: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Any:

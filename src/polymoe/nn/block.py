@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from polymoe.nn.local_experts import local_experts
 
+ROUTER_NAMES = ("router", "gate")
 # How a block keeps its experts: in transformers' layout, which the kernel runs; as a list of modules; as weights that
 # are stacked by expert in another way; or in a way that tells no expert from the next.
 Storage = Literal["kernel", "list", "stack", "opaque"]
@@ -49,7 +50,7 @@ def find_blocks(model: nn.Module, any_storage: bool = False) -> list[Block]:
 def _block_around(model: nn.Module, experts: Submodule) -> Block:
     name = re.sub(r"(\.base_layer)+$", "", experts.name)  # PEFT wraps the experts once for each adapted weight
     siblings, parent = _siblings(model, name), name.rpartition(".")[0]
-    router = next((part for key, part in siblings.items() if key in ("router", "gate")), None)
+    router = next((part for key, part in siblings.items() if key in ROUTER_NAMES), None)
     # Granite keeps its shared expert beside the block rather than inside it.
     nearby = siblings | _siblings(model, parent)
     shared = tuple(part for key, part in nearby.items() if key.startswith(("shared_expert", "shared_mlp")))

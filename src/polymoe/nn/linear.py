@@ -12,9 +12,6 @@ class KernelLinear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
-PLAIN_LINEARS = (nn.Linear, KernelLinear)
-
-
 def use_kernel_linears(model: nn.Module) -> None:
     """The layers stay the same objects, so their weights, ties and hooks do too."""
     for module in model.modules():

@@ -15,8 +15,13 @@ from polymoe.config import ParallelConfig, TrainConfig
 from polymoe.errors import UserError
 from polymoe.kernels import cpu, triton_backend
 from polymoe.models.language_model import LanguageModel
-from polymoe.models.precision import keep_norms_and_routers_in_fp32, narrow_exact_experts
+from polymoe.models.precision import (
+    building_norms_and_routers_in_fp32,
+    keep_norms_and_routers_in_fp32,
+    narrow_exact_experts,
+)
 from polymoe.nn.block import find_blocks
+from polymoe.nn.linear import use_kernel_linears
 from polymoe.parallel.exchange.overlap import Overlap
 from polymoe.parallel.mesh import check_expert_ranks
 from polymoe.parallel.splitting import check_splittable
@@ -73,7 +78,7 @@ class Placement:
     def build(self, spec: ModelSpec, blank: bool = False) -> Any:
         """All ranks call this together, after `check`. Each builds only its own share of the experts."""
         part = self.world.rank % self.parallel.experts, self.parallel.experts
-        with failing_together(self.world, "loading the model"):
+        with failing_together(self.world, "loading the model"), building_norms_and_routers_in_fp32():
             return spec.build(self.precision.base, blank, part)
 
     def place(self, module: Any, tasks: Sequence[str] = ()) -> LanguageModel:
@@ -83,6 +88,8 @@ class Placement:
             for weight in module.parameters():
                 if weight.dtype == torch.bfloat16:  # these never train, and FSDP wants one dtype of those that do
                     weight.requires_grad_(False)
+        if self.device.type == "cpu":
+            use_kernel_linears(module)
         # A model that is to be sharded may not fit on the device before that.
         module = module if settings.shard else module.to(self.device)
         options = settings.model_dump() | {"timeout": timedelta(seconds=settings.timeout)}

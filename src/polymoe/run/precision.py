@@ -39,11 +39,13 @@ def choose_precision(
     bf16 = asked == "bf16"
     if asked == "auto":
         bf16 = has_fast_bf16(device)
-        if device.type == "cpu":
+        if device.type == "cpu" and trained_in in ("fp32", "bf16"):  # so that the run's scores repeat
+            bf16 = trained_in == "bf16" and (bf16 or cpu.is_compiled(torch.bfloat16))
+        elif device.type == "cpu":
             # A frozen base would have to be rounded, or else cast anew in every pass.
             is_suited = is_exact or (gradients and not has_lora)
             is_wide = spec.architecture.get_text_config().hidden_size >= _MIN_CPU_WIDTH
-            bf16 = bf16 and is_suited and is_wide and trained_in != "fp32"
+            bf16 = bf16 and is_suited and is_wide
         bf16 = all(world.gather(bf16, "the other ranks' precision"))
     # Weights that train stay in fp32, since small updates vanish in bf16.
     is_narrow = bf16 and (has_lora or (is_exact and not gradients))

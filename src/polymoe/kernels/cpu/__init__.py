@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import chain
 
 import torch
 from torch import Tensor
 
+from polymoe.kernels.arguments import flatten
 from polymoe.kernels.cpu import compiled, fallback, library
-from polymoe.kernels.cpu.library import TYPES, Product, matrix, readable
+from polymoe.kernels.cpu.library import TYPES, Product, are_plain, matrix, readable
 from polymoe.kernels.rows import Call, Kept, Wanted
 
 
@@ -25,9 +27,10 @@ def as_operand(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return readable(weight if weight.dtype in TYPES else weight.to(dtype))
 
 
-def _library(call: Call) -> library.Library | None:
-    """To the kernel, an empty weight is an absent one."""
-    return library.library_for(call.x_NH.dtype) if call.up.weight.numel() and call.down.weight.numel() else None
+def _library(call: Call, grad_NH: Tensor | None = None) -> library.Library | None:
+    has_weights = call.up.weight.numel() and call.down.weight.numel()  # to the kernel, an empty one is absent
+    tensors = call.x_NH, call.weight_NK, *call.order, *flatten(call.up, call.down)[0], grad_NH
+    return library.library_for(call.x_NH.dtype) if has_weights and are_plain(*tensors) else None
 
 
 def forward(call: Call, kept: Kept | None) -> Tensor:
@@ -38,7 +41,7 @@ def forward(call: Call, kept: Kept | None) -> Tensor:
 
 
 def backward(call: Call, kept: Kept, wanted: Wanted, grad_NH: Tensor) -> tuple[Tensor, Tensor]:
-    if (kernel := _library(call)) is None:
+    if (kernel := _library(call, grad_NH)) is None:
         return fallback.backward(call, kept, wanted, grad_NH)
     return compiled.backward(kernel, call, kept, wanted, grad_NH)
 
@@ -49,7 +52,7 @@ def multiply(products: Sequence[tuple[Tensor, Tensor, Tensor]], add: bool = Fals
         return
     dtype = reduce(torch.promote_types, {tensor.dtype for product in products for tensor in product[:2]})
     out = products[0][2]
-    if out.is_cpu and out.dtype in TYPES and (kernel := library.library_for(dtype)) is not None:
+    if out.dtype in TYPES and are_plain(*chain(*products)) and (kernel := library.library_for(dtype)) is not None:
         operands = [(readable(left), readable(right), out) for left, right, out in products]
         kernel.multiply([Product(*map(matrix, (a, b, out if add else None, out))) for a, b, out in operands])
         return

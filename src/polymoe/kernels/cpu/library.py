@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from polymoe.kernels.cpu.build import INSTRUCTION_SETS, library_path
 
@@ -51,6 +51,11 @@ class Layer(Structure):
     )
 
 
+def are_plain(*tensors: Tensor | None) -> bool:
+    """Tells whether the kernel can go by these tensors' addresses. A subclass may keep its values elsewhere."""
+    return all(t is None or (type(t) in (Tensor, nn.Parameter) and t.is_cpu) for t in tensors)
+
+
 def readable(matrices: Tensor) -> Tensor:
     """The kernel needs the values of either a row or a column side by side. Usual layouts pass without a copy."""
     return matrices if 1 in matrices.stride()[-2:] or 1 in matrices.shape[-2:] else matrices.contiguous()
@@ -61,10 +66,12 @@ def matrix(tensor: Tensor | None) -> Matrix:
     if tensor is None or not tensor.numel():
         return Matrix()
     (*stack, rows, columns), (*_, row_step, column_step), size = tensor.shape, tensor.stride(), tensor.itemsize
+    if (address := tensor.data_ptr()) == tensor.storage_offset() * size:
+        raise RuntimeError(f"A tensor of shape {list(tensor.shape)} has no memory. It may have been freed by sharding.")
     if is_transposed := column_step != 1 and columns != 1:
         rows, columns, row_step = columns, rows, column_step
     expert_bytes = tensor.stride(0) * size if stack else 0
-    return Matrix(tensor.data_ptr(), TYPES[tensor.dtype], rows, columns, row_step * size, expert_bytes, is_transposed)
+    return Matrix(address, TYPES[tensor.dtype], rows, columns, row_step * size, expert_bytes, is_transposed)
 
 
 class Library:

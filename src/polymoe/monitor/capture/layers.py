@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from polymoe.monitor.gram.accumulator import Accumulator
-from polymoe.nn.linear import PLAIN_LINEARS
+from polymoe.nn.linear import KernelLinear
 from polymoe.nn.lora import LoraLinear
 
 _Product = tuple[Tensor, Tensor, Tensor]  # a weight, and its gradient's left and right factors
@@ -25,7 +25,7 @@ def known_weights(module: Any) -> set[Tensor]:
     if _runs(module, LoraLinear):
         return set(module.parameters())
     is_embedding = _runs(module, nn.Embedding) and not module.scale_grad_by_freq
-    if is_embedding or any(_runs(module, kind) for kind in PLAIN_LINEARS) or _is_transposed_linear(module):
+    if is_embedding or _runs(module, nn.Linear) or _runs(module, KernelLinear) or _is_transposed_linear(module):
         return {weight for name, weight in module.named_parameters(recurse=False) if name in ("weight", "bias")}
     return set()
 

@@ -138,10 +138,13 @@ class Accumulator:
         return grams
 
     def _add_by_expert(self, slot: Slot, factors: GradientFactors) -> None:
-        start = 0
+        start, both = (
+            0,
+            [rows.float() if rows.dtype == torch.float64 else rows for rows in (factors.left, factors.right)],
+        )
         for expert, (*ends_G, padding_end) in enumerate(factors.ends.tolist(), start=factors.first_expert):
             if ends_G[-1] > start:
-                left_RO, right_RI = (rows[start : ends_G[-1]] for rows in (factors.left, factors.right))
+                left_RO, right_RI = (rows[start : ends_G[-1]] for rows in both)
                 counts_G = [end - begin for begin, end in pairwise([start, *ends_G])]
                 self.sums[slot.unit].add_product(slot, expert, left_RO, right_RI, counts_G)
             start = padding_end

@@ -54,7 +54,8 @@ def attend(
     kernel = _Kernel(documents, scale, window, sinks is not None, softcap, dropout)
 
     with _without_autocast(device):
-        parts = _of_one_size(parts, None if sinks is None else sinks / scale)
+        sink_H = None if sinks is None else sinks.to(torch.promote_types(sinks.dtype, torch.float32)) / scale
+        parts = _of_one_size(parts, sink_H)
         size, cut = tile_size(query.is_cpu), tile_size(query.is_cpu, is_tall=kernel.is_fused and window is None)
         tiles = documents.tiles(size, cut, window, triangles=kernel.is_fused and sinks is None)
         if kernel.is_fused and not any(tile.earlier for tile in tiles):

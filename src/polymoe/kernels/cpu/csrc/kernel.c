@@ -4,9 +4,11 @@
 // Reading a weight from memory takes about as long as multiplying this many rows by it.
 #define ROWS_PER_READ 8
 
-static void size_projection(schedule *s, const projection *p, int64_t rows, bool has_blocks, int sums) {
-    const int64_t widest = max(max(p->weights[WEIGHT].rows, p->weights[WEIGHT].columns), rank_of(p));
-    size_products(s, rows, widest);
+static void size_projection(schedule *s, const projection *p, int64_t rows, bool has_blocks, bool is_forward,
+                            int sums) {
+    const int64_t size_out = lines_of(&p->weights[WEIGHT]), size_in = depth_of(&p->weights[WEIGHT]);
+    const int64_t widest = max(max(size_out, size_in), rank_of(p));
+    size_products(s, rows, is_forward ? size_in : size_out);
     s->floats[LEFT_LOW] = max(s->floats[LEFT_LOW], left_floats(rows, rank_of(p)));
     s->floats[LOW] = max(s->floats[LOW], rows * spread(rank_of(p)));
     for (int part = 0; part < PARTS; part++) {
@@ -38,8 +40,8 @@ static int run_layer(const openmp *runtime, const layer *l, void (*run)(const te
 
     const int64_t rows = min(most, BLOCK_ROWS);
     schedule s = {runtime, &sorted, run, l->total.data ? sum_choices : NULL, tasks, l->experts, .floats = {0}};
-    size_projection(&s, &l->up, rows, most > rows, UP_SUMS);
-    size_projection(&s, &l->down, rows, most > rows, DOWN_SUMS);
+    size_projection(&s, &l->up, rows, most > rows, run == forward_expert, UP_SUMS);
+    size_projection(&s, &l->down, rows, most > rows, run == forward_expert, DOWN_SUMS);
     s.floats[PRE] = rows * spread(pre_width(l));
     s.floats[ACT] = s.floats[GRAD_ACT] = rows * spread(act_width(l));
     s.floats[LEFT_BIAS] = left_floats(rows, 1);

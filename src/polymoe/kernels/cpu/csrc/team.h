@@ -54,18 +54,17 @@ typedef struct {
     int64_t count;
     int64_t floats[BUFFERS];
     // The rest is set by `run_tasks`.
-    int64_t num_split, scratch_bytes;
-    char *scratch;
+    int64_t num_split;
+    char *scratch[BUFFERS];
+    int64_t step[BUFFERS];  // from one thread's buffer to the next one's
     atomic_long next;
 } schedule;
 
-static int64_t buffer_bytes(int64_t floats) { return round_up(4 * floats, CACHE_LINE) + CACHE_LINE; }
-
 static team make_team(const schedule *s, int64_t thread, int64_t rank, int64_t size) {
     team t = {rank, size, s->runtime->barrier, {0}};
-    for (int64_t buffer = 0, offset = 0; buffer < BUFFERS; offset += buffer_bytes(s->floats[buffer++])) {
+    for (int buffer = 0; buffer < BUFFERS; buffer++) {
         int64_t owner = buffer <= PARTIAL ? thread : thread - rank;
-        t.buffers[buffer] = (float *)(s->scratch + owner * s->scratch_bytes + offset);
+        t.buffers[buffer] = (float *)(s->scratch[buffer] + owner * s->step[buffer]);
         ASAN_POISON_MEMORY_REGION(t.buffers[buffer] + s->floats[buffer], CACHE_LINE);
     }
     return t;
@@ -108,10 +107,16 @@ static int run_tasks(schedule *s) {
     qsort(s->tasks, s->count, sizeof(task), costliest_first);
     s->next = s->num_split = plan(s->tasks, busy, threads, total);
 
-    for (int buffer = 0; buffer < BUFFERS; buffer++) s->scratch_bytes += buffer_bytes(s->floats[buffer]);
-    char *block = malloc(threads * s->scratch_bytes + CACHE_LINE);
+    int64_t starts[BUFFERS + 1] = {0};
+    for (int buffer = 0; buffer < BUFFERS; buffer++) {
+        const int64_t bytes = round_up(4 * s->floats[buffer], CACHE_LINE) + CACHE_LINE;
+        s->step[buffer] = buffer <= PARTIAL || s->num_split < busy ? bytes : 0;  // else one team has all the work
+        starts[buffer + 1] = starts[buffer] + bytes + (threads - 1) * s->step[buffer];
+    }
+    char *block = malloc(starts[BUFFERS] + CACHE_LINE);
     if (!block) return 1;
-    s->scratch = block + -(uintptr_t)block % CACHE_LINE;
+    for (int buffer = 0; buffer < BUFFERS; buffer++)
+        s->scratch[buffer] = block + -(uintptr_t)block % CACHE_LINE + starts[buffer];
     s->runtime->parallel(work, s, threads, 0);
     free(block);
     return 0;

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from polymoe.errors import UserError
-from polymoe.models.formats.weight_files import bytes_of, read_shards, read_weights
+from polymoe.models.formats.weight_files import bytes_of, read_in_pieces, read_weights
 from polymoe.models.upcycling import polymoe_layers
 from polymoe.nn.local_experts import LocalExperts, local_experts, split_weights
 from polymoe.ranks.collectives import Ranks
@@ -24,7 +24,7 @@ _NO_PART_OF_THE_MODEL = ("transformers_version", "architectures", "dtype", "torc
 
 def weights_digest(source: str) -> str:
     """Hashes the tensors as they are stored, so neither a run's precision and ranks nor the shards matter."""
-    digests = {name: digest for _, shard in read_shards(source) for name, digest in tensor_digests(shard).items()}
+    digests = {name: digest for piece in read_in_pieces(source) for name, digest in tensor_digests(piece).items()}
     return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
 

@@ -6,6 +6,7 @@ Whatever looks at a base's tensors gets them from `read_shards`. Only `from_pret
 import json
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from polymoe.models.internals import blamed_on
 
 WEIGHTS_SETTING = "transformers_weights"  # of a config: the file or index to load instead of the usual ones
 _USUAL_WEIGHTS = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, f"{WEIGHTS_NAME}.index.json")
+_PIECE_BYTES = 1 << 28
 _DTYPE_NAMES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"},
     **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
@@ -44,6 +46,15 @@ def read_shards(source: str) -> Iterator[tuple[Path, dict[str, Tensor]]]:
             else:
                 values = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
                 yield path, {name: value for name, value in values.items() if isinstance(value, Tensor)}
+
+
+def read_in_pieces(source: str) -> Iterator[dict[str, Tensor]]:
+    """Each piece has a mapping of its own, so that reading all values never keeps a whole file resident."""
+    for path, shard in read_shards(source):
+        ends = accumulate(tensor.nbytes for tensor in shard.values())
+        for _, piece in groupby(zip(shard, ends, strict=True), lambda item: item[1] // _PIECE_BYTES):
+            fresh = load_file(path) if path.suffix == ".safetensors" else shard
+            yield {name: fresh[name] for name, _ in piece}
 
 
 def read_weights(source: str) -> dict[str, Tensor]:

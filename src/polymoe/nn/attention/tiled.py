@@ -49,23 +49,22 @@ def attend(
     device, (rows, heads, width, _), value_size = query.device, query.shape, value.shape[-1]
     result_dtype = torch.get_autocast_dtype(device.type) if _is_autocast(device) else query.dtype
     is_slow = device.type == "cpu" and result_dtype == torch.bfloat16 and not has_fast_bf16(device)
-    parts = [x.transpose(0, 1).flatten(1, 2)[None] for x in (query, key, value)]
-    parts = [x.to(torch.float32 if is_slow else result_dtype) for x in parts]
-    kernel = _Kernel(documents, scale, window, sinks is not None, softcap, dropout)
+    parts = [x.transpose(0, 1).flatten(1, 2)[None].to(result_dtype) for x in (query, key, value)]
+    kernel = _Kernel(documents, scale, window, sinks is not None, softcap, dropout, widens=is_slow)
 
     with _without_autocast(device):
         sink_H = None if sinks is None else sinks.to(torch.promote_types(sinks.dtype, torch.float32)) / scale
         parts = _of_one_size(parts, sink_H)
         size, cut = tile_size(query.is_cpu), tile_size(query.is_cpu, is_tall=kernel.is_fused and window is None)
         tiles = documents.tiles(size, cut, window, triangles=kernel.is_fused and sinks is None)
-        if kernel.is_fused and not any(tile.earlier for tile in tiles):
+        if kernel.is_fused and not kernel.widens and not any(tile.earlier for tile in tiles):
             # Unlike a slice for each tile, a split has one gradient of the full size.
             sizes = [tile.queries.stop - tile.queries.start for tile in tiles]
             pieces = zip(tiles, *(x.split(sizes, dim=2) for x in parts), strict=True)
             result = _joined([kernel(*piece).transpose(1, 2) for piece in pieces], dim=1)
         else:
             result = _RecomputedTiles.apply(kernel, tiles, *parts)
-    return result[..., :value_size].reshape(rows, width, heads, value_size).to(result_dtype)
+    return result[..., :value_size].reshape(rows, width, heads, value_size)
 
 
 def _of_one_size(parts: list[Tensor], sink_H: Tensor | None) -> list[Tensor]:
@@ -90,6 +89,7 @@ class _Kernel:
     has_sinks: bool
     softcap: float | None
     dropout: float
+    widens: bool  # computes in fp32 where bf16 is slow, and is run again so that no wide copies are kept
 
     @property
     def is_fused(self) -> bool:
@@ -97,6 +97,11 @@ class _Kernel:
         return not (self.softcap or self.dropout)
 
     def __call__(self, tile: Tile, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self.widens:
+            return self._attend(tile, query.float(), key.float(), value.float()).to(query.dtype)
+        return self._attend(tile, query, key, value)
+
+    def _attend(self, tile: Tile, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         sees_QK = None if tile.is_triangle else self.documents.mask(tile, self.window, query.device)
         if self.has_sinks and sees_QK is not None:
             key, value = F.pad(key, (0, 0, 0, 1)), F.pad(value, (0, 0, 0, 1))

@@ -72,22 +72,20 @@ def require_close(results, expected_results, tolerance):
         assert error < tolerance, f"a result of shape {list(found.shape)} is off by {error:.2g}"
 
 
-def time_beside_rate(candidates, shape, flops_per_weight, options):
-    """Returns the candidates' times, and the cells that hold polymoe's against the rate just before and after."""
-    (tokens, hidden, width, _, choices), before = shape, machine_rate()
-    seconds = take_turns(candidates, options.rounds, options.seconds)
-    rate, ours = max(before, machine_rate()), statistics.median(seconds["polymoe"])
-    flops = flops_per_weight * tokens * choices * 3 * hidden * width / ours
-    return seconds, [f"{1000 * ours:.0f}", f"{flops / 1e9:.0f}", str(rate), f"{flops / rate.flops:.0%}"]
+def speed(seconds, shape, flops_per_weight):
+    """Returns the median time, and the FLOP/s in it."""
+    (tokens, hidden, width, _, choices), median = shape, statistics.median(seconds)
+    return median, flops_per_weight * tokens * choices * 3 * hidden * width / median
 
 
 def measure(name, skewed, dtype, options):
     layer = Layer(*SHAPES[name], skewed, dtype)
     require_close(layer.step("polymoe"), layer.step("grouped_mm"), TOLERANCES[dtype])
     candidates = {backend: partial(layer.step, backend) for backend in ("polymoe", *BACKENDS)}
-    seconds, cells = time_beside_rate(candidates, SHAPES[name], 6, options)
+    seconds = take_turns(candidates, options.rounds, options.seconds)
     ratio, best = min((median_ratio(seconds[peer], seconds["polymoe"]), peer) for peer in BACKENDS)
-    return [*cells, f"{ratio:.2f}× {best}", f"{layer.kept_mib('polymoe'):.0f} / {layer.kept_mib('grouped_mm'):.0f}"]
+    kept = f"{layer.kept_mib('polymoe'):.0f} / {layer.kept_mib('grouped_mm'):.0f}"
+    return *speed(seconds["polymoe"], SHAPES[name], 6), f"{ratio:.2f}× {best}", kept
 
 
 def measure_lora(skewed, dtype, options):
@@ -102,7 +100,7 @@ def measure_lora(skewed, dtype, options):
         y = polymoe.experts(layer.x, *weights, draw_routing(tokens, experts, choices, skewed), layer.weight, **adapters)
         torch.autograd.grad(y, [layer.x, layer.weight, *factors], layer.grad_y)
 
-    return [*time_beside_rate({"polymoe": step}, LORA_SHAPE, 4, options)[1], "", ""]
+    return *speed(take_turns({"polymoe": step}, options.rounds, options.seconds)["polymoe"], LORA_SHAPE, 4), "", ""
 
 
 def main():
@@ -117,14 +115,19 @@ def main():
     torch.set_num_threads(options.threads)
     torch.manual_seed(0)
     polymoe.register()
-    print(f"{describe_machine()}, {options.dtype}.\n")
-    print("| Shape | Routing | ms | GFLOP/s | Machine's rate | Share | Speed-up | Kept, MiB: ours / grouped_mm |")
-    print("|---" * 8 + "|")
+    # A shared machine has slow spells. The best rate of the whole run is the one that cannot flatter a row.
+    rate, rows = machine_rate(), {}
     for routing in options.routing:
         for name in options.shapes:
             run = measure_lora if name == "LoRA" else partial(measure, name)
-            cells = run(routing == "skewed", DTYPES[options.dtype], options)
-            print(f"| {' | '.join([name, routing, *cells])} |", flush=True)
+            rows[name, routing] = run(routing == "skewed", DTYPES[options.dtype], options)
+            rate = max(rate, machine_rate())
+    print(f"{describe_machine()}, {options.dtype}. The machine's rate is {rate}.\n")
+    print("| Shape | Routing | ms | GFLOP/s | Share | Speed-up | Kept, MiB: ours / grouped_mm |")
+    print("|---" * 7 + "|")
+    for row, (seconds, flops, *others) in rows.items():
+        cells = *row, f"{1000 * seconds:.0f}", f"{flops / 1e9:.0f}", f"{flops / rate.flops:.0%}", *others
+        print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

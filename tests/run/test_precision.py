@@ -10,11 +10,12 @@ from safetensors.torch import load_file, save_file
 
 import polymoe
 from polymoe.config import load_config
-from polymoe.kernels import cpu
+from polymoe.kernels import cpu, linear
 from polymoe.models.language_model import LanguageModel
-from polymoe.models.precision import keep_norms_and_routers_in_fp32
+from polymoe.models.precision import keep_norms_and_routers_in_fp32, narrow_exact_weights
 from polymoe.models.router_probe import read_output
 from polymoe.nn.block import find_blocks
+from polymoe.nn.linear import use_kernel_linears
 from polymoe.ranks.collectives import Ranks
 from polymoe.run import precision
 from polymoe.run.evaluate.commands import evaluate_config
@@ -70,7 +71,7 @@ def test_auto_takes_bf16_on_a_cpu_unless_it_would_round_the_base(tmp_path, monke
 
 
 @pytest.mark.skipif(not cpu.is_compiled(torch.float32), reason="needs the compiled kernel")
-def test_without_gradients_fp32_holds_experts_in_bf16_only_if_no_value_changes(tmp_path):
+def test_without_gradients_fp32_holds_weights_in_bf16_only_if_no_value_changes(tmp_path, monkeypatch):
     config = stored_in(torch.bfloat16, tmp_path).config
     weights = load_file(path := tmp_path / "model/model.safetensors")
     inexact = max(name for name, weight in weights.items() if weight.ndim == 3)
@@ -79,10 +80,32 @@ def test_without_gradients_fp32_holds_experts_in_bf16_only_if_no_value_changes(t
         model = session.load_model(["any"]).module
     stacks = [weight.dtype for weight in model.parameters() if weight.ndim == 3]
     assert (stacks.count(torch.float32), stacks.count(torch.bfloat16)) == (1, len(stacks) - 1)
+    assert model.model.layers[0].self_attn.q_proj.weight.dtype == torch.bfloat16
     wide, tokens = polymoe.load(tmp_path / "model"), some_tokens()
+    use_kernel_linears(wide)
+    monkeypatch.setattr(linear, "_LEAST_WORK", 0)
     with torch.no_grad():
         assert torch.equal(model(tokens).logits, wide(tokens).logits)
-    assert not chosen(config, LORA, training=True).narrow_experts
+    assert not chosen(config, LORA, training=True).narrows
+
+
+@pytest.mark.parametrize("family", MOE_FAMILIES)
+@torch.no_grad()
+def test_narrowed_weights_give_the_logits_of_wide_ones(tmp_path, family):
+    tiny_model(family).bfloat16().save_pretrained(tmp_path)
+    model, tokens = polymoe.load(tmp_path), some_tokens()
+    expected = model(tokens).logits
+    use_kernel_linears(model)
+    narrow_exact_weights(model)
+    assert torch.bfloat16 in {weight.dtype for weight in model.parameters() if weight.ndim == 2}
+    torch.testing.assert_close(model(tokens).logits, expected)
+
+
+def test_a_weight_that_the_family_reads_itself_stays_wide():
+    use_kernel_linears(model := tiny_model("nemotron_h").bfloat16().float())
+    narrow_exact_weights(model)
+    dtypes = {name.split(".")[-2]: weight.dtype for name, weight in model.named_parameters() if weight.ndim == 2}
+    assert (dtypes["out_proj"], dtypes["gate"], dtypes["q_proj"]) == (torch.float32, torch.float32, torch.bfloat16)
 
 
 def test_a_model_in_bf16_has_its_fp32_weights_as_stored_and_runs_and_pickles_for_a_callback(tmp_path):

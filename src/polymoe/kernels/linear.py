@@ -16,13 +16,17 @@ _LEAST_WORK = 1 << 23
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, lora: LoraFactors | None = None) -> Tensor:
-    """Returns what `F.linear` does for `weight + scale * b @ a`, also under autocast."""
+    """Returns what `F.linear` does for `weight + scale * b @ a`, also under autocast. A bf16 weight may meet fp32."""
     a, b, scale = lora or (None, None, 1.0)
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
     if (kernel := _kernel_for(dtype, x, weight, bias, a, b)) is None:
-        return _in_pytorch(scale, x, weight, bias, a, b)
+        return _in_pytorch(scale, x, weight.float() if _is_widened(dtype, x, weight) else weight, bias, a, b)
     y_NO = _LinearFunction.apply(kernel, dtype, scale, x.reshape(-1, x.shape[-1]), weight, bias, a, b)
     return y_NO.view(*x.shape[:-1], -1)
+
+
+def _is_widened(dtype: torch.dtype, x: Tensor, weight: Tensor) -> bool:
+    return x.is_cpu and (dtype, weight.dtype) == (torch.float32, torch.bfloat16)
 
 
 def _in_pytorch(scale: float, x: Tensor, weight: Tensor, bias: Tensor | None, a: Any, b: Any) -> Tensor:
@@ -46,7 +50,8 @@ def _kernel_for(dtype: torch.dtype, x: Tensor, weight: Tensor, *others: Tensor |
     is_plain = are_plain(*tensors) and all(tensor.dtype in TYPES and tensor.numel() for tensor in tensors)
     size_out, size_in = weight.shape
     bias, a, b = others
-    fits = (x.dtype == weight.dtype or torch.is_autocast_enabled("cpu")) and (bias is None or bias.shape == (size_out,))
+    fits = x.dtype == weight.dtype or torch.is_autocast_enabled("cpu") or _is_widened(dtype, x, weight)
+    fits &= bias is None or bias.shape == (size_out,)
     fits &= a is None or b is None or (a.shape[1:], b.shape) == ((size_in,), (size_out, a.shape[0]))
     return library.library_for(dtype) if is_plain and fits else None
 

@@ -1,5 +1,7 @@
 """Gives the parts of a model their dtypes, where one does not suit all."""
 
+import inspect
+import sys
 import threading
 from contextlib import AbstractContextManager
 from functools import partial
@@ -10,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from polymoe.nn.block import ROUTER_NAMES, find_blocks, is_experts, stacked_weights
+from polymoe.nn.linear import KernelLinear
+from polymoe.nn.lora import LoraLinear
 from polymoe.nn.moe.gating import Router, full_precision
 
 _autocasts = threading.local()  # paired passes run one model on two threads
@@ -45,13 +49,25 @@ def keep_norms_and_routers_in_fp32(model: Any) -> None:
             entry.register_forward_hook(_leave_autocast, always_call=True)
 
 
-def narrow_exact_experts(model: Any) -> None:
-    """Holds in bf16, and freezes, the experts' matrices whose values are all exact in it. The kernel widens them."""
-    for block in find_blocks(model):
-        for side in stacked_weights(block.experts.module) if is_experts(block.experts.module) else ():
-            weight = getattr(block.experts.module, side.attribute).requires_grad_(False)
-            if all(torch.equal(matrix.bfloat16().float(), matrix) for matrix in weight):
-                weight.data = weight.data.bfloat16()
+def narrow_exact_weights(model: Any) -> None:
+    """Holds in bf16, and freezes, the matrices that only the CPU kernel reads and whose values are all exact in it."""
+    experts = [block.experts.module for block in find_blocks(model) if is_experts(block.experts.module)]
+    stacks = [getattr(module, side.attribute) for module in experts for side in stacked_weights(module)]
+    for weight in stacks + _private_linear_weights(model):
+        if all(torch.equal(part.bfloat16().float(), part) for part in weight.detach().chunk(32)):
+            weight.requires_grad_(False).data = weight.data.bfloat16()
+
+
+def _private_linear_weights(model: Any) -> list[Tensor]:
+    """Some families reach into a linear layer, to multiply by its weight or to round their input to its dtype."""
+    source = inspect.getsource(sys.modules[type(model.base_model).__module__])
+    return [
+        layer.weight
+        for path, layer in model.base_model.named_modules()
+        if isinstance(layer, KernelLinear | LoraLinear)
+        and set(path.split(".")).isdisjoint(ROUTER_NAMES)
+        and f"{path.rpartition('.')[2]}.weight" not in source
+    ]
 
 
 def _is_norm(module: nn.Module) -> bool:

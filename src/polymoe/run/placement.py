@@ -18,7 +18,7 @@ from polymoe.models.language_model import LanguageModel
 from polymoe.models.precision import (
     building_norms_and_routers_in_fp32,
     keep_norms_and_routers_in_fp32,
-    narrow_exact_experts,
+    narrow_exact_weights,
 )
 from polymoe.nn.block import find_blocks
 from polymoe.nn.linear import use_kernel_linears
@@ -94,8 +94,8 @@ class Placement:
         module = module if settings.shard else module.to(self.device)
         options = settings.model_dump() | {"timeout": timedelta(seconds=settings.timeout)}
         model = LanguageModel(module, autocast=bf16, tasks=tasks, seed=self.seed, device=self.device, **options)
-        if self.precision.narrow_experts and not settings.shard:
-            narrow_exact_experts(module)
+        if self.precision.narrows and not settings.shard:
+            narrow_exact_weights(module)
         for block in model.blocks if self.backend != "auto" else ():
             cast(Any, block.experts.module).backend = self.backend
         return model

@@ -16,7 +16,7 @@ _MIN_CPU_WIDTH = 512
 class Precision(NamedTuple):
     bf16: bool  # whether products run in it
     base: torch.dtype
-    narrow_experts: bool = False  # whether an fp32 base holds those experts in bf16 that lose nothing by it
+    narrows: bool = False  # whether an fp32 base holds those matrices in bf16 that lose nothing by it
 
     def __str__(self) -> str:
         return "bf16" if self.bf16 else "fp32"
@@ -50,8 +50,8 @@ def choose_precision(
     # Weights that train stay in fp32, since small updates vanish in bf16.
     is_narrow = bf16 and (has_lora or (is_exact and not gradients))
     # Decoding waits for memory, so it gains from smaller weights even where bf16 products would be no faster.
-    narrow_experts = not bf16 and not gradients and device.type == "cpu" and cpu.is_compiled(torch.float32)
-    return Precision(bf16, torch.bfloat16 if is_narrow else torch.float32, narrow_experts and is_exact)
+    narrows = not bf16 and not gradients and device.type == "cpu" and cpu.is_compiled(torch.float32)
+    return Precision(bf16, torch.bfloat16 if is_narrow else torch.float32, narrows and is_exact)
 
 
 def _is_stored_in_bf16(spec: ModelSpec) -> bool:

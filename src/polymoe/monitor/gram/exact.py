@@ -11,7 +11,7 @@ from polymoe.kernels.cpu import multiply
 from polymoe.monitor.catalog import Slot, Unit
 from polymoe.monitor.gram.across_ranks import BLOCK, PRODUCT, ROWS, GradientChunk, add_block, as_blocks
 
-_STRIP_ROWS = 128
+_STRIP_ROWS = 96
 _TILE_VALUES = 1 << 22
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import polymoe
 from polymoe.kernels import LoraFactors, RowContext, cpu, memory
 from polymoe.kernels.cpu import build, fallback, library
+from polymoe.kernels.cpu.attention import attention
 from polymoe.kernels.linear import linear
 from tests.kernels import instruction_sets
 from tests.kernels.cases import GATED, PLAIN, Case
@@ -183,6 +184,65 @@ def test_a_linear_layer_leaves_a_wrong_call_to_pytorch(dtypes):
     for wrong in [(x[:, :3], weight), (x, weight, x[0]), (x, weight, None, LoraFactors(x, weight))]:
         with pytest.raises(RuntimeError):
             linear(*wrong)
+
+
+def attention_on(dtype, key_heads, groups, queries, earlier, size, spread=1.0):
+    """Returns the result and all gradients, from the kernel and from the formula. `earlier` keys bring a mask."""
+    if (kernel := library.library_for(dtype)) is None:
+        pytest.skip("needs the kernel")
+    keys, generator = queries + (earlier or 0), torch.Generator().manual_seed(0)
+    shapes = (queries, key_heads * groups), (keys, key_heads), (keys, key_heads), (queries, key_heads * groups)
+    *inputs, grad = (torch.randn(*shape, size, generator=generator).to(dtype).transpose(0, 1) for shape in shapes)
+    sees, scale = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries), spread * size**-0.5
+    if earlier is not None:
+        sees &= torch.rand(queries, keys, generator=generator) < 0.7
+        sees[::2, :earlier] = False
+        sees.diagonal(earlier).fill_(True)
+    query, key, value = exact = [x.requires_grad_().double() for x in inputs]
+    scores = (query @ key.repeat_interleave(groups, 0).mT * scale).masked_fill(~sees, -torch.inf)
+    expected = scores.softmax(-1) @ value.repeat_interleave(groups, 0)
+    found = attention(kernel, *inputs, None if earlier is None else sees, scale)
+    return [[y, *torch.autograd.grad(y, x, grad.to(y.dtype))] for y, x in [(found, inputs), (expected, exact)]]
+
+
+def check_attention(dtype, *sizes, spread=1.0):
+    for actual, expected in zip(*attention_on(dtype, *sizes, spread), strict=True):
+        assert actual.dtype == dtype
+        assert (actual - expected).abs().max() < TOLERANCES[dtype] * spread * max(expected.abs().max(), 1)
+
+
+@settings(max_examples=40)
+@given(st.data(), st.integers(1, 2), st.integers(1, 3), SIZES, st.none() | st.just(0) | SIZES, SIZES)
+def test_awkward_attention_equals_the_formula(dtypes, data, key_heads, groups, queries, earlier, size):
+    check_attention(data.draw(st.sampled_from(dtypes)), key_heads, groups, queries, earlier, size)
+
+
+@pytest.mark.parametrize(("queries", "earlier", "size"), [(530, None, 24), (257, None, 270), (101, 500, 40)])
+def test_attention_over_several_blocks_equals_the_formula(dtypes, queries, earlier, size):
+    for dtype in dtypes:
+        check_attention(dtype, 1, 3, queries, earlier, size)
+    if torch.float32 in dtypes:  # the exponentials of such scores overflow
+        check_attention(torch.float32, 1, 3, queries, earlier, size, spread=60)
+
+
+def test_attention_repeats_exactly_on_any_number_of_threads(dtypes):
+    results = []
+    for threads in (1, 3, 5, 2):
+        torch.set_num_threads(threads)
+        results.append(attention_on(dtypes[0], 1, 3, 100, 200, 40)[0])
+    for other in results[1:]:
+        torch.testing.assert_close(other, results[0], rtol=0, atol=0)
+
+
+def test_attention_passes_a_nan_on_and_refuses_shapes_that_do_not_fit(dtypes):
+    if (kernel := library.library_for(dtypes[0])) is None:
+        pytest.skip("needs the kernel")
+    x = torch.ones(2, 5, 4, dtype=dtypes[0])
+    key = x.index_fill(1, torch.tensor(3), torch.nan)
+    assert attention(kernel, x, key, x, None, 1.0).isnan().all(2).tolist() == [[False] * 3 + [True] * 2] * 2
+    for wrong in [(x[:1], x, x, None), (x, x, x[:, :4], None), (x[:, :4], x, x, None), (x, x, x, x[0] > 0)]:
+        with pytest.raises(ValueError, match="do not fit"):
+            attention(kernel, *wrong, 1.0)
 
 
 def test_buffers_on_huge_pages_equal_the_oracle(monkeypatch):

@@ -50,10 +50,13 @@ def inputs_for(positions, groups=2, value_size=4, dtype=torch.float64):
     has_sinks=st.booleans(),
     softcap=st.sampled_from([None, None, 1.5]),
 )
-def test_outputs_and_gradients_are_the_formulas(branches, rows, tile, groups, value_size, window, has_sinks, softcap):
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])  # only the second reaches the CPU kernel
+def test_outputs_and_gradients_are_the_formulas(
+    dtype, branches, rows, tile, groups, value_size, window, has_sinks, softcap
+):
     positions = positions_of(branches).repeat(rows, 1)
-    inputs = inputs_for(positions, groups, value_size)
-    sinks = torch.randn(2 * groups, dtype=torch.float64, requires_grad=True) if has_sinks else None
+    inputs = inputs_for(positions, groups, value_size, dtype)
+    sinks = torch.randn(2 * groups, dtype=dtype, requires_grad=True) if has_sinks else None
     options = {"scale": 0.7, "window": window, "sinks": sinks, "softcap": softcap}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiled, "_TILE_CPU", tile)
@@ -123,6 +126,7 @@ def test_a_long_document_never_holds_its_square(options):
 @pytest.mark.parametrize(("is_fast", "dtype"), [(False, torch.float32), (True, torch.bfloat16)])
 def test_bf16_is_widened_where_it_is_slow(monkeypatch, is_fast, dtype):
     monkeypatch.setattr(tiled, "has_fast_bf16", lambda _: is_fast)
+    monkeypatch.setattr(tiled, "kernel_for", lambda *_: None)
     positions = positions_of([(0, 5), (2, 3)])
     inputs = inputs_for(positions, dtype=torch.float32)
     with Allocations() as made, torch.autocast("cpu", torch.bfloat16):

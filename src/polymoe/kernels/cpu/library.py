@@ -24,7 +24,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 class Matrix(Structure):
     _fields_ = (
         ("data", c_void_p),
-        *_fields(c_int64, "type rows columns row_bytes expert_bytes is_transposed"),
+        *_fields(c_int64, "type rows columns row_bytes matrix_bytes is_transposed"),
         ("index", c_void_p),
     )
 
@@ -51,6 +51,15 @@ class Layer(Structure):
     )
 
 
+class Attention(Structure):
+    _fields_ = (
+        *_fields(c_int64, "heads groups"),
+        ("scale", c_double),
+        *_fields(c_void_p, "sees rows"),
+        *_fields(Matrix, "query key value out grad_out grad_query grad_key grad_value"),
+    )
+
+
 def are_plain(*tensors: Tensor | None) -> bool:
     """Tells whether the kernel can go by these tensors' addresses. A subclass may keep its values elsewhere."""
     return all(t is None or (type(t) in (Tensor, nn.Parameter) and t.is_cpu) for t in tensors)
@@ -70,8 +79,8 @@ def matrix(tensor: Tensor | None) -> Matrix:
         raise RuntimeError(f"A tensor of shape {list(tensor.shape)} has no memory. It may have been freed by sharding.")
     if is_transposed := column_step != 1 and columns != 1:
         rows, columns, row_step = columns, rows, column_step
-    expert_bytes = tensor.stride(0) * size if stack else 0
-    return Matrix(address, TYPES[tensor.dtype], rows, columns, row_step * size, expert_bytes, is_transposed)
+    matrix_bytes = tensor.stride(0) * size if stack else 0
+    return Matrix(address, TYPES[tensor.dtype], rows, columns, row_step * size, matrix_bytes, is_transposed)
 
 
 class Library:
@@ -89,6 +98,9 @@ class Library:
     def multiply(self, products: Sequence[Product]) -> None:
         """The products may run at once, so no two may have the same `out`."""
         self._call("polymoe_multiply", (Product * len(products))(*products), c_int64(len(products)))
+
+    def attend(self, attention: Attention) -> None:
+        self._call("polymoe_attend", ctypes.byref(attention))
 
     def _call(self, name: str, *arguments: object) -> None:
         if getattr(self._functions, name)(ctypes.byref(_OpenMP(*_openmp(), torch.get_num_threads())), *arguments):

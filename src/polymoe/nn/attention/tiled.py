@@ -1,4 +1,4 @@
-"""Attention by document on any device, from PyTorch's attention on one tile at a time."""
+"""Attention by document on any device, from the CPU kernel or PyTorch's attention on one tile at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from polymoe.kernels.cpu.attention import attention, kernel_for
+from polymoe.kernels.cpu.library import Library
 from polymoe.kernels.precision import has_fast_bf16
 from polymoe.nn.attention.documents import Documents, Tile
 
@@ -48,9 +50,10 @@ def attend(
     """
     device, (rows, heads, width, _), value_size = query.device, query.shape, value.shape[-1]
     result_dtype = torch.get_autocast_dtype(device.type) if _is_autocast(device) else query.dtype
-    is_slow = device.type == "cpu" and result_dtype == torch.bfloat16 and not has_fast_bf16(device)
     parts = [x.transpose(0, 1).flatten(1, 2)[None].to(result_dtype) for x in (query, key, value)]
-    kernel = _Kernel(documents, scale, window, sinks is not None, softcap, dropout, widens=is_slow)
+    compiled = None if softcap or dropout else kernel_for(*parts)
+    is_slow = compiled is None and query.is_cpu and result_dtype == torch.bfloat16 and not has_fast_bf16(device)
+    kernel = _Kernel(documents, scale, window, sinks is not None, softcap, dropout, compiled, widens=is_slow)
 
     with _without_autocast(device):
         sink_H = None if sinks is None else sinks.to(torch.promote_types(sinks.dtype, torch.float32)) / scale
@@ -89,6 +92,7 @@ class _Kernel:
     has_sinks: bool
     softcap: float | None
     dropout: float
+    compiled: Library | None
     widens: bool  # computes in fp32 where bf16 is slow, and is run again so that no wide copies are kept
 
     @property
@@ -107,6 +111,8 @@ class _Kernel:
             key, value = F.pad(key, (0, 0, 0, 1)), F.pad(value, (0, 0, 0, 1))
             key[..., -1, -1].fill_(1)
             sees_QK = F.pad(sees_QK, (0, 1), value=True)
+        if self.compiled is not None:
+            return attention(self.compiled, *(x.squeeze(0) for x in (query, key, value)), sees_QK, self.scale)[None]
         groups = query.shape[1] // key.shape[1]
         if groups > 1 and not (self.is_fused and query.is_cpu):  # on a GPU, some kernels take no grouped heads
             key, value, groups = *(x[:, :, None].expand(-1, -1, groups, -1, -1).flatten(1, 2) for x in (key, value)), 1

@@ -6,12 +6,12 @@
 enum type { FLOAT32, BFLOAT16, FLOAT16 };
 enum function { IDENTITY, SILU, GELU, GELU_TANH, RELU, RELU2 };
 
-// A matrix, or one for each expert. Without `data` it is absent.
+// A matrix, or one for each expert or head. Without `data` it is absent.
 typedef struct {
     char *data;
     int64_t type;
     int64_t rows, columns;  // as stored, with a row's values side by side
-    int64_t row_bytes, expert_bytes;
+    int64_t row_bytes, matrix_bytes;
     int64_t is_transposed;  // it stands for the transpose of what is stored
     const int64_t *index;   // if given, row i is the stored row index[i]
 } matrix;
@@ -54,8 +54,24 @@ typedef struct {
     matrix rows, total;    // the output, or the gradient of x: [R, H], and its sum over each token's choices
 } layer;
 
+// A query's largest score, and the sum over its keys of e^(score − peak).
+typedef struct {
+    float peak, total;
+} softmax;
+
+// The matrices are [tokens, head size] for each head, and none is transposed. With `grad_out` it runs backward.
+typedef struct {
+    int64_t heads, groups;  // `groups` neighbouring heads share one head of keys and values
+    double scale;
+    const char *sees;  // [queries, keys]; without it, query i sees the keys up to i
+    softmax *rows;     // [heads, queries], which forward writes and backward reads
+    matrix query, key, value, out, grad_out, grad_query;
+    matrix grad_key, grad_value;  // added to, in fp32 and for each head of the query
+} attention;
+
 // Each returns 0, or 1 if there was no memory for scratch space.
 #define EXPORT __attribute__((visibility("default")))
 EXPORT int polymoe_forward(const openmp *, const layer *);
 EXPORT int polymoe_backward(const openmp *, const layer *);
 EXPORT int polymoe_multiply(const openmp *, const product *, int64_t count);
+EXPORT int polymoe_attend(const openmp *, const attention *);

@@ -1,4 +1,5 @@
 // The entry points, which size the scratch space and list the tasks. Each instruction set gets a library of its own.
+#include "attention.h"
 #include "layer.h"
 
 // Reading a weight from memory takes about as long as multiplying this many rows by it.
@@ -67,6 +68,21 @@ int polymoe_multiply(const openmp *runtime, const product *products, int64_t cou
         s.tasks[i] = (task){(p->out.rows + ROWS_PER_READ) * p->out.columns * (depth_of(&p->left) + 1), i};
         size_products(&s, p->out.rows, depth_of(&p->left));
     }
+    const int status = run_tasks(&s);
+    free(s.tasks);
+    return status;
+}
+
+int polymoe_attend(const openmp *runtime, const attention *a) {
+    schedule s = {runtime, a, run_head, NULL, malloc(a->heads * sizeof(task) + 1), a->heads, .floats = {0}};
+    if (!s.tasks) return 1;
+    const int64_t size = a->query.columns;
+    for (int64_t head = 0; head < a->heads; head++) s.tasks[head] = (task){2 * a->query.rows * a->key.rows * size, head};
+    size_products(&s, BLOCK_QUERIES, max(size, BLOCK_KEYS));
+    size_products(&s, BLOCK_KEYS, BLOCK_QUERIES);
+    s.floats[SCORES] = s.floats[GRAD_SCORES] = BLOCK_QUERIES * spread(BLOCK_KEYS);
+    s.floats[HEAD_SUMS] = BLOCK_QUERIES * spread(size);
+    s.floats[COLUMN] = BLOCK_QUERIES;
     const int status = run_tasks(&s);
     free(s.tasks);
     return status;

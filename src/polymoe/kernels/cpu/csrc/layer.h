@@ -16,11 +16,7 @@ typedef struct {
     bool is_first, is_last;
 } block;
 
-static matrix of_expert(matrix m, const block *b) {
-    if (m.data) m.data += b->expert * m.expert_bytes;
-    return m;
-}
-
+static matrix of_expert(matrix m, const block *b) { return one_of(m, b->expert); }
 static matrix rows_of(matrix m, const block *b) { return some_lines(m, b->first, b->count); }
 
 static matrix gathered(matrix m, const sorted_layer *s, const block *b) {
@@ -28,12 +24,9 @@ static matrix gathered(matrix m, const sorted_layer *s, const block *b) {
     return rows_of(m, b);
 }
 
-// Rows that are a power of two apart would all compete for a few of the cache's sets.
-static int64_t spread(int64_t columns) { return round_up(columns, CACHE_LINE / 2) + CACHE_LINE / 4; }
-
 // The block's rows of `m` if the caller wants them, and else scratch space.
 static matrix rows_or_scratch(const team *t, matrix m, const block *b, int buffer, int64_t columns) {
-    return m.data ? rows_of(m, b) : some_columns(dense(t->buffers[buffer], b->count, spread(columns)), 0, columns);
+    return m.data ? rows_of(m, b) : scratch(t, buffer, b->count, columns);
 }
 
 static bool has(const projection *p, int part) { return p->weights[part].data; }
@@ -189,8 +182,7 @@ static void backward_expert(const team *t, const void *context, int64_t expert) 
     const range rows = rows_of_expert(l, expert);
     run_blocks(t, context, expert, backward_block);
     for (int part = 0; part < 2 * PARTS && rows.begin == rows.end; part++) {
-        matrix idle =
-            of_expert((part < PARTS ? &l->up : &l->down)->gradients[part % PARTS], &(block){.expert = expert});
+        matrix idle = one_of((part < PARTS ? &l->up : &l->down)->gradients[part % PARTS], expert);
         for (int64_t row = 0; row < idle.rows; row++) memset(row_of(&idle, row), 0, idle.columns * size_of(idle.type));
     }
 }

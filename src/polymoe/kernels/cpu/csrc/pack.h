@@ -20,6 +20,11 @@ INLINE matrix transposed(matrix m) {
     return m;
 }
 
+static matrix one_of(matrix stack, int64_t number) {
+    if (stack.data) stack.data += number * stack.matrix_bytes;
+    return stack;
+}
+
 // Takes up to `count` lines from `first` on.
 static matrix some_lines(matrix m, int64_t first, int64_t count) {
     if (!m.data) return m;

@@ -41,6 +41,13 @@ static matrix some_columns(matrix m, int64_t first, int64_t count) {
     return transposed(some_lines(transposed(m), first, count));
 }
 
+// Rows that are a power of two apart would all compete for a few of the cache's sets.
+static int64_t spread(int64_t columns) { return round_up(columns, CACHE_LINE / 2) + CACHE_LINE / 4; }
+
+static matrix scratch(const team *t, int buffer, int64_t rows, int64_t columns) {
+    return some_columns(dense(t->buffers[buffer], rows, spread(columns)), 0, columns);
+}
+
 // Stores a tile that the fast path cannot: one at an edge, in fp16, or with a factor.
 static void store_tile(const float *sums, const matrix *from, const matrix *to, float factor, range rows,
                        int64_t column) {

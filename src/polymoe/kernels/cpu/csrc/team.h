@@ -18,7 +18,12 @@
 #define LEAST_PARALLEL_WORK (1 << 18)
 
 // Scratch buffers. The first two are a thread's own, and a team shares the rest.
-enum { PANELS, PARTIAL, LEFT, LEFT_LOW, LEFT_BIAS, PRE, ACT, GRAD_ACT, LOW, COLUMN, UP_SUMS, DOWN_SUMS, BUFFERS };
+enum {
+    PANELS, PARTIAL, LEFT, COLUMN,
+    LEFT_LOW, LEFT_BIAS, PRE, ACT, GRAD_ACT, LOW, UP_SUMS, DOWN_SUMS,  // the experts'
+    SCORES, GRAD_SCORES, HEAD_SUMS,                                    // attention's
+    BUFFERS
+};
 
 typedef struct {
     int64_t rank, size;

@@ -14,6 +14,7 @@ typedef float vector __attribute__((vector_size(4 * LANES)));
 typedef int32_t mask __attribute__((vector_size(4 * LANES)));
 typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
 typedef uint16_t short_bits __attribute__((vector_size(2 * LANES)));
+typedef uint8_t flags __attribute__((vector_size(LANES)));
 typedef _Float16 halves __attribute__((vector_size(2 * LANES)));
 
 #if LANES == 8
@@ -43,6 +44,16 @@ INLINE float sum_lanes(vector v) {
     v += SHUFFLE(v, v, PARTNER, 4);
     v += SHUFFLE(v, v, PARTNER, 2);
     return v[0] + v[1];
+}
+
+INLINE vector larger(vector a, vector b) { return where(a > b, a, b); }
+INLINE float largest_lane(vector v) {
+#if LANES == 16
+    v = larger(v, SHUFFLE(v, v, PARTNER, 8));
+#endif
+    v = larger(v, SHUFFLE(v, v, PARTNER, 4));
+    v = larger(v, SHUFFLE(v, v, PARTNER, 2));
+    return v[0] > v[1] ? v[0] : v[1];
 }
 
 #ifdef __AVX512BF16__

@@ -145,11 +145,11 @@ if __name__ == "__main__":
     parser.add_argument("--precision", choices=("auto", "fp32", "bf16"), default="auto")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=4096, help="of a step; `width` times at least twice as many")
-    parser.add_argument("--layers", type=int, default=6, help="for `sharing`; 0 keeps all")
+    parser.add_argument("--layers", type=int, default=0, help="for `sharing`; 0 keeps all")
     parser.add_argument("--rounds", type=int, default=3, help="for `sharing`")
     parser.add_argument("--widths", type=int, nargs="+", default=[512, 8192, 32_768])
     parser.add_argument("--width-layers", type=int, default=1, help="0 keeps all")
-    parser.add_argument("--width-rounds", type=int, default=1)
+    parser.add_argument("--width-rounds", type=int, default=5)
     parser.add_argument("--one-width", type=int, help="run one width in this process")
     options = parser.parse_args()
     if options.only == "sharing" and options.data is None:

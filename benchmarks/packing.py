@@ -79,6 +79,7 @@ def one_width(arguments):
     trainer, vocabulary = Trainer(model, settings, ["text"]), spec.architecture.vocab_size
     timed_step(trainer, short_examples(256, vocabulary), settings)
     before = peak_gib()
+    timed_step(trainer, short_examples(width, vocabulary), settings)  # a run faults its memory in only once
     seconds, metrics = timed_step(trainer, short_examples(max(width, 2 * arguments.tokens), vocabulary), settings)
     found = {"ms": 1e3 * seconds / metrics["train/tokens"], "peak": peak_gib(), "growth": peak_gib() - before}
     print(json.dumps(found | {"model": description}))

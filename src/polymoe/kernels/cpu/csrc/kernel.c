@@ -76,8 +76,8 @@ int polymoe_multiply(const openmp *runtime, const product *products, int64_t cou
 int polymoe_attend(const openmp *runtime, const attention *a) {
     schedule s = {runtime, a, run_head, NULL, malloc(a->heads * sizeof(task) + 1), a->heads, .floats = {0}};
     if (!s.tasks) return 1;
-    const int64_t size = a->query.columns;
-    for (int64_t head = 0; head < a->heads; head++) s.tasks[head] = (task){2 * a->query.rows * a->key.rows * size, head};
+    const int64_t size = a->query.columns, cost = 2 * a->query.rows * a->key.rows * size;
+    for (int64_t head = 0; head < a->heads; head++) s.tasks[head] = (task){cost, head};
     size_products(&s, BLOCK_QUERIES, max(size, BLOCK_KEYS));
     size_products(&s, BLOCK_KEYS, BLOCK_QUERIES);
     s.floats[SCORES] = s.floats[GRAD_SCORES] = BLOCK_QUERIES * spread(BLOCK_KEYS);

@@ -193,12 +193,14 @@ static void sum_choices(const team *t, const void *context) {
     const range mine = share_of(t, s->l.tokens, 1);
     const int64_t choices = s->l.choices, width = total.columns;
     for (int64_t token = mine.begin; token < mine.end; token++) {
-        const int64_t *row = s->row + token * choices;
+        const int64_t *row = s->row + token * choices, *ahead = s->row + min(token + 2, mine.end - 1) * choices;
         char *to = row_of(&total, token);
         for (int64_t j = 0; j < width; j += LANES) {
             vector v = splat(0);
-            for (int64_t k = 0; k < choices; k++)
+            for (int64_t k = 0; k < choices; k++) {
+                __builtin_prefetch(rows.data + ahead[k] * rows.row_bytes + j * size_of(rows.type));
                 if (row[k] >= 0) v += load(rows.data + row[k] * rows.row_bytes, rows.type, j, width - j);
+            }
             store(to, total.type, j, width - j, v);
         }
     }

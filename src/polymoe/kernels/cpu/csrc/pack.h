@@ -71,7 +71,9 @@ INLINE void pack_as(const matrix m, float *to, const bool is_left, const bool is
         // In each case, the first loop takes whole vectors and the second the edge.
         int64_t j = 0;
         if (group == 1) {
-            for (; (j + 2) * step <= m.columns; j += 2) {
+            const char *ahead = row_of(&m, min(first + 4, height - 1) * row_step);  // gathered rows lie anywhere
+            for (const int64_t bytes = step * size_of(type); (j + 2) * step <= m.columns; j += 2) {
+                for (int64_t at = 0; at < 2 * bytes; at += CACHE_LINE) __builtin_prefetch(ahead + j * bytes + at);
                 PLACE(first, j) = WORDS(0, j, step);
                 PLACE(first, j + 1) = WORDS(0, j + 1, step);
             }

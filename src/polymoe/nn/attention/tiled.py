@@ -112,7 +112,8 @@ class _Kernel:
             key[..., -1, -1].fill_(1)
             sees_QK = F.pad(sees_QK, (0, 1), value=True)
         if self.compiled is not None:
-            return attention(self.compiled, *(x.squeeze(0) for x in (query, key, value)), sees_QK, self.scale)[None]
+            query, key, value = (x.squeeze(0) for x in (query, key, value))  # unlike an index, it has a free gradient
+            return attention(self.compiled, query, key, value, sees_QK, self.scale)[None]
         groups = query.shape[1] // key.shape[1]
         if groups > 1 and not (self.is_fused and query.is_cpu):  # on a GPU, some kernels take no grouped heads
             key, value, groups = *(x[:, :, None].expand(-1, -1, groups, -1, -1).flatten(1, 2) for x in (key, value)), 1

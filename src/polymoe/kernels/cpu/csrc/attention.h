@@ -1,4 +1,4 @@
-// Attention, with a task for each head. Scores exist for one block of queries and keys at a time, and stay in cache.
+// Attention, with whole heads as tasks. Scores exist for one block of queries and keys at a time, and stay in cache.
 #pragma once
 #include <float.h>
 
@@ -112,8 +112,8 @@ static void backward_strip(const team *t, const attention *a, const strip *s, in
             softmax_back(a, s->rows[row], mean_grads[row], (vector *)row_of(&scores, row),
                          (vector *)row_of(&grads, row), s->first + row, keys);
         wait_for(t);
-        const matrix grad_key = some_lines(one_of(a->grad_key, head), first, scores.columns),
-                     grad_value = some_lines(one_of(a->grad_value, head), first, scores.columns);
+        const matrix grad_key = some_lines(one_of(a->grad_key, head / a->groups), first, scores.columns),
+                     grad_value = some_lines(one_of(a->grad_value, head / a->groups), first, scores.columns);
         multiply_whole(t, (product){transposed(scores), transposed(grad_out), grad_value, grad_value});
         multiply_whole(t, (product){transposed(grads), transposed(s->query), grad_key, grad_key});
         multiply_whole(t, (product){grads, transposed(key), first ? sums : (matrix){0},
@@ -121,12 +121,17 @@ static void backward_strip(const team *t, const attention *a, const strip *s, in
     }
 }
 
-static void run_head(const team *t, const void *context, int64_t head) {
+// In backward, heads that share their keys add to the same gradients, and so are one task.
+static int64_t heads_per_task(const attention *a) { return a->grad_out.data ? a->groups : 1; }
+
+static void run_heads(const team *t, const void *context, int64_t number) {
     const attention *a = context;
     const int64_t queries = lines_of(&a->query), height = part_size(queries, BLOCK_QUERIES, TILE_ROWS);
-    for (int64_t first = 0; first < queries; first += height) {
-        const strip s = strip_of(a, head, first, height);
-        if (a->grad_out.data) backward_strip(t, a, &s, head);
-        else forward_strip(t, a, &s);
+    for (int64_t head = number * heads_per_task(a); head < (number + 1) * heads_per_task(a); head++) {
+        for (int64_t first = 0; first < queries; first += height) {
+            const strip s = strip_of(a, head, first, height);
+            if (a->grad_out.data) backward_strip(t, a, &s, head);
+            else forward_strip(t, a, &s);
+        }
     }
 }

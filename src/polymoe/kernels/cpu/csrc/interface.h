@@ -66,7 +66,7 @@ typedef struct {
     const char *sees;  // [queries, keys]; without it, query i sees the keys up to i
     softmax *rows;     // [heads, queries], which forward writes and backward reads
     matrix query, key, value, out, grad_out, grad_query;
-    matrix grad_key, grad_value;  // added to, in fp32 and for each head of the query
+    matrix grad_key, grad_value;  // in fp32, and added to
 } attention;
 
 // Each returns 0, or 1 if there was no memory for scratch space.

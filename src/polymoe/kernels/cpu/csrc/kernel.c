@@ -74,10 +74,11 @@ int polymoe_multiply(const openmp *runtime, const product *products, int64_t cou
 }
 
 int polymoe_attend(const openmp *runtime, const attention *a) {
-    schedule s = {runtime, a, run_head, NULL, malloc(a->heads * sizeof(task) + 1), a->heads, .floats = {0}};
+    const int64_t count = a->heads / heads_per_task(a), size = a->query.columns;
+    schedule s = {runtime, a, run_heads, NULL, malloc(count * sizeof(task) + 1), count, .floats = {0}};
     if (!s.tasks) return 1;
-    const int64_t size = a->query.columns, cost = 2 * a->query.rows * a->key.rows * size;
-    for (int64_t head = 0; head < a->heads; head++) s.tasks[head] = (task){cost, head};
+    for (int64_t i = 0; i < count; i++)
+        s.tasks[i] = (task){2 * heads_per_task(a) * a->query.rows * a->key.rows * size, i};
     size_products(&s, BLOCK_QUERIES, max(size, BLOCK_KEYS));
     size_products(&s, BLOCK_KEYS, BLOCK_QUERIES);
     s.floats[SCORES] = s.floats[GRAD_SCORES] = BLOCK_QUERIES * spread(BLOCK_KEYS);

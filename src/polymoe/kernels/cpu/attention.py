@@ -1,4 +1,4 @@
-"""Softmax attention on the compiled kernel. On an AMD EPYC, PyTorch's own takes two to four times as long."""
+"""Softmax attention on the compiled kernel. In bf16 on an AMD EPYC, PyTorch's own takes two to four times as long."""
 
 from typing import Any
 

@@ -1,5 +1,6 @@
 import gc
 from contextlib import nullcontext
+from unittest.mock import patch
 
 import peft
 import pytest
@@ -28,6 +29,13 @@ def test_every_module_equals_a_backward_pass_per_task(family):
     result = text.measure(model, watch=EVERYTHING)
     assert set(result.gram) == {name for name, module in model.named_modules() if list(module.parameters())}
     assert_grams(model, result, text.gradients(model))
+
+
+def test_an_interrupt_in_the_experts_leaves_no_labels_on_the_model():
+    model, interrupted, text = tiny_model("granitemoe").train(), Text(), Text(width=5)
+    with patch.object(interface, "_run", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        interrupted.measure(model)
+    assert_grams(model, text.measure(model), text.gradients(model))
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -3,6 +3,8 @@
 import copy
 import json
 import pickle
+from inspect import signature
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -124,6 +126,37 @@ def test_a_model_in_bf16_has_its_fp32_weights_as_stored_and_runs_and_pickles_for
         assert (logits.dtype, torch.is_autocast_enabled("cpu")) == (torch.bfloat16, False)
         assert torch.equal(model.base_model(tokens)[0], model(tokens, output_hidden_states=True).hidden_states[-1])
     pickle.dumps(model.get_input_embeddings())
+
+
+@pytest.mark.parametrize("entry", ["", "model"])
+def test_an_interrupted_model_in_bf16_leaves_autocast_and_its_cache_of_weights(entry):
+    keep_norms_and_routers_in_fp32(model := tiny_model("granitemoe").bfloat16())
+    model.model.layers[1].register_forward_pre_hook(Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        model.get_submodule(entry)(some_tokens())
+    assert not torch.is_autocast_enabled("cpu")
+    layer = torch.nn.Linear(1, 1, bias=False)
+    for value in (1, 2):
+        torch.nn.init.constant_(layer.weight, value)
+        with torch.autocast("cpu"):
+            assert layer(torch.ones(1)).item() == value
+
+
+def test_a_model_in_bf16_keeps_its_signature_and_a_copy_of_it_is_independent():
+    model = tiny_model("granitemoe").bfloat16()
+    before = signature(model.forward)  # generation reads it
+    keep_norms_and_routers_in_fp32(model)
+    twin = copy.deepcopy(model)
+    torch.nn.init.zeros_(twin.model.norm.weight)
+    assert signature(model.forward) == signature(twin.forward) == before
+    assert [bool(module(some_tokens()).logits.any()) for module in (model, twin)] == [True, False]
+
+
+def test_an_embedding_with_a_norm_is_no_norm():
+    model = tiny_model("granitemoe").bfloat16()
+    model.get_input_embeddings().__class__ = type("NormedEmbedding", (torch.nn.Embedding,), {})
+    keep_norms_and_routers_in_fp32(model)
+    assert model.get_input_embeddings().weight.dtype == model(some_tokens()).logits.dtype == torch.bfloat16
 
 
 def test_auto_leaves_a_narrow_model_in_fp32(project, monkeypatch):

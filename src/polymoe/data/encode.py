@@ -17,7 +17,7 @@ from polymoe.errors import UserError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Unless `seq_len` is set: the tokens of a document's pieces, and of the rows into which short examples are packed.
+# The tokens of a document's pieces, unless `seq_len` is set.
 DEFAULT_WIDTH = 512
 
 _BATCH_RECORDS = 512

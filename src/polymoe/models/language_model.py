@@ -169,6 +169,7 @@ def _without_body(model: Any) -> Any:
     """Families scale, cap or trim their logits in `forward`. This shallow copy runs that very code on hidden states,
     since its body passes its input through."""
     head = copy.copy(model)
+    vars(head).pop("forward", None)  # a wrapper would call the original
     head._modules = {key: _SkippedBody() if part is model.base_model else part for key, part in model.named_children()}
     return head
 

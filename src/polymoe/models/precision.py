@@ -2,9 +2,8 @@
 
 import inspect
 import sys
-import threading
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -15,8 +14,6 @@ from polymoe.nn.block import ROUTER_NAMES, find_blocks, is_experts, stacked_weig
 from polymoe.nn.linear import KernelLinear
 from polymoe.nn.lora import LoraLinear
 from polymoe.nn.moe.gating import Router, full_precision
-
-_autocasts = threading.local()  # paired passes run one model on two threads
 
 
 def building_norms_and_routers_in_fp32() -> AbstractContextManager[object]:
@@ -45,8 +42,7 @@ def keep_norms_and_routers_in_fp32(model: Any) -> None:
     if (embedding := model.get_input_embeddings()).weight.dtype != torch.float32:
         embedding.register_forward_hook(_widen, prepend=True)
         for entry in (model, model.base_model):  # its dtypes now fit together only under autocast, whoever calls it
-            entry.register_forward_pre_hook(_enter_autocast, prepend=True)
-            entry.register_forward_hook(_leave_autocast, always_call=True)
+            entry.forward = update_wrapper(partial(_under_autocast, entry), entry.forward)
 
 
 def narrow_exact_weights(model: Any) -> None:
@@ -71,20 +67,17 @@ def _private_linear_weights(model: Any) -> list[Tensor]:
 
 
 def _is_norm(module: nn.Module) -> bool:
-    return "Norm" in type(module).__name__
+    return "Norm" in type(module).__name__ and not isinstance(module, nn.Embedding)
 
 
 def _widen(_module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
     return output.float()
 
 
-def _enter_autocast(model: Any, _inputs: object) -> None:
-    vars(_autocasts).setdefault("open", []).append(autocast := torch.autocast(model.device.type, torch.bfloat16))
-    autocast.__enter__()
-
-
-def _leave_autocast(*_: object) -> None:
-    _autocasts.open.pop().__exit__(None, None, None)
+def _under_autocast(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A pair of hooks would leave autocast open after Ctrl-C, and its cached copies of weights would go stale."""
+    with torch.autocast(model.device.type, torch.bfloat16):
+        return type(model).forward(model, *args, **kwargs)
 
 
 def _route(router: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -81,6 +81,7 @@ class ExpertHooks:
         return self._open_labels[-1]
 
     def attach(self, stack: ExitStack) -> None:
+        stack.callback(self._leave)  # PyTorch calls no forward hook after Ctrl-C
         for block in self._catalog.blocks:
             module = block.experts.module
             if block.layer is not None:

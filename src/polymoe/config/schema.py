@@ -134,7 +134,7 @@ class TrainConfig(Section):
     """Tokens computed in one forward pass. Lower it to save memory."""
     share_prefixes: bool = True
     """Computes the leading tokens that examples [share](training.md#shared-prefixes) once in a microbatch, wherever
-    that changes no result."""
+    that changes results only by rounding."""
     seq_len: int | None = Field(default=None, ge=2)
     """Cuts prompts and chats at [this many tokens](data.md#long-examples), and splits documents there. Default: nothing
     is cut, and documents are split at 512."""

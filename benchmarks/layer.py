@@ -14,7 +14,7 @@ from transformers import MixtralConfig
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import polymoe
-from polymoe.kernels.precision import has_fast_bf16
+from polymoe.kernels.devices import has_fast_bf16
 
 SHAPES = {  # tokens, hidden size, expert width, experts, choices
     "A": (2048, 1024, 512, 32, 8),

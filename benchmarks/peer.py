@@ -14,7 +14,7 @@ import transformers
 from timing import DTYPES
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from polymoe.kernels.precision import has_fast_bf16
+from polymoe.kernels.devices import has_fast_bf16
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # The third, batched_mm, copies an expert's weights for every choice: 48 GiB for 1,024 tokens in a layer of Granite.

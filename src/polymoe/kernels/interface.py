@@ -9,8 +9,8 @@ from polymoe.errors import UserError, suggest
 from polymoe.kernels import cpu
 from polymoe.kernels.activations import Activation, ActivationLike, Custom, Gated, resolve_activation
 from polymoe.kernels.arguments import WEIGHT_NAMES, LoraFactors, Projection, RowContext, flatten, unflatten
+from polymoe.kernels.devices import is_ampere_or_newer
 from polymoe.kernels.function import BACKENDS, ExpertsFunction, KernelOptions
-from polymoe.kernels.precision import is_ampere_or_newer
 from polymoe.kernels.reference import reference_experts
 from polymoe.kernels.rows import sort_rows
 
@@ -124,6 +124,11 @@ def _choose_backend(backend: str, device: torch.device, dtype: torch.dtype) -> s
     if backend == "cpu" and device.type != "cpu":
         raise UserError(f"The 'cpu' backend was given tensors on {device}. Use backend='auto'.")
     return backend
+
+
+def describe_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
+    backend = _choose_backend(backend, device, dtype)
+    return cpu.describe(dtype) if backend == "cpu" else f"the backend {backend!r}"
 
 
 def _check_shapes(x: Tensor, expert_index: Tensor, expert_weight: Tensor, up: Projection, down: Projection) -> None:

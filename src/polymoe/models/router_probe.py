@@ -131,6 +131,6 @@ def _has_a_logit_of_each_token(argument: Tensor, chosen_NK: Tensor) -> bool:
     """Some routers score only the logits that they chose, or mask the others. Weights still to be loaded may be NaN."""
     if argument.numel() % len(chosen_NK):
         return False
-    argument_NX1 = argument.reshape(len(chosen_NK), -1, 1).float()
-    is_equal_NXK = torch.isclose(argument_NX1, chosen_NK[:, None].float(), rtol=0, atol=0, equal_nan=True)
+    argument_NX1, chosen_N1K = argument.reshape(len(chosen_NK), -1, 1).float(), chosen_NK[:, None].float()
+    is_equal_NXK = (argument_NX1 == chosen_N1K) | (argument_NX1.isnan() & chosen_N1K.isnan())
     return bool(is_equal_NXK.flatten(1).any(dim=1).all())

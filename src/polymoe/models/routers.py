@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from polymoe.errors import UserError
+from polymoe.kernels.devices import wide_float
 from polymoe.models.router_probe import ScoreFunction, on_choices, read_output
 from polymoe.nn.block import Block
 from polymoe.nn.load_balancing import (
@@ -75,7 +76,7 @@ class StockLoadBalancing:
         if len(set(map(len, sums))) > 1:
             raise UserError(f"The load-balancing loss needs the same number of experts in every layer. {_FIX}")
         sums_LE = torch.stack(sums)
-        sums_2LE = torch.stack([torch.cat(counts).double(), sums_LE.detach().double()])
+        sums_2LE = torch.stack([part.to(wide_float(part.device)) for part in (torch.cat(counts), sums_LE.detach())])
         self._sums_2LE = sums_2LE if self._sums_2LE is None else self._sums_2LE + sums_2LE
         return sums_LE.new_zeros(()) if shares_LE is None else _loss(shares_LE, sums_LE)
 

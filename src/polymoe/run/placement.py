@@ -13,7 +13,8 @@ from torch import Tensor
 
 from polymoe.config import ParallelConfig, TrainConfig
 from polymoe.errors import UserError
-from polymoe.kernels import cpu, triton_backend
+from polymoe.kernels import triton_backend
+from polymoe.kernels.interface import describe_backend
 from polymoe.models.language_model import LanguageModel
 from polymoe.models.precision import (
     building_norms_and_routers_in_fp32,
@@ -27,6 +28,7 @@ from polymoe.parallel.mesh import check_expert_ranks
 from polymoe.parallel.splitting import check_splittable
 from polymoe.ranks.collectives import Ranks
 from polymoe.ranks.failures import failing_together
+from polymoe.run.device import choose_device
 from polymoe.run.model_spec import ModelSpec
 from polymoe.run.precision import FP32, Precision
 
@@ -52,21 +54,15 @@ class Placement:
         world: Ranks | None = None,
         planned_ranks: int | None = None,
     ) -> "Placement":
-        """With several ranks, "cuda" is the device that the job has made current."""
         parallel, world = parallel or ParallelConfig(), world or Ranks()
         check_expert_ranks(parallel.experts, ranks := planned_ranks or world.size, "parallel.experts")
         overlap = Overlap(parallel.overlap, parallel.shard, "parallel.overlap")
         if settings.recompute:
             overlap.rule_out_recomputation()
-        name = settings.device if settings.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
-        try:
-            probe = torch.zeros(1, device=name)
-            device, _ = probe.device, probe.item()
-        except (RuntimeError, AssertionError, ImportError):
-            raise UserError(f"train.device: {name!r} is not available here. Use 'auto', 'cpu' or 'cuda:N'.") from None
+        device = choose_device(settings.device)
         if settings.backend == "triton":
             try:
-                triton_backend.check(probe)
+                triton_backend.check(torch.empty(0, device=device))
             except UserError as error:
                 raise UserError(f"train.backend: {error}") from None
         return cls(device, parallel, settings.seed, settings.backend, world, ranks)
@@ -108,8 +104,8 @@ class Placement:
             f"{type(module).__name__.removeprefix('FSDP')} on {self}: {len(blocks)} MoE layers of "
             f"{blocks[0].num_experts} experts. Training {learning:,} of {sum(sizes.values()):,} parameters."
         )
-        if self.device.type == "cpu" and self.backend == "auto":
-            text += f"\nThe experts run on {cpu.describe(torch.bfloat16 if self.precision.bf16 else torch.float32)}."
+        dtype = torch.bfloat16 if self.precision.bf16 else torch.float32
+        text += f"\nThe experts run on {describe_backend(self.backend, self.device, dtype)}."
         if self.ranks == 1:
             return text
         parts = self.parallel.experts

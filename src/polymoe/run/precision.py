@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from polymoe.kernels import cpu
-from polymoe.kernels.precision import has_fast_bf16
+from polymoe.kernels.devices import has_fast_bf16
 from polymoe.ranks.collectives import Ranks
 from polymoe.run.model_spec import ModelSpec
 

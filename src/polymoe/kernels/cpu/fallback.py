@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from polymoe.kernels import memory
-from polymoe.kernels.precision import has_fast_bf16
+from polymoe.kernels.devices import has_fast_bf16
 from polymoe.kernels.rows import Call, Kept, Wanted, backward_rows, forward_rows
 
 # BLAS is up to ten times as slow when a result this narrow has its narrow side last.

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from polymoe.errors import UserError
 from polymoe.kernels.arguments import GradientFactors
-from polymoe.kernels.precision import is_ampere_or_newer
+from polymoe.kernels.devices import is_ampere_or_newer
 from polymoe.kernels.rows import Call, Kept, Wanted
 
 

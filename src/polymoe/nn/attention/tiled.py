@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from polymoe.kernels.cpu.attention import attention, kernel_for
 from polymoe.kernels.cpu.library import Library
-from polymoe.kernels.precision import has_fast_bf16
+from polymoe.kernels.devices import has_fast_bf16
 from polymoe.nn.attention.documents import Documents, Tile
 
 # Documents that share a tile pay for all its pairs. That decides on a CPU, and elsewhere the number of launches does.

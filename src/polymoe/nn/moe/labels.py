@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from polymoe.errors import UserError
+from polymoe.kernels.devices import wide_float
 from polymoe.nn.moe.options import Options, check_pools
 
 
@@ -115,7 +116,3 @@ def _flatten(name: str, label: Tensor | None, x: Tensor) -> Tensor | None:
         f"MoE: found {name} of shape {list(label.shape)} for an input of shape {list(x.shape)}. "
         f"Give one for each token, {list(shape)}, or for each row, {list(shape[:1])}."
     )
-
-
-def wide_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64  # Apple's GPUs have no fp64

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from polymoe.errors import UserError
+from polymoe.kernels.devices import wide_float
 from polymoe.nn.context import AttachedRecording, checkpoint_contexts
 from polymoe.nn.load_balancing import (
     Reduction,
@@ -24,7 +25,7 @@ from polymoe.nn.load_balancing import (
     weigh_gradient,
 )
 from polymoe.nn.moe.gating import TINY, Router, RouterOutput, full_precision
-from polymoe.nn.moe.labels import LayerLabels, wide_float
+from polymoe.nn.moe.labels import LayerLabels
 from polymoe.nn.moe.layer import LayerCall, MoE, Recording
 from polymoe.nn.moe.options import Options
 

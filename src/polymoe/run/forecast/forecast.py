@@ -18,7 +18,7 @@ from polymoe.config import Config
 from polymoe.data import Task
 from polymoe.errors import UserError, in_units
 from polymoe.kernels import cpu
-from polymoe.kernels.precision import has_fast_bf16
+from polymoe.kernels.devices import has_fast_bf16
 from polymoe.run.forecast.memory import ACTIVATIONS, TOP_K_NAMES, MemoryEstimate, MemoryPart
 from polymoe.run.forecast.resources import Pool
 from polymoe.run.placement import Placement

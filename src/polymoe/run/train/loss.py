@@ -8,6 +8,7 @@ from torch import Tensor
 
 from polymoe.data import IGNORE, Batch
 from polymoe.kernels import RowContext
+from polymoe.kernels.devices import wide_float
 from polymoe.models.language_model import LanguageModel
 from polymoe.nn.load_balancing import Reduction
 
@@ -28,9 +29,7 @@ class TaskLosses:
     """Holds each task's sums over its targets. They stay on the device until they are read."""
 
     def __init__(self, num_tasks: int, device: torch.device) -> None:
-        self.loss_T = torch.zeros(
-            num_tasks, dtype=torch.float32 if device.type == "mps" else torch.float64, device=device
-        )
+        self.loss_T = torch.zeros(num_tasks, dtype=wide_float(device), device=device)
         self.targets_T = torch.zeros_like(self.loss_T)
 
     def add(self, task_N: Tensor, loss_N: Tensor) -> None:

@@ -30,7 +30,8 @@ def backward(
     _require(all((x.shape, x.dtype) == (query.shape, query.dtype) for x in (out, grad_out)), "out must be like query")
     is_laid_out = logsumexp.shape == (query.shape[1], len(query)) and logsumexp.is_contiguous()
     _require(is_laid_out and logsumexp.dtype == torch.float32, "logsumexp must be contiguous fp32 [heads, tokens]")
-    grad_query, grad_key, grad_value = map(torch.zeros_like, (query, key, value))
+    # The keys after the last segment get no gradient, so theirs is whatever the memory held.
+    grad_query, grad_key, grad_value = (torch.full_like(x, math.nan) for x in (query, key, value))
     scale = _scale(query, options.get("scale"))
     for queries, keys in _segments(cum_seq_q, cum_seq_k):
         parts = query[queries], key[keys], value[keys], out[queries], grad_out[queries]
@@ -75,9 +76,10 @@ def _check(query, key, value, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p):
     _require(len(cum_seq_q) == len(cum_seq_k) > 1, "queries and keys need the same number of segments, at least one")
     for offsets, x, longest in ((cum_seq_q, query, max_q), (cum_seq_k, key, max_k)):
         _require(offsets.dtype == torch.int32 and offsets.is_contiguous(), "offsets must be contiguous int32")
-        # The real kernel does not check these two, and leaves rows unwritten.
-        _require(offsets[0] == 0 and offsets[-1] == len(x), "the segments must cover all tokens")
+        # The real kernel checks none of what follows, and gives a wrong result.
+        _require(offsets[0] == 0 and offsets[-1] <= len(x), "the segments must lie within the tokens")
         _require(0 <= offsets.diff().min() <= offsets.diff().max() <= longest, "a segment is too long or negative")
+    _require(cum_seq_q[-1] == len(query), "the segments must cover all queries")
 
 
 def _require(condition, message):

@@ -1,6 +1,7 @@
 """Registers the device with PyTorch, through its experimental Python backend for the PrivateUse1 key."""
 
 import math
+import os
 import sys
 import warnings
 from functools import cache, partial
@@ -56,6 +57,7 @@ def register(features):
         libraries["aten"].impl("_has_compatible_shallow_copy_type", lambda *_: True, key)
     autocast.register(libraries["aten"], libraries["_"])
 
+    os.environ["USE_HUB_KERNELS"] = "0"  # transformers would look for this device's kernels, and fail at its name
     _answer("has_grouped_products", features.has_grouped_products)
     _answer("has_flash_attention", features.has_flash_attention)
     _answer("has_fast_bf16", lambda: True)

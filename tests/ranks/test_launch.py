@@ -1,13 +1,16 @@
 import multiprocessing
 import os
+import resource
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -15,9 +18,11 @@ from torch import nn
 
 import polymoe
 from polymoe.ranks import launch as launching
-from polymoe.ranks.collectives import Ranks
-from polymoe.ranks.group import RankInfo
+from polymoe.ranks.collectives import LostRank, Ranks, waiting_for
+from polymoe.ranks.failures import naming_lost_ranks
+from polymoe.ranks.group import RankInfo, process_group
 from polymoe.ranks.launch import RankFailed
+from polymoe.ranks.logs import rank_log
 from polymoe.ranks.processes import child_processes
 from tests.helpers.processes import forked, is_alive, wait_until
 
@@ -214,6 +219,69 @@ def test_a_hung_rank_ends_the_job_with_the_operation_and_its_own_place(function,
     expected = rf"(?s)^Rank 0 gave up waiting for {operation}.*Timed out.*Rank 1 did not answer.* in hang\n"
     with pytest.raises(RankFailed, match=expected):
         forked(function, 2, timeout=timedelta(seconds=4))
+
+
+def abort_like_a_watchdog():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.write(2, b"  what():  Watchdog caught collective operation timeout\n")
+    os.write(2, b"Exception raised from checkTimeout\n" + b"frame #0: c10::Error::Error\n" * 20)
+    os.abort()
+
+
+def wait_under_a_watchdog(how, path):
+    with rank_log(path):
+        with rank_log():
+            print("in a log that is closed again")
+        Ranks.world().barrier("the test's barrier")
+        if Ranks.world().rank == 1:
+            how()
+        threading.Timer(0.1, abort_like_a_watchdog).start()
+        time.sleep(600)
+
+
+@pytest.mark.parametrize("name", [None, "log.txt"])
+def test_after_an_abort_its_reason_and_the_place_of_the_hung_rank_are_shown(tmp_path, name):
+    expected = (
+        r"(?s)^Rank 0 was killed by signal 6 .* in wait_under_a_watchdog\n"
+        r".*Its log ends with:\s+what\(\):  Watchdog caught collective operation timeout\n"
+        r"On GPUs, .*Rank 1 did not answer.* in hang\n"
+    )
+    with pytest.raises(RankFailed, match=expected):
+        forked(partial(wait_under_a_watchdog, hang, name and tmp_path / name), 2)
+
+
+def test_a_rank_that_was_killed_is_named_before_one_that_was_aborted_for_it():
+    with pytest.raises(RankFailed, match=r"^Rank 1 was killed by signal 9"):
+        forked(partial(wait_under_a_watchdog, be_killed, None), 2)
+
+
+@pytest.mark.parametrize(
+    ("error", "is_own"),
+    [
+        (torch.OutOfMemoryError("Tried to allocate 2 GiB"), True),
+        (torch.AcceleratorError("an illegal memory access was encountered"), True),
+        (RuntimeError("CUDA error: device-side assert triggered"), True),
+        (torch.distributed.DistBackendError("ncclUnhandledCudaError: Call to CUDA function failed."), True),
+        (torch.distributed.DistBackendError("ncclRemoteError: A call failed possibly due to a network error"), False),
+    ],
+)
+def test_a_fault_of_the_own_device_comes_through_a_collective_as_itself(monkeypatch, error, is_own):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
+    for naming in (waiting_for, naming_lost_ranks):
+        with pytest.raises(type(error) if is_own else LostRank) as raised, naming("a sum"):
+            raise error
+        assert (raised.value is error) == is_own
+
+
+def test_a_rank_joins_with_its_gpu_as_the_current_one_and_connects_at_once(monkeypatch):
+    calls = mock.Mock()
+    monkeypatch.setattr(torch.cuda, "set_device", calls.set_device)
+    for name in ("init_process_group", "destroy_process_group"):
+        monkeypatch.setattr(torch.distributed, name, getattr(calls, name))
+    with process_group(torch.distributed.HashStore(), RankInfo(0, 1, 0, 1), "cuda:3", timedelta(seconds=9)):
+        current, joining = calls.mock_calls
+    assert current.args[0] == joining.kwargs["device_id"] == torch.device("cuda:3")
 
 
 def die_during_a_plain_collective():

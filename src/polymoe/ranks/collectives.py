@@ -10,9 +10,18 @@ from torch import Tensor
 
 T = TypeVar("T")
 
+# NCCL reports a failed call of CUDA, such as an allocation, with the same exception as a lost rank.
+_DEVICE_FAULTS = ("CUDA error", "HIP error", "ncclUnhandledCudaError")
+
 
 class LostRank(RuntimeError):
     """Another rank has died, or has not come in time. The cause is on that rank."""
+
+
+def is_device_fault(error: RuntimeError) -> bool:
+    """The host runs ahead of its GPU, so a fault of this rank's own may surface in a later collective."""
+    is_typed = isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError)
+    return is_typed or any(words in str(error) for words in _DEVICE_FAULTS)
 
 
 @contextmanager
@@ -20,9 +29,9 @@ def waiting_for(what: str, rank: int | None = None) -> Iterator[None]:
     """`rank` is this process's, and is needed only while there is no process group."""
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
+        if is_device_fault(error):
+            raise
         raise LostRank(
             f"Rank {dist.get_rank() if rank is None else rank} gave up waiting for {what}: {error}"
         ) from error

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from polymoe.errors import UserError
-from polymoe.ranks.collectives import LostRank, Ranks
+from polymoe.ranks.collectives import LostRank, Ranks, is_device_fault
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ def naming_lost_ranks(what: str | None = None) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not _is_transport_error(error) or not dist.is_initialized():
+        if is_device_fault(error) or not _is_transport_error(error) or not dist.is_initialized():
             raise
         raise LostRank(f"Rank {dist.get_rank()} gave up waiting for {what or _operation(error)}: {error}") from error
 

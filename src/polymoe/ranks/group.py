@@ -76,15 +76,18 @@ def environment_store() -> dist.Store:
 @contextmanager
 def process_group(store: dist.Store, rank_info: RankInfo, device: str, timeout: timedelta) -> Iterator[None]:
     """After a failure the group is left as it is: closing it would wait for collectives that never end."""
-    is_gpu = device.startswith("cuda")
-    if is_gpu:
-        torch.cuda.set_device(device)
+    gpu = torch.device(device) if device.startswith("cuda") else None
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
     store = dist.PrefixStore(f"group-{next(_groups_made)}", store)
     _store_barrier(store, rank_info, "start", timeout)
-    backend = "cpu:gloo,cuda:nccl" if is_gpu else "gloo"
+    backend = "gloo" if gpu is None else "cpu:gloo,cuda:nccl"
     # Ranks finish connecting at different times, so one may already have died while another is still at it.
     with waiting_for(f"all {rank_info.size} ranks to connect", rank_info.rank):
-        dist.init_process_group(backend, store=store, rank=rank_info.rank, world_size=rank_info.size, timeout=timeout)
+        # Given the device, NCCL connects at once, so that a fault in its set-up shows before the model loads.
+        dist.init_process_group(
+            backend, store=store, rank=rank_info.rank, world_size=rank_info.size, timeout=timeout, device_id=gpu
+        )
     threads = torch.get_num_threads()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(threads // rank_info.local_size, 1))

@@ -11,7 +11,8 @@ import signal
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -26,6 +27,7 @@ T = TypeVar("T")
 
 # After one rank has ended badly, the others get this long to write their logs, or to finish an orderly stop.
 _SECONDS_AFTER_FAILURE, _SECONDS_AFTER_STOP = 5, 30
+_LOG_BYTES, _LOG_LINES = 1 << 16, 5
 
 
 class RankFailed(RuntimeError):
@@ -106,17 +108,44 @@ def _failure(job: _LaunchedJob, processes: Sequence[Any], signals: Sequence[int]
     if signals:
         return None  # the caller acts on them
     silent = {rank: process for rank, process in enumerate(processes) if all(e.rank != rank for e in endings)}
-    for rank, process in silent.items():
-        if process.exitcode:
-            return RankFailed(f"Rank {rank} {_cause_of_death(process.exitcode)}\n{_stack(job, rank)}".rstrip())
+    hung = {rank: process for rank, process in silent.items() if process.exitcode is None}
+    if deaths := {rank: process.exitcode for rank, process in silent.items() if process.exitcode}:
+        return RankFailed(_describe_deaths(job, deaths, hung))
     if stop := next((ending for ending in endings if ending.kind == "stop"), None):
         return exit_for(stop.detail)
-    hung = {rank: process for rank, process in silent.items() if process.exitcode is None}
+    return RankFailed("\n".join([endings[0].detail, *_places(job, hung)]))
+
+
+def _describe_deaths(job: _LaunchedJob, statuses: Mapping[int, int], hung: Mapping[int, Any]) -> str:
+    """NCCL's watchdog aborts the ranks that wait, and not the one that they wait for. So an abort comes last."""
+    rank = min(statuses, key=lambda rank: statuses[rank] == -signal.SIGABRT)
+    parts = [f"Rank {rank} {_cause_of_death(statuses[rank])}", _stack(job, rank)]
+    if statuses[rank] == -signal.SIGABRT:
+        parts.append(_end_of_log(job, rank))
+        if hung:
+            parts.append("On GPUs, NCCL aborts a rank that has waited too long, so the cause may be on another rank.")
+        parts += _places(job, hung)
+    return "\n".join(filter(None, parts))
+
+
+def _places(job: _LaunchedJob, hung: Mapping[int, Any]) -> list[str]:
     for process in hung.values():
-        os.kill(process.pid, signal.SIGUSR1)
+        with suppress(ProcessLookupError):  # its own watchdog may have ended it meanwhile
+            os.kill(process.pid, signal.SIGUSR1)
     time.sleep(0.5 if hung else 0)
-    places = [f"Rank {rank} did not answer.\n{_stack(job, rank)}".rstrip() for rank in hung]
-    return RankFailed("\n".join([endings[0].detail, *places]))
+    return [f"Rank {rank} did not answer.\n{_stack(job, rank)}".rstrip() for rank in hung]
+
+
+def _end_of_log(job: _LaunchedJob, rank: int) -> str:
+    """PyTorch follows the reason for an abort with a C++ stack, which is left out."""
+    try:
+        with max(job.file(rank, "logs").iterdir(), key=lambda path: int(path.name)).open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
+            lines = file.read().decode(errors="replace").splitlines()
+    except (OSError, ValueError):  # no log was open, so the reason is on the console
+        return ""
+    lines = [line for line in lines if line.strip() and not line.startswith(("frame #", "Exception raised from"))]
+    return "\n  ".join(["Its log ends with:", *lines[-_LOG_LINES:]]) if lines else ""
 
 
 def _cause_of_death(status: int) -> str:
@@ -128,12 +157,12 @@ def _cause_of_death(status: int) -> str:
 
 def _stack(job: _LaunchedJob, rank: int) -> str:
     path = job.file(rank, "stack")
-    return path.read_text(errors="replace") if path.exists() else ""
+    return path.read_text(errors="replace").rstrip() if path.exists() else ""
 
 
 def _run_rank(job: _LaunchedJob, rank: int) -> None:
     stack = os.open(job.file(rank, "stack"), os.O_WRONLY | os.O_CREAT)
-    faulthandler.enable(stack, all_threads=False)
+    faulthandler.enable(stack, all_threads=True)  # a crash may be on a thread that runs no Python, as NCCL's is
     faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
     os.environ.update(loopback_only())
 
@@ -142,8 +171,10 @@ def _run_rank(job: _LaunchedJob, rank: int) -> None:
     from polymoe.ranks.collectives import LostRank
     from polymoe.ranks.failures import naming_lost_ranks
     from polymoe.ranks.group import RankInfo, process_group
+    from polymoe.ranks.logs import show_logs_in
 
     try:
+        show_logs_in(job.file(rank, "logs"))
         function, rank_info = pickle.loads(job.function), RankInfo(rank, job.size, rank, job.size)
         device = rank_info.device(job.devices) if isinstance(job.devices, str) else job.devices[rank]
         store = dist.FileStore(str(job.folder / "rendezvous"), -1)

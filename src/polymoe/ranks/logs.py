@@ -9,6 +9,7 @@ import shutil
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,6 +23,7 @@ from polymoe.ranks.processes import flush
 
 _TEXT: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "buffering": 1}
 _debugging = ContextVar("debugging", default=False)
+_shown_in = ContextVar[Path | None]("shown_in", default=None)
 
 
 class RankLog:
@@ -29,7 +31,11 @@ class RankLog:
 
     def __init__(self, closing: ExitStack) -> None:
         self.rank = Ranks.world().rank
-        self.file: IO[str] = closing.enter_context(tempfile.TemporaryFile("a+", **_TEXT))  # noqa: SIM115
+        self._shown = folder / str(time.monotonic_ns()) if (folder := _shown_in.get()) else None
+        opened = tempfile.TemporaryFile("a+", **_TEXT) if self._shown is None else self._shown.open("a+", **_TEXT)  # noqa: SIM115
+        self.file: IO[str] = closing.enter_context(opened)
+        if self._shown is not None:
+            closing.callback(self._shown.unlink, missing_ok=True)
         self._streams = sys.stdout, sys.stderr
         self.console: IO[str] = sys.stdout
         self.errors: IO[str] = sys.stderr
@@ -61,6 +67,10 @@ class RankLog:
             self.file.seek(0)
             shutil.copyfileobj(self.file, file)
             os.dup2(file.fileno(), self.file.fileno(), inheritable=False)
+        if self._shown is not None:
+            self._shown.unlink(missing_ok=True)
+            with suppress(OSError):  # not every file system has links
+                self._shown.symlink_to(target.absolute())
 
     @contextmanager
     def uncaptured(self) -> Iterator[None]:
@@ -104,6 +114,13 @@ def rank_log(path: Path | None = None) -> Iterator[RankLog]:
             raise
         finally:
             log.capture(False)
+
+
+def show_logs_in(folder: Path) -> None:
+    """While a log is open, it has a number in this new folder, so that another process can read it after a crash.
+    The highest number is that of the log that captures."""
+    folder.mkdir()
+    _shown_in.set(folder)
 
 
 @contextmanager

@@ -119,7 +119,8 @@ def _pretrained(
     fix = "Check the model's files. To start from random weights, set model.path to its config.json."
     with blamed_on(f"model.path: cannot load weights from {path}", fix):
         checks = {"output_loading_info": True, "ignore_mismatched_sizes": True}
-        settings = {"config": architecture, "dtype": dtype, **checks, **options}
+        # On a GPU, transformers would otherwise download kernels and put them in the place of the layers' own code.
+        settings = {"config": architecture, "dtype": dtype, "use_kernels": False, **checks, **options}
         loaded: Any = part[1] > 1 and _pretrained_part(path, settings, part)
         loaded = loaded or AutoModelForCausalLM.from_pretrained(path, **settings)
     module, report = loaded

@@ -3,6 +3,7 @@ import torch
 
 from polymoe.models.generation import generate
 from polymoe.models.language_model import LanguageModel
+from tests.helpers.simulated import DEVICE, on_simulated_device
 from tests.helpers.tiny import MOE_FAMILIES, some_tokens, tiny_model
 
 
@@ -31,6 +32,36 @@ def test_a_model_that_ignores_positions_in_its_mask_is_not_packed():
         with_kwargs=True,
     )
     assert not LanguageModel(module).can_pack
+
+
+def findings(model):
+    functions = [getattr(function, "__name__", None) for function in model.score_functions.values()]
+    return model.can_pack, model.choices_per_token, functions, model.obstacles_to_sharing, model.fingerprint
+
+
+def probed_from_the_host(family, changes):
+    module, seen = tiny_model(family, **changes), set()
+    weights, layers = dict(module.named_parameters(remove_duplicate=False)), module.base_model.layers
+
+    def note(_layer, args):
+        seen.add((args[0].device.type, sum(not next(layer.parameters()).is_cpu for layer in layers)))
+
+    for layer in layers:
+        layer.register_forward_pre_hook(note)
+    model = LanguageModel(module, autocast=True, device=torch.device(DEVICE, 0), shard=True)
+    assert all(weight is weights[name] for name, weight in module.named_parameters(remove_duplicate=False))
+    return seen, findings(model), module.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("granitemoe", {"attention_dropout": 0.1}), ("gpt_oss", {}), ("deepseek_v3", {}), ("nemotron_h", {})],
+)
+def test_a_model_on_the_host_is_probed_on_its_device_one_layer_at_a_time(family, changes):
+    seen, found, weights = on_simulated_device(probed_from_the_host, family, changes)
+    expected = LanguageModel(tiny_model(family, **changes), autocast=True)
+    assert (seen, found) == ({(DEVICE, 1)}, findings(expected))
+    torch.testing.assert_close(weights, expected.module.state_dict(), rtol=0, atol=0)
 
 
 def test_cudnn_attention_is_off_in_probes_training_recomputation_and_generation_and_on_again_after():

@@ -175,6 +175,21 @@ def test_autocast_capacity_and_exchange_dropout():
     assert 4 < sum(first) < 16
 
 
+def messages_in_lockstep():
+    net, (batch, *_) = Net(), net_batches(0, 0)
+    parallel = polymoe.parallelize(net, experts=2)
+    lockstep, spy = parallel.in_lockstep(idle=lambda: net(*batch)), mock.Mock(wraps=dist.all_reduce)
+    with torch.no_grad(), treacherous_exchanges() as events, mock.patch.object(dist, "all_reduce", spy), lockstep:
+        for _ in range(1 + 2 * dist.get_rank()):
+            net(*batch)
+    return spy.call_count, sum(kind == "start" and not size[2].is_floating_point for kind, _, size in events)
+
+
+def test_ranks_with_unequal_work_keep_in_step_by_the_counts_alone():
+    """Three passes of two layers, and one message that ends them."""
+    assert run_ranks(2, messages_in_lockstep) == [(0, 7)] * 2
+
+
 def mistakes():
     net, rank = Net(), dist.get_rank()
     parallel, batches = polymoe.parallelize(net, experts=2), net_batches(0, 0, [5])

@@ -1,5 +1,7 @@
 """Clipping, checkpoints and loading, in which each weight must count once wherever it lives."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -107,6 +109,22 @@ def differently_seeded():
     torch.manual_seed(dist.get_rank())
     polymoe.parallelize(net := Net())
     return net.state_dict()
+
+
+def one_value_apart():
+    net = Net()
+    for name, buffer in {"empty": torch.ones(0), "flag": torch.tensor(True), "turned": torch.eye(3, 2).T}.items():
+        net.register_buffer(name, buffer)
+    changed = net.layers[1].moe.experts.down_proj.detach()
+    changed[-1, -1, -1] = 1 + dist.get_rank() * 2**-23
+    with mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcast:
+        polymoe.parallelize(net)
+    net.empty.resize_(3)
+    return [call.args[0].shape for call in broadcast.call_args_list], changed[-1, -1, -1].item()
+
+
+def test_only_the_weights_that_differ_are_broadcast():
+    assert run_ranks(2, one_value_apart) == [([(8, 8, 6)], 1)] * 2
 
 
 def load_share(folder, part):

@@ -22,13 +22,16 @@ from polymoe.nn.context import AttachedContexts, checkpoint_contexts
 from polymoe.nn.moe import Routers
 from polymoe.nn.probing import draws_in_training, probe_document
 from polymoe.parallel.parallelize import parallelize
+from polymoe.parallel.units import probed_on
 from polymoe.ranks.collectives import Ranks
 
 
 class LanguageModel:
     def __init__(self, module: Any, *, autocast: bool = False, tasks: Sequence[str] = (), **parallel: Any) -> None:
-        """`parallel` holds the arguments of `parallelize`. The checks come first, so that they need no other rank."""
-        self.module, self.device, self._uses_bf16 = module, module.device, autocast
+        """`parallel` holds the arguments of `parallelize`. The checks come first, so that they need no other rank.
+        They run on its `device`, also while the model is still on the host."""
+        self.module, self._uses_bf16 = module, autocast
+        self.device = torch.device(parallel.get("device") or module.device)
         self.blocks = find_blocks(module)
         self._experts = [block.experts.module for block in self.blocks]
         self.routers = Routers(module, Ranks.world().sum) if polymoe_layers(module) else None
@@ -39,7 +42,8 @@ class LanguageModel:
         module.eval()
         failure = f"model: {type(module).__name__} fails on a short text"
         as_first_task = nullcontext() if self.routers is None else self.routers.record(torch.zeros(1, dtype=torch.long))
-        with blamed_on(failure, "Check that its settings fit together."), as_first_task:
+        on_device = nullcontext() if module.device == self.device else probed_on(module, self.device)
+        with on_device, blamed_on(failure, "Check that its settings fit together."), as_first_task:
             self.can_pack = False  # the head's check needs the same attention in both of its passes
             self._check_head()
             with self.computing():

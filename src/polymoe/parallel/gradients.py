@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from polymoe.kernels.devices import wide_float
 from polymoe.ranks.collectives import Ranks
 
 _BUCKET_BYTES = 32 << 20
@@ -98,5 +99,6 @@ def total_norm(world: Ranks, groups: Sequence[tuple[int, Sequence[Tensor]]], dev
     zero = torch.zeros((), device=device)
     if world.size == 1:
         return norms.get(1, zero)
-    square = sum((norm.double().square() / copies for copies, norm in norms.items()), zero.double())
+    wide = wide_float(device)
+    square = sum((norm.to(wide).square() / copies for copies, norm in norms.items()), zero.to(wide))
     return world.sum(square, "the gradient's norm").sqrt().float()

@@ -1,6 +1,7 @@
 """Keeps ranks with unequal work together in their forward passes through a model whose layers need them all."""
 
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
@@ -9,8 +10,13 @@ from torch import nn
 
 from polymoe.errors import UserError
 from polymoe.nn.local_experts import local_experts
+from polymoe.parallel.exchange.all_to_all import CallInfo, TokenCounts
+from polymoe.parallel.exchange.exchange import Exchange
+from polymoe.parallel.mesh import Mesh
 from polymoe.ranks.collectives import LostRank, Ranks
 from polymoe.ranks.failures import failing_together, share_failure
+
+_NO_MODULE = -1
 
 
 class _AllDone(BaseException):
@@ -18,64 +24,126 @@ class _AllDone(BaseException):
 
 
 @contextmanager
-def in_lockstep(world: Ranks, modules: Sequence[nn.Module], idle: Callable[[], object]) -> Iterator[None]:
-    """`modules` are those that communicate. Before each of them the ranks ask whether any still has work. A rank that
-    has left the `with` block calls `idle`, which runs the model on anything, until none has. They fail together."""
-    barriers, what = _Barriers(world), "its forward passes"
-    if not modules:
+def in_lockstep(
+    mesh: Mesh,
+    exchanges: Mapping[nn.Module, Exchange],
+    units: Sequence[nn.Module],
+    device: torch.device,
+    idle: Callable[[], object],
+) -> Iterator[None]:
+    """At each module that communicates, an exchange or a unit of FSDP, the ranks learn whether any still has work. A
+    rank that has left the `with` block calls `idle`, which runs the model on anything, until none has. They fail
+    together."""
+    world, what = mesh.world, "its forward passes"
+    if not exchanges and not units:
         with failing_together(world, what):
             yield
         return
+    modules = list(dict.fromkeys([*exchanges, *units]))
+    steps = _Barriers(world) if units else _InCounts(mesh.experts, device)
     try:
         with ExitStack() as hooks, suppress(_AllDone):
             for number, module in enumerate(modules):
-                hooks.enter_context(module.register_forward_pre_hook(partial(barriers.enter, number), prepend=True))
-                hooks.enter_context(module.register_forward_hook(barriers.leave))
+                hooks.enter_context(module.register_forward_pre_hook(partial(steps.enter, number), prepend=True))
+                hooks.enter_context(module.register_forward_hook(steps.leave))
+                if isinstance(steps, _InCounts):
+                    hooks.callback(setattr, exchanges[module], "lockstep", exchanges[module].lockstep)
+                    exchanges[module].lockstep = steps
             yield
-            barriers.wait_for_the_rest(idle)
+            steps.wait_for_the_rest(idle)
     except Exception as error:
         # In the middle of an exchange the others hear nothing but this process ending.
-        if not isinstance(error, LostRank) and not barriers.is_exchanging:
-            barriers.give_up()
+        if not isinstance(error, LostRank) and not steps.is_exchanging:
+            steps.give_up()
             share_failure(world, what, error)
         raise
     share_failure(world, what, None)
 
 
-class _Barriers:
-    """Before each module that communicates, the ranks compare where they are and whether they still have work."""
+class _Steps(ABC):
+    """The ranks compare where they are and whether they still have work."""
 
-    def __init__(self, world: Ranks) -> None:
-        self._world, self._count = world, 0
-        self._is_busy, self._is_done, self.is_exchanging = True, False, False
+    def __init__(self) -> None:
+        self._count = 0
+        self.is_busy, self._is_done, self.is_exchanging = True, False, False
 
     def enter(self, number: int, module: nn.Module, _: object) -> None:
-        self._sync(number)
+        self._stop_if_done()
+        self._before(number)
         self.is_exchanging = local_experts(module) is not None
 
     def leave(self, *_: object) -> None:
         self.is_exchanging = False
 
     def wait_for_the_rest(self, idle: Callable[[], object]) -> None:
-        self._is_busy = False
+        self.is_busy = False
         while True:
             before = self._count
             idle()
             if self._count == before:
-                self._sync(-1)
+                self._stop_if_done()
+                self._compare(_NO_MODULE)
 
     def give_up(self) -> None:
         with suppress(_AllDone):
-            self._sync(-1, has_failed=True)
+            self._stop_if_done()
+            self._compare(_NO_MODULE, has_failed=True)
 
-    def _sync(self, number: int, has_failed: bool = False) -> None:
+    @abstractmethod
+    def _before(self, number: int) -> None:
+        """Runs before the module of this number communicates."""
+
+    @abstractmethod
+    def _compare(self, number: int, has_failed: bool = False) -> None:
+        """Sends a message of its own, and passes the answers to `_decide`."""
+
+    def _stop_if_done(self) -> None:
         if self._is_done:
             raise _AllDone
+
+    def _decide(self, any_failed: bool, any_is_busy: bool, are_apart: bool) -> None:
         self._count += 1
-        state = torch.tensor([has_failed, self._is_busy, number, -number], device="cpu")
-        any_failed, any_is_busy, highest, minus_lowest = self._world.max(state, "the other ranks' next pass").tolist()
-        self._is_done = any_failed or not any_is_busy or highest != -minus_lowest
+        self._is_done = any_failed or not any_is_busy or are_apart
+        if self._is_done:
+            self.is_exchanging = False
         if any_failed or not any_is_busy:
             raise _AllDone
-        if self._is_done:
+        if are_apart:
             raise UserError("The ranks run different parts of a split or sharded model. Every pass must be the same.")
+
+
+class _InCounts(_Steps):
+    """An exchange begins with the counts' message, which carries this too. Only the ranks that share the experts need
+    to keep in step."""
+
+    def __init__(self, ranks: Ranks, device: torch.device) -> None:
+        super().__init__()
+        self._ranks, self._device = ranks, device
+
+    def hear(self, calls: Sequence[CallInfo]) -> None:
+        any_failed, any_is_busy = any(call.has_failed for call in calls), any(call.is_busy for call in calls)
+        self._decide(any_failed, any_is_busy, len({call.layer for call in calls}) > 1)
+
+    def _before(self, number: int) -> None:
+        """The exchange calls `hear`."""
+
+    def _compare(self, number: int, has_failed: bool = False) -> None:
+        call = CallInfo(number, False, False, 0, False, self.is_busy, has_failed)
+        no_tokens = torch.zeros(0, 1, dtype=torch.long, device=self._device)
+        self.hear(TokenCounts(self._ranks, "the other ranks' next pass", no_tokens, call).calls)
+
+
+class _Barriers(_Steps):
+    """FSDP's all-gather can carry nothing else, so a message between the hosts goes before each module."""
+
+    def __init__(self, world: Ranks) -> None:
+        super().__init__()
+        self._world = world
+
+    def _before(self, number: int) -> None:
+        self._compare(number)
+
+    def _compare(self, number: int, has_failed: bool = False) -> None:
+        state = torch.tensor([has_failed, self.is_busy, number, -number], device="cpu")
+        any_failed, any_is_busy, highest, minus_lowest = self._world.max(state, "the other ranks' next pass").tolist()
+        self._decide(any_failed, any_is_busy, highest != -minus_lowest)

@@ -1,6 +1,6 @@
 """Spreads a model over the ranks, and gives its training loop the backward passes, gradient sums and state."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
@@ -14,12 +14,14 @@ from torch import Tensor, nn
 from polymoe.errors import UserError
 from polymoe.nn.local_experts import local_experts, split_weights
 from polymoe.nn.moe import MoE
+from polymoe.parallel.equality import make_equal
 from polymoe.parallel.exchange.overlap import Overlap
 from polymoe.parallel.gradients import drop_unused, is_sharded, sum_gradients, total_norm
 from polymoe.parallel.lockstep import in_lockstep
 from polymoe.parallel.mesh import Mesh
 from polymoe.parallel.splitting import check_splittable, split_experts
 from polymoe.parallel.state_dict import as_part_of_whole, describe_in_state_dict, refuse_partial_saves
+from polymoe.ranks.collectives import Ranks
 
 if TYPE_CHECKING:
     from polymoe.parallel.sharding import Sharding
@@ -48,7 +50,7 @@ def parallelize(
         shard: also shard weights, gradients and optimizer state with FSDP2, instead of replicating them.
         overlap: "auto", "none", or a list from "shared", "chunks", "weights", "paired", "resend" and "auto".
         exchange_dropout: the chance that a training step keeps every token on its own rank, drawn from `seed`.
-        device: where the rank's part of the model goes. By default it stays where it is.
+        device: where the rank's part of the model goes. By default it stays where it is. A GPU becomes the current one.
         timeout: for the exchanges. By default PyTorch's.
     """
     if parallel_of(model) is not None:
@@ -57,6 +59,8 @@ def parallelize(
         raise UserError(f"parallelize: found exchange_dropout={exchange_dropout!r}. Give a probability.")
     kinds = Overlap(overlap, shard, "parallelize: overlap")
     device = torch.device(device or next((weight.device for weight in model.parameters()), "cpu"))
+    if device.type == "cuda" and device.index is not None and Ranks.world().size > 1:
+        torch.cuda.set_device(device)  # FSDP, and NCCL's messages from the host, go by the current device
     mesh = Mesh(experts, device.type, timeout)
     check_splittable(model, experts, "parallelize: experts")
     if exchange_dropout and experts > 1 and any(isinstance(m, MoE) and m.pools.restricts for m in model.modules()):
@@ -66,6 +70,12 @@ def parallelize(
 
 def parallel_of(model: nn.Module) -> "Parallel | None":
     return next(filter(None, (getattr(module, _ATTRIBUTE, None) for module in model.modules())), None)
+
+
+def _owners_by_name(model: nn.Module, experts: Iterable[nn.Module]) -> dict[str, nn.Module]:
+    """Returns the names of the split weights, each with its module."""
+    names = {weight: name for name, weight in model.named_parameters()}
+    return {names[weight]: part for part in experts for weight in split_weights(part).values()}
 
 
 class Parallel:
@@ -95,11 +105,8 @@ class Parallel:
         self._exchanges = (
             split_experts(model, mesh.experts, overlap, self._drops_exchanges) if mesh.experts.size > 1 else {}
         )
-        names = {weight: name for name, weight in model.named_parameters()}
-        self._split = {names[weight]: part for part in self._exchanges for weight in split_weights(part).values()}
-        for name, tensor in chain(model.named_parameters(), model.named_buffers()):
-            ranks = mesh.replicas if name in self._split else mesh.world
-            ranks.copy_first(tensor.detach(), f"the first rank's {name}")
+        self._split = _owners_by_name(model, self._exchanges)
+        self._agree_on_weights()
         self.sharding: Sharding | None = None
         if shard and mesh.world.size > 1:
             from polymoe.parallel import sharding  # FSDP takes a second to import
@@ -114,6 +121,11 @@ class Parallel:
             refuse_partial_saves(model)
         if mesh.world.size > 1:
             setattr(model, _ATTRIBUTE, self)
+
+    def _agree_on_weights(self) -> None:
+        tensors = dict(chain(self._model.named_parameters(), self._model.named_buffers()))
+        for ranks, is_split in ((self.mesh.world, False), (self.mesh.replicas, True)):
+            make_equal(ranks, {name: t.detach() for name, t in tensors.items() if (name in self._split) == is_split})
 
     def __reduce__(self) -> Any:
         """A copy of a replicated model is a plain model."""
@@ -226,8 +238,8 @@ class Parallel:
     @contextmanager
     def in_lockstep(self, idle: Callable[[], object]) -> Iterator[None]:
         """Inside, each rank may run any number of passes without backward. `idle` runs one on anything."""
-        modules = list(self._exchanges) if self.sharding is None else self.sharding.units
-        with in_lockstep(self.mesh.world, modules, idle):
+        units = [] if self.sharding is None else self.sharding.units
+        with in_lockstep(self.mesh, self._exchanges, units, self.device, idle):
             yield
         self.reshard()
 

@@ -1,48 +1,59 @@
 """Shards a model with FSDP2: experts over the ranks that hold the same ones, and everything else over all ranks."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
+from polymoe.nn.block import is_experts, kernel_weights, stacked_weights
 from polymoe.nn.local_experts import local_experts, split_weights
 from polymoe.nn.moe import MoE
 from polymoe.parallel.mesh import Mesh
 from polymoe.parallel.splitting import all_blocks
+from polymoe.parallel.units import ShardingPolicy, find_layers
+
+# Only the copy that is gathered is rounded. The shards, and the sum of their gradients, stay in fp32.
+_IN_BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
 
 
 class Sharding:
-    """A unit is a module whose weights are gathered together: split experts, a layer of the model, and the rest."""
+    """A unit is a module whose weights are gathered together: a layer of the model, the rest, and experts that need a
+    mesh or a dtype of their own.
+
+    FSDP moves a unit's whole weights to the device before it cuts them. So nothing may keep hold of those, or the
+    device would end up with the whole model.
+    """
 
     def __init__(self, model: nn.Module, mesh: Mesh, device: torch.device) -> None:
-        self._model = model
+        self._model, policy = model, ShardingPolicy.of(model)
         experts = [block.experts.module for block in all_blocks(model)]
-        lists = [module for module in experts if local_experts(module) and isinstance(module, nn.ModuleList)]
-        split = [module for module in experts if local_experts(module) and module not in lists]
-        uses = _count_uses(model)
-        layers = [
-            layer for layer in _layers(model, set(experts)) if layer not in split and _has_no_tied_weight(layer, uses)
-        ]
-        self.units: list[Any] = [*split, *layers, model]
+        # FSDP takes no list as a unit in torch 2.11. Over one rank it would only copy the weights in every pass.
+        is_alone = mesh.replicas.size == 1 and policy.groups_by_mesh
+        unsharded = [part for part in experts if local_experts(part) and (is_alone or isinstance(part, nn.ModuleList))]
+        narrow = [part for part in experts if policy.casts_experts and _is_cast_as_a_whole(part)]
+        apart = [part for part in experts if part not in unsharded and (local_experts(part) or part in narrow)]
+        layers = [layer for layer in find_layers(model) if layer not in apart and layer not in unsharded]
+        self.units: list[Any] = [*apart, *layers, model]
         self.used: set[str] = set()  # the weights that got a gradient on this rank
         self._watched: set[Tensor] = set()
 
-        # FSDP takes no scalars, in torch 2.11 no list as a unit, and a unit has only one mesh.
+        # FSDP takes no scalars, and a unit has only one mesh.
         self._replicated = {weight for weight in model.parameters() if not weight.ndim}
-        self._replicated.update(weight for module in lists for weight in module.parameters())
-        for unit in split:
+        self._replicated.update(weight for module in unsharded for weight in module.parameters())
+        for unit in filter(local_experts, apart):
             self._replicated |= set(unit.parameters()) - set(split_weights(unit).values())
         for weight in self._replicated:
             weight.data = weight.data.to(device)
         self._unclaimed = {w: name for name, w in model.named_parameters() if w not in self._replicated}
         replicas, world = mesh.device_mesh(mesh.replicas), mesh.device_mesh(mesh.world)
-        for unit in split:
-            self._shard(unit, mesh=replicas, shard_placement_fn=partial(_even_dimension, mesh.replicas.size))
+        for unit in apart:
+            precision = _IN_BF16 if unit in narrow else MixedPrecisionPolicy()
+            dimension = partial(_even_dimension, mesh.replicas.size)
+            self._shard(unit, mesh=replicas, shard_placement_fn=dimension, mp_policy=precision)
         for unit in (*layers, model):
             self._shard(unit, mesh=world)
 
@@ -100,26 +111,13 @@ def _give_gradients(weights: list[Tensor], _: Tensor) -> None:
             weight.grad = torch.zeros(weight.shape, dtype=weight.dtype, device=weight.device)
 
 
-def _count_uses(module: nn.Module) -> Counter[nn.Parameter]:
-    return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
-
-
-def _has_no_tied_weight(layer: nn.Module, uses: Counter[nn.Parameter]) -> bool:
-    """A weight that is tied to one elsewhere must be in the outermost unit."""
-    return all(count == uses[weight] for weight, count in _count_uses(layer).items())
+def _is_cast_as_a_whole(experts: nn.Module) -> bool:
+    """A unit has one dtype, and the kernel casts only its own operands, not the weights of a norm or an activation."""
+    if not is_experts(experts) or any(side.matrix.dtype != torch.float32 for side in stacked_weights(experts)):
+        return False
+    return set(experts.parameters()) == set(kernel_weights(experts).values())
 
 
 def _even_dimension(parts: int, weight: Tensor) -> Shard:
     """A rank may hold fewer experts than there are replicas."""
     return Shard(next((dim for dim, size in enumerate(weight.shape) if size % parts == 0), 0))
-
-
-def _layers(module: nn.Module, experts: set[nn.Module]) -> Iterator[nn.Module]:
-    """Yields the members of the outermost lists that have experts in them."""
-    if module in experts or experts.isdisjoint(module.modules()):
-        return
-    for child in module.children():
-        if not isinstance(module, nn.ModuleList | nn.Sequential) or isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield from _layers(child, experts)
-        elif list(child.parameters()):
-            yield child

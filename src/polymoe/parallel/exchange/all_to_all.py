@@ -8,7 +8,7 @@ its gradient too, and every rank starts its collectives in the same order.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -56,6 +56,17 @@ class CallInfo(NamedTuple):
     needs_input_gradient: bool
     num_choices: int
     is_measured: bool  # by the monitor, which suspends overlap
+    is_busy: bool = True  # in lockstep, a rank whose work is done only serves the others
+    has_failed: bool = False
+
+
+class Lockstep(Protocol):
+    """Ranks with unequal work learn from the counts' message when to stop."""
+
+    is_busy: bool
+
+    def hear(self, calls: Sequence[CallInfo]) -> None:
+        """Raises if the ranks are not to go on with this call."""
 
 
 class TokenCounts:
@@ -75,6 +86,9 @@ class TokenCounts:
         incoming = ranks.exchange(outgoing, ones, ones, f"the token counts of {name}").wait()
         self._outgoing, self._incoming = torch.stack([outgoing, incoming]).tolist()
         self.calls = [CallInfo(*row[2 * MAX_CHUNKS :]) for row in self._incoming]
+
+    def require_like_calls(self) -> None:
+        name = self._name
         if len({(other.layer, other.has_grad_mode) for other in self.calls}) > 1:
             raise UserError(
                 f"{name}: another rank is in another layer, or differs in no_grad. All ranks must run the same passes: "

@@ -20,7 +20,7 @@ from polymoe.nn.block import kernel_weights, stacked_weights
 from polymoe.nn.context import AttachedContexts, context_of, has_saved_tensors_hooks, is_recomputing
 from polymoe.nn.local_experts import LocalExperts
 from polymoe.nn.stacked_experts import experts_forward
-from polymoe.parallel.exchange.all_to_all import AllToAll, CallInfo, Route, TokenCounts, in_backward
+from polymoe.parallel.exchange.all_to_all import AllToAll, CallInfo, Lockstep, Route, TokenCounts, in_backward
 from polymoe.parallel.exchange.overlap import Overlap
 from polymoe.ranks.collectives import InFlight, Ranks
 
@@ -47,6 +47,7 @@ class Exchange:
         self._run_here = partial(experts_forward, experts) if hasattr(experts, "config") else experts.forward
         self._scheduled: Callable[[], object] | None = None
         self.passes: set[str] = set()  # the kinds that have run since this was cleared
+        self.lockstep: Lockstep | None = None
         self._signature = inspect.signature(experts.forward)
 
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
@@ -84,8 +85,12 @@ class Exchange:
 
         has_grad_mode = torch.is_grad_enabled()
         needs_gradient = has_grad_mode and (x_NH.requires_grad or weight_NK.requires_grad)
-        call = CallInfo(self._layer, has_grad_mode, needs_gradient, expert_NK.numel(), self._overlap.is_suspended)
+        is_measured, is_busy = self._overlap.is_suspended, self.lockstep is None or self.lockstep.is_busy
+        call = CallInfo(self._layer, has_grad_mode, needs_gradient, expert_NK.numel(), is_measured, is_busy)
         counts = TokenCounts(self._ranks, self._name, expert_NK // local.size, call)
+        if self.lockstep is not None:
+            self.lockstep.hear(counts.calls)
+        counts.require_like_calls()
         rows_per_expert = sum(other.num_choices for other in counts.calls) / local.total
         routes = counts.routes(self._overlap.chunks(rows_per_expert, self._expert_size))
         needs_gradient = any(other.needs_input_gradient for other in counts.calls)

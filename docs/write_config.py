@@ -120,6 +120,8 @@ def _type(schema: dict[str, Any]) -> str:
         return " or ".join(_type(kind) for kind in schema["anyOf"] if kind.get("type") != "null")
     if "$ref" in schema:
         return "section"
+    if "const" in schema:
+        return f"`{schema['const']}`"
     if "enum" in schema:
         return " / ".join(f"`{value}`" for value in schema["enum"])
     if "prefixItems" in schema:

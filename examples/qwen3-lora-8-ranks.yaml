@@ -8,8 +8,7 @@ tasks:
   math:  {train: math.jsonl, prompt: "{question}", response: "{answer}"}
 train:
   steps: 500
-  tokens_per_step: 65536        # over all ranks, so about two microbatches on each
-  microbatch_tokens: 4096
+  tokens_per_step: 65536        # over all ranks, so 8,192 for each
   lr: 1e-4
   precision: bf16               # set recompute: true if the activations do not fit
 parallel:

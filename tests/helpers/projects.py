@@ -53,7 +53,7 @@ class Project:
     def metrics(self, run="run"):
         """Without the figures that depend on the clock, or on how the examples are packed."""
         lines = [json.loads(line) for line in (self.folder / run / "metrics.jsonl").read_text().splitlines()]
-        left_out = "train/tokens_per_second", "train/saved_share"
+        left_out = "train/tokens_per_second", "train/saved_share", "train/peak_gpu_gib"
         return [{key: value for key, value in line.items() if key not in left_out} for line in lines]
 
     def checkpoints(self, run="run"):

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import optuna
 import pytest
@@ -15,6 +16,7 @@ import polymoe
 from polymoe.config import load_config
 from polymoe.run.train.step import Trainer
 from tests.helpers.processes import polymoe_command, wait_until
+from tests.helpers.projects import edit
 from tests.helpers.ranks import run_ranks
 from tests.tune.studies import RATES, study_of, trials_of
 
@@ -55,17 +57,25 @@ def test_best_yaml_repeats_its_trial_and_training_can_share_the_folder(project, 
 
 
 def test_failures_are_printed_and_stored_and_can_be_debugged(project, command, greedy):
+    edit(Path(greedy.rpartition(":")[0]), "2**50", "-1")
     arguments = "tune", project.config, f"tune.space={{balance.method: ['{greedy}']}}"
     status, output, errors = command(*arguments)
     assert (status, errors.startswith("error: No trial of 2 finished.")) == (1, True)
     for number in (0, 1):
         stored = (project.folder / f"run/search/trial-{number}/error.txt").read_text()
         assert stored.startswith(f'balance.method="{greedy}"\nRank 0 failed:\nTraceback')
-        assert "torch.empty(2**50)" in stored
-        assert f"Trial {number} out of memory, with {stored}" in output
+        assert "torch.empty(-1)" in stored
+        assert f"Trial {number} failed, with {stored}" in output
     assert not (project.folder / "run/best.yaml").exists()
-    with pytest.raises(RuntimeError, match="allocate memory"):
+    with pytest.raises(RuntimeError, match="negative dimension"):
         command(*arguments, "--debug")
+
+
+def test_a_trial_that_runs_out_of_memory_gets_the_message_and_logs_the_place(project, command, greedy):
+    status, output, _ = command("tune", project.config, f"tune.space={{balance.method: ['{greedy}']}}", "tune.trials=1")
+    assert status == 1
+    assert f'Trial 0 out of memory, with balance.method="{greedy}"\nmodel: this host ran out of memory' in output
+    assert "torch.empty(2**50)" in (project.folder / "run/search/trial-0/log.txt").read_text()
 
 
 def test_a_trial_that_cannot_fit_is_out_of_memory_before_it_starts(project, command):

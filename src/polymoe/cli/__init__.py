@@ -16,6 +16,7 @@ from polymoe.ranks.launch import RankFailed
 from polymoe.ranks.processes import exit_at_once
 
 _SECONDS_FOR_THE_CAUSE = 5
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
 def main() -> None:
@@ -23,6 +24,9 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # Tensors of changing sizes would otherwise leave gaps in a GPU's memory. Other systems lack the option, and warn.
+    if sys.platform == "linux" and not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a run must not die of a character it cannot print
     try:

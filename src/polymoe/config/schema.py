@@ -11,13 +11,17 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     model_validator,
 )
 
 from polymoe.config.balance import BalanceConfig
 from polymoe.config.section import ConfigPath, NonEmptyText, Section, as_list, beside_config
 from polymoe.config.task import TaskConfig
+from polymoe.errors import brief
 
 
 def _folder_or_hub_name(value: Any, info: ValidationInfo) -> Any:
@@ -26,6 +30,14 @@ def _folder_or_hub_name(value: Any, info: ValidationInfo) -> Any:
     path = beside_config(value, info)
     is_local = isinstance(value, Path) or value.startswith((".", "/", "~")) or value.endswith(".json") or path.exists()
     return str(path) if is_local else value
+
+
+def _count_or_auto(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """pydantic would complain of only one of the two kinds."""
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError(f"found {brief(value)}. Give a whole number above 0, or auto.") from None
 
 
 def _default_cache() -> Path:
@@ -130,8 +142,9 @@ class TrainConfig(Section):
     """Optimizer steps."""
     tokens_per_step: PositiveInt = 4096
     """At most this many non-padding tokens over all ranks, but at least one example."""
-    microbatch_tokens: PositiveInt = 1024
-    """Tokens computed in one forward pass. Lower it to save memory."""
+    microbatch_tokens: Annotated[Literal["auto"] | PositiveInt, WrapValidator(_count_or_auto)] = "auto"
+    """Tokens computed in one forward pass. `auto` [goes by the free memory](memory.md#the-size-of-a-microbatch), and a
+    lower number saves memory."""
     share_prefixes: bool = True
     """Computes the leading tokens that examples [share](training.md#shared-prefixes) once in a microbatch, wherever
     that changes results only by rounding."""
@@ -165,9 +178,10 @@ class TrainConfig(Section):
     """`auto` is [bf16](training.md#precision) on Ampere and newer GPUs, and where it is faster on a CPU with
     AVX-512 BF16 or AMX. Elsewhere it is fp32."""
     device: str = "auto"
-    """A PyTorch device. `auto` is `cuda` where there is one, else `cpu`."""
-    backend: Literal["auto", "triton"] = "auto"
-    """`triton` runs the experts on the [fused kernels](cuda.md)."""
+    """A PyTorch device. `auto` is `cuda` where there is one, else `cpu`. Apple's `mps` is tested only on a simulated
+    device."""
+    backend: Literal["auto", "triton", "grouped_mm", "loop"] = "auto"
+    """Chooses the experts' [kernel](cuda.md). `auto` takes the fastest that the device can run."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Decides random weights, adapters, the order of examples and dropout."""
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from polymoe.data.mixture import Sample
 from polymoe.data.prefixes import Tree
+from polymoe.kernels.devices import to_device
 from polymoe.nn.attention import Documents
 
 IGNORE = -100
@@ -36,10 +38,12 @@ class Batch:
     source_task_ids: torch.Tensor | None = None
     # `to` reads them from the positions, while those are still on the host.
     documents: Documents | None = None
+    num_shared: int = 0  # of the data's tokens, those that need no computing of their own
 
     @property
     def num_computed(self) -> int:
-        return self.num_tokens if self.sources is None else self.input_ids.numel()
+        """Padding is not counted."""
+        return self.num_tokens - self.num_shared
 
     @property
     def computed_task_ids(self) -> torch.Tensor:
@@ -51,14 +55,28 @@ class Batch:
         input_ids, labels, task_ids = (torch.full((1, 2), padding) for padding in (0, IGNORE, -1))
         return cls(input_ids, torch.arange(2)[None], labels, task_ids, task_ids, num_tokens=0, num_targets=0)
 
-    def to(self, device: torch.device | str) -> Self:
-        """A GPU gets it through pinned memory, so that the host goes on while the copy runs."""
-        is_gpu = torch.device(device).type == "cuda"
-        tensors = {
-            name: (value.pin_memory() if is_gpu and value.is_cpu else value).to(device, non_blocking=is_gpu)
-            for name, value in vars(self).items()
-            if isinstance(value, torch.Tensor)
+    def padded(self, width: int) -> Self:
+        """Adds columns until it computes so many. With `sources`, each is also a token of the data, of no task."""
+        rows, before = self.input_ids.shape
+        if width <= before:
+            return self
+        # The highest position must stay, since a rotary scaling may go by it, and learned positions have a limit.
+        positions = torch.arange(width - before) % (self.position_ids.max() + 1)
+        fills = {"input_ids": 0, "labels": IGNORE, "task_ids": -1, "example_ids": -1, "source_task_ids": -1}
+        tensors: dict[str, Any] = {
+            name: F.pad(value, (0, width - before), value=fill)
+            for name, fill in fills.items()
+            if (value := getattr(self, name)) is not None
         }
+        tensors["position_ids"] = torch.cat([self.position_ids, positions.expand(rows, -1)], dim=1)
+        if self.sources is not None:
+            tensors["sources"] = torch.cat([self.sources, torch.arange(before, width)])
+        return replace(self, documents=None, **tensors)
+
+    def to(self, device: torch.device | str) -> Self:
+        """The host goes on while an accelerator copies, so keep this batch until a result has been read from there."""
+        target = torch.device(device)
+        tensors = {name: to_device(value, target) for name, value in vars(self).items() if torch.is_tensor(value)}
         documents = self.documents or Documents(self.position_ids)
         return replace(self, documents=documents, **tensors)  # type: ignore[arg-type]
 
@@ -108,4 +126,5 @@ def collate_tree(tree: Tree) -> Batch:
         position_ids=batch.position_ids[:, first],
         sources=torch.from_numpy(sources),
         source_task_ids=batch.task_ids[:, first],
+        num_shared=len(sources) - len(first),
     )

@@ -1,6 +1,7 @@
-"""A step's examples to microbatches with as little padding as possible."""
+"""A step's examples to microbatches: with as little padding as possible, or on an accelerator with few shapes."""
 
 import heapq
+import math
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
 
@@ -35,6 +36,24 @@ def microbatches(
         choices, key=lambda trees: sum(map(computed_tokens, trees)) + _OVERHEAD * microbatch_tokens * len(trees)
     )
     return [collate_tree(tree) for tree in trees]
+
+
+def standard_width(width: int, is_packed: bool = True) -> int:
+    """Rounds up to one of a few sizes, since an accelerator's kernels may be tuned or compiled for each shape.
+
+    There are 11 packed sizes up to 4,096, where the host's work hides that of the padding. Above that, and for the
+    rows of an unpacked microbatch above 128, rounding adds less than an eighth.
+    """
+    least = 16 if not is_packed else 128 if width <= 256 else 256 if width <= 1024 else 512
+    step = max(least, 2 ** (width - 1).bit_length() // 16)
+    return -(-width // step) * step
+
+
+def in_standard_width(batch: Batch, microbatch_tokens: int, is_packed: bool, widest: float = math.inf) -> Batch:
+    """Padding takes no batch past `microbatch_tokens` or a row past `widest`, unless it was past that already."""
+    rows, width = batch.input_ids.shape
+    limits = [int(limit) for limit in (microbatch_tokens // rows, widest) if width <= limit < math.inf]
+    return batch.padded(min([standard_width(width, is_packed), *limits]))
 
 
 def deal(samples: Sequence[Sample], rank: int, ranks: int, share: SharingKey | None = None) -> list[Sample]:

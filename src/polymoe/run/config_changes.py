@@ -30,6 +30,7 @@ _MAY_CHANGE = (
     "train.backend",
     "tasks.*.train",
     "tasks.*.eval",
+    "tasks.*.generate.batch_size",
 )
 # So do these, unless evaluation steers the training.
 _OF_EVALUATION = ("eval.every", "tasks.*.generate", "tasks.*.generate.*")

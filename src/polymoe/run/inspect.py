@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from polymoe.config import Config, dump_yaml
+from polymoe.config import Config, TrainConfig, dump_yaml
+from polymoe.config.balance import BalanceConfig
 from polymoe.data import Sample, Task
 from polymoe.errors import UserError
 from polymoe.evidence.findings import findings
@@ -16,13 +17,16 @@ from polymoe.evidence.intervals import MIN_BLOCKS
 from polymoe.evidence.sums import MAX_BLOCKS
 from polymoe.models.architecture import require_moe
 from polymoe.models.language_model import LanguageModel
+from polymoe.monitor.budget import StepSize
+from polymoe.monitor.monitor import Monitor
 from polymoe.monitor.result import StepResult
 from polymoe.monitor.step import standing_refusals
 from polymoe.report.page import write_run_report
+from polymoe.run.forecast.fixed_weights import fitted_passes, load_within_memory
 from polymoe.run.placement import reusing_memory
 from polymoe.run.session import Session, open_session
 from polymoe.run.train.batches import local_microbatches
-from polymoe.run.train.monitoring import build_monitor, check_watch
+from polymoe.run.train.monitoring import build_monitor, check_watch, choose_modes
 from polymoe.run.train.step import ForwardBackward
 from polymoe.store.checkpoints import MONITOR_FILE
 from polymoe.store.files import atomic, discard, naming_full_disk, write_text
@@ -45,7 +49,7 @@ def inspect(config: Config, run: Path | None = None, best: bool = False) -> Path
             if not config.monitor.watch:
                 require_moe(spec.architecture)
             check_watch(config.monitor, spec)
-        steps = _plan_steps(session.read_tasks(), config)
+        steps = _plan_steps(tasks := session.read_tasks(), config)
         parent, name = (saved.folder, saved.checkpoint.path.name) if saved else (RunFolder(config.output), "start")
         folder = RunFolder(parent.inspection / name)
         with session.together("opening the inspection's folder"):
@@ -55,26 +59,43 @@ def inspect(config: Config, run: Path | None = None, best: bool = False) -> Path
                 require_free(folder.path / MONITOR_FILE, is_evidence)
             session.console.log.move_to(folder.log)
         with reusing_memory():
-            model = session.load_model(list(config.tasks))
+            model = load_within_memory(session, list(config.tasks))
             session.console.print(
                 f"Inspecting the {'weights' if spec.settings.lora is None else 'LoRA adapters'} of "
                 f"{type(model.module).__name__.removeprefix('FSDP')} on {session.placement}: "
                 f"{sum(map(_tokens, steps)):,} tokens in {len(steps)} steps."
             )
-            _diagnose(session, model, steps, folder)
+            monitor, size = _build_monitor(session, model, tokens := max(map(_tokens, steps)))
+            with fitted_passes(session, "inspecting", [task.train for task in tasks], tokens, size) as settings:
+                session.console.print(f"A microbatch has up to {settings.microbatch_tokens:,} tokens.")
+                _diagnose(session, model, monitor, settings, steps, folder)
     return folder.report
 
 
-def _diagnose(session: Session, model: LanguageModel, steps: Sequence[Sequence[Sample]], folder: RunFolder) -> None:
-    config, console = session.config, session.console
-    every_step, tokens = config.monitor.model_copy(update={"every": 1}), max(map(_tokens, steps))
+def _build_monitor(session: Session, model: LanguageModel, tokens: int) -> tuple[Monitor, int]:
+    """Also returns the bytes that it keeps in a step of so many tokens."""
+    config = session.config
+    every_step = config.monitor.model_copy(update={"every": 1})
     monitor, mode = build_monitor(model, list(config.tasks), every_step, tokens=tokens, seed=config.train.seed)
     for refusal in standing_refusals(monitor.catalog):
         raise UserError(refusal)
-    console.print(mode)
+    session.console.print(mode)
+    step = StepSize(len(config.tasks), tokens, model.choices_per_token)
+    return monitor, sum(part.size for part in choose_modes(monitor.catalog, step, every_step, BalanceConfig()))
+
+
+def _diagnose(
+    session: Session,
+    model: LanguageModel,
+    monitor: Monitor,
+    settings: TrainConfig,
+    steps: Sequence[Sequence[Sample]],
+    folder: RunFolder,
+) -> None:
+    config, console = session.config, session.console
     # The monitor has noted which weights would train, and gets their gradients without a `.grad` for each.
     model.module.requires_grad_(False)
-    settings = config.train.model_copy(update={"balance_coefficient": 0.0, "correction_rate": 0.0})
+    settings = settings.model_copy(update={"balance_coefficient": 0.0, "correction_rate": 0.0})
     forward_backward = ForwardBackward(model, settings, monitor.tasks, monitor)
 
     def clear_folder() -> None:

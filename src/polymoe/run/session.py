@@ -20,6 +20,7 @@ from polymoe.run.checkpoint.provenance import require_same_weights
 from polymoe.run.checkpoint.saved_model import SavedModel
 from polymoe.run.checkpoint.settings import Settings, saved_settings
 from polymoe.run.config_changes import require_same_config_on_all_ranks, require_same_data_on_all_ranks
+from polymoe.run.device import unused_gpu_warning
 from polymoe.run.forecast.resources import host_key
 from polymoe.run.model_spec import ModelSpec
 from polymoe.run.output.console import RunConsole, open_console
@@ -108,6 +109,8 @@ def open_session(
             # Outside training, exchange dropout would only give tokens to other experts than they chose.
             parallel = config.parallel if training else config.parallel.model_copy(update={"exchange_dropout": 0.0})
             placement = Placement.choose(config.train, parallel, world, planned_ranks)
+            if warning := unused_gpu_warning(config.train.device):
+                console.warn(warning)
             saved = None if run is None else SavedModel.open(run, best)
             spec = saved.spec if saved else ModelSpec.read(config.model, config.train.seed)
             placement.check(spec)

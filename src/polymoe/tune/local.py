@@ -54,39 +54,42 @@ def share_devices(spec: SearchSpec, gpus: int) -> list[Devices]:
 
 
 def run_trials(spec: SearchSpec, slots: Sequence[Devices]) -> None:
+    from polymoe.run.forecast.resources import equal_share_of_host
+
+    host_share = equal_share_of_host(len(slots))
     if len(slots) == 1:
-        _run_pending(spec, slots[0])
+        _run_pending(spec, slots[0], host_share)
         return
     # They are no threads, since only a process's main thread can pass signals on to the ranks.
-    with child_processes(partial(_run_worker, spec, slots), len(slots), "spawn") as (workers, _):
+    with child_processes(partial(_run_worker, spec, slots, host_share), len(slots), "spawn") as (workers, _):
         for worker in workers:
             worker.join()
     if status := next((worker.exitcode for worker in workers if worker.exitcode), None):
         raise ChildProcessError(f"A process of the search ended with status {status}. Run the same command to resume.")
 
 
-def _run_worker(spec: SearchSpec, slots: Sequence[Devices], index: int) -> None:
+def _run_worker(spec: SearchSpec, slots: Sequence[Devices], host_share: float, index: int) -> None:
     os.setpgrp()  # Ctrl-C would come twice, from the terminal and from the search, and end a trial unsaved
     start_importing()
     try:
         with suppress(KeyboardInterrupt):
-            _run_pending(spec, slots[index])
+            _run_pending(spec, slots[index], host_share)
     except UserError as error:
         sys.exit(f"error: {error}")
 
 
-def _run_pending(spec: SearchSpec, devices: Devices) -> None:
+def _run_pending(spec: SearchSpec, devices: Devices, host_share: float) -> None:
     with open_study(spec) as study:
         for number, config in study.pending():
             try:
-                outcome = run_job(spec, partial(_run_rank, spec, number, config), devices)
+                outcome = run_job(spec, partial(_run_rank, spec, number, config, host_share), devices)
             except (UserError, RankFailed) as error:
                 study.fail(number, str(error))
             else:
                 study.finish(number, *outcome)
 
 
-def _run_rank(spec: SearchSpec, number: int, config: Config) -> Any:
+def _run_rank(spec: SearchSpec, number: int, config: Config, host_share: float) -> Any:
     import torch
 
     from polymoe.ranks.collectives import Ranks
@@ -95,6 +98,6 @@ def _run_rank(spec: SearchSpec, number: int, config: Config) -> Any:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(torch.get_num_threads() // spec.settings.concurrent, 1))
     if Ranks.world().rank > 0:
-        return run_trial(config, lambda *_: False)
+        return run_trial(config, lambda *_: False, host_share)
     with open_study(spec) as study:
-        return run_trial(config, partial(study.report, number))
+        return run_trial(config, partial(study.report, number), host_share)

@@ -29,12 +29,17 @@ _TRIAL_DRIVER = tune.PlacementGroupFactory([{"memory": 1 << 20}])
 
 
 def run_trials(spec: SearchSpec, cluster: Cluster) -> None:
+    from polymoe.run.forecast.resources import equal_share_of_host  # a trial's driver needs no torch
+
     # The study is the record and has its own table. Ctrl-C leaves the trials to be resumed, like any other end.
     os.environ.update(TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1", RAY_AIR_NEW_OUTPUT="0", TUNE_DISABLE_SIGINT_HANDLER="1")
     decisions: Any = ray.remote(num_cpus=0)(_StopDecisions).remote()
+    # On a cluster, Ray decides which trials share a host.
+    host_share = equal_share_of_host(spec.settings.concurrent if cluster.is_local else 1)
+    driver = partial(_run_driver, cluster=cluster, decisions=decisions, host_share=host_share)
     with open_study(spec) as study:
         tune.Tuner(
-            tune.with_resources(partial(_run_driver, cluster=cluster, decisions=decisions), _TRIAL_DRIVER),
+            tune.with_resources(driver, _TRIAL_DRIVER),
             tune_config=tune.TuneConfig(
                 search_alg=_StudySearcher(study),
                 scheduler=_StudyScheduler(study, decisions),
@@ -122,15 +127,15 @@ class _DriverCrashes(_NotPickled, tune.Callback):
         self._study.fail(trial.config["number"], str(trial.get_error()))
 
 
-def _run_driver(config: dict[str, Any], cluster: Cluster, decisions: Any) -> dict[str, str]:
-    function = partial(_run_rank, config["number"], config["settings"], decisions)
+def _run_driver(config: dict[str, Any], cluster: Cluster, decisions: Any, host_share: float) -> dict[str, str]:
+    function = partial(_run_rank, config["number"], config["settings"], decisions, host_share)
     try:
         return {"outcome": cluster.run(function, [TuneReportCallback()])}
     except (UserError, RankFailed) as error:
         return {"failure": str(error)}
 
 
-def _run_rank(number: int, settings: str, decisions: Any) -> str:
+def _run_rank(number: int, settings: str, decisions: Any, host_share: float) -> str:
     import ray.train
 
     from polymoe.tune.trial import run_trial
@@ -140,4 +145,4 @@ def _run_rank(number: int, settings: str, decisions: Any) -> str:
         return ray.train.get_context().get_world_rank() == 0 and ray.get(decisions.wait.remote(number, step))
 
     # It goes as text, since unpickling its class would make each process on the way back import transformers.
-    return json.dumps(run_trial(Config.model_validate(json.loads(settings)), should_stop))
+    return json.dumps(run_trial(Config.model_validate(json.loads(settings)), should_stop, host_share))

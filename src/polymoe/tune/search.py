@@ -1,6 +1,7 @@
 """Runs `polymoe tune`: it checks all that it can, then runs the trials here or on Ray."""
 
 import json
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -40,8 +41,12 @@ def search(spec: SearchSpec, ray_address: str | None) -> None:
 def _prepare(spec: SearchSpec, ray_address: str | None, stack: ExitStack) -> Callable[[], None]:
     import torch
 
+    from polymoe.run.device import unused_gpu_warning
+
     _check_space(spec)
     if ray_address is None:
+        if warning := unused_gpu_warning(spec.config.train.device):  # the trials speak only to their logs
+            print(warning, file=sys.stderr, flush=True)
         slots = local.share_devices(spec, torch.cuda.device_count())
         _check_one_step(spec, partial(local.run_job, spec, devices=slots[0]))
         return partial(local.run_trials, spec, slots)

@@ -1,5 +1,6 @@
 """Runs a trial, and reports its evaluations to a search: polymoe's, or a user's own with Optuna or Ray."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +10,7 @@ from polymoe.config import Config, load_config
 from polymoe.errors import UserError, suggest
 from polymoe.report.runs import read_metrics
 from polymoe.run.output.callbacks import Callback, RunState
-from polymoe.run.train.train import train
+from polymoe.run.train.train import run_training, train
 from polymoe.store.folder import RunFolder
 from polymoe.tune.spec import RESUMING
 
@@ -27,14 +28,15 @@ class Outcome(NamedTuple):
     pruned: bool
 
 
-def run_trial(config: Config, should_stop: ShouldStop) -> Outcome:
-    """All ranks are handed one finished config, so none of them draws anything."""
+def run_trial(config: Config, should_stop: ShouldStop, host_share: float = math.inf) -> Outcome:
+    """All ranks are handed one finished config, so none of them draws anything. `host_share` is the trial's part of the
+    host's memory, in bytes."""
 
     def evaluated(run: RunState, metrics: dict[str, float]) -> None:
         if should_stop(run.step, metrics, run.step == config.train.steps):
             run.stop()
 
-    summary = train(config, callbacks=[_NoteResumed(), _AtEvaluations(evaluated)], quiet=True)
+    summary = run_training(config, [_NoteResumed(), _AtEvaluations(evaluated)], quiet=True, host_share=host_share)
     return Outcome(summary["step"], _last_values(RunFolder(config.output)), summary["status"] == "stopped")
 
 

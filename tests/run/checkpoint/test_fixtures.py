@@ -56,6 +56,7 @@ def test_a_stored_run_resumes(name, tmp_path):
     assert_history(tmp_path / "run", expected["history"])
     assert History.load(RunFolder(tmp_path / "run").monitor_file()).evidence.num_steps == 6
     assert f"Resuming after step {expected['step']}." in (tmp_path / "run/log.txt").read_text(encoding="utf-8")
+    assert load_config(tmp_path / "run/config.yaml").train.microbatch_tokens == 1024
 
 
 @pytest.mark.parametrize("name", ["format1-defaults-full", pytest.param("format1-upcycled", marks=pytest.mark.slow)])
@@ -154,6 +155,7 @@ def test_new_trials_of_an_old_search_have_its_balance_loss(tmp_path):
     unpack("format1-search", tmp_path)
     with open_study(SearchSpec.of(load_config(tmp_path / "config.yaml"), tmp_path / "config.yaml", 1)) as study:
         assert search._as_begun(study).trial_config(2, {}).train.balance_coefficient == 0.01
+        assert search._as_begun(study).trial_config(2, {}).train.microbatch_tokens == 1024
 
 
 def test_a_stored_native_export_loads(tmp_path, command):

@@ -26,7 +26,7 @@ from polymoe.run.model_spec import ModelSpec
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.folder import RunFolder
 
-_SEQ_LEN = 512
+_TRAIN_DEFAULTS = {"seq_len": 512, "microbatch_tokens": 1024}
 _PLACEMENT = re.compile(r" on (\w+)(?::\d+)?, (?:fp32|bf16): ")
 # The token cache of that time.
 _CACHE, _CHAT_RULES, _MOST_HELD_OUT = "tokens-v2", 2, 1000
@@ -42,10 +42,12 @@ _UNKNOWN = " That release kept no digest of the data, so polymoe cannot rule out
 
 
 def changed_defaults(config: Config) -> dict[str, Any]:
-    """Returns those that the stored config shows: examples were cut by default, and a bare section meant none."""
+    """Returns those that the stored config shows: examples were cut, microbatches had a fixed size, and a bare section
+    meant none."""
     model = {key: None for key in ("lora", "moe", "upcycle") if getattr(config.model, key) is None}
     tasks = {name: {"generate": None} for name, task in config.tasks.items() if task.generate is None}
-    return {"model": model, "tasks": tasks, "train": {"seq_len": _SEQ_LEN} if config.train.seq_len == _SEQ_LEN else {}}
+    train = {key: value for key, value in _TRAIN_DEFAULTS.items() if getattr(config.train, key) == value}
+    return {"model": model, "tasks": tasks, "train": train}
 
 
 def former_meanings(

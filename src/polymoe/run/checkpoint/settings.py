@@ -17,6 +17,8 @@ Values = dict[str, Any]  # nested, as in a config
 _SECTIONS = ("lora", "moe", "upcycle", "generate")
 # These go by the machine on which the run resumes, and by the memory that it is given there.
 _CHOSEN_AGAIN = (("output",), ("cache",), ("train", "device"), ("monitor", "mode"))
+# What `auto` came to is kept only while it fits, which the forecast decides.
+_MICROBATCH = ("train", "microbatch_tokens")
 # These decide what examples a task has.
 _OF_EXAMPLES = (("tasks",), ("train", "seq_len"), ("eval", "max_examples"))
 _OPEN = (None, "auto")
@@ -49,9 +51,15 @@ class Settings:
         given = self.config["train"]["precision"]
         return self.defaults.get("train", {}).get("precision", given) if given == "auto" else given
 
+    @property
+    def chosen_microbatch(self) -> int | None:
+        """Returns what `train.microbatch_tokens: auto` came to, if the run has that setting."""
+        value = _at(self.defaults, _MICROBATCH)
+        return value if _at(self.config, _MICROBATCH) == "auto" and isinstance(value, int) else None
+
     def continued(self, config: Config) -> "Settings":
         """Returns the settings of this run as it resumes with `config`, which may have changed what is free to."""
-        return Settings(self.as_given(config), _merged(Settings.given(config).defaults, self.defaults))
+        return Settings(self.as_given(config), _merged(Settings.given(config).defaults, self._fixed_defaults()))
 
     def resolving(self, found: Values) -> "Settings":
         """Takes from `found` what each `auto` and each null came to."""
@@ -69,7 +77,7 @@ class Settings:
     def keep(self, config: Config) -> Config:
         """Returns `config` with the run's own value wherever it still leaves the choice to polymoe."""
         values, given = config.model_dump(mode="json"), config.model_dump(mode="json", exclude_unset=True)
-        for path, value in _leaves(self.defaults):
+        for path, value in _leaves(self._fixed_defaults()):
             is_open = _at(given, path) is ... or _at(values, path) == _at(self.config, path) in _OPEN
             if is_open and path not in _CHOSEN_AGAIN:
                 _replace(values, path, value)
@@ -79,10 +87,13 @@ class Settings:
     def as_given(self, config: Config) -> Values:
         """Undoes `keep`, so that the result compares with `self.config`."""
         values = config.model_dump(mode="json")
-        for path, value in _leaves(self.defaults):
+        for path, value in _leaves(self._fixed_defaults()):
             if _at(values, path) == value and _at(self.config, path) in _OPEN and path not in _CHOSEN_AGAIN:
                 _replace(values, path, _at(self.config, path))
         return values
+
+    def _fixed_defaults(self) -> Values:
+        return _selected(self.defaults, lambda path: path != _MICROBATCH or self.chosen_microbatch is None)
 
 
 def saved_settings(config: Config) -> Settings | None:

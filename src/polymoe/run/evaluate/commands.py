@@ -17,6 +17,7 @@ from polymoe.errors import UserError
 from polymoe.models.language_model import LanguageModel
 from polymoe.run.evaluate.predictions import Predictor, find_answer, write_predictions
 from polymoe.run.evaluate.tasks import Scores, TaskEvaluator
+from polymoe.run.forecast.fixed_weights import fitted_passes, load_within_memory
 from polymoe.run.session import Session, open_session
 from polymoe.store.files import make_folder, naming_full_disk
 from polymoe.store.folder import RunFolder
@@ -36,7 +37,12 @@ def evaluate_config(
         predictions = predictions or RunFolder(config.output).evaluation / "predictions.jsonl"
         if evaluator.generates:
             session.on_first_rank("checking the predictions' file", partial(_require_writable, predictions, config))
-        return evaluator.evaluate(_load_model(session, list(config.tasks)), predictions)
+        model = _load_model(session, list(config.tasks))
+        # There are no steps here, so each rank may take what one device would in training.
+        tokens = session.config.train.tokens_per_step * session.world.size
+        with fitted_passes(session, "evaluating", [task.eval for task in tasks], tokens) as settings:
+            session.console.print_to_log(f"A microbatch has up to {settings.microbatch_tokens:,} tokens.")
+            return evaluator.evaluate(model, settings, predictions)
 
 
 def predict_file(
@@ -65,7 +71,7 @@ def predict_file(
 def _load_model(session: Session, tasks: Sequence[str]) -> LanguageModel:
     with suppress(OSError):  # a run on a read-only disk can still be scored
         session.console.log.move_to(RunFolder(session.config.output).evaluation / "log.txt")
-    return session.load_model(tasks)
+    return load_within_memory(session, tasks)
 
 
 def _require_writable(out: Path, config: Config, *inputs: Path) -> None:

@@ -17,6 +17,7 @@ from polymoe.errors import UserError
 from polymoe.evaluation.evaluate import evaluate
 from polymoe.models.generation import end_tokens, generate, position_limit
 from polymoe.models.language_model import LanguageModel
+from polymoe.run.forecast.out_of_memory import naming_full_memory
 from polymoe.run.model_spec import ModelSpec
 from polymoe.run.user_code import check_callable, load_callable
 from polymoe.store.files import atomic, make_folder
@@ -127,13 +128,21 @@ class Predictor:
             return [tokens[:-1] if tokens[-1] in ends else tokens for tokens in written]
 
         dataset, window = [prompt.tokens for prompt in self.prompts], _SORTED_BATCHES * settings.batch_size
-        result = evaluate(predict, dataset, lambda written, _: {"all": written}, batch_size=window, model=model.module)
+        with naming_full_memory("generating", model.device, lambda _: self._smaller_batches()):
+            result = evaluate(predict, dataset, lambda all_, _: {"all": all_}, batch_size=window, model=model.module)
         replies = map(self._reply, self.prompts, result["all"])
         return [reply._replace(answer=self._cut(reply.answer)) for reply in replies]
 
     def line(self, prompt: Prompt, reply: Reply) -> dict[str, Any]:
         reasoning = {"reasoning": reply.reasoning} if reply.reasoning else {}
         return {"task": self.task, "example": prompt.record.values, "prediction": reply.answer} | reasoning
+
+    def _smaller_batches(self) -> str:
+        """Shorter answers would change the scores, which a run that they steer does not accept."""
+        key, size = f"tasks.{self.task}.generate", min(self._settings.batch_size, len(self.prompts))
+        if size > 1:
+            return f"Set {key}.batch_size={size // 2}."
+        return f"Free some memory, or lower {key}.max_new_tokens. If eval scores steer a run, that takes a new one."
 
     def _decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)

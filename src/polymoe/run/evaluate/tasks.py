@@ -31,7 +31,7 @@ class TaskEvaluator:
     """Evaluates every task's loss, and the answers of those that have a `generate` section."""
 
     def __init__(self, config: Config, spec: ModelSpec, tasks: Sequence[Task], run_code: bool = True) -> None:
-        self._tasks, self._settings = tasks, config.train
+        self._tasks = tasks
         self._generating: dict[int, tuple[Predictor, Scorer]] = {}
         for task_id, task in enumerate(tasks):
             source = config.tasks[task.name]
@@ -41,9 +41,9 @@ class TaskEvaluator:
                 self._generating[task_id] = Predictor(prompts, settings, spec), scorer
         self.generates = bool(self._generating)
 
-    def evaluate(self, model: LanguageModel, predictions: Path) -> Scores:
+    def evaluate(self, model: LanguageModel, settings: TrainConfig, predictions: Path) -> Scores:
         """All ranks call this together. Rank 0 writes the predictions file."""
-        losses = _task_losses(model, self._tasks, self._settings)
+        losses = _task_losses(model, self._tasks, settings)
         if not self.generates:
             return losses
         answered = [(*parts, parts[0].generate(model, task_id)) for task_id, parts in self._generating.items()]
@@ -116,10 +116,11 @@ def _example_losses(model: LanguageModel, samples: list[Sample], settings: Train
     sums = []
     for batch in eval_microbatches(samples, model, settings):
         ids, example_RW = batch.example_ids.unique(return_inverse=True)
-        losses, by_example = TaskLosses(len(ids), model.device), replace(batch, task_ids=example_RW).to(model.device)
-        score_targets(model, hidden_states(model, batch.to(model.device)), by_example, losses)
-        sums.append((ids.tolist(), losses))
-    by_id = {id_: loss for ids, losses in sums for id_, loss in zip(ids, losses.read(), strict=True)}
+        losses, on_device = TaskLosses(len(ids), model.device), batch.to(model.device)
+        by_example = replace(on_device, task_ids=example_RW).to(model.device)
+        score_targets(model, hidden_states(model, on_device), by_example, losses)
+        sums.append((ids.tolist(), losses, batch, example_RW))  # the last two may still be on their way to the device
+    by_id = {id_: loss for ids, losses, *_ in sums for id_, loss in zip(ids, losses.read(), strict=True)}
     return [by_id[sample.example_id] for sample in samples]
 
 

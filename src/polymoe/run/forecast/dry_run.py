@@ -14,7 +14,7 @@ from polymoe.errors import in_units
 from polymoe.ranks.group import RankInfo
 from polymoe.run.checkpoint.resume import find_resume
 from polymoe.run.forecast.forecast import Forecast
-from polymoe.run.forecast.resources import Pool, pools
+from polymoe.run.forecast.resources import Pool, pools, shares_host
 from polymoe.run.placement import Placement
 from polymoe.run.session import open_session
 from polymoe.run.train.plan import plan_training
@@ -67,11 +67,12 @@ def _plan(forecast: Forecast) -> Iterator[RenderableType]:
     draws = settings.steps * forecast.examples_per_step() / sum(task.weight for task in tasks)
     epochs = ", ".join(f"{task.name} {draws * task.weight / len(task.train):,.2f}" for task in tasks)
     yield f"{settings.steps:,} steps of up to {settings.tokens_per_step:,} tokens. Expected epochs: {epochs}."
+    yield forecast.describe_microbatch()
 
     table = Table("Memory of one rank", "Where", box=box.SIMPLE_HEAD)
     table.add_column("Estimate", justify="right")
     for part in forecast.parts:
-        is_on_gpu = forecast.placement.device.type == "cuda" and not part.on_host
+        is_on_gpu = not (part.on_host or shares_host(forecast.placement.device))
         table.add_row(part.name, "GPU" if is_on_gpu else "host", in_units(part.size))
     yield table
     for demand in forecast.demands:

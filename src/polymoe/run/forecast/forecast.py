@@ -19,12 +19,21 @@ from polymoe.data import Task
 from polymoe.errors import UserError, in_units
 from polymoe.kernels import cpu
 from polymoe.kernels.devices import has_fast_bf16
-from polymoe.run.forecast.memory import ACTIVATIONS, TOP_K_NAMES, MemoryEstimate, MemoryPart
-from polymoe.run.forecast.resources import Pool
+from polymoe.run.checkpoint.settings import Settings
+from polymoe.run.forecast.memory import ACTIVATIONS, LOADING, OF_A_MICROBATCH, MemoryEstimate, MemoryPart
+from polymoe.run.forecast.microbatch import MARGIN, MicrobatchSizes, pairs_passes
+from polymoe.run.forecast.out_of_memory import TooLarge, remedies
+from polymoe.run.forecast.passes import TOP_K_NAMES
+from polymoe.run.forecast.resources import Pool, shares_host
 from polymoe.run.placement import Placement
 from polymoe.run.train.plan import TrainingPlan
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.folder import RunFolder
+
+# With fewer tokens in a step, an accelerator mostly waits for the host. With a narrower model it does so anyway.
+_BUSY_TOKENS, _BUSY_WIDTH = 4096, 512
+# Of the memory that is left over, the rest stays for what is not estimated, such as generation's cache.
+_SPENDABLE = 0.75
 
 
 def misfits(text_config: Any, experts: int) -> Iterator[str]:
@@ -48,10 +57,6 @@ def misfits(text_config: Any, experts: int) -> Iterator[str]:
 
 def _misfit(name: str, value: int, fault: str, fix: str) -> str:
     return f"model.config.{name} is {value}, which {fault}. Most families fail on that. {fix}."
-
-
-class TooLarge(UserError):
-    """The run cannot fit in memory. Other settings may."""
 
 
 class Demand(NamedTuple):
@@ -94,26 +99,59 @@ class Forecast:
     disk: Disk
     misfits: list[str]
     estimate: MemoryEstimate
+    hidden_size: int
+    kept_microbatch: int | None  # what `auto` came to before, on as many devices of this kind
 
     @classmethod
     def make(
-        cls, plan: TrainingPlan, checkpoint: Checkpoint | None, pools_by_rank: Sequence[Sequence[Pool]]
+        cls,
+        plan: TrainingPlan,
+        checkpoint: Checkpoint | None,
+        pools_by_rank: Sequence[Sequence[Pool]],
+        host_share: float = math.inf,
     ) -> "Forecast":
+        """`host_share` is the most of a host's memory that `auto` may count on, where other jobs are yet to grow."""
         config, placement, tasks = plan.config, plan.placement, plan.tasks
         ranks, step = len(pools_by_rank), checkpoint.step if checkpoint else 0
         estimate = MemoryEstimate(plan)
-        parts, has_gpu = estimate.parts(), placement.device.type == "cuda"
-        pools = {pool.key: pool for own in pools_by_rank for pool in own}
-        demands = [
-            Demand(pools[key], users, [part for part in parts if not has_gpu or part.on_host == pools[key].on_host])
-            for key, users in Counter(pool.key for own in pools_by_rank for pool in own).items()
-        ]
+        kept = None
+        if config.train.microbatch_tokens == "auto":
+            kept, stores = _kept_microbatch(plan, checkpoint), [task.train for task in tasks]
+            sizes = MicrobatchSizes(
+                estimate.passes, placement, stores, config.train.tokens_per_step, pairs=pairs_passes(config)
+            )
+            room = _room(_demands(estimate.parts(), placement, pools_by_rank), host_share)
+            estimate.microbatch_tokens = sizes.choose(room, kept)
+        demands = _demands(parts := estimate.parts(), placement, pools_by_rank)
         disk = _disk(config, estimate.checkpoint_bytes, checkpoint)
         # A published model has run as it is, and so has one with a checkpoint.
         is_untried = config.model.config and checkpoint is None
-        odd = misfits(plan.spec.architecture.get_text_config(), estimate.most_experts) if is_untried else ()
-        steps_left = config.train.steps - step
-        return cls(config, placement, tasks, ranks, steps_left, parts, demands, disk, list(odd), estimate)
+        text, steps_left = plan.spec.architecture.get_text_config(), config.train.steps - step
+        odd = list(misfits(text, estimate.most_experts)) if is_untried else []
+        return cls(
+            config, placement, tasks, ranks, steps_left, parts, demands, disk, odd, estimate, text.hidden_size, kept
+        )
+
+    def describe_microbatch(self) -> str:
+        tokens, kept = self.estimate.microbatch_tokens, self.kept_microbatch
+        text = f"A microbatch has up to {tokens:,} tokens"
+        if self.config.train.microbatch_tokens != "auto":
+            return f"{text}."
+        if kept is None:
+            return f"{text}, which auto chose for the memory that is free."
+        return f"{text}, as before." if kept == tokens else f"{text}, since the former {kept:,} no longer fit."
+
+    def spare_bytes(self) -> float:
+        """Returns what each rank may spend on speed, of the memory of its accelerator."""
+        if self.placement.device.type == "cpu":
+            return 0
+        microbatch = sum(part.size for part in self.parts if part.name in OF_A_MICROBATCH)
+        return _SPENDABLE * max(_room(self.demands, math.inf) - MARGIN * microbatch, 0)
+
+    @property
+    def _started(self) -> Config | None:
+        """Returns the config of a run that has a checkpoint, and so cannot change every setting."""
+        return self.config if self.steps_left < self.config.train.steps else None
 
     def refusal(self) -> UserError | None:
         """A finished run only writes its report again."""
@@ -124,7 +162,8 @@ class Forecast:
                 certain = [part._replace(size=part.least) for part in demand.parts]
                 return TooLarge(
                     f"model: would run out of memory. {_who(demand).capitalize()} at least {in_units(demand.least)}, "
-                    f"and {demand.pool.name} has {in_units(demand.pool.ceiling)} in all. {_advice(certain)}"
+                    f"and {demand.pool.name} has {in_units(demand.pool.ceiling)} in all. "
+                    f"{advice(certain, self._started)}"
                 )
             if refusal := self._too_long(demand):
                 return refusal
@@ -152,17 +191,18 @@ class Forecast:
         room = pool.free / demand.ranks - sum(part.size for part in others)
         fitting = bisect_right(range(1, longest.tokens), room, key=lambda tokens: alone(tokens, longest.is_trained))
         recompute = "train.recompute=true, or set " if longest.is_trained and not settings.recompute else ""
+        anew = ", in a new run with another output" if self._started else ""
         return TooLarge(
             f"tasks.{longest.task}: its longest {'training' if longest.is_trained else 'eval'} example has "
             f"{longest.tokens:,} tokens. With it the run needs about {in_units(state + size)}, and {pool.name} has "
-            f"{in_units(pool.ceiling)} in all. Set {recompute}train.seq_len to cut such examples"
+            f"{in_units(pool.ceiling)} in all. Set {recompute}train.seq_len to cut such examples{anew}"
             + (f": about {fitting:,} tokens fit." if fitting > 1 else ".")
         )
 
     def warnings(self) -> list[str]:
         if not self.steps_left:
             return []
-        found = [*self.misfits, *self._memory(), *self._space(), *self._precision(), *self._idle_ranks()]
+        found = [*self.misfits, *self._memory(), *self._space(), *self._precision(), *self._idle_devices()]
         return [f"Warning: {text}" for text in found]
 
     def examples_per_step(self) -> float:
@@ -178,7 +218,7 @@ class Forecast:
             if demand := max(short, key=lambda demand: demand.size - demand.pool.free, default=None):
                 yield (
                     f"{_who(demand)} about {in_units(demand.size)} of memory, and {demand.pool.name} has "
-                    f"{in_units(demand.pool.free)} free. {_advice(demand.parts)}"
+                    f"{in_units(demand.pool.free)} free. {advice(demand.parts, self._started)}"
                 )
 
     def _space(self) -> Iterator[str]:
@@ -201,11 +241,19 @@ class Forecast:
         if not bf16 and is_native and device.type == "cuda":
             yield f"fp32 leaves the tensor cores of {device} idle. {fix} train.precision=bf16."
 
-    def _idle_ranks(self) -> Iterator[str]:
+    def _idle_devices(self) -> Iterator[str]:
+        share, is_accelerator = self.config.train.tokens_per_step // self.ranks, self.placement.device.type != "cpu"
         if (examples := round(self.examples_per_step())) < self.ranks:
             yield (
                 f"a step has about {examples} example{'s' * (examples > 1)}, so some of the {self.ranks} ranks get "
                 "none. Raise train.tokens_per_step, or start fewer ranks."
+            )
+        elif is_accelerator and share < _BUSY_TOKENS and self.hidden_size >= _BUSY_WIDTH:
+            fix = "start a new run with" if self._started else "set"
+            yield (
+                f"a GPU gets about {share:,} tokens of a step, so it is likely to wait for the host most of the time. "
+                f"For speed, {fix} train.tokens_per_step={_BUSY_TOKENS * self.ranks} or more"
+                + (", or start fewer ranks." if self.ranks > 1 else ".")
             )
 
 
@@ -213,11 +261,44 @@ def _who(demand: Demand) -> str:
     return "training needs" if demand.ranks == 1 else f"{demand.ranks} ranks need"
 
 
-def _advice(parts: Sequence[MemoryPart]) -> str:
-    largest = sorted((part for part in parts if part.advice and part.size), key=lambda part: -part.size)[:2]
-    sizes = ", ".join(f"{part.name} {in_units(part.size)}" for part in largest)
-    changes = dict.fromkeys(change for part in largest for change in part.advice)
-    return f"A rank's largest parts: {sizes}. To shrink them: {'; or '.join(changes)}."
+def advice(parts: Sequence[MemoryPart], started: Config | None, first: str | None = None) -> str:
+    """Names the two largest parts that can shrink, or the part called `first` and the largest other one."""
+    ordered = sorted((part for part in parts if part.advice and part.size), key=lambda p: (p.name != first, -p.size))
+    sizes = ", ".join(f"{part.name} {in_units(part.size)}" for part in ordered[:2])
+    changes = remedies((change for part in ordered[:2] for change in part.advice), "them", started)
+    return f"A rank's {'parts include' if first else 'largest parts'}: {sizes}. {changes}" if ordered else changes
+
+
+def parts_in(parts: Sequence[MemoryPart], placement: Placement, on_host: bool) -> list[MemoryPart]:
+    """Returns those that are in the host's memory, or those in the device's."""
+    return [part for part in parts if shares_host(placement.device) or part.on_host == on_host]
+
+
+def _demands(parts: list[MemoryPart], placement: Placement, pools_by_rank: Sequence[Sequence[Pool]]) -> list[Demand]:
+    pools = {pool.key: pool for own in pools_by_rank for pool in own}
+    users = Counter(pool.key for own in pools_by_rank for pool in own)
+    return [Demand(pool, users[key], parts_in(parts, placement, pool.on_host)) for key, pool in pools.items()]
+
+
+def _room(demands: Sequence[Demand], host_share: float) -> float:
+    """Returns what is left for a microbatch on the rank that has the least."""
+    return min(
+        min(pool.free, host_share if pool.on_host else math.inf) / ranks
+        - sum(part.size for part in parts if part.name not in (*OF_A_MICROBATCH, LOADING))
+        for pool, ranks, parts in demands
+        if any(part.name == ACTIVATIONS for part in parts)
+    )
+
+
+def layout(placement: Placement) -> dict[str, Any]:
+    """A checkpoint keeps this, since a size of microbatch that suited one layout would waste another."""
+    return {"device": placement.device.type, "ranks": placement.ranks}
+
+
+def _kept_microbatch(plan: TrainingPlan, checkpoint: Checkpoint | None) -> int | None:
+    if checkpoint is None or checkpoint.state.get("layout") != layout(plan.placement):
+        return None
+    return Settings.read(RunFolder(plan.config.output), checkpoint, plan.config).chosen_microbatch
 
 
 def _disk(config: Config, size: int, last: Checkpoint | None) -> Disk:

@@ -31,11 +31,21 @@ class Pool(NamedTuple):
     ceiling: float  # what could be had if all other programs ended, with swap
 
 
+def shares_host(device: torch.device) -> bool:
+    """Only CUDA's memory is counted apart. Apple's GPUs have none of their own."""
+    return device.type != "cuda"
+
+
 def free_bytes(device: torch.device, world: Ranks) -> int:
     """This rank's equal share of what is free now on its device. Call it on all ranks together."""
-    own = [pool for pool in pools(device) if pool.on_host == (device.type != "cuda")]
+    own = [pool for pool in pools(device) if pool.on_host == shares_host(device)]
     users = Counter(pool.key for theirs in world.gather(own, "the other ranks' free memory") for pool in theirs)
     return min(pool.free // users[pool.key] for pool in own)
+
+
+def equal_share_of_host(jobs: int) -> float:
+    """Returns what each of so many jobs may count on. Call it before any has started."""
+    return math.inf if jobs == 1 else free_bytes(torch.device("cpu"), Ranks()) / jobs
 
 
 def host_key() -> tuple[object, ...]:
@@ -50,7 +60,7 @@ def pools(device: torch.device) -> list[Pool]:
     for group, limit, used in _cgroup_limits():
         if limit < memory.total:
             found.append(Pool((*host, group), "this job's cgroup", True, max(limit - used, 0), limit + swap))
-    if device.type == "cuda":
+    if not shares_host(device):
         free, total = torch.cuda.mem_get_info(device)
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         key = (*host, str(torch.cuda.get_device_properties(device).uuid), device.index)  # slices of a GPU share a UUID

@@ -2,6 +2,7 @@
 
 import os
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from datetime import timedelta
@@ -18,6 +19,7 @@ from rich.text import Text
 from polymoe.ranks.logs import RankLog, rank_log
 from polymoe.run.evaluate.predictions import SHORTFALL_KEYS
 from polymoe.run.evaluate.tasks import Scores, generation_scores
+from polymoe.run.forecast.out_of_memory import TooLarge
 from polymoe.run.output.callbacks import Callback, RunState
 
 # Without a terminal there is no bar; a line is printed this often instead.
@@ -59,6 +61,16 @@ class RunConsole:
         self._log.print(message, soft_wrap=isinstance(message, str))
         with suppress(OSError):  # a closed terminal
             self._console.print(message, soft_wrap=isinstance(message, str))
+
+    def print_to_log(self, message: str) -> None:
+        self._log.print(message, soft_wrap=True)
+
+    def warn(self, message: str) -> None:
+        """It goes to standard error, for a command whose standard output may be JSON."""
+        self.print_to_log(message)
+        if not self._console.quiet:
+            with suppress(OSError):
+                plain_console(self.log.errors).print(message, soft_wrap=True)
 
     def print_progress(self, line: str) -> None:
         """A terminal has the bar instead."""
@@ -111,6 +123,11 @@ def open_console(quiet: bool) -> Iterator[RunConsole]:
         console = RunConsole(log, quiet)
         try:
             yield console
+        except TooLarge as error:
+            if error.__cause__ is not None:  # the message leaves out where the allocation was, and PyTorch's figures
+                with suppress(OSError):
+                    traceback.print_exception(error.__cause__, file=log.file)
+            raise
         finally:
             with suppress(OSError):
                 console.bar.stop()

@@ -1,5 +1,6 @@
 """From a step's examples, which every rank knows, to this rank's microbatches."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,9 +10,20 @@ import torch
 
 from polymoe.config import TrainConfig
 from polymoe.data import Batch, Mixture, Sample, Task, deal, microbatches
+from polymoe.data.packing import in_standard_width
 from polymoe.data.prefixes import SharingKey
 from polymoe.models.language_model import LanguageModel
 from polymoe.run.train.sharing import sharing_key
+
+# A token costs a CPU about the same in any larger microbatch, which only takes more memory.
+CPU_MICROBATCH_TOKENS = 1024
+
+
+def microbatch_limit(settings: TrainConfig, device: torch.device) -> int:
+    """A command has turned `auto` into a number by now. For other callers, it is what ample memory would allow."""
+    if settings.microbatch_tokens != "auto":
+        return settings.microbatch_tokens
+    return CPU_MICROBATCH_TOKENS if device.type == "cpu" else settings.tokens_per_step
 
 
 def local_microbatches(
@@ -31,8 +43,15 @@ def _packed(
 ) -> list[Batch]:
     together = [sample for sample in samples if len(sample.example) <= model.longest_packed]
     groups = [*([sample] for sample in samples if len(sample.example) > model.longest_packed), together]
-    pack = partial(microbatches, microbatch_tokens=settings.microbatch_tokens, pack=model.can_pack, share=share)
-    return [batch for group in groups for batch in pack(group)]
+    limit = microbatch_limit(settings, model.device)
+    pack = partial(microbatches, microbatch_tokens=limit, pack=model.can_pack, share=share)
+    batches = [batch for group in groups for batch in pack(group)]
+    if model.device.type == "cpu":
+        return batches
+    # A family with its own attention may count a row's positions by itself.
+    context = getattr(model.module.config.get_text_config(), "max_position_embeddings", None) or math.inf
+    widest = math.inf if model.can_pack else min(model.longest_packed, context)
+    return [in_standard_width(batch, limit, model.can_pack, widest) for batch in batches]
 
 
 class StepLoader:

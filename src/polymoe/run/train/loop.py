@@ -39,11 +39,13 @@ class TrainingLoop:
         monitor: Monitor,
         folder: RunFolder,
         checkpoint: Checkpoint | None,
+        spare_bytes: float,
     ) -> None:
         config = self._config = plan.config
         self._session, self._plan, self._folder, self._world = session, plan, folder, session.world
         self.task_weights = TaskWeights(config, plan.method, monitor)
-        self.trainer = Trainer(model, config.train, monitor.tasks, monitor, self.task_weights, session.console.print)
+        say = session.console.print
+        self.trainer = Trainer(model, config.train, monitor.tasks, monitor, self.task_weights, say, spare_bytes)
         self.state = RunState(config, model.module, self.trainer.optimizer, monitor, rank=self._world.rank)
         self._loader, self._scores = StepLoader(plan.tasks, model, config.train), RunScores()
         # Each part has keys of its own in a checkpoint's state, and is given the whole of that state back.
@@ -108,7 +110,11 @@ class TrainingLoop:
         metrics = self.trainer.step(number, batches, meanwhile=lambda: self._loader.prefetch(next_salt))
         self.state.step += 1
         metrics |= {f"train/epochs/{name}": epochs for name, epochs in self._loader.mixture.epochs().items()}
-        return metrics | {"train/tokens_per_second": metrics["train/tokens"] / (time.perf_counter() - started)}
+        metrics["train/tokens_per_second"] = metrics["train/tokens"] / (time.perf_counter() - started)
+        if (device := self.trainer.model.device).type == "cuda":
+            peak = torch.tensor(torch.cuda.max_memory_allocated(device), device="cpu")
+            metrics["train/peak_gpu_gib"] = self._world.max(peak, "the other ranks to finish the step").item() / 2**30
+        return metrics
 
     def _salt(self, ahead: int) -> int | None:
         """Returns what decides the halves of the coming step or a later one, if its gradients will be split by them."""
@@ -117,7 +123,8 @@ class TrainingLoop:
         return monitor.salt_of_halves(ahead) if is_balanced or monitor.is_due(ahead) else None
 
     def _evaluate(self) -> dict[str, float]:
-        scores = self._plan.evaluator.evaluate(self.trainer.model, self._folder.predictions(self.state.step))
+        predictions = self._folder.predictions(self.state.step)
+        scores = self._plan.evaluator.evaluate(self.trainer.model, self._config.train, predictions)
         self._scores.add(scores)
         return eval_metrics(scores)
 

@@ -24,6 +24,10 @@ class TrainingPlan(NamedTuple):
     evaluator: TaskEvaluator
     method: BalanceMethod
 
+    def with_microbatch(self, tokens: int) -> "TrainingPlan":
+        settings = self.config.train.model_copy(update={"microbatch_tokens": tokens})
+        return self._replace(config=self.config.model_copy(update={"train": settings}))
+
 
 def plan_training(session: Session, run_code: bool = True) -> TrainingPlan:
     """Reads the tasks once all that is quicker has been checked.

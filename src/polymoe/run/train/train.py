@@ -1,16 +1,17 @@
 """`polymoe.train`: checks all that it can, opens the run folder, and runs the loop."""
 
+import math
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from polymoe.config import ConfigLike, dump_yaml, load_config
+from polymoe.config import Config, ConfigLike, dump_yaml, load_config
 from polymoe.data import summarize
 from polymoe.errors import UserError
 from polymoe.evidence.findings import findings
@@ -27,7 +28,9 @@ from polymoe.run.checkpoint.saved_model import (
     save_model_folder,
 )
 from polymoe.run.checkpoint.settings import Settings
-from polymoe.run.forecast.forecast import Forecast
+from polymoe.run.forecast.forecast import Forecast, advice, layout, parts_in
+from polymoe.run.forecast.memory import ACTIVATIONS, OF_A_MICROBATCH, MemoryPart
+from polymoe.run.forecast.out_of_memory import naming_full_memory
 from polymoe.run.forecast.resources import pools
 from polymoe.run.output.callbacks import Callback, Callbacks, RunState
 from polymoe.run.output.console import TrainingProgress
@@ -53,19 +56,46 @@ def train(config: ConfigLike, *, callbacks: Sequence[Callback] = (), quiet: bool
     the data. Ctrl-C and SIGTERM first save a checkpoint, then raise `KeyboardInterrupt` and `SystemExit`. With
     `quiet`, messages go only to the run's log.
     """
-    with open_session(load_config(config), training=True, quiet=quiet) as session:
+    return run_training(load_config(config), callbacks, quiet)
+
+
+def run_training(
+    config: Config, callbacks: Sequence[Callback], quiet: bool, host_share: float = math.inf
+) -> dict[str, Any]:
+    """A search gives each of the trials that run at once its `host_share` of memory, in bytes."""
+    with open_session(config, training=True, quiet=quiet) as session:
         plan = plan_training(session)
-        gpus = [plan.placement.device] if plan.placement.device.type == "cuda" else []
-        with _shared_folder(session) as folder, torch.random.fork_rng(gpus), torch.enable_grad():
+        if (device := plan.placement.device).type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+        with _shared_folder(session) as folder, _keeping_random_state(device), torch.enable_grad():
             plan = plan._replace(config=plan.config.model_copy(update={"output": folder.path}))
             with session.console.waiting("Checking the run folder"):
                 find = partial(find_resume, plan.config, plan.spec, plan.tasks, folder, read_weights=True)
                 resume = session.on_first_rank("finding the last checkpoint", find)
-            loop = _build_loop(session, plan, folder, resume)
+            session.console.print(summarize(plan.tasks, plan.spec.tokenizer))
+            room = _require_room(session, plan, resume.checkpoint if resume else None, host_share)
+            with _naming_full_memory(plan, folder, room.parts, is_loading=True):
+                loop = _build_loop(session, plan, folder, resume, room)
             provenance = session.on_first_rank(
                 "preparing the run folder", partial(_prepare_folder, plan, folder, resume, loop)
             )
-            return _run(session, loop, folder, provenance, callbacks)
+            with _naming_full_memory(plan, folder, room.parts, is_loading=False):
+                return _run(session, loop, folder, provenance, callbacks)
+
+
+class _Room(NamedTuple):
+    """What every rank needs of rank 0's forecast."""
+
+    parts: list[MemoryPart]
+    microbatch_tokens: int
+    spare_bytes: float
+    description: str
+
+
+def _keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
+    if device.type == "cpu":
+        return torch.random.fork_rng([])
+    return torch.random.fork_rng([device], device_type=device.type)
 
 
 @contextmanager
@@ -95,13 +125,12 @@ def _shared_folder(session: Session) -> Iterator[RunFolder]:
         yield folder
 
 
-def _build_loop(session: Session, plan: TrainingPlan, folder: RunFolder, resume: Resume | None) -> TrainingLoop:
-    """Loads the model if there is room for it, and says what is about to train."""
+def _build_loop(
+    session: Session, plan: TrainingPlan, folder: RunFolder, resume: Resume | None, room: _Room
+) -> TrainingLoop:
+    """Loads the model, and says what is about to train."""
     config, spec, tasks, say = plan.config, plan.spec, plan.tasks, session.console.print
     checkpoint, names = resume.checkpoint if resume else None, list(config.tasks)
-    say(summarize(tasks, spec.tokenizer))
-    for warning in _require_room(session, plan, checkpoint):
-        say(warning)
 
     def prepare(module: Any) -> None:
         learn_untrained_tokens(module, spec.tokenizer, tasks)
@@ -118,10 +147,12 @@ def _build_loop(session: Session, plan: TrainingPlan, folder: RunFolder, resume:
         balance=config.balance,
         uses_gradients=plan.method.uses_gradients,
     )
-    loop = TrainingLoop(session, plan, model, monitor, folder, checkpoint)
+    sized = plan.with_microbatch(room.microbatch_tokens)
+    loop = TrainingLoop(session, sized, model, monitor, folder, checkpoint, room.spare_bytes)
 
     model.parallel.reshard()
     say(plan.placement.describe(model.module, model.parallel.whole))
+    say(room.description)
     say(mode)
     if note := describe_token_rows(model.module, spec.tokenizer):
         say(note)
@@ -132,18 +163,36 @@ def _build_loop(session: Session, plan: TrainingPlan, folder: RunFolder, resume:
     return loop
 
 
-def _require_room(session: Session, plan: TrainingPlan, checkpoint: Checkpoint | None) -> list[str]:
-    """Returns the warnings. Rank 0 decides for all, and all raise its very refusal, by whose type a search goes."""
+def _require_room(session: Session, plan: TrainingPlan, checkpoint: Checkpoint | None, host_share: float) -> _Room:
+    """Prints the warnings. Rank 0 decides for all, and all raise its very refusal, with its type."""
     pools_by_rank = session.world.gather_on_first(pools(plan.placement.device), "the other ranks' free memory")
 
-    def decide() -> tuple[UserError | None, list[str]]:
-        forecast = Forecast.make(plan, checkpoint, pools_by_rank)
-        return forecast.refusal(), forecast.warnings()
+    def decide() -> tuple[UserError | None, list[str], _Room]:
+        forecast = Forecast.make(plan, checkpoint, pools_by_rank, host_share)
+        tokens = forecast.estimate.microbatch_tokens
+        room = _Room(forecast.parts, tokens, forecast.spare_bytes(), forecast.describe_microbatch())
+        return forecast.refusal(), forecast.warnings(), room
 
-    refusal, warnings = session.on_first_rank("estimating memory and disk", decide)
+    refusal, warnings, room = session.on_first_rank("estimating memory and disk", decide)
     if refusal is not None:
         raise refusal
-    return warnings
+    for warning in warnings:
+        session.console.print(warning)
+    return room
+
+
+def _naming_full_memory(
+    plan: TrainingPlan, folder: RunFolder, parts: Sequence[MemoryPart], is_loading: bool
+) -> AbstractContextManager[None]:
+    """Once the weights are in place, the microbatch is the first thing to shrink, however large the other parts are."""
+
+    def fix(on_host: bool) -> str:
+        first = None if is_loading else ACTIVATIONS
+        present = [part for part in parts if part.name == first or part.name not in OF_A_MICROBATCH]
+        started = None if folder.checkpoints.last() is None else plan.config
+        return advice(parts_in(present, plan.placement, on_host), started, first)
+
+    return naming_full_memory("loading the model" if is_loading else "training", plan.placement.device, fix)
 
 
 def _prepare_folder(plan: TrainingPlan, folder: RunFolder, resume: Resume | None, loop: TrainingLoop) -> Provenance:
@@ -156,6 +205,7 @@ def _prepare_folder(plan: TrainingPlan, folder: RunFolder, resume: Resume | None
         "base": describe_base(plan.spec, folder, resume.checkpoint if resume else None),
         **describe_data(plan.spec, plan.tasks),
         "frozen_weights": model.fingerprint,
+        "layout": layout(plan.placement),
         "moves_correction_bias": bool(config.train.correction_rate),
     }
     settings = (resume.settings.continued(config) if resume else Settings.given(config)).resolving(_came_to(plan, loop))
@@ -172,6 +222,7 @@ def _came_to(plan: TrainingPlan, loop: TrainingLoop) -> dict[str, Any]:
     return {
         "model": {"lora": {"alpha": float(lora.alpha or lora.rank)}} if lora else {},
         "train": {
+            "microbatch_tokens": loop.state.config.train.microbatch_tokens,
             "warmup_steps": warmup_steps(config.train),
             "balance_coefficient": router_losses.coefficient,
             "correction_rate": router_losses.correction_rate,

@@ -1,5 +1,7 @@
 """The monitor's per-task products on the Triton backend."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,7 +11,10 @@ from torch import nn
 import polymoe
 from polymoe.kernels.triton_backend import LazyFactors, Rows
 from polymoe.monitor.catalog import Slot, Unit
-from polymoe.monitor.gram import exact, sketch
+from polymoe.monitor.gram import accumulator, batched_exact, sketch
+from polymoe.monitor.gram import factors as plain
+from polymoe.monitor.gram.batched_sketch import BatchedSketchSums
+from polymoe.monitor.gram.factors import Segments, TritonFactors
 from tests.helpers.ranks import run_ranks
 from tests.kernels.cases import TRITON_DEVICE, needs_cuda, needs_triton
 from tests.kernels.interpreter import interpret_without_a_gpu
@@ -18,6 +23,13 @@ from tests.monitor.oracle import TASKS, assert_grams, task_gradients
 pytestmark = needs_triton
 GROUPS = 3  # and one more for padding
 DEPTHS = [2, pytest.param(30, marks=pytest.mark.slow)]
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_gpu(monkeypatch):
+    """Also under the interpreter, and with weights so small that their factors would never be kept."""
+    monkeypatch.setattr(accumulator, "is_batched", lambda _: True)
+    monkeypatch.setattr(batched_exact, "_SMALL_SUMS", 0)
 
 
 def microbatch(counts_EG, size_out, size_in, dtype=torch.float32):
@@ -34,7 +46,8 @@ def microbatch(counts_EG, size_out, size_in, dtype=torch.float32):
             lefts.fill_(torch.nan)
     left[num_rows:] = torch.nan
     left, tokens, index, ends = (t.to(TRITON_DEVICE) for t in (left, tokens, index, counts.flatten().cumsum(0)))
-    factors = LazyFactors("gate_up", 0, left, Rows(tokens, index), ends.view_as(counts))
+    lazy = LazyFactors("gate_up", 0, left, Rows(tokens, index), ends.view_as(counts))
+    factors = TritonFactors(lazy, Segments(lazy.ends, len(left)))
     return factors, torch.stack(gradients).unflatten(0, counts.shape)[:, :-1]
 
 
@@ -48,27 +61,33 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual.cpu().double(), expected.cpu().double(), rtol=0, atol=atol)
 
 
-def exact_gram(batches, num_groups=GROUPS):
-    from polymoe.kernels.triton_backend.grams import GroupGradients
+def slot_for(gradients_EGOI):
+    unit = Unit(len(gradients_EGOI))
+    unit.slots.append(Slot("weight", gradients_EGOI[:, 0].float().to(TRITON_DEVICE), unit, is_stack=True))
+    return unit.slots[0]
 
-    gradients = GroupGradients(batches[0][0], num_groups)
+
+def exact_gram(batches):
+    gradients_EGOI = sum(expected for _, expected in batches)
+    slot, flat_EGD = slot_for(gradients_EGOI), gradients_EGOI.flatten(2)
+    sums = batched_exact.BatchedExactSums(slot.unit, gradients_EGOI.shape[1])
     for factors, _ in batches:
-        gradients.add(factors)
-    flat_EGD = sum(expected for _, expected in batches).flatten(2)
-    assert_close(gradients.gram(), flat_EGD @ flat_EGD.mT)
-    return gradients
+        sums.add_factors(slot, factors)
+    assert_close(sums.gram(), flat_EGD @ flat_EGD.mT)
+    return sums._stacks[slot]
 
 
 @pytest.mark.parametrize("examples", DEPTHS)
-@pytest.mark.parametrize("way", ["pairs", "pairs in one lane", "strips", "sums"])
+@pytest.mark.parametrize("way", ["pairs", "pairs in one lane", "tiles", "sums"])
 def test_exact_grams_over_microbatches(use_tiles, monkeypatch, way, examples):
-    from polymoe.kernels.triton_backend import grams
+    from polymoe.kernels.triton_backend import grams, outer
 
     use_tiles()
     monkeypatch.setattr(grams, "_COST_OF_A_VALUE", 1e9 if "pairs" in way else -1e9)
-    monkeypatch.setattr(grams, "add_group_gradients" if "pairs" in way else "cross_gram", None)
-    monkeypatch.setattr(grams, "_SCRATCH_VALUES", 16 * GROUPS * 40)
-    monkeypatch.setattr(grams, "_DEEP_PRODUCT", 500)
+    monkeypatch.setattr(*((outer, "add_group_gradients") if "pairs" in way else (grams, "cross_gram")), None)
+    monkeypatch.setattr(plain, "SCRATCH_VALUES", 3 * GROUPS * 16 * 32)
+    monkeypatch.setattr(batched_exact, "_DEEPEST_PRODUCT", 300)
+    monkeypatch.setattr(batched_exact, "_PART_DEPTH", 100)
     monkeypatch.setattr(grams, "_MAX_LANES", 1 if "one lane" in way else 4)
 
     @settings(max_examples=examples)
@@ -78,36 +97,41 @@ def test_exact_grams_over_microbatches(use_tiles, monkeypatch, way, examples):
         dtype = random.choice([torch.float32, torch.float16, torch.bfloat16])
         counts = [[*random_counts(random, 1), [0] * (GROUPS + 1), [2, 17, 0, 19]] for _ in range(2)]
         gradients = exact_gram([microbatch(each, *sizes, dtype) for each in counts])
-        assert (gradients.sums_EGOI is not None) == (way == "sums")
+        assert (gradients._sums_SOI is not None) == (way == "sums")
 
     check()
 
 
 def test_multiplying_out_never_holds_more_than_the_scratch_buffer(monkeypatch):
-    from polymoe.kernels.triton_backend import grams
+    from polymoe.kernels.triton_backend import grams, outer
 
-    sizes, add = [], grams.add_group_gradients
-    monkeypatch.setattr(grams, "add_group_gradients", lambda *given: (sizes.append(given[3].numel()), add(*given)))
+    sizes, add = [], outer.add_group_gradients
+    monkeypatch.setattr(outer, "add_group_gradients", lambda *given: (sizes.append(given[3].numel()), add(*given)))
     monkeypatch.setattr(grams, "_COST_OF_A_VALUE", -1e9)
-    monkeypatch.setattr(grams, "_SCRATCH_VALUES", 2 * GROUPS * 16 * 16 + 1)
-    exact_gram([microbatch([[1, 2, 0, 1]] * 5, 16, 16)])
-    assert sizes == [count * GROUPS * 16 * 16 for count in (2, 2, 1)]
+    monkeypatch.setattr(plain, "SCRATCH_VALUES", 2 * GROUPS * 16 * 16 + 1)
+    exact_gram([microbatch([[1, 2, 0, 1]] * 2, 16, 40)])
+    assert sizes == [2 * GROUPS * 16 * width for width in (16, 16, 8)]
+
+
+@pytest.mark.parametrize("sizes", [(25, 32), (32, 25)])
+def test_a_weighted_sum_of_kept_factors(use_tiles, sizes):
+    """The weights go onto the narrower side, which is the gathered one in the second case."""
+    use_tiles()
+    factors, gradients_EGOI = microbatch([[2, 17, 0, 3], [0] * 4, [0, 1, 5, 0]], *sizes)
+    stack, weight_EG = exact_gram([(factors, gradients_EGOI)]), torch.randn(3, GROUPS)
+    assert stack._kept
+    assert_close(stack.weighted_sum(weight_EG.to(TRITON_DEVICE)), (weight_EG[..., None, None] * gradients_EGOI).sum(1))
 
 
 def sketches(factors, gradients_EGOI, buckets):
-    """From the kernel, added twice, and from the monitor's own code given whole gradients."""
-    from polymoe.kernels.triton_backend.fold import add_folded
-
-    num_experts, num_groups, *sizes = gradients_EGOI.shape
-    unit = Unit(num_experts)
-    slot = Slot("weight", torch.empty(num_experts, *sizes, device=TRITON_DEVICE), unit, is_stack=True)
-    unit.slots.append(slot)
-    fused, plain = (sketch.SketchSums(unit, num_groups, buckets, seed=1) for _ in range(2))
+    """From the kernel, added twice, and from the CPU's code given whole gradients."""
+    slot, num_groups = slot_for(gradients_EGOI), gradients_EGOI.shape[1]
+    fused, whole = (kind(slot.unit, num_groups, buckets, seed=1) for kind in (BatchedSketchSums, sketch.SketchSums))
     for _ in range(2):
-        add_folded(factors, *fused.layout(slot))
+        fused.add_factors(slot, factors)
     for half, gradient_COI in enumerate(gradients_EGOI.to(TRITON_DEVICE).unbind(1)):
-        plain.add_whole(slot, half, 2 * gradient_COI.float())
-    return fused._buckets_CGD, plain._buckets_CGD
+        whole.add_whole(slot, half, 2 * gradient_COI.float())
+    return fused._buckets_CGD, whole._buckets_CGD
 
 
 @pytest.mark.parametrize("examples", DEPTHS)
@@ -134,7 +158,7 @@ def test_on_a_gpu_at_full_tile_size(monkeypatch, cost):
 
     monkeypatch.setattr(grams, "_COST_OF_A_VALUE", cost)
     batches = [microbatch(torch.randint(100, (8, 17)).tolist(), 512, 384, torch.bfloat16) for _ in range(2)]
-    exact_gram(batches, num_groups=16)
+    exact_gram(batches)
     assert_close(*sketches(*batches[0], 16384))
 
 
@@ -167,10 +191,12 @@ class Layer:
 @pytest.mark.parametrize("backends", [("triton", "triton"), ("triton", "reference")])
 def test_the_exact_monitor_equals_a_backward_pass_per_task(backends, monkeypatch):
     """The microbatches share an input buffer, and the second may reach the same weights in another way."""
-    layer, add, slots = Layer(), exact.ExactSums.add_product, set()
-    monkeypatch.setattr(exact.ExactSums, "add_product", lambda *given: (slots.add(given[1].name), add(*given)))
+    layer, add, cells = Layer(), plain.Factors.add_to, []
+    monkeypatch.setattr(
+        plain.Factors, "add_to", lambda *given: (cells.append(given[0].segments.all_cells), add(*given))
+    )
     result = layer.measure(backends, exact=True)
-    assert any("experts" in name for name in slots) == ("reference" in backends)
+    assert (2 in cells) == ("reference" in backends)
     assert_grams(layer.model, result, layer.task_gradients())
 
 
@@ -190,11 +216,13 @@ def test_balancing_copes_with_an_idle_expert():
 
 def test_the_sketch_equals_that_of_another_backend():
     layer = Layer()
-    fused, plain = (layer.measure([backend] * 2, buckets=128).gram for backend in ("triton", "reference"))
-    assert not torch.allclose(plain["0.experts"], layer.measure(["reference"] * 2, exact=True).gram["0.experts"])
-    torch.testing.assert_close(fused, plain, rtol=1e-4, atol=1e-4)
+    fused, other = (layer.measure([backend] * 2, buckets=128).gram for backend in ("triton", "reference"))
+    assert not torch.allclose(other["0.experts"], layer.measure(["reference"] * 2, exact=True).gram["0.experts"])
+    torch.testing.assert_close(fused, other, rtol=1e-4, atol=1e-4)
 
 
+@mock.patch.object(accumulator, "is_batched", mock.Mock(return_value=True))
+@mock.patch.object(batched_exact, "_SMALL_SUMS", 0)
 def on_a_rank():
     interpret_without_a_gpu()
     layer = Layer()

@@ -11,6 +11,7 @@ from torch import Tensor
 from polymoe.balance.methods import BalanceMethod, Situation, build_method
 from polymoe.errors import UserError, suggest
 from polymoe.evidence.history import Group
+from polymoe.kernels.devices import to_device
 from polymoe.monitor.monitor import Monitor
 from polymoe.monitor.task_gradients import TaskGradients
 
@@ -84,7 +85,7 @@ class Balancer:
             numbers = sorted({self._number_of(name, "passes") for name in names})
             weights_T = self._weigh(numbers, None)
             self.weights = {monitor.tasks[number]: weights_T[number].item() for number in numbers}
-            yield weights_T.to(device, torch.float32)
+            yield to_device(weights_T.float(), device)
         else:
             ones_T = torch.ones(len(monitor.tasks), device=device)
             with self._task_gradients() as gradients:
@@ -95,7 +96,7 @@ class Balancer:
                     with gradients.trial_pass():
                         yield ones_T
                         decided = self._decide(gradients)
-                    yield next((weights_1T[0] for weights_1T in decided.values()), ones_T).to(device, torch.float32)
+                    yield next((to_device(weights_1T[0].float(), device) for weights_1T in decided.values()), ones_T)
         self._step += 1
 
     def state_dict(self) -> dict[str, Any]:

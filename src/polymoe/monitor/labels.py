@@ -10,6 +10,7 @@ from torch import Tensor
 
 from polymoe.errors import UserError
 from polymoe.evidence.sums import Array
+from polymoe.kernels.devices import to_device
 
 
 class Packing(NamedTuple):
@@ -149,15 +150,16 @@ class MicrobatchLabels:
         if key not in self._on_device and (half_N := self.of_tokens(num_tokens)) is not None:
             is_whole = num_tokens == len(self._is_padding)
             counted_N = half_N.masked_fill(self._is_padding, self.padding) if is_whole else half_N
-            self._on_device[key] = half_N.to(device, non_blocking=True), counted_N.to(device, non_blocking=True)
+            half_N, counted_N = to_device(torch.stack([half_N, counted_N]), device)
+            self._on_device[key] = half_N, counted_N
         return self._on_device.get(key)
 
-    def by_occurrence(self, half_N: Tensor, expert_NK: Tensor) -> tuple[Tensor, Tensor]:
+    def by_occurrence(self, half_N: Tensor, expert_LNK: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the halves and choices to count, in which a shared token comes once for each example that has it."""
         if self._occurrences is None:
-            return half_N, expert_NK
-        source_M, half_M = self._occurrences = self._occurrences.to(expert_NK.device, non_blocking=True)
-        return half_M, expert_NK[source_M]
+            return half_N, expert_LNK
+        source_M, half_M = self._occurrences = to_device(self._occurrences, expert_LNK.device)
+        return half_M, expert_LNK[:, source_M]
 
     def restart_at_each_task(self, position_ids: Tensor) -> bool:
         assert self._of_token is not None

@@ -13,7 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from polymoe.errors import UserError
 from polymoe.evidence.history import Group
 from polymoe.evidence.sums import Array, debiased_gram
+from polymoe.kernels.devices import to_device
 from polymoe.monitor.catalog import Catalog, Unit
+from polymoe.monitor.gram.batched_exact import BatchedExactSums
 from polymoe.monitor.gram.exact import ExactSums
 from polymoe.monitor.step import MonitorStep, by_task
 from polymoe.parallel.gradients import add_to_gradient
@@ -109,11 +111,11 @@ class TaskGradients:
                 continue
             # Each piece of the sum is on one rank by now, so the ranks' parts add up like their gradients.
             holders, change_CG = layout.holders(unit.local is not None), change_CT.repeat_interleave(2, dim=1).float()
-            sums = accumulator.sums[unit]
-            assert isinstance(sums, ExactSums)
+            sums, change_CG = accumulator.sums[unit], to_device(change_CG, unit.slots[0].weight.device)
+            assert isinstance(sums, ExactSums | BatchedExactSums)
             for slot in unit.slots:
                 with torch.autocast(slot.weight.device.type, enabled=False):
-                    part = sums.weighted_sum(slot, change_CG.to(slot.weight.device))
+                    part = sums.weighted_sum(slot, change_CG)
                 add_to_gradient(holders, slot.weight, part, is_averaged)
 
     def _by_unit(self, group: Group, values_CT: Tensor) -> dict[Unit, Tensor]:

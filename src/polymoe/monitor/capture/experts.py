@@ -1,5 +1,6 @@
 """Hooks on experts modules count each task's choices, and on a measured step get the kernel's factors."""
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -7,43 +8,67 @@ from functools import partial
 from typing import Any
 from weakref import ref
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from polymoe.evidence.history import Group, spans
 from polymoe.evidence.sums import Array
 from polymoe.kernels import GradientFactors, RowContext
+from polymoe.kernels.devices import to_device
 from polymoe.monitor import refusals
 from polymoe.monitor.capture.hooks import tensors_in
 from polymoe.monitor.capture.tracer import Tracer
 from polymoe.monitor.catalog import Catalog, Slot
 from polymoe.monitor.labels import MicrobatchLabels
 from polymoe.nn.context import AttachedContexts, context_of, is_recomputing
-from polymoe.nn.load_balancing import count_choices
 from polymoe.nn.stacked_experts import IMPLEMENTATION, experts_forward, implementation_of
+
+_MOST_WAITING_CHOICES = 1 << 21
 
 
 class ChoiceCounts:
-    """One step's counts stay on the device until the step ends."""
+    """A layer's choices are only copied. Many layers' are counted together, and the host reads when the step ends."""
 
     def __init__(self, routed: Sequence[Group], num_halves: int) -> None:
         self._sizes, self._num_halves = {group.name: group.num_experts for group in routed}, num_halves
-        self._counts: dict[tuple[str, bool], Tensor] = {}
+        # A table for each layer, with and without gradients. Its borders take padding, and ids that are no expert's.
+        self._shape = 2, len(routed), num_halves + 1, max(self._sizes.values(), default=0) + 2
+        self._numbers = {name: number for number, name in enumerate(self._sizes)}
+        self._waiting: dict[tuple[MicrobatchLabels, Tensor, torch.Size], list[tuple[int, Tensor]]] = {}
+        self._counts: dict[torch.device, Tensor] = {}
+        self._num_waiting, self._used = 0, set[tuple[bool, int]]()
 
-    def add(self, name: str, half_N: Tensor, expert_NK: Tensor) -> None:
-        key = name, torch.is_grad_enabled()
-        counts_GE = count_choices(expert_NK, self._sizes[name], half_N, self._num_halves)
-        self._counts[key] = counts_GE + self._counts[key] if key in self._counts else counts_GE
+    def add(self, name: str, labels: MicrobatchLabels, half_N: Tensor, expert_NK: Tensor) -> None:
+        has_gradients, layer = torch.is_grad_enabled(), self._numbers[name]
+        self._used.add((has_gradients, layer))
+        table, copy_NK = has_gradients * len(self._sizes) + layer, expert_NK.long().clamp(-1, self._sizes[name])
+        self._waiting.setdefault((labels, half_N, expert_NK.shape), []).append((table, copy_NK))
+        self._num_waiting += expert_NK.numel()
+        if self._num_waiting >= _MOST_WAITING_CHOICES:
+            self._count()
+
+    def _count(self) -> None:
+        *_, height, width = self._shape
+        for (labels, half_N, _), layers in self._waiting.items():
+            half_M, key_LMK = labels.by_occurrence(half_N, torch.stack([expert_NK for _, expert_NK in layers]))
+            first_L = torch.tensor([table * height * width + 1 for table, _ in layers], device="cpu")
+            device = key_LMK.device
+            key_V = key_LMK.add_(half_M[:, None], alpha=width).add_(to_device(first_L, device)[:, None, None]).flatten()
+            counts = self._counts[device] if device in self._counts else key_V.new_zeros(math.prod(self._shape))
+            self._counts[device] = counts.scatter_add(0, key_V, key_V.new_ones(1).expand_as(key_V))
+        self._waiting, self._num_waiting = {}, 0
 
     def read(self) -> Array:
         """Returns [T, 2, all layers' experts]."""
-        device = next((counts.device for counts in self._counts.values()), None)
-        counts_GE = torch.zeros(self._num_halves, sum(self._sizes.values()), dtype=torch.int64, device=device)
-        for name, columns in zip(self._sizes, spans(self._sizes.values()), strict=True):
+        self._count()
+        tables = sum((counts.cpu().numpy() for counts in self._counts.values()), np.zeros(math.prod(self._shape), int))
+        counts_GE = np.zeros((self._num_halves, sum(self._sizes.values())), np.int64)
+        for layer, columns in enumerate(spans(self._sizes.values())):
             # A pass without gradients is a reference model's, unless it is the only one, as in reentrant checkpointing.
-            if (counts := self._counts.get((name, True), self._counts.get((name, False)))) is not None:
-                counts_GE[:, columns] = counts
-        return counts_GE.unflatten(0, (self._num_halves // 2, 2)).cpu().numpy()
+            table = tables.reshape(self._shape)[int((True, layer) in self._used), layer]
+            counts_GE[:, columns] = table[:-1, 1 : 1 + columns.stop - columns.start]
+        return counts_GE.reshape(self._num_halves // 2, 2, counts_GE.shape[1])
 
 
 @dataclass(frozen=True)
@@ -123,7 +148,7 @@ class ExpertHooks:
             return
         half_N, counted_N = halves
         if not is_recomputing():
-            self._counts.add(name, *self.labels.by_occurrence(counted_N, expert_NK))
+            self._counts.add(name, self.labels, counted_N, expert_NK)
         if tracer is not None and is_on_kernel:
             # Padding is computed as it would be without the monitor: only the caller may ask to skip it.
             context = context_of(module) or RowContext()

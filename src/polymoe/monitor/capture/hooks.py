@@ -18,16 +18,20 @@ class GradientHook(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, listener: Listener, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.listener, ctx.device = listener, tensors[0].device.type
+        ctx.listener = listener
         ctx.set_materialize_grads(False)
         return tuple(tensor.detach() for tensor in tensors)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        if any(gradient is not None for gradient in gradients):
-            with torch.no_grad(), torch.autocast(ctx.device, enabled=False):
-                ctx.listener([None if gradient is None else gradient.detach() for gradient in gradients])
+        tell(ctx.listener, gradients)
         return None, *gradients
+
+
+def tell(listener: Listener, gradients: Sequence[Tensor | None]) -> None:
+    if (first := next((gradient for gradient in gradients if gradient is not None), None)) is not None:
+        with torch.no_grad(), torch.autocast(first.device.type, enabled=False):
+            listener([None if gradient is None else gradient.detach() for gradient in gradients])
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

@@ -1,6 +1,6 @@
 """Some layers' weight gradients have known factors, so splitting them by task needs no further backward pass."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from polymoe.monitor.gram.accumulator import Accumulator
 from polymoe.nn.linear import KernelLinear
 from polymoe.nn.lora import LoraLinear
+from polymoe.nn.moe.gating import Router
 
 _Product = tuple[Tensor, Tensor, Tensor]  # a weight, and its gradient's left and right factors
 
@@ -30,16 +31,26 @@ def known_weights(module: Any) -> set[Tensor]:
     return set()
 
 
+def routes_each_token(router: nn.Module) -> bool:
+    """In these routers a token's logits get a gradient from that token alone. A user's own may mix the tokens."""
+    return type(router).forward is Router.forward or type(router).forward.__module__.startswith("transformers.")
+
+
+def halves_of_rows(halves: Tensor, num_rows: int) -> Tensor:
+    """`halves` is for the leading dimensions of a tensor that was flattened to this many rows."""
+    return halves.flatten().repeat_interleave(num_rows // max(halves.numel(), 1))
+
+
 def attribute_layer(
     accumulator: Accumulator, module: Any, weights: Collection[Tensor], x: Tensor, halves: Tensor, gradient: Tensor
 ) -> None:
     slots, grad_RO = accumulator.catalog.slots, gradient.reshape(-1, gradient.shape[-1])
-    half_R = halves.flatten().repeat_interleave(len(grad_RO) // max(halves.numel(), 1))
+    half_R = halves_of_rows(halves, len(grad_RO))
     if isinstance(module, nn.Embedding):
         row_R, grad_RO = x.flatten().long(), grad_RO.float()
         if module.padding_idx is not None:
             grad_RO = grad_RO.masked_fill((row_R == module.padding_idx)[:, None], 0)
-        accumulator.add_rows(slots[module.weight], half_R.to(row_R.device), row_R, grad_RO)
+        accumulator.add_rows(slots[module.weight], half_R, row_R, grad_RO)
         return
 
     def products(grad_RO: Tensor, x_RI: Tensor) -> list[tuple[Any, Tensor, Tensor]]:
@@ -48,11 +59,29 @@ def attribute_layer(
     accumulator.add_products(half_R, products, grad_RO, x.reshape(-1, x.shape[-1]))
 
 
+def attribute_linear_use(
+    accumulator: Accumulator,
+    weight: Tensor,
+    bias: Tensor | None,
+    weights: Collection[Tensor],
+    x: Tensor,
+    halves: Tensor,
+    gradients: Sequence[Any],
+) -> None:
+    def products(grad_RO: Tensor, x_RI: Tensor) -> list[tuple[Any, Tensor, Tensor]]:
+        rights = {weight: x_RI} | ({} if bias is None else {bias: x_RI.new_ones(len(x_RI), 1)})
+        return [(accumulator.catalog.slots[w], grad_RO, right) for w, right in rights.items() if w in weights]
+
+    if weights:
+        accumulator.add_products(halves_of_rows(halves, len(gradients[0])), products, gradients[0], x.flatten(0, -2))
+
+
 def _products(module: Any, grad_RO: Tensor, x_RI: Tensor) -> list[_Product]:
     products = [(module.weight, x_RI, grad_RO) if _is_transposed_linear(module) else (module.weight, grad_RO, x_RI)]
     if module.bias is not None:
         products.append((module.bias, grad_RO, x_RI.new_ones(len(x_RI), 1)))
     if isinstance(module, LoraLinear):
         a, b, scale = module.lora.factors
-        products += [(a, (scale * b.float().T @ grad_RO.T).T, x_RI), (b, grad_RO, (scale * a.float() @ x_RI.T).T)]
+        scaled_a, scaled_b = (scale * factor.to(x_RI.dtype) for factor in (a, b))
+        products += [(a, (scaled_b.T @ grad_RO.T).T, x_RI), (b, grad_RO, (scaled_a @ x_RI.T).T)]
     return products

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from polymoe.monitor.capture.hooks import map_tensors, tensors_in
+from polymoe.monitor.capture.layers import halves_of_rows
 from polymoe.monitor.gram.accumulator import Accumulator
 
 # A gradient that is zero in theory, such as a bias's before a norm, is rounding on both sides of the audit.
@@ -82,8 +83,9 @@ class Replay:
             return
         outputs = [output for output, _, _ in arrived]
         floor = _ROUNDING_FLOOR * torch.stack([gradient.float().norm() for _, _, gradient in arrived]).norm()
+        on_device = [(accumulator.halves_on(gradient.device, halves), gradient) for _, halves, gradient in arrived]
         for half in torch.cat([half_of_row.flatten() for _, half_of_row, _ in arrived]).unique().tolist():
-            masked = [gradient * (half_of_row == half).to(gradient) for _, half_of_row, gradient in arrived]
+            masked = [gradient * (half_of_row == half) for half_of_row, gradient in on_device]
             found = torch.autograd.grad(outputs, weights, masked, retain_graph=True, allow_unused=True)
             for weight, gradient in zip(weights, found, strict=True):
                 if gradient is not None:
@@ -94,7 +96,7 @@ class Replay:
     ) -> None:
         """Each output is linear in its own entry of a weight, so two runs give every row's derivative."""
         grad_RH = gradient.flatten(0, -2).float()
-        half_R = halves.flatten().repeat_interleave(len(grad_RH) // max(halves.numel(), 1)).to(grad_RH.device)
+        half_R = halves_of_rows(halves, len(grad_RH))
         originals: dict[Tensor, Tensor] = {weight: weight.data for weight in self._module.parameters()}
 
         def run(with_ones: Tensor | None) -> Tensor:

@@ -5,7 +5,7 @@ is the layer itself. A table of positions, a head that borrows the embedding's w
 tokens is passed up to the module around it.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,16 +17,13 @@ from torch import Tensor, nn
 
 from polymoe.monitor import refusals
 from polymoe.monitor.capture.fsdp import GatheredWeights
-from polymoe.monitor.capture.hooks import GradientHook, Listener, replace_at, tensors_in
-from polymoe.monitor.capture.layers import attribute_layer, known_weights
+from polymoe.monitor.capture.graph import WeightFinder, is_indexed, only_linear_use
+from polymoe.monitor.capture.hooks import GradientHook, Listener, replace_at, tell, tensors_in
+from polymoe.monitor.capture.layers import attribute_layer, attribute_linear_use, known_weights, routes_each_token
 from polymoe.monitor.capture.replay import Replay
 from polymoe.monitor.gram.accumulator import Accumulator
 from polymoe.monitor.labels import MicrobatchLabels
 from polymoe.parallel.gradients import is_sharded
-
-_VIEWS = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "Alias")
-_FSDP_INPUTS = "RegisterPostBackwardFunction"  # hands all of a sharded module's inputs on, in their order
-_GATHERS = ("IndexBackward0", "IndexSelectBackward0", "GatherBackward0")
 
 
 @dataclass
@@ -49,9 +46,11 @@ class Tracer:
         self._open_labels, self.is_paused, self._gathered = open_labels, False, gathered
         self.accumulator, self._catalog = accumulator, accumulator.catalog
         self._watched = self._catalog.traced_weights
-        self._finder, self._upstream = _WeightFinder(self._watched), _WeightFinder(self._catalog.slots)
+        self._finder, self._upstream = WeightFinder(self._watched), WeightFinder(self._catalog.slots)
         self._calls: list[_ModuleCall | None] = []
         self._listeners: WeakSet[_RemovableListener] = WeakSet()
+        routers = (block.router.module for block in self._catalog.blocks if block.router is not None)
+        self._routers = set(filter(routes_each_token, routers))
         self._expert_modules = {
             expert
             for block in self._catalog.blocks
@@ -89,13 +88,16 @@ class Tracer:
             listener.remove()
 
     def _hook(self, listen: Listener, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return GradientHook.apply(self._listener(listen), *tensors)
+
+    def _listener(self, listen: Listener) -> Listener:
         def deliver(gradients: Sequence[Tensor | None]) -> None:
             if not self.is_paused:
                 self.accumulator.note_backward()
                 listen(gradients)
 
         self._listeners.add(listener := _RemovableListener(deliver))
-        return GradientHook.apply(listener, *tensors)
+        return listener
 
     @property
     def is_reordered(self) -> bool:
@@ -144,7 +146,7 @@ class Tracer:
         if not inputs or (halves := self.labels.of(inputs[0].shape)) is None:
             return False
         first = inputs[0]
-        if halves.ndim == 1 and _is_indexed(first):
+        if halves.ndim == 1 and is_indexed(first):
             return True
         # Equal sizes hide a transposition from the shape.
         for dim in range(min(halves.ndim, first.ndim - 2)):
@@ -177,7 +179,7 @@ class Tracer:
             return replace_at(arguments, {place: x})
 
         def listen(gradients: Sequence[Any]) -> None:
-            self.accumulator.add_input(group, halves.to(gradients[0].device), gradients[0].flatten(0, -2))
+            self.accumulator.add_input(group, halves, gradients[0].flatten(0, -2))
 
         (hooked,) = self._hook(listen, [x])
         return replace_at(arguments, {place: hooked})
@@ -209,6 +211,8 @@ class Tracer:
         call.claims.append(weights)
 
         module, replay = call.module, call.replay
+        if module in self._routers and call.inputs and self._hook_logits(call.inputs[0], outputs, weights):
+            return output
         if weights <= known_weights(module) and call.inputs:
             listen = partial(self._attribute_layer, module, weights, call.inputs[0].detach(), halves[0])
         else:
@@ -217,6 +221,14 @@ class Tracer:
         return replace_at(
             output, dict(zip(halves, self._hook(listen, [outputs[place] for place in halves]), strict=True))
         )
+
+    def _hook_logits(self, x: Tensor, outputs: list[Tensor], weights: set[Tensor]) -> bool:
+        """A router's logits are those of a linear layer, whose factors spare it the replay."""
+        if (halves := self.labels.of(x.shape)) is None or (use := only_linear_use(x, outputs, weights)) is None:
+            return False
+        listen = partial(attribute_linear_use, self.accumulator, use.weight, use.bias, weights, x.detach(), halves)
+        use.node.register_prehook(partial(tell, self._listener(listen)))
+        return True
 
     def _attribute_layer(
         self, module: nn.Module, weights: set[Tensor], x: Tensor, halves: Tensor, gradients: Sequence[Any]
@@ -240,51 +252,6 @@ class Tracer:
             self.accumulator.refusals.append(refusals.not_repeatable(self._catalog.names[module], error))
         finally:
             self.is_paused = False
-
-
-class _WeightFinder:
-    """Finds the watched weights that tensors were computed from, through nodes that it has not met before."""
-
-    def __init__(self, watched: Collection[Tensor]) -> None:
-        self._watched = watched
-        self._met: set[Any] = set()
-
-    def restart(self, boundary: Iterable[Tensor] = ()) -> None:
-        """Nodes are let go as soon as possible: those of a recomputation hold its activations."""
-        self._met = {tensor.grad_fn for tensor in boundary}
-
-    def behind(self, tensors: Iterable[Tensor]) -> set[Tensor]:
-        found, waiting = set(), [tensor.grad_fn for tensor in tensors]
-        while waiting:
-            node = waiting.pop()
-            if node is None or node in self._met:
-                continue
-            if (weight := _weight_of(node)) is not None:
-                if weight in self._watched:
-                    found.add(weight)
-                continue
-            self._met.add(node)
-            waiting += _inputs(node)
-        return found
-
-
-def _inputs(node: Any) -> Iterator[Any]:
-    return (source for source, _ in node.next_functions)
-
-
-def _weight_of(node: Any) -> Tensor | None:
-    """Autocast reuses one cast for all uses of a weight, so the cast stands for the weight."""
-    return getattr(next(_inputs(node)) if node.name() == "ToCopyBackward0" else node, "variable", None)
-
-
-def _is_indexed(tensor: Tensor) -> bool:
-    """Says whether its rows were picked by an index, from anything but a table of weights."""
-    node, place = tensor.grad_fn, tensor.output_nr
-    while node is not None and node.name().startswith((*_VIEWS, _FSDP_INPUTS)):
-        node, place = node.next_functions[place]
-    if node is None or node.name() not in _GATHERS:
-        return False
-    return not isinstance(_weight_of(next(_inputs(node))), nn.Parameter)
 
 
 class _RemovableListener:

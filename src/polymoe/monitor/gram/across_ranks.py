@@ -1,7 +1,7 @@
 """Sums a step's gradients and counts over the ranks, which must come before any inner product.
 
-Every piece of a unit, such as one expert's matrix, is sent to one rank. Each rank is then left with disjoint pieces,
-whose Gram matrices add.
+Every piece of a unit is sent to one rank. That is one expert's matrix on a CPU, and all experts' on other devices.
+Each rank is then left with disjoint pieces, whose Gram matrices add.
 """
 
 import heapq
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from polymoe.errors import UserError
 from polymoe.evidence.sums import Array
+from polymoe.kernels.devices import to_device
 from polymoe.ranks.collectives import Ranks
 
 # A rank sends at most twice this many values at a time, and receives as many.
@@ -32,6 +33,7 @@ class GradientChunk(NamedTuple):
     start: int  # where a block begins
     counts_G: Sequence[int]  # each half's rows in a product; whether it is in a block
     values_V: Tensor
+    form: int = 0  # off the CPU: the limit by which a block was cut, or the number of a product's dtype
 
 
 _NumberedChunk = tuple[int, GradientChunk]  # with the number of its piece
@@ -81,7 +83,9 @@ def reduce_pieces(ranks: Ranks, units: Sequence[_Pieces], num_halves: int, devic
         messages = [_pack(queue, limit, device) for queue in queues]
         sent = [sum(map(len, message)) for message in messages]
         sizes_P3 = torch.tensor([(len(m[0]), size, any(sent)) for m, size in zip(messages, sent, strict=True)])
-        header_sizes, received, are_sending = ranks.exchange(sizes_P3.to(device), ones, ones, _WHAT).wait().T.tolist()
+        header_sizes, received, are_sending = (
+            ranks.exchange(to_device(sizes_P3, device), ones, ones, _WHAT).wait().T.tolist()
+        )
         if not any(are_sending):
             return
         arrived = ranks.exchange(torch.cat(list(chain(*messages)))[:, None], sent, received, _WHAT).wait()
@@ -104,19 +108,19 @@ def _assign_pieces(sizes: Sequence[int], num_ranks: int) -> list[list[int]]:
 def _pack(queue: Iterator[_NumberedChunk], limit: int, device: torch.device) -> list[Tensor]:
     """Returns the parts of one message, in fp32. The first has the bits of the integers that describe the others."""
     header, values, size = list[int](), list[Tensor](), 0
-    for number, (kind, start, counts_G, values_V) in queue:
-        header += [number, len(values_V), kind, start, *counts_G]
+    for number, (kind, start, counts_G, values_V, form) in queue:
+        header += [number, len(values_V), kind, start, form, *counts_G]
         values.append(values_V.to(device))
         if (size := size + len(values_V)) >= limit:
             break
-    return [torch.tensor(header, dtype=torch.int32, device=device).view(torch.float32), *values]
+    return [to_device(torch.tensor(header, dtype=torch.int32), device).view(torch.float32), *values]
 
 
 def _unpack(message: Tensor, header_size: int, num_halves: int) -> Iterator[_NumberedChunk]:
-    headers = message[:header_size].view(torch.int32).view(-1, 4 + num_halves).tolist()
+    headers = message[:header_size].view(torch.int32).view(-1, 5 + num_halves).tolist()
     parts = message[header_size:].split([size for _, size, *_ in headers])
-    for (number, _, kind, start, *counts_G), values_V in zip(headers, parts, strict=True):
-        yield number, GradientChunk(kind, start, counts_G, values_V)
+    for (number, _, kind, start, form, *counts_G), values_V in zip(headers, parts, strict=True):
+        yield number, GradientChunk(kind, start, counts_G, values_V, form)
 
 
 class StepCounts(NamedTuple):

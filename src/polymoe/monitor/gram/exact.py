@@ -1,4 +1,4 @@
-"""In exact mode, each matrix keeps its rows' factors until per-half sums would be smaller."""
+"""In exact mode on a CPU, each matrix keeps its rows' factors until per-half sums would be smaller."""
 
 import math
 from collections.abc import Iterator, Sequence

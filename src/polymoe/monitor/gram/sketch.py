@@ -9,12 +9,14 @@ is the two-sided projection, whose error on a low-rank gradient is that of √d 
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from polymoe.kernels.devices import to_device
 from polymoe.monitor.catalog import Slot, Unit
 from polymoe.monitor.gram.across_ranks import GradientChunk, add_block, as_blocks
 
@@ -30,10 +32,27 @@ class _FactorMap:
     def __init__(
         self, size: int, width: int, piece_B: Tensor, generator: torch.Generator, device: torch.device
     ) -> None:
-        self.width, self._padding = width, -size % width
-        self.shift_B = torch.randint(width, piece_B.shape, generator=generator).to(device)
-        self.sign_BW = (torch.randint(2, (len(piece_B), width), generator=generator) * 2.0 - 1).float().to(device)
-        self._start_B = piece_B.to(device) * 2 * width + self.shift_B
+        self.width, self._padding, self._piece_B, self._device = width, -size % width, piece_B, device
+        self._drawn_shift_B = torch.randint(width, piece_B.shape, generator=generator)
+        self._drawn_sign_BW = (torch.randint(2, (len(piece_B), width), generator=generator) * 2.0 - 1).float()
+
+    # The device gets only what its way of sketching reads.
+    @cached_property
+    def shift_B(self) -> Tensor:
+        return to_device(self._drawn_shift_B, self._device)
+
+    @cached_property
+    def sign_BW(self) -> Tensor:
+        return to_device(self._drawn_sign_BW, self._device)
+
+    @cached_property
+    def _start_B(self) -> Tensor:
+        return to_device(self._piece_B * 2 * self.width + self._drawn_shift_B, self._device)
+
+    def landing(self) -> tuple[Tensor, Tensor]:
+        """Returns, on the host, where each place of each block lands, and its sign."""
+        place_BW = (torch.arange(self.width) - self._drawn_shift_B[:, None]) % self.width
+        return place_BW, self._drawn_sign_BW.gather(1, place_BW)
 
     def doubled(self, rows: Tensor) -> Tensor:
         """Repeats each piece twice in a row, so that a cyclic shift is a plain window."""
@@ -47,7 +66,7 @@ class _FactorMap:
         return windows.view(len(doubled), -1, self.width).mul_(self.sign_BW[blocks])
 
 
-class _SketchMap:
+class SketchMap:
     """Maps one weight onto the buckets at random."""
 
     def __init__(self, slot: Slot, num_buckets: int, generator: torch.Generator) -> None:
@@ -90,13 +109,8 @@ class _SketchMap:
 class SketchSums:
     def __init__(self, unit: Unit, num_halves: int, num_buckets: int, seed: int) -> None:
         generator = torch.Generator().manual_seed(seed)
-        self._maps = {slot: _SketchMap(slot, num_buckets, generator) for slot in unit.slots}
+        self._maps = {slot: SketchMap(slot, num_buckets, generator) for slot in unit.slots}
         self._buckets_CGD = torch.zeros(unit.num_cells, num_halves, num_buckets, device=unit.slots[0].weight.device)
-
-    def layout(self, slot: Slot) -> tuple[Tensor, tuple[Tensor, ...], tuple[Tensor, ...]]:
-        """Gives a kernel that sketches by itself the buckets [C, G, height, width] and both sides' shifts and signs."""
-        sides = self._maps[slot].sides
-        return self._buckets(slot, slice(None)), tuple(s.shift_B for s in sides), tuple(s.sign_BW for s in sides)
 
     def _buckets(self, slot: Slot, cell: int | slice) -> Tensor:
         shape = self._maps[slot].shape

@@ -41,7 +41,8 @@ needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="needs Triton"
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # on a CPU, under its interpreter
 
 _TRITON = pytest.param("triton", TRITON_DEVICE, marks=needs_triton)
-OWN_BACKWARD = [("cpu", "cpu"), ("grouped_mm", "cpu"), pytest.param("grouped_mm", "cuda", marks=needs_cuda), _TRITON]
+ON_CUDA = [pytest.param(backend, "cuda", marks=needs_cuda) for backend in ("grouped_mm", "loop")]
+OWN_BACKWARD = [("cpu", "cpu"), ("grouped_mm", "cpu"), ("loop", "cpu"), *ON_CUDA, _TRITON]
 BACKENDS = [("reference", "cpu"), *OWN_BACKWARD]
 
 

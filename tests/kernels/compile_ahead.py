@@ -107,7 +107,7 @@ def main(capability, scenes, sample):
     target, seen = GPUTarget("cuda", capability, 32), set()
     driver = SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
     triton.runtime.driver.set_active(driver)
-    tiles._is_hopper = lambda _: capability == 90
+    tiles.nvidia_generation = lambda _: capability // 10
 
     def compile_instead(kernel, grid, choices, *arguments, **constants):
         if sample and (kind := (kernel, constants.get("EPILOGUE"))) in seen:

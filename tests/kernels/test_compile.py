@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import polymoe
+from polymoe.kernels import triton_backend
 from tests.kernels.cases import OWN_BACKWARD, Case, needs_cuda, slow_on_triton
 
 # PyTorch's compiler trips its own deprecation warnings.
@@ -21,6 +22,12 @@ def test_one_graph_serves_any_routing_and_token_count(backend, device, options):
         case = Case(tokens, seed=tokens, device=device, **options)
         with torch.compiler.set_stance(stance):
             case.check(case.run(backend, compiled))
+
+
+def test_the_compiler_takes_the_choice_of_backend_for_a_gpu_as_a_constant(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    compiled = torch.compile(lambda x: x + triton_backend.suits(0), backend="eager", fullgraph=True)
+    assert compiled(torch.zeros(())) == triton_backend.suits(0)
 
 
 @needs_cuda

@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import polymoe
 from polymoe.kernels import RowContext
-from tests.kernels.cases import BACKENDS, GATED, OWN_BACKWARD, PLAIN, Case, needs_cuda, slow_on_triton
+from tests.kernels.cases import BACKENDS, GATED, ON_CUDA, OWN_BACKWARD, PLAIN, Case, needs_cuda, slow_on_triton
 
 every_backend = pytest.mark.parametrize(("backend", "device"), BACKENDS)
 
@@ -59,15 +59,16 @@ def test_unwritten_rows_never_reach_a_result(backend, device, routing, choices):
     case.check(case.run(backend))
 
 
-@needs_cuda
 @pytest.mark.usefixtures("nan_buffers")
-@pytest.mark.parametrize(("backend", "device"), [("grouped_mm", "cuda"), ("triton", "cuda")])
+@pytest.mark.parametrize(
+    ("backend", "device"), [("loop", "cpu"), *ON_CUDA, pytest.param("triton", "cuda", marks=needs_cuda)]
+)
 @pytest.mark.parametrize("routing", ["one expert", "every other expert", "some skipped", "all skipped", "NaN padding"])
 @pytest.mark.parametrize("tokens", [19, 701])
 def test_empty_experts_and_skipped_rows_in_bf16(backend, device, routing, tokens):
     """Only in bf16 does a GPU's grouped matmul have a kernel of its own."""
     case = Case(tokens, 256, 128, e=8, rank=8, dtype=torch.bfloat16, device=device)
-    groups = torch.arange(tokens, device=device) % 3 - (routing == "NaN padding")
+    groups = torch.arange(tokens, device=device) % 3 - int(routing == "NaN padding")
     case.index = {
         "one expert": torch.full_like(case.index, 3),
         "every other expert": case.index // 2 * 2 + 1,

@@ -219,13 +219,21 @@ def gpu(monkeypatch):
     return host
 
 
-@pytest.mark.usefixtures("gpu")
-def test_auto_keeps_to_grouped_mm():
-    assert interface._choose_backend("auto", torch.device("cuda:0"), torch.bfloat16) == "grouped_mm"
+def auto(dtype=torch.bfloat16, device="cuda:0"):
+    return interface._choose_backend("auto", torch.device(device), dtype)
+
+
+def test_auto_takes_triton_on_the_gpus_that_its_tiles_are_made_for(gpu, monkeypatch):
+    expected = {(7, 5): "loop", (8, 0): "triton", (8, 9): "triton", (10, 0): "grouped_mm", (12, 0): "triton"}
+    for gpu.capability, backend in (expected | {(9, 0): "triton"}).items():
+        assert auto() == backend
+    assert [auto(torch.float32), auto(torch.float64), auto(device="mps")] == ["loop"] * 3
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert auto() == "loop"
 
 
 @pytest.mark.parametrize("missing", ["pip install triton", "C compiler", "Python's headers"])
-def test_where_triton_cannot_run_a_request_is_told_why(gpu, monkeypatch, missing):
+def test_where_triton_cannot_run_auto_takes_grouped_mm_and_a_request_is_told_why(gpu, monkeypatch, missing):
     from polymoe.kernels.triton_backend import blocks
 
     if missing == "pip install triton":
@@ -235,6 +243,7 @@ def test_where_triton_cannot_run_a_request_is_told_why(gpu, monkeypatch, missing
         monkeypatch.setenv("PATH", "")
     else:
         gpu.driver.get_current_target = Mock(side_effect=subprocess.CalledProcessError(1, "gcc"))
+    assert auto() == "grouped_mm"
     monkeypatch.setattr(blocks, "INTERPRETED", False)
     with pytest.raises(ValueError, match=missing):
         triton_backend.check(SimpleNamespace(dtype=torch.bfloat16, is_cuda=True, device=torch.device("cuda:0")))

@@ -34,6 +34,12 @@ def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
     return is_built and dtype in (torch.bfloat16, torch.float16)
 
 
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The host goes on while the copy runs, for which CUDA needs pinned memory. Leave the tensor as it is."""
+    is_staged = tensor.is_cpu and device.type == "cuda"
+    return (tensor.pin_memory() if is_staged else tensor).to(device, non_blocking=device.type != "cpu")
+
+
 def wide_float(device: torch.device) -> torch.dtype:
     """Returns the dtype for long sums: fp64, or fp32 on a device without it, such as Apple's GPUs."""
     return torch.float64 if device.type in ("cpu", "cuda") or _has_fp64(device) else torch.float32

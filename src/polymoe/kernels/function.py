@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from polymoe.kernels import cpu, grouped, memory, triton_backend
+from polymoe.kernels import cpu, grouped, loop, memory, triton_backend
 from polymoe.kernels.activations import ActivationLike, resolve_activation
 from polymoe.kernels.arguments import WEIGHT_NAMES, GradientSink, unflatten
 from polymoe.kernels.rows import Call, Kept, RowOrder, Wanted, kept_widths
 
-BACKENDS = {"cpu": cpu, "grouped_mm": grouped, "triton": triton_backend}
+BACKENDS = {"cpu": cpu, "grouped_mm": grouped, "loop": loop, "triton": triton_backend}
 
 # x, routing weights, the two tensors of `RowOrder`, then the weights in the order of WEIGHT_NAMES.
 Inputs = Sequence[Tensor | None]

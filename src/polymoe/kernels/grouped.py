@@ -7,6 +7,14 @@ from torch import Tensor
 from polymoe.kernels.rows import Call, Kept, Wanted, backward_rows, forward_rows
 
 _ALIGNMENT_BYTES = 16
+# A GPU's kernel refuses more groups, and has faulted on more values (pytorch/torchtitan#1932).
+_MOST_GROUPS, _MOST_VALUES = 1023, 2**31 - 1
+
+
+def can_take(num_rows: int, *weights: Tensor) -> bool:
+    """Grouped matmul also refuses empty operands."""
+    sizes = [size for weight in weights for size in (weight.numel(), num_rows * max(weight.shape[1:]))]
+    return weights[0].shape[0] <= _MOST_GROUPS and all(0 < size <= _MOST_VALUES for size in sizes)
 
 
 def _aligned(matrix: Tensor, padded_dims: int) -> Tensor:
@@ -49,24 +57,26 @@ class _AllExperts:
     def select(self, bias: Tensor) -> Tensor:
         return bias[torch.searchsorted(self.ends_E[:-1], self.row_R, right=True)]
 
-    def by_token(self, rows: Tensor) -> Tensor:
-        """Maps [R, width] to [N, K, width]. Grouped matmul leaves the rows of skipped choices unwritten."""
-        is_skipped = self.row_of_choice >= self.ends_E[-1]
-        chosen = rows[self.row_of_choice.clamp(max=len(rows) - 1)]
-        return chosen.masked_fill_(is_skipped[:, None], 0).unflatten(0, self.shape_NK)
+    def summed(self, rows: Tensor, size: int) -> Tensor:
+        """Adds up the rows of every `size` choices in one pass. Grouped matmul leaves those of skipped choices
+        unwritten, so these all read the last row, with a weight of zero."""
+        rows[-1].masked_fill_(self.ends_E[-1] < len(rows), 0)
+        is_real = (self.row_of_choice < self.ends_E[-1]).view(-1, size)
+        row = torch.where(is_real, self.row_of_choice.view(-1, size), len(rows) - 1)
+        return F.embedding_bag(row, rows.contiguous(), mode="sum", per_sample_weights=is_real.to(rows.dtype))
 
 
 def forward(call: Call, kept: Kept | None) -> Tensor:
     products = _AllExperts(call)
     y_RH = forward_rows(products, call, call.x_NH[products.token_R], products.scale_R1, kept)
-    return products.by_token(y_RH).sum(dim=1)
+    return products.summed(y_RH, products.shape_NK[1])
 
 
 def backward(call: Call, kept: Kept, wanted: Wanted, grad_NH: Tensor) -> tuple[Tensor, Tensor]:
     products = _AllExperts(call)
     x_RH, grad_RH = call.x_NH[products.token_R], grad_NH[products.token_R]
     grad_x_RH, grad_scale_R = backward_rows(products, call, wanted, x_RH, products.scale_R1, kept, grad_RH)
-    grad_x_NH = call.x_NH.new_empty(0) if grad_x_RH is None else products.by_token(grad_x_RH).sum(dim=1)
+    grad_x_NH = call.x_NH.new_empty(0) if grad_x_RH is None else products.summed(grad_x_RH, products.shape_NK[1])
     if grad_scale_R is None:
         return grad_x_NH, call.weight_NK.new_zeros(products.shape_NK)
-    return grad_x_NH, products.by_token(grad_scale_R[:, None])[..., 0].to(call.weight_NK.dtype)
+    return grad_x_NH, products.summed(grad_scale_R[:, None], 1).view(products.shape_NK).to(call.weight_NK.dtype)

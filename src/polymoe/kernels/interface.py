@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from polymoe.errors import UserError, suggest
-from polymoe.kernels import cpu
+from polymoe.kernels import cpu, devices, grouped, triton_backend
 from polymoe.kernels.activations import Activation, ActivationLike, Custom, Gated, resolve_activation
 from polymoe.kernels.arguments import WEIGHT_NAMES, LoraFactors, Projection, RowContext, flatten, unflatten
-from polymoe.kernels.devices import is_ampere_or_newer
 from polymoe.kernels.function import BACKENDS, ExpertsFunction, KernelOptions
 from polymoe.kernels.reference import reference_experts
 from polymoe.kernels.rows import sort_rows
@@ -38,7 +37,7 @@ def experts(
         down: [E, H, I].
         expert_index: [N, K]. An id outside 0..E-1 is a choice that is skipped.
         expert_weight: [N, K], of any floating dtype.
-        backend: "auto", "cpu", "grouped_mm", "triton" or "reference".
+        backend: "auto", "cpu", "triton", "grouped_mm", "loop" or "reference".
         activation: "swiglu", "geglu", "geglu_tanh" or "reglu" (gated); "silu", "gelu", "gelu_tanh", "relu" or
             "relu2" (plain); or any deterministic function of rows, from the first projection's width to I.
         gate_up_bias, down_bias: [E, out].
@@ -70,9 +69,10 @@ def _run(
     function = resolve_activation(activation)
     learns = _check_activation(function, up, down, dtype)
     backend = _choose_backend(backend, x_NH.device, dtype)
-    # Only autograd can reach an activation's own parameters, and grouped matmul refuses empty operands.
-    if learns or (backend == "grouped_mm" and weight_NK.numel() == 0):
+    if learns:  # only autograd can reach an activation's own parameters
         backend = "reference"
+    if backend == "grouped_mm" and not grouped.can_take(weight_NK.numel(), up.weight, down.weight):
+        backend = "loop"
     convert = cpu.as_operand if backend == "cpu" else Tensor.to
     weights = [None if w is None else convert(w.detach() if context.sink_only else w, dtype) for w in weights]
 
@@ -116,9 +116,11 @@ def _check_activation(function: Activation, up: Projection, down: Projection, dt
 
 def _choose_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     if backend == "auto":
-        if is_ampere_or_newer(device) and dtype != torch.float64:
-            return "grouped_mm"
-        return "cpu" if device.type == "cpu" else "reference"
+        if device.type == "cpu":
+            return "cpu"
+        if device.type == "cuda" and dtype.itemsize == 2 and triton_backend.suits(device.index):
+            return "triton"
+        return "grouped_mm" if devices.has_grouped_products(device, dtype) else "loop"
     if backend != "reference" and backend not in BACKENDS:
         raise UserError(f"Unknown backend {backend!r}. {suggest(backend, ['auto', 'reference', *BACKENDS])}")
     if backend == "cpu" and device.type != "cpu":

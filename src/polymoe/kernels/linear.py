@@ -13,6 +13,9 @@ from polymoe.kernels.cpu.library import TYPES, Layer, Library, are_plain, matrix
 
 # Below this many multiply-adds in fp32, calling the kernel from Python costs more than it gains.
 _LEAST_WORK = 1 << 23
+# A GPU takes six times as long if the outputs are no multiple of this, as with some vocabularies. From so many rows on,
+# a padded copy of the weight costs less.
+_ALIGNMENT, _MANY_ROWS = 8, 256
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, lora: LoraFactors | None = None) -> Tensor:
@@ -30,10 +33,18 @@ def _is_widened(dtype: torch.dtype, x: Tensor, weight: Tensor) -> bool:
 
 
 def _in_pytorch(scale: float, x: Tensor, weight: Tensor, bias: Tensor | None, a: Any, b: Any) -> Tensor:
+    if a is None and x.is_cuda and (padding := -len(weight) % _ALIGNMENT) and x.shape[:-1].numel() >= _MANY_ROWS:
+        padded = F.pad(weight, (0, 0, 0, padding)), None if bias is None else F.pad(bias, (0, padding))
+        return F.linear(x, *padded)[..., :-padding]
     if a is None:
         return F.linear(x, weight, bias)
-    x_NI = x.reshape(-1, weight.shape[1])
+    x_NI, device = x.reshape(-1, weight.shape[1]), x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
+        x_NI = x_NI.to(torch.get_autocast_dtype(device))  # or each product would make and keep a copy of its own
     y_NO = F.linear(x_NI, weight, bias)
+    if not x.is_cpu:
+        low_NL = F.linear(x_NI, a.to(y_NO.dtype))
+        return y_NO.addmm_(low_NL, b.to(y_NO.dtype).T, alpha=scale).view(*x.shape[:-1], weight.shape[0])
     # The rank stays the leading dimension, also in the gradients: BLAS is many times as slow the other way.
     low_LN = torch.mm(a.to(x_NI.dtype), x_NI.T).to(y_NO.dtype)
     y_NO.addmm_(low_LN.T, b.T.contiguous().to(y_NO.dtype), alpha=scale)

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from polymoe.kernels import cpu, grouped, triton_backend
+from polymoe.kernels import cpu, devices, grouped, triton_backend
 from polymoe.kernels.arguments import GradientFactors
 from polymoe.kernels.triton_backend import LazyFactors
 
@@ -31,12 +31,17 @@ class PostponedGradients:
         for factors in pending:
             out, is_first = outs[factors.weight], factors.weight not in written
             written.add(factors.weight)
-            if isinstance(factors, LazyFactors) or (len(factors.ends) > 1 and not factors.ends.is_cpu):
+            if isinstance(factors, LazyFactors) or _is_grouped(factors, out):
                 _multiply_on_device(factors, out, is_first)
             else:
                 _multiply_by_expert(factors, out, is_first)
         for name in outs.keys() - written:
             outs[name].zero_()
+
+
+def _is_grouped(factors: GradientFactors, out: Tensor) -> bool:
+    is_native = devices.has_grouped_products(out.device, factors.left.dtype)
+    return is_native and len(factors.ends) == len(out) and grouped.can_take(len(factors.left), out)
 
 
 def _multiply_by_expert(factors: GradientFactors, out: Tensor, is_first: bool) -> None:

@@ -122,13 +122,13 @@ def backward_rows(
     grad_RH: Tensor,
 ) -> tuple[Tensor | None, Tensor | None]:
     """Delivers the weights' gradients, and returns those of the input rows and of their routing weights."""
-    dtype = grad_RH.dtype
+    dtype, span, ends_EG = grad_RH.dtype, products.span, call.order.ends_EG
+    if wanted.sink is not None and span.stop - span.start < len(ends_EG):
+        ends_EG = ends_EG[span] - (ends_EG[span.start - 1, -1] if span.start else 0)
 
     def deliver(name: str, left: Tensor, right: Tensor) -> None:
         if wanted.sink is not None and wanted.sink.wants(name):
-            span, ends_EG = products.span, call.order.ends_EG
-            ends = ends_EG[span] - (ends_EG[span.start - 1, -1] if span.start else 0)
-            wanted.sink.receive(GradientFactors(name, span.start, left, right, ends))
+            wanted.sink.receive(GradientFactors(name, span.start, left, right, ends_EG))
         if name in wanted.buffers:
             products.outer(left, right, wanted.buffers[name])
 

@@ -1,4 +1,4 @@
-"""Puts a model's plain linear layers on the CPU kernel."""
+"""Puts a model's plain linear layers on `kernels.linear`."""
 
 from torch import Tensor, nn
 
@@ -6,7 +6,8 @@ from polymoe.kernels.linear import linear
 
 
 class KernelLinear(nn.Linear):
-    """Computes what `nn.Linear` does. On a CPU it is faster with few rows, and with 16-bit weights on any processor."""
+    """Computes what `nn.Linear` does. It is faster on a CPU with few rows or 16-bit weights, and on a GPU with an odd
+    number of outputs."""
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)

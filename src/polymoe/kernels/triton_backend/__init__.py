@@ -16,8 +16,11 @@ from torch import Tensor
 
 from polymoe.errors import UserError
 from polymoe.kernels.arguments import GradientFactors
-from polymoe.kernels.devices import is_ampere_or_newer
+from polymoe.kernels.devices import is_ampere_or_newer, nvidia_generation
 from polymoe.kernels.rows import Call, Kept, Wanted
+
+# The tiles are made for the tensor cores of Ampere, Ada, Hopper and the consumer cards of Blackwell.
+_SUITED_GENERATIONS = (8, 9, 12)
 
 
 class Rows(NamedTuple):
@@ -84,9 +87,20 @@ def multiply_out(factors: LazyFactors, out: Tensor) -> None:
     fill_gradient(factors, out)
 
 
+def suits(gpu: int | None) -> bool:
+    """Says whether `auto` may take this backend on the GPU with this index."""
+    return nvidia_generation(torch.device("cuda", gpu)) in _SUITED_GENERATIONS and _obstacle() is None
+
+
+# This is all that `torch.compiler.assume_constant_result` does, besides importing the compiler.
+suits._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 @cache
 def _obstacle() -> str | None:
     """Says what keeps Triton from running on a GPU here. It builds its driver and its launchers from C at first use."""
+    if find_spec("triton") is None:
+        return "needs Triton. Run `pip install triton`"
     # Asked outright, since a cache that another host has filled may hold the driver and lack a launcher.
     if not any(map(shutil.which, os.environ.get("CC", "gcc clang").split())):
         return "needs a C compiler. Install gcc or clang"
@@ -102,7 +116,7 @@ def _obstacle() -> str | None:
 def check(tensor: Tensor) -> None:
     """Refuses a tensor that the kernels cannot take."""
     if find_spec("triton") is None:
-        raise UserError("The 'triton' backend needs Triton. Run `pip install triton`, or use backend='auto'.")
+        raise UserError(f"The 'triton' backend {_obstacle()}, or use backend='auto'.")
     from polymoe.kernels.triton_backend.blocks import INTERPRETED
 
     if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):

@@ -8,6 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
+from polymoe.kernels.devices import nvidia_generation
 from polymoe.kernels.triton_backend import Rows
 from polymoe.kernels.triton_backend.blocks import INTERPRETED
 
@@ -18,6 +19,9 @@ _NARROW_SIDE = 32
 _VECTOR_BYTES = 16
 # Below this many rows for an average expert, a large tile would be mostly empty, and timing it would say little.
 _FEW_ROWS = 64
+
+# For each kind of launch: the kernel, its constants by name, and those that it takes after the arguments.
+_compiled: dict[tuple[object, ...], tuple[Any, dict[str, Any], list[Any]]] = {}
 
 
 class Tile(NamedTuple):
@@ -74,13 +78,7 @@ def tile_set_for(like: Tensor, num_rows: int, num_experts: int) -> TileSet:
         return FP32
     if num_rows < _FEW_ROWS * num_experts:
         return FEW_ROWS
-    return HOPPER if _is_hopper(like.device) else AMPERE
-
-
-@cache
-def _is_hopper(device: torch.device) -> bool:
-    """AMD's GPUs report generation 9 too, and have less than a third of the shared memory."""
-    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9
+    return HOPPER if nvidia_generation(like.device) == 9 else AMPERE
 
 
 def side_for(size: int, largest: int) -> int:
@@ -115,13 +113,32 @@ def _is_aligned(rows: Tensor) -> bool:
 
 
 def launch(kernel: Any, grid: Grid, tiles: tuple[Tile, ...], *arguments: Any, **constants: Any) -> None:
-    """Runs on the device of the first argument. Several tiles are timed once for each set of constants and dtypes."""
-    if len(tiles) > 1 and _may_tune():
-        kernel = _tuned(kernel, tiles, tuple(constants))
-    elif tiles:
-        constants |= tiles[0].options()
-    with torch.cuda.device(arguments[0].device if arguments[0].is_cuda else -1):
-        kernel[grid](*arguments, **constants)
+    """Runs on the device of the first argument. Several tiles are timed once for each set of constants and dtypes.
+
+    A step of a few thousand tokens waits for the host, and Triton takes several times as long to find a compiled kernel
+    as to launch it. So each is remembered here, under all that Triton may have compiled it for.
+    """
+    tiles, gpu = tiles if _may_tune() else tiles[:1], arguments[0].get_device()
+    key = (kernel.fn, gpu, tiles, *constants.items(), *map(_specialization, arguments)) if gpu >= 0 else ()
+    with torch.cuda.device(gpu):
+        if (known := _compiled.get(key)) is not None:
+            compiled, options, rest = known
+            compiled[(*grid(options), 1, 1)[:3]](*arguments, *rest)
+            return
+        options = tiles[0].options() if len(tiles) == 1 else {}
+        runner = _tuned(kernel, tiles, tuple(constants)) if len(tiles) > 1 else kernel
+        compiled = runner[grid](*arguments, **constants, **options)
+    if gpu >= 0 and not INTERPRETED:
+        options = constants | (runner.best_config.kwargs if len(tiles) > 1 else options)
+        _compiled[key] = compiled, options, [options[name] for name in kernel.arg_names[len(arguments) :]]
+
+
+def _specialization(argument: Any) -> object:
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.data_ptr() % _VECTOR_BYTES == 0
+    if isinstance(argument, int):
+        return argument == 1, argument % 16 == 0, argument.bit_length() < 32
+    return type(argument)
 
 
 def _may_tune() -> bool:

@@ -1,4 +1,4 @@
-"""Attention by document on any device, from the CPU kernel or PyTorch's attention on one tile at a time."""
+"""Attention by document on any device: flash attention, or else the CPU kernel or PyTorch's attention on each tile."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 from polymoe.kernels.cpu.attention import attention, kernel_for
 from polymoe.kernels.cpu.library import Library
 from polymoe.kernels.devices import has_fast_bf16
+from polymoe.nn.attention import flash
 from polymoe.nn.attention.documents import Documents, Tile
 
 # Documents that share a tile pay for all its pairs. That decides on a CPU, and elsewhere the number of launches does.
@@ -50,10 +51,13 @@ def attend(
     """
     device, (rows, heads, width, _), value_size = query.device, query.shape, value.shape[-1]
     result_dtype = torch.get_autocast_dtype(device.type) if _is_autocast(device) else query.dtype
+    if not (softcap or dropout) and flash.can_serve(query, value, result_dtype):
+        return flash.attend_in_flash([query, key, value], documents, result_dtype, scale, window, sinks)
     parts = [x.transpose(0, 1).flatten(1, 2)[None].to(result_dtype) for x in (query, key, value)]
     compiled = None if softcap or dropout else kernel_for(*parts)
     is_slow = compiled is None and query.is_cpu and result_dtype == torch.bfloat16 and not has_fast_bf16(device)
-    kernel = _Kernel(documents, scale, window, sinks is not None, softcap, dropout, compiled, widens=is_slow)
+    multiple = 1 if query.is_cpu else min(_TILE_GPU, rows * width)
+    kernel = _Kernel(documents, scale, window, sinks is not None, softcap, dropout, compiled, is_slow, multiple)
 
     with _without_autocast(device):
         sink_H = None if sinks is None else sinks.to(torch.promote_types(sinks.dtype, torch.float32)) / scale
@@ -94,6 +98,7 @@ class _Kernel:
     dropout: float
     compiled: Library | None
     widens: bool  # computes in fp32 where bf16 is slow, and is run again so that no wide copies are kept
+    multiple: int  # of which a tile's sides are padded to be, since some devices plan anew for every shape
 
     @property
     def is_fused(self) -> bool:
@@ -101,12 +106,20 @@ class _Kernel:
         return not (self.softcap or self.dropout)
 
     def __call__(self, tile: Tile, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if self.widens:
-            return self._attend(tile, query.float(), key.float(), value.float()).to(query.dtype)
-        return self._attend(tile, query, key, value)
-
-    def _attend(self, tile: Tile, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         sees_QK = None if tile.is_triangle else self.documents.mask(tile, self.window, query.device)
+        if self.widens:
+            return self._attend(sees_QK, query.float(), key.float(), value.float()).to(query.dtype)
+        more_queries, more_keys = (-x.shape[2] % self.multiple for x in (query, key))
+        if not (more_queries or more_keys):
+            return self._attend(sees_QK, query, key, value)
+        if sees_QK is not None:  # a query that saw nothing would give NaN
+            sees_QK = F.pad(F.pad(sees_QK, (0, more_keys)), (0, 0, 0, more_queries), value=True)
+        padded = (
+            F.pad(x, (0, 0, 0, more)) for x, more in ((query, more_queries), (key, more_keys), (value, more_keys))
+        )
+        return self._attend(sees_QK, *padded)[:, :, : query.shape[2]]
+
+    def _attend(self, sees_QK: Tensor | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self.has_sinks and sees_QK is not None:
             key, value = F.pad(key, (0, 0, 0, 1)), F.pad(value, (0, 0, 0, 1))
             key[..., -1, -1].fill_(1)

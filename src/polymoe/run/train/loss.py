@@ -17,12 +17,10 @@ _CHUNK_TARGETS_CPU = 256
 _CHUNK_TARGETS_GPU = 2048
 
 
-# `Monitor.record`, with task ids and example ids.
-Record = Callable[[Tensor, Tensor], AbstractContextManager[None]]
-
-
-def unrecorded(task_ids: Tensor, example_ids: Tensor) -> AbstractContextManager[None]:
-    return nullcontext()
+# `hidden_states`, or something that gives the same.
+Body = Callable[[LanguageModel, Batch], Tensor]
+# Surrounds the head's passes for some of a microbatch's targets, which are counted in their order.
+Record = Callable[[slice], AbstractContextManager[None]]
 
 
 class TaskLosses:
@@ -62,7 +60,7 @@ def score_targets(
     batch: Batch,
     losses: TaskLosses,
     weight_N: Tensor | None = None,
-    record: Record = unrecorded,
+    record: Record = lambda _: nullcontext(),
 ) -> Tensor:
     """Adds each target's loss to `losses`.
 
@@ -73,11 +71,13 @@ def score_targets(
     grad_NH = torch.zeros_like(hidden_NH)
     num_chunks = -(-batch.num_targets // chunk_targets(hidden_NH.is_cpu))
     targets = (label_N == IGNORE).argsort(stable=True)[: batch.num_targets]  # unlike nonzero, never waits for a GPU
-    for chunk in targets.chunk(num_chunks) if num_chunks else ():
+    size = -(-batch.num_targets // num_chunks) if num_chunks else 1
+    for start in range(0, batch.num_targets, size):
+        chunk = targets[start : start + size]
         places = chunk if batch.sources is None else batch.sources[chunk]
         rows = hidden_NH.detach()[places].requires_grad_(weight_N is not None)
         weight_N1 = None if weight_N is None else weight_N[chunk, None]
-        with record(task_N[None, chunk], batch.example_ids.flatten()[None, chunk]):
+        with record(slice(start, start + size)):
             losses.add(task_N[chunk], _cross_entropy(model.logits(rows), label_N[chunk, None], weight_N1))
         if rows.grad is not None:
             grad_NH.index_add_(0, places, rows.grad)

@@ -14,7 +14,7 @@ from polymoe.models.language_model import LanguageModel
 from polymoe.models.routers import CorrectionBiases, StockLoadBalancing, bias_holders, stated_balance_coefficient
 from polymoe.models.upcycling import polymoe_layers
 from polymoe.run.model_spec import ModelSpec
-from polymoe.run.train.loss import hidden_states
+from polymoe.run.train.loss import Body, hidden_states
 
 
 class RouterLosses:
@@ -56,15 +56,17 @@ class RouterLosses:
         if self._model.routers is not None:
             self._model.routers.finish(update=False)
 
-    def forward(self, batch: Batch, num_tokens: int, weight_N: Tensor | None = None) -> tuple[Tensor, Tensor | float]:
+    def forward(
+        self, batch: Batch, num_tokens: int, weight_N: Tensor | None = None, body: Body = hidden_states
+    ) -> tuple[Tensor, Tensor | float]:
         """Returns the hidden states, and the microbatch's part of the auxiliary loss of a step with this many tokens,
         in which each token counts by its weight."""
         if self._model.routers is not None:
-            hidden_NH = hidden_states(self._model, batch)
+            hidden_NH = body(self._model, batch)
             return hidden_NH, self._model.routers.loss_with(self._given, num_tokens, weight_N, batch.sources)
         is_real_N = batch.task_ids.flatten() >= 0
         with self._stock.record() as outputs, self._biases.record(is_real_N, batch.sources):
-            hidden_NH = hidden_states(self._model, batch)
+            hidden_NH = body(self._model, batch)
         if not outputs:
             return hidden_NH, 0.0
         loss = self._stock.loss(outputs, self._shares_LE, is_real_N, weight_N, batch.sources)

@@ -3,25 +3,30 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from polymoe.config import TrainConfig
-from polymoe.data import Batch
+from polymoe.data import IGNORE, Batch
 from polymoe.models.language_model import LanguageModel
 from polymoe.monitor.labels import Packing
 from polymoe.monitor.monitor import Monitor, finish_or_give_up
 from polymoe.run.train.batches import Microbatch, StepBatches, agree_on_step
-from polymoe.run.train.loss import TaskLosses, score_targets, unrecorded
+from polymoe.run.train.graphs import BodyGraphs
+from polymoe.run.train.loss import TaskLosses, hidden_states, score_targets
 from polymoe.run.train.optimizer import build_optimizer, learning_rate
 from polymoe.run.train.router_losses import RouterLosses
 from polymoe.run.train.task_weights import TaskWeights
 
 
 class Trainer:
-    """Takes optimizer steps. Without `task_weights`, the tasks' losses are simply summed."""
+    """Takes optimizer steps. Without `task_weights`, the tasks' losses are simply summed.
+
+    `spare_bytes` is the device's memory that nothing else in the job needs. CUDA graphs may take it.
+    """
 
     def __init__(
         self,
@@ -31,8 +36,9 @@ class Trainer:
         monitor: Monitor | None = None,
         task_weights: TaskWeights | None = None,
         say: Callable[[str], None] = print,
+        spare_bytes: float = 0,
     ) -> None:
-        self.model, self.passes = model, ForwardBackward(model, settings, tasks, monitor)
+        self.model, self.passes = model, ForwardBackward(model, settings, tasks, monitor, spare_bytes)
         self.optimizer, self.router_losses = build_optimizer(model.module, settings), self.passes.router_losses
         self._settings, self._monitor, self._task_weights, self._say = settings, monitor, task_weights, say
 
@@ -92,12 +98,18 @@ class ForwardBackward:
     """
 
     def __init__(
-        self, model: LanguageModel, settings: TrainConfig, tasks: Sequence[str], monitor: Monitor | None = None
+        self,
+        model: LanguageModel,
+        settings: TrainConfig,
+        tasks: Sequence[str],
+        monitor: Monitor | None = None,
+        spare_bytes: float = 0,
     ) -> None:
         self._model, self._tasks, self._monitor = model, tasks, monitor
         self.router_losses = RouterLosses(model, settings)
         if settings.recompute:
             model.enable_recomputation()
+        self.graphs = BodyGraphs(model, 0 if settings.recompute else spare_bytes)
 
     def __call__(self, batches: Sequence[Batch], auxiliary: bool = True) -> dict[str, float]:
         """Makes a step's one pass, and returns its metrics."""
@@ -113,15 +125,17 @@ class ForwardBackward:
     def run(self, step: StepBatches, weights_T: Tensor | None = None, auxiliary: bool = True) -> TaskLosses:
         """`weights_T` multiply the tasks' losses. Without `auxiliary`, the routers' losses are left out."""
         model, losses = self._model, TaskLosses(len(self._tasks), self._model.device)
-        record_head = self._monitor.record if self._monitor is not None and self._monitor.is_measuring else unrecorded
+        is_measuring = self._monitor is not None and self._monitor.is_measuring
+        body = hidden_states if is_measuring else self.graphs.body_for([batch.on_device for batch in step.microbatches])
         per_target_T = torch.ones(len(self._tasks), device=model.device) if weights_T is None else weights_T
         per_target_T = per_target_T / max(step.num_targets, 1)
 
         def loss_of(microbatch: Microbatch) -> Tensor:
             batch, task_N = microbatch.on_device, microbatch.on_device.task_ids.flatten()
             weight_N = None if weights_T is None else weights_T[task_N]
-            hidden_NH, router_loss = self.router_losses.forward(batch, step.num_tokens, weight_N)
-            grad_NH = score_targets(model, hidden_NH, batch, losses, per_target_T[task_N], record_head)
+            hidden_NH, router_loss = self.router_losses.forward(batch, step.num_tokens, weight_N, body)
+            record = partial(self._record_head, microbatch.on_host)
+            grad_NH = score_targets(model, hidden_NH, batch, losses, per_target_T[task_N], record)
             # The first term's value is of no interest: it only hands the head's gradient to the body.
             return (hidden_NH * grad_NH).sum() + (router_loss if auxiliary else 0)
 
@@ -135,6 +149,12 @@ class ForwardBackward:
         return self._monitor.record_packed(
             batch.task_ids, batch.example_ids, Packing(batch.position_ids, batch.sources)
         )
+
+    def _record_head(self, on_host: Batch, targets: slice) -> AbstractContextManager[None]:
+        if self._monitor is None or not self._monitor.is_measuring:
+            return nullcontext()
+        is_target = on_host.labels != IGNORE
+        return self._monitor.record(*(ids[is_target][None, targets] for ids in (on_host.task_ids, on_host.example_ids)))
 
     def metrics(self, losses: TaskLosses, step: StepBatches) -> dict[str, float]:
         by_task, num_targets = losses.read(self._model.parallel.sum), max(step.num_targets, 1)

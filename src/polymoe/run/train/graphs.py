@@ -1,0 +1,240 @@
+"""Replays the body's forward and backward passes as CUDA graphs, since launching their kernels one by one takes the
+host several times as long as the GPU takes to run them.
+
+A graph holds one width, and serves any documents that fit its tables. The head, the losses and the monitor's counts
+stay outside, where the host does them while the GPU works. Whatever cannot be replayed runs as usual.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from polymoe.data import Batch
+from polymoe.models.language_model import LanguageModel
+from polymoe.models.router_probe import on_choices
+from polymoe.monitor.capture.hooks import map_tensors, tensors_in
+from polymoe.nn.attention.documents import FixedDocuments
+from polymoe.nn.attention.sequences import Sequences, Sizes
+from polymoe.run.train import recorder
+from polymoe.run.train.loss import Body, hidden_states
+
+# A pass needs about this many times what its forward half keeps.
+_PEAK = 1.5
+
+
+class BodyGraphs:
+    """Make it before a user's code can reach the model. Once that has changed anything but values, no graph runs."""
+
+    def __init__(self, model: LanguageModel, spare_bytes: float) -> None:
+        # A model that may share prefixes draws no random numbers, and takes its documents from `Documents`.
+        is_suited = not (model.obstacles_to_sharing[True] or model.routers or model.parallel.needs_all_ranks)
+        self._recorder = recorder.recorder_for(model.device) if is_suited and spare_bytes > 0 else None
+        self._as_built = self._recorder and _Snapshot(model.module.base_model)
+        self._model, self._spare_bytes = model, spare_bytes
+        self._gradients = _Gradients([w for w in model.module.base_model.parameters() if w.requires_grad])
+        self._graphs: dict[torch.Size, _Graph] = {}
+        self._seen: dict[torch.Size, Sizes] = {}
+        self._too_large: set[torch.Size] = set()
+        self.replays = 0
+
+    def body_for(self, batches: Sequence[Batch]) -> Body:
+        """Records what is missing, so call it before a pass, while no hooks of the pass are on the model."""
+        # The number of empty sequences changes the order of attention's deterministic sums.
+        if torch.are_deterministic_algorithms_enabled() or not (
+            self._recorder and self._as_built and self._as_built.holds()
+        ):
+            return hidden_states
+        is_clear = all(weight.grad is None for weight in self._gradients.weights)
+        known = set(self._seen)  # an earlier pass has tuned their kernels, and a rare width is never recorded
+        for batch in batches:
+            if (sequences := _one_call(batch)) is not None:
+                shape = batch.input_ids.shape
+                sizes = self._seen[shape] = sequences.sizes.joined(self._seen.get(shape, sequences.sizes))
+                if is_clear and shape in known - self._too_large and self._graph_for(batch) is None:
+                    self._record(batch, FixedDocuments(sequences, sizes, self._model.device))
+        return self._body
+
+    def _graph_for(self, batch: Batch) -> "_Graph | None":
+        graph, sequences = self._graphs.get(batch.input_ids.shape), _one_call(batch)
+        fits = graph and sequences and graph.documents.sizes.joined(sequences.sizes) == graph.documents.sizes
+        return graph if fits else None
+
+    def _body(self, model: LanguageModel, batch: Batch) -> Tensor:
+        if (graph := self._graph_for(batch)) is None:
+            return hidden_states(model, batch)
+        self.replays += 1
+        return graph.run(batch)
+
+    def _record(self, batch: Batch, documents: FixedDocuments) -> None:
+        if (own := self._recorder) is None:
+            return
+        room = self._spare_bytes - own.taken_bytes - sum(weight.nbytes for weight in self._gradients.weights)
+        graph, kept_bytes = _Graph(self._model, batch, documents, self._gradients), 0
+
+        def trial() -> None:
+            nonlocal kept_bytes
+            before = own.allocated_bytes()
+            graph.forward()
+            kept_bytes = own.allocated_bytes() - before
+            graph.backward()
+
+        if room > 0 and not own.can_record(trial):
+            self._recorder = None
+        elif room > _PEAK * kept_bytes:
+            self._gradients.allocate()
+            self._gradients.attach()
+            graph.replay_forward, graph.replay_backward = own.record(graph.forward), own.record(graph.backward)
+            self._graphs[batch.input_ids.shape] = graph
+        else:
+            self._too_large.add(batch.input_ids.shape)
+        for weight in self._gradients.weights:
+            weight.grad = None
+
+
+def _one_call(batch: Batch) -> Sequences | None:
+    assert batch.documents is not None
+    first, *others = batch.documents.sequences
+    return None if others else first
+
+
+class _Gradients:
+    """All graphs add to the same buffers, which stand in `.grad` from a step's first replay until it is cleared."""
+
+    def __init__(self, weights: list[nn.Parameter]) -> None:
+        self.weights = weights
+        self._buffers: list[tuple[nn.Parameter, Tensor]] = []
+
+    def allocate(self) -> None:
+        """Call it after a trial. A weight that got no gradient there must get no zeros, or AdamW would move it."""
+        self._buffers = self._buffers or [(w, torch.zeros_like(w)) for w in self.weights if w.grad is not None]
+        for weight in self.weights:
+            weight.grad = None
+
+    def attach(self) -> None:
+        if fresh := [buffer for weight, buffer in self._buffers if weight.grad is None]:
+            torch._foreach_zero_(fresh)
+        for weight, buffer in self._buffers:
+            if weight.grad is not buffer:  # a head that is tied to the embedding has left its gradient already
+                weight.grad = buffer if weight.grad is None else buffer.copy_(weight.grad)
+
+
+class _Graph:
+    """`forward` and `backward` read and write only tensors that this object keeps."""
+
+    replay_forward: Callable[[], None]
+    replay_backward: Callable[[], None]
+
+    def __init__(self, model: LanguageModel, first: Batch, documents: FixedDocuments, gradients: _Gradients) -> None:
+        self._model, self.documents, self.gradients = model, documents, gradients
+        ids, positions, tasks = self._inputs = [tensor.clone() for tensor in _inputs(first)]
+        self._batch = replace(first, input_ids=ids, position_ids=positions, source_task_ids=tasks, documents=documents)
+        self.grad_outputs: list[Tensor] = []
+
+    def forward(self) -> None:
+        self._choices: list[tuple[nn.Module, Tensor]] = []
+        routed: list[tuple[nn.Module, Any]] = []
+        with ExitStack() as hooks:
+            for block in self._model.blocks:
+                experts = block.experts.module
+                hooks.enter_context(on_choices(experts, partial(self._note_choices, experts)))
+                if block.router is not None:
+                    router = block.router.module
+                    hooks.enter_context(router.register_forward_hook(lambda m, _, out: routed.append((m, out))))
+            self._results = hidden_states(self._model, self._batch), routed
+        self.outputs = [tensor for tensor in tensors_in(self._results) if tensor.requires_grad]
+        # The trial makes them, so that they lie outside the memory that the graphs share.
+        self.grad_outputs = self.grad_outputs or [torch.zeros_like(tensor) for tensor in self.outputs]
+
+    def _note_choices(self, experts: nn.Module, expert_NK: Tensor) -> None:
+        self._choices.append((experts, expert_NK))
+
+    def backward(self) -> None:
+        torch.autograd.backward(self.outputs, self.grad_outputs)
+        # Autograd's nodes are let go, since they would tie the weights to the recorder's stream.
+        self._is_output = [tensor.requires_grad for tensor in tensors_in(self._results)]
+        self._results, self.outputs = map_tensors(Tensor.detach, (self._results, self.outputs))
+
+    def run(self, batch: Batch) -> Tensor:
+        sequences = _one_call(batch)
+        assert sequences is not None
+        self.documents.load(sequences)
+        torch._foreach_copy_(self._inputs, _inputs(batch))
+        outputs, is_output = iter(_Replay.apply(self, torch.empty(0, requires_grad=True))), iter(self._is_output)
+        hidden_NH, routed = map_tensors(lambda tensor: next(outputs) if next(is_output) else tensor, self._results)
+        for router, output in routed:
+            _run_hooks(router, (), output)
+        for experts, expert_NK in self._choices:
+            _run_hooks(experts, (None, expert_NK), None)
+        return hidden_NH
+
+
+def _inputs(batch: Batch) -> list[Tensor]:
+    return [batch.input_ids, batch.position_ids, batch.computed_task_ids]
+
+
+def _run_hooks(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    """The step counts choices and reads the routers' scores through hooks, which a replay does not call."""
+    attributes = vars(module)
+    own, attributes["forward"] = attributes.get("forward"), lambda *_: output
+    try:
+        module(*args)
+    finally:
+        attributes["forward"] = own
+        if own is None:
+            del attributes["forward"]
+
+
+class _Replay(torch.autograd.Function):
+    """Its tensor argument only makes autograd call `backward`, which leaves the weights' gradients in `.grad`."""
+
+    @staticmethod
+    def forward(ctx: Any, graph: _Graph, _: Tensor) -> tuple[Tensor, ...]:
+        ctx.graph = graph
+        ctx.set_materialize_grads(False)
+        graph.replay_forward()
+        return tuple(tensor.detach() for tensor in graph.outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, None]:
+        pairs = list(zip(ctx.graph.grad_outputs, grads, strict=True))
+        if unused := [buffer for buffer, grad in pairs if grad is None]:
+            torch._foreach_zero_(unused)
+        for buffer, grad in pairs:
+            if grad is not None:
+                buffer.copy_(grad)
+        ctx.graph.gradients.attach()
+        ctx.graph.replay_backward()
+        return None, None
+
+
+class _Snapshot:
+    """Notes all that a recording takes for granted: modules, settings, hooks, and where each tensor lies."""
+
+    def __init__(self, body: Any) -> None:
+        self._owners, self._tensors = [*body.modules(), body.config], [*body.parameters(), *body.buffers()]
+        self._objects = list(self._attributes())  # kept, so that no other object can get one of their ids
+        self._state = self._current()
+
+    def holds(self) -> bool:
+        return self._current() == self._state
+
+    def _current(self) -> list[object]:
+        tensors = [
+            (t.data_ptr(), t.requires_grad, bool(t._backward_hooks or t._post_accumulate_grad_hooks))
+            for t in self._tensors
+        ]
+        return [*map(id, self._attributes()), *tensors]
+
+    def _attributes(self) -> Iterator[object]:
+        for owner in self._owners:
+            yield type(owner)
+            for name, value in vars(owner).items():
+                if isinstance(value, dict):
+                    yield from value.values()
+                elif value is not None and name != "training":
+                    yield value

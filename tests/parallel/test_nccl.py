@@ -1,4 +1,4 @@
-"""Ranks on real GPUs. The slow cases on a CPU run the same code, so that it stays right where there is no GPU."""
+"""Ranks on real GPUs. The slow cases without one run the same code, so that it stays right."""
 
 from contextlib import nullcontext
 from datetime import timedelta
@@ -19,6 +19,7 @@ from polymoe.parallel.splitting import split_experts
 from polymoe.parallel.units import ShardingPolicy
 from polymoe.ranks.collectives import Ranks
 from polymoe.ranks.launch import launch
+from tests.helpers.simulated import DEVICE, on_simulated_ranks
 from tests.helpers.tiny import some_tokens, tiny_model
 from tests.parallel.parity import Net, net_batches
 
@@ -155,3 +156,9 @@ def test_two_ranks_that_share_a_cuda_device_through_gloo_match_one_process(shard
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_same_checks_pass_on_a_cpu(ranks):
     launched(partial(check_all, "cpu"), ranks, "cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_same_checks_pass_on_a_simulated_device(ranks):
+    on_simulated_ranks(ranks, check_all, DEVICE)

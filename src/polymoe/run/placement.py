@@ -16,6 +16,7 @@ from polymoe.errors import UserError
 from polymoe.kernels import triton_backend
 from polymoe.kernels.interface import describe_backend
 from polymoe.models.language_model import LanguageModel
+from polymoe.models.norms import fuse_norms
 from polymoe.models.precision import (
     building_norms_and_routers_in_fp32,
     keep_norms_and_routers_in_fp32,
@@ -26,6 +27,7 @@ from polymoe.nn.linear import use_kernel_linears
 from polymoe.parallel.exchange.overlap import Overlap
 from polymoe.parallel.mesh import check_expert_ranks
 from polymoe.parallel.splitting import check_splittable
+from polymoe.parallel.units import ShardingPolicy
 from polymoe.ranks.collectives import Ranks
 from polymoe.ranks.failures import failing_together
 from polymoe.run.device import choose_device
@@ -84,10 +86,13 @@ class Placement:
             for weight in module.parameters():
                 if weight.dtype == torch.bfloat16:  # these never train, and FSDP wants one dtype of those that do
                     weight.requires_grad_(False)
-        if self.device.type == "cpu":
-            use_kernel_linears(module)
+        use_kernel_linears(module)
+        if self.device.type != "cpu":
+            fuse_norms(module)
         # A model that is to be sharded may not fit on the device before that.
-        module = module if settings.shard else module.to(self.device)
+        module = module if settings.shard and self.world.size > 1 else module.to(self.device)
+        # The CPU kernel casts no weight, and so gives gradients that a copy in bf16 would round.
+        ShardingPolicy(casts_experts=bf16 and self.device.type != "cpu", groups_by_mesh=True).attach(module)
         options = settings.model_dump() | {"timeout": timedelta(seconds=settings.timeout)}
         model = LanguageModel(module, autocast=bf16, tasks=tasks, seed=self.seed, device=self.device, **options)
         if self.precision.narrows and not settings.shard:

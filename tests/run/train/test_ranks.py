@@ -1,6 +1,7 @@
 """`polymoe.train` on several ranks gives what one process gives."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ from safetensors.torch import load_file, save_file
 import polymoe
 from polymoe.nn.block import find_blocks
 from polymoe.nn.local_experts import LocalExperts, local_experts
+from polymoe.parallel.gradients import is_sharded
 from tests.helpers.projects import stop_at
 from tests.helpers.ranks import run_ranks
+from tests.helpers.simulated import DEVICE, on_simulated_device, on_simulated_ranks
 from tests.run.jobs import assert_close_runs, steady_project, stored
 
 SHORT = "train.steps=3", "train.lr=1e-3", "train.weight_decay=0.1", "checkpoint.every=0", "monitor.every=2"
@@ -90,6 +93,48 @@ def test_four_sharded_ranks_train_like_one(alone):
 @pytest.mark.parametrize("shard", [False, True])
 def test_every_case_on_every_layout(alone, size, experts, shard):
     assert_like_one_process(alone, size, [(case, experts, shard) for case in CASES])
+
+
+class Gathered(polymoe.Callback):
+    """The dtypes in which the first layer's experts and router compute, and whether the experts are sharded."""
+
+    def on_start(self, run):
+        block, self.dtypes = find_blocks(run.model)[0], set()
+        self.is_sharded = any(map(is_sharded, block.experts.module.parameters()))
+        for part in (block.experts, block.router):
+            part.module.register_forward_pre_hook(partial(self.note, part is block.experts))
+
+    def note(self, is_experts, module, _):
+        self.dtypes |= {(is_experts, weight.dtype) for weight in module.parameters()}
+
+
+def train_gathered(project, *settings):
+    project.train(*settings, f"train.device={DEVICE}", callbacks=[gathered := Gathered()])
+    return gathered.is_sharded, gathered.dtypes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("size", "experts", "family"), [(2, 1, "gpt_oss"), (2, 2, "gpt_oss"), (3, 1, "qwen2_moe"), (4, 2, "granitemoe")]
+)
+def test_a_monitored_run_gathers_its_experts_in_bf16_unless_one_rank_holds_them(tmp_path, size, experts, family):
+    """Each example has a microbatch to itself, so that the layouts round alike."""
+    project = steady_project(tmp_path, family)
+    sizes = "train.steps=1", "train.microbatch_tokens=1", "train.tokens_per_step=100", "eval.max_examples=3"
+    settings = (*SHORT, *sizes, "train.precision=bf16", "monitor={every: 1, watch: ['']}")
+    on_simulated_device(train_gathered, project, *settings, "output=alone")
+    layout = f"parallel={{experts: {experts}, shard: true}}"
+    are_sharded, dtypes = on_simulated_ranks(size, train_gathered, project, *settings, layout)[0]
+    assert are_sharded == (experts < size)
+    assert dtypes == {(True, torch.bfloat16 if are_sharded else torch.float32), (False, torch.float32)}
+
+    tolerance = 1e-4 if experts == 1 else 5e-2  # split experts round the sum of each rank's choices
+    assert project.metrics("run")[1] == pytest.approx(project.metrics("alone")[1], tolerance, tolerance)
+    expected = stored(project, "alone")
+    for name, found in stored(project, "run").items():
+        assert found.dtype == expected[name].dtype
+        if name.endswith(".exp_avg"):
+            assert (found - expected[name]).norm() <= tolerance * expected[name].norm() + 1e-8, name
 
 
 class Holding(polymoe.Callback):

@@ -198,4 +198,9 @@ def _pickled(value: Any, source: str) -> bytes:
 
 def _keeping_random_state() -> AbstractContextManager[None]:
     """What follows must not depend on whether, or on how many ranks, there was an evaluation."""
-    return torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else [])
+    if (accelerator := torch.accelerator.current_accelerator()) is not None:
+        module = torch.get_device_module(accelerator)
+        # Reading a generator would start a GPU that the caller does not use. MPS cannot say whether it has started.
+        if getattr(module, "is_initialized", module.is_available)():
+            return torch.random.fork_rng([torch.accelerator.current_device_index()], device_type=accelerator.type)
+    return torch.random.fork_rng([])

@@ -13,6 +13,7 @@ from transformers.activations import ACT2FN
 
 import polymoe
 from polymoe.kernels.activations import NAMED
+from polymoe.models.formats.export_check import load_stock
 from polymoe.models.internals import build_options, build_skeleton, needs_fp32
 from polymoe.nn.block import is_experts
 from polymoe.nn.stacked_experts import activation_name
@@ -126,3 +127,10 @@ def test_the_tensors_that_need_fp32_are_those_that_transformers_loads_so(tmp_pat
     model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
     in_fp32 = [name for name, tensor in model.state_dict().items() if tensor.dtype == torch.float32]
     assert [name for name in model.state_dict() if needs_fp32(model, name)] == in_fp32 != []
+
+
+def test_a_loaded_model_takes_no_kernels_from_the_hub(tmp_path):
+    """On a GPU they would be downloaded at the first `train()`, and replace the forward of norms and activations."""
+    tiny_model("granitemoe").save_pretrained(tmp_path)
+    assert not polymoe.load(tmp_path).use_kernels
+    assert not load_stock(AutoModelForCausalLM, str(tmp_path)).use_kernels

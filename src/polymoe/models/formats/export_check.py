@@ -67,6 +67,7 @@ def require_checksums(model: Any, expected: dict[str, int]) -> None:
 def load_stock(model_class: Any, source: str) -> Any:
     try:
         options = build_options(AutoConfig.from_pretrained(source, trust_remote_code=False))
-        return model_class.from_pretrained(source, dtype=torch.float32, experts_implementation="eager", **options)
+        options |= {"experts_implementation": "eager", "use_kernels": False}
+        return model_class.from_pretrained(source, dtype=torch.float32, **options)
     except (ValueError, RuntimeError, KeyError, TypeError) as error:
         raise ExportMismatch(f"transformers cannot load it ({str(error)[:300]})") from error

@@ -18,9 +18,9 @@ demo: install
 test: install
 	$(BIN)/pytest -q -n 2
 
-# The slow tests of whole runs: kills, ranks, stored formats, exports and searches.
+# The slow tests of whole runs: kills, ranks, stored formats, exports, searches and the simulated device.
 test-faults: install
-	$(BIN)/pytest -q -n 2 -m slow $(addprefix tests/,run cli store ranks parallel tune evaluation balance monitor evidence report models integrations)
+	$(BIN)/pytest -q -n 2 -m slow $(addprefix tests/,run cli store ranks parallel tune evaluation balance monitor evidence report models integrations device)
 
 # The CPU kernel under AddressSanitizer, which needs gcc. Python itself leaks, by design.
 test-sanitized: install

@@ -4,6 +4,7 @@ import math
 import os
 import sys
 import warnings
+from contextlib import nullcontext
 from functools import cache, partial
 
 import torch
@@ -13,7 +14,7 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 from polymoe.kernels import devices
 from tests.helpers.simulated import autocast, operators
 from tests.helpers.simulated.counts import count_wait
-from tests.helpers.simulated.memory import CPU_KERNEL, DEVICE, host_alias
+from tests.helpers.simulated.memory import CPU_KERNEL, DEVICE, host_alias, resize_storage
 
 _KEY = "PrivateUse1"
 # These touch no values, though their schemas do not say so.
@@ -22,8 +23,33 @@ _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 _libraries = []  # a library's kernels last as long as it does
 
 
+class _Stream:
+    """All work is done as soon as it is asked for, so a stream has nothing to order. It also serves as an event."""
+
+    def __init__(self, *_, **__):
+        pass
+
+    def record(self, *_):
+        return self
+
+    record_event = wait = wait_event = wait_stream = record
+
+    def query(self):
+        return True
+
+    def synchronize(self):
+        count_wait()
+
+
 class _DeviceModule(_DummyBackendModule):
     """The counterpart of `torch.cuda`."""
+
+    Stream = Event = current_stream = _Stream
+    device = stream = nullcontext
+    _initialized = True  # only then does activation checkpointing restore the random state
+
+    def set_device(self, device):
+        pass
 
     def get_amp_supported_dtype(self):
         return [torch.bfloat16, torch.float16]
@@ -55,6 +81,7 @@ def register(features):
         libraries["aten"].impl("scaled_dot_product_attention", _attention, key)
         # As on CUDA, `Module.to` then keeps each parameter's identity, and with it tied weights.
         libraries["aten"].impl("_has_compatible_shallow_copy_type", lambda *_: True, key)
+    torch.UntypedStorage.resize_ = resize_storage
     autocast.register(libraries["aten"], libraries["_"])
 
     os.environ["USE_HUB_KERNELS"] = "0"  # transformers would look for this device's kernels, and fail at its name

@@ -27,3 +27,12 @@ def device_alias(on_host, into=None):
     storage.on_host = memory
     _set.redispatch(CPU_KERNEL, tensor, storage, on_host.storage_offset(), on_host.shape, on_host.stride())
     return tensor
+
+
+def resize_storage(storage, size):
+    """FSDP frees gathered weights under their views. Here the memory stays, and holds NaN until it is written again."""
+    if storage.device.type != DEVICE:
+        return torch._C.StorageBase.resize_(storage, size)
+    assert size <= storage.nbytes(), "growing a storage is not simulated"
+    storage.on_host.fill_(255)
+    return storage

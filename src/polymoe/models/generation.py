@@ -13,6 +13,7 @@ from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaLis
 from polymoe.kernels import RowContext
 from polymoe.models.architecture import token_list
 from polymoe.models.language_model import LanguageModel
+from polymoe.nn.block import is_experts, stacked_weights
 from polymoe.nn.context import AttachedContexts
 
 Tokens = list[int]
@@ -47,13 +48,32 @@ def generate(
         return min(max_new_tokens, limit - length) if limit else max_new_tokens, 0 if may_pad else length
 
     results: dict[int, Tokens] = {}
-    for (budget, _), group in groupby(sorted(range(len(prompts)), key=lambda index: -len(prompts[index])), kind):
-        indices = list(group)
-        for batch in (indices[start : start + batch_size] for start in range(0, len(indices), batch_size)):
-            rows = _PromptBatch([prompts[index] for index in batch], is_finished, model.device)
-            _decode(model, rows, task, budget)
-            results |= zip(batch, rows.written, strict=True)
+    with _experts_cast_once(model):
+        for (budget, _), group in groupby(sorted(range(len(prompts)), key=lambda index: -len(prompts[index])), kind):
+            indices = list(group)
+            for batch in (indices[start : start + batch_size] for start in range(0, len(indices), batch_size)):
+                rows = _PromptBatch([prompts[index] for index in batch], is_finished, model.device)
+                _decode(model, rows, task, budget)
+                results |= zip(batch, rows.written, strict=True)
     return [results[index] for index in range(len(prompts))]
+
+
+@contextmanager
+def _experts_cast_once(model: LanguageModel) -> Iterator[None]:
+    """Off the CPU, the kernel would cast all fp32 experts to bf16 for each token. The copies take the room of the
+    gradients, which are gone between steps."""
+    with model.computing():
+        is_cast = model.device.type != "cpu" and torch.is_autocast_enabled(model.device.type)
+    experts = [block.experts.module for block in model.blocks if is_cast and model.parallel.sharding is None]
+    stacks = [getattr(own, side.attribute) for own in filter(is_experts, experts) for side in stacked_weights(own)]
+    originals = {weight: weight.data for weight in stacks if weight.requires_grad}
+    try:
+        for weight, data in originals.items():
+            weight.data = data.bfloat16()
+        yield
+    finally:
+        for weight, data in originals.items():
+            weight.data = data
 
 
 class _PromptBatch(StoppingCriteria):

@@ -5,10 +5,12 @@ A graph holds one width, and serves any documents that fit its tables. The head,
 stay outside, where the host does them while the GPU works. Whatever cannot be replayed runs as usual.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import chain
+from operator import is_
 from typing import Any
 
 import torch
@@ -213,28 +215,36 @@ class _Replay(torch.autograd.Function):
 
 
 class _Snapshot:
-    """Notes all that a recording takes for granted: modules, settings, hooks, and where each tensor lies."""
+    """Notes all that a recording takes for granted: modules, settings, hooks, and where each tensor lies.
+
+    The GPU waits while it is checked, so attributes are compared by identity alone.
+    """
 
     def __init__(self, body: Any) -> None:
         self._owners, self._tensors = [*body.modules(), body.config], [*body.parameters(), *body.buffers()]
-        self._objects = list(self._attributes())  # kept, so that no other object can get one of their ids
-        self._state = self._current()
+        attributes = list(map(vars, self._owners))
+        self._dicts = attributes + [value for own in attributes for value in own.values() if isinstance(value, dict)]
+        was_training = body.training
+        body.train()
+        self._objects, self._places = self._find_objects(), self._find_places()
+        body.train(was_training)
 
     def holds(self) -> bool:
-        return self._current() == self._state
+        objects = self._find_objects()
+        is_same = len(objects) == len(self._objects) and all(map(is_, objects, self._objects))
+        return is_same and self._find_places() == self._places
 
-    def _current(self) -> list[object]:
-        tensors = [
-            (t.data_ptr(), t.requires_grad, bool(t._backward_hooks or t._post_accumulate_grad_hooks))
-            for t in self._tensors
+    def _find_objects(self) -> list[object]:
+        """A pass leaves some attributes behind as None."""
+        values = chain.from_iterable(map(dict.values, self._dicts))
+        return [*map(type, self._owners), *(value for value in values if value is not None)]
+
+    def _find_places(self) -> list[tuple[int, bool, bool]]:
+        return [
+            (
+                tensor.data_ptr(),
+                tensor.requires_grad,
+                bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks),
+            )
+            for tensor in self._tensors
         ]
-        return [*map(id, self._attributes()), *tensors]
-
-    def _attributes(self) -> Iterator[object]:
-        for owner in self._owners:
-            yield type(owner)
-            for name, value in vars(owner).items():
-                if isinstance(value, dict):
-                    yield from value.values()
-                elif value is not None and name != "training":
-                    yield value

@@ -119,7 +119,8 @@ class ForwardBackward:
     def start(self, batches: Sequence[Batch]) -> StepBatches:
         step = agree_on_step(batches, self._model)
         self.router_losses.start([microbatch.on_device for microbatch in step.microbatches])
-        self._model.module.train()
+        if not all(part.training for part in self._model.module.modules()):  # which is quicker than setting it
+            self._model.module.train()
         return step
 
     def run(self, step: StepBatches, weights_T: Tensor | None = None, auxiliary: bool = True) -> TaskLosses:

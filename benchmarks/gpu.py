@@ -17,21 +17,30 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-TESTED = "cuda|triton|BACKENDS|OWN_BACKWARD"  # words of the test files that use a GPU
-PARTS = ("tests", "demo", "G1", "G2", "G3", "step", "lora")
+TESTED = r"needs_cuda|needs_triton|BACKENDS|OWN_BACKWARD|on_devices"  # words of the test files that use a GPU
+# A fault in a kernel ruins its process, so the backends that `auto` does not take come second, in their own.
+SELECTIONS = ("(cuda or triton) and not (grouped_mm or loop)", "cuda and (grouped_mm or loop)")
+JOBS = ("transformers", "pydantic", "datasets")
+PARTS = {  # with the packages that each needs
+    "tests": ("pytest", "hypothesis", *JOBS),
+    "demo": (*JOBS, "typer"),
+    **dict.fromkeys(("G1", "G2", "G3"), ("transformers", "peft")),
+    "step": ("transformers",),
+    "lora": (*JOBS, "peft"),
+}
 LIBRARIES = ("torch", "triton", "transformers", "peft")
-PART_SHARE = 0.4  # of the time, at most
+PART_SHARE = 0.5  # of the time, at most
 MAX_WORKERS = 12
 
 
 def test_commands():
-    """The default backend comes first. A fault in a kernel ruins its process, so the backends share none."""
     files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if re.search(TESTED, path.read_text())]
     # Most of the tests' time is compilation, which spreads over the cores.
     workers = min((os.cpu_count() or 1) * 3 // 4, MAX_WORKERS) if find_spec("xdist") else 1
     spread = ["-n", str(workers), "--dist", "worksteal"] if workers > 1 else []
-    kinds = ["cuda and not triton", "triton"]
-    return [["-m", "pytest", "-q", "--tb=short", "-k", kind, *spread, *map(str, files)] for kind in kinds]
+    # pytest-benchmark warns beside xdist, and the tests make an error of that.
+    options = ["-q", "--tb=short", "-rfEs", "--continue-on-collection-errors", "-p", "no:benchmark", *spread]
+    return [["-m", "pytest", *options, "-k", selection, *map(str, files)] for selection in SELECTIONS]
 
 
 def run(arguments, deadline):
@@ -58,10 +67,9 @@ def quoted(text):
 def run_part(part, tiny, deadline):
     """Yields whether each of its processes succeeded, and the paragraphs for the report."""
     if part == "tests":
-        for command in test_commands():
+        for command, selection in zip(test_commands(), SELECTIONS, strict=True):
             passed, output, errors = run(command, deadline)
-            kind = command[command.index("-k") + 1]
-            yield passed, [f"`{kind}`:", output.splitlines()[-1] if passed else quoted(output), quoted(errors)]
+            yield passed, [f"`{selection}`:", quoted(output), quoted(errors)]
     elif part == "demo":
         with tempfile.TemporaryDirectory() as folder:
             command = ["-m", "polymoe", "demo", "--output", folder, *["train.steps=2"] * tiny]
@@ -71,40 +79,50 @@ def run_part(part, tiny, deadline):
         script = [f"benchmarks/gpu_{part}.py"] if part in ("step", "lora") else ["benchmarks/gpu_layer.py", part]
         passed, output, errors = run([*script, *["--tiny"] * tiny], deadline)
         yield passed, [output, quoted(errors)]
-        if part == "lora" and not passed:  # its sides take turns, while the other parts run Triton last
-            passed, output, errors = run([*script, *["--tiny"] * tiny, "--without-triton"], deadline)
+        if not passed and part not in ("step", "lora"):  # the backends take turns, so a fault in one loses all rows
+            passed, output, errors = run([*script, *["--tiny"] * tiny, "--backends", "grouped_mm", "loop"], deadline)
             yield passed, ["Again without Triton:", output, quoted(errors)]
+
+
+def outcome_of(part, tiny, deadline):
+    """Returns "done" or what went wrong, and the paragraphs for the report."""
+    if missing := [name for name in PARTS[part] if find_spec(name) is None]:
+        return f"NOT RUN, since it needs {', '.join(missing)}", []
+    if time.monotonic() >= deadline:
+        return "NOT RUN, since the time was up", []
+    results = list(run_part(part, tiny, deadline))
+    outcome = "done" if all(passed for passed, _ in results) else "FAILED"
+    return outcome, [text for _, texts in results for text in texts]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=PARTS, help=f"of {', '.join(PARTS)}")
+    parser.add_argument("parts", nargs="*", default=list(PARTS), help=f"of {', '.join(PARTS)}")
     parser.add_argument("--out", type=Path, default=ROOT / "runs/gpu.md")
-    parser.add_argument("--seconds", type=float, default=900, help="for everything")
+    parser.add_argument("--seconds", type=float, default=1800, help="for everything")
     parser.add_argument("--tiny", action="store_true", help="only try the scripts, which a CPU can do")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}")
     if not (torch.cuda.is_available() or options.tiny):
-        parser.error("found no GPU. With --tiny, the scripts run on a CPU")
+        parser.error("found no GPU, so no part can run. With --tiny, the scripts run on a CPU")
 
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "A CPU, under Triton's interpreter"
     versions = ", ".join(f"{name} {found.version}" for name in LIBRARIES for found in distributions(name=name))
-    report = [f"# {device}", "", f"{versions}. {'Tiny sizes: the figures mean nothing.' if options.tiny else 'bf16.'}"]
+    report = [f"# {device}", "", f"{versions}.{' Tiny sizes: the figures mean nothing.' * options.tiny}"]
     options.out.parent.mkdir(parents=True, exist_ok=True)
-    deadline, failed = time.monotonic() + options.seconds, []
+    deadline, outcomes = time.monotonic() + options.seconds, {}
+    share = max(PART_SHARE, 1 / len(options.parts))
     for part in options.parts:
         start = time.monotonic()
-        results = list(run_part(part, options.tiny, min(start + PART_SHARE * options.seconds, deadline)))
-        passed = all(passed for passed, _ in results)
-        failed += [] if passed else [part]
-        title = f"## {part}: {'done' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s"
-        section = [f"\n{text}" for text in (title, *(text for _, texts in results for text in texts)) if text]
+        outcomes[part], texts = outcome_of(part, options.tiny, min(start + share * options.seconds, deadline))
+        title = f"## {part}: {outcomes[part]} ({time.monotonic() - start:.0f} s)"
+        section = [f"\n{text}" for text in (title, *texts) if text]
         print(*section, sep="\n", flush=True)
         report += section
         options.out.write_text("\n".join(report) + "\n", encoding="utf-8")
     print(f"\nWrote {options.out}")
-    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
+    sys.exit("\n".join(f"{part}: {outcome}" for part, outcome in outcomes.items() if outcome != "done") or 0)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,16 @@
-"""Forward + backward of the routed experts on a GPU in bf16, beside transformers and the dense bound, and monitored."""
+"""Forward + backward of the routed experts on a GPU, beside transformers and the dense bound, and monitored."""
 
 import argparse
+import copy
 from functools import partial
 
 import torch
-from gpu_timing import DEVICE, FUSED, GROUPED, PEER, measure, print_row, side
+from gpu_timing import DEVICE, count_waits, print_row, take_turns
 from layer import TOLERANCES, Layer, require_close
+from timing import DTYPES
 
 import polymoe
+from polymoe.kernels.interface import describe_backend
 
 SHAPES = {  # tokens, hidden size, expert width, experts, choices
     "G1": (24576, 1536, 256, 128, 8),
@@ -16,13 +19,14 @@ SHAPES = {  # tokens, hidden size, expert width, experts, choices
 }
 TINY = (32, 32, 16, 2, 2)
 TASKS, EXAMPLES = 8, 32
+BACKENDS = ("triton", "grouped_mm", "loop")
 
 
-def dense_bound(tokens, hidden, width, experts, choices):
+def dense_bound(tokens, hidden, width, experts, choices, dtype):
     """The six products alone, as batched matmuls on evenly sized, gathered inputs with preallocated outputs."""
 
     def pair(*shape):
-        return torch.randn(2, experts, *shape, dtype=torch.bfloat16, device=DEVICE)
+        return torch.randn(2, experts, *shape, dtype=dtype, device=DEVICE)
 
     rows = tokens * choices // experts
     (x, out_hidden), (pre, out_pre), (act, out_act) = (pair(rows, size) for size in (hidden, 2 * width, width))
@@ -32,17 +36,21 @@ def dense_bound(tokens, hidden, width, experts, choices):
     return lambda: [torch.bmm(left, right, out=out) for left, right, out in products]
 
 
-def bf16_layer(shape):
-    with torch.device(DEVICE):
-        return Layer(*shape, skewed=False, dtype=torch.bfloat16)
+def step_on(layer, backend):
+    def run():
+        layer.module.backend = backend
+        return layer.step("polymoe")
+
+    return run
 
 
-def check_agreement(layer, ours):
-    results = []
-    for name in (ours, PEER):
-        with side(name) as implementation:
-            results.append([layer.forward(implementation).detach(), *layer.step(implementation)])
-    require_close(*results, TOLERANCES[torch.bfloat16])
+def compiled_peer(layer):
+    """It has the layer's weights and inputs, and a module of its own, whose implementation never changes."""
+    twin = copy.copy(layer)
+    twin.module = copy.copy(layer.module)
+    twin.module.config = copy.copy(layer.module.config)
+    twin.module.compile(dynamic=False)
+    return partial(twin.step, "grouped_mm")
 
 
 def monitored(layer, step, mode, tiny):
@@ -61,29 +69,37 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
+    parser.add_argument("--dtype", choices=DTYPES, default="bf16")
     options = parser.parse_args()
     torch.manual_seed(0)
+    polymoe.register()
     tokens, hidden, width, _, choices = shape = TINY if options.tiny else SHAPES[options.shape]
-    layer, times = bf16_layer(shape), {}
+    with torch.device(DEVICE):
+        layer = Layer(*shape, skewed=False, dtype=(dtype := DTYPES[options.dtype]))
 
-    def row(name, run, kept=None, plain=None):
-        times[name], peak = measure(run, options.tiny)
-        speed = f"{18 * tokens * choices * hidden * width / times[name] / 1e9:.0f}", f"{times[PEER] / times[name]:.2f}×"
-        cells = ("", "", f"{times[name] / times[plain]:.2f}×") if plain else (*speed, "")
-        print_row(name, f"{times[name]:.2f}", *cells, "" if kept is None else f"{kept:.0f}", f"{peak:.0f}")
+    peers = {"transformers, grouped_mm": partial(layer.step, "grouped_mm")}
+    if dtype == torch.bfloat16 and not options.tiny:  # the compiler takes grouped matmul in no other dtype
+        peers["transformers, grouped_mm, compiled"] = compiled_peer(layer)
+    ours = {f"polymoe, {backend}": step_on(layer, backend) for backend in options.backends}
+    for run in (peers | ours).values():
+        require_close(run(), layer.step("grouped_mm"), TOLERANCES[dtype])
+    first = next(iter(ours))
+    watched = {
+        f"{first}, {TASKS} tasks, {mode}": monitored(layer, ours[first], mode, options.tiny)
+        for mode in ("exact", "sketch")
+    }
+    candidates = peers | {"dense batched matmuls": dense_bound(*shape, dtype)} | ours | watched
+    timings = take_turns(candidates, options.tiny)
 
-    print(f"Tokens, hidden size, expert width, experts and choices: {shape}.\n")
-    print_row("", "ms", "TFLOP/s", "Speed", "Monitor's cost", "Kept for backward, MiB", "Peak, MiB", header=True)
-    with side(PEER) as implementation:
-        row(PEER, partial(layer.step, implementation), kept=layer.kept_mib(implementation))
-    row("dense batched matmuls", dense_bound(*shape))
-    for name in (GROUPED, FUSED):  # Triton is last, so that a fault in it costs no other row
-        check_agreement(layer, name)
-        with side(name) as implementation:
-            step = partial(layer.step, implementation)
-            row(name, step, kept=layer.kept_mib(implementation))
-            for mode in ("exact", "sketch") if name == FUSED else ():
-                row(f"{name}, {TASKS} tasks, {mode}", monitored(layer, step, mode, options.tiny), plain=name)
+    print(f"Tokens, hidden size, expert width, experts and choices: {shape}.", end=" ")
+    print(f"In {options.dtype}, auto takes {describe_backend('auto', layer.x.device, dtype)}.\n")
+    print_row("", "ms", "TFLOP/s", "Speed", "Monitor's cost", "Host waits", "Peak, MiB", header=True)
+    flops, peer = 18 * tokens * choices * hidden * width, min(timings[name].ms for name in peers)
+    for name, (ms, peak) in timings.items():
+        speed = f"{flops / ms / 1e9:.0f}", f"{peer / ms:.2f}×"
+        cells = ("", "", f"{ms / timings[first].ms:.2f}×") if name in watched else (*speed, "")
+        print_row(name, f"{ms:.2f}", *cells, str(count_waits(candidates[name])), f"{peak:.0f}")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,16 @@
 """A training step on a GPU, of a random model with the shape of granite-3.1-1b-a400m, beside transformers.
 
 Every side trains all weights in bf16 with clipping and a fused AdamW, in the same plain loop, without recomputation.
+Only the experts' implementation differs.
 """
 
 import argparse
 
 import torch
-from gpu_timing import DEVICE, PEER, SIDES, measure, print_row, side
+from gpu_timing import DEVICE, print_row, take_turns
 from transformers import AutoModelForCausalLM, GraniteMoeConfig
+
+import polymoe
 
 GRANITE = {
     "vocab_size": 49155,
@@ -26,10 +29,11 @@ GRANITE = {
 }
 TINY = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 16, "num_hidden_layers": 1, "num_local_experts": 8}
 BATCH, TINY_BATCH = (8, 1024), (1, 8)
+SIDES = {"transformers, grouped_mm": "grouped_mm", "polymoe": "polymoe"}
 
 
-def run_side(implementation, tokens, tiny):
-    """Milliseconds a step, peak MiB beyond the weights and the optimizer's state, and the first and last loss."""
+def training_step(implementation, tokens, tiny):
+    """Returns the step, and the list that gets its losses."""
     torch.manual_seed(0)
     config = GraniteMoeConfig(**GRANITE | (TINY if tiny else {}))
     with torch.device(DEVICE):
@@ -44,9 +48,7 @@ def run_side(implementation, tokens, tiny):
         optimizer.zero_grad()
         losses.append(loss.detach())
 
-    milliseconds, peak = measure(step, tiny)
-    assert torch.stack(losses).isfinite().all()
-    return milliseconds, peak, losses[0].item(), losses[-1].item()
+    return step, losses
 
 
 def main():
@@ -55,15 +57,18 @@ def main():
     tiny = parser.parse_args().tiny
     torch.manual_seed(0)
     sizes, batch = (TINY, TINY_BATCH) if tiny else (GRANITE, BATCH)
-    tokens, results = torch.randint(sizes["vocab_size"], batch), {}
+    tokens = torch.randint(sizes["vocab_size"], batch).to(DEVICE)
+    polymoe.register()
+    sides = {name: training_step(implementation, tokens, tiny) for name, implementation in SIDES.items()}
+    timings, (peer, _) = take_turns({name: step for name, (step, _) in sides.items()}, tiny), SIDES
     print(f"{tokens.shape[0]} × {tokens.shape[1]} tokens a step.\n")
     print_row("", "ms", "Tokens/s", "Speed", "Peak, MiB", "First loss", "Last loss", header=True)
-    for name in SIDES:
-        with side(name) as implementation:
-            time, peak, first, last = results[name] = run_side(implementation, tokens.to(DEVICE), tiny)
-        speed = f"{1000 * tokens.numel() / time:.0f}", f"{results[PEER][0] / time:.2f}×"
-        print_row(name, f"{time:.1f}", *speed, f"{peak:.0f}", f"{first:.3f}", f"{last:.3f}")
-        assert abs(first - results[PEER][2]) < 0.02, "the sides do not compute the same model"
+    for name, (ms, peak) in timings.items():
+        losses = torch.stack(sides[name][1])
+        speed = f"{1000 * tokens.numel() / ms:.0f}", f"{timings[peer].ms / ms:.2f}×"
+        print_row(name, f"{ms:.1f}", *speed, f"{peak:.0f}", f"{losses[0]:.3f}", f"{losses[-1]:.3f}")
+        assert losses.isfinite().all()
+        assert abs(losses[0] - sides[peer][1][0]) < 0.02, "the sides do not compute the same model"
 
 
 if __name__ == "__main__":

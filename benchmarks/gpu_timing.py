@@ -1,32 +1,19 @@
-"""What the GPU benchmarks share: the choice of backend, a clock that waits for the device, and peak memory."""
+"""What the GPU benchmarks share: a clock that waits for the device, turns, and counts of the host's waits."""
 
 import statistics
 import time
-from contextlib import contextmanager
-from unittest import mock
+import warnings
+from typing import NamedTuple
 
 import torch
 
-import polymoe
-from polymoe.nn import stacked_experts
-
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-# For each side: transformers' name for its experts implementation, and polymoe's backend.
-SIDES = {
-    "transformers, grouped_mm": ("grouped_mm", None),
-    "polymoe, grouped_mm": ("polymoe", "grouped_mm"),
-    "polymoe, triton": ("polymoe", "triton"),
-}
-PEER, GROUPED, FUSED = SIDES
+ROUNDS, BURST = 7, 3
 
 
-@contextmanager
-def side(name):
-    """Gives the name of the implementation. The backend is that of all models, so that the sides can share one."""
-    implementation, backend = SIDES[name]
-    polymoe.register()
-    with mock.patch.object(stacked_experts, "experts", lambda *a, **k: polymoe.experts(*a, **k | {"backend": backend})):
-        yield implementation
+class Timing(NamedTuple):
+    ms: float  # the median over the rounds
+    peak_mib: float  # beyond what was held before
 
 
 def clock():
@@ -35,23 +22,37 @@ def clock():
     return time.perf_counter()
 
 
-def measure(run, tiny):
-    """Milliseconds a call, as the median of several bursts, and the most MiB that were allocated beyond what was held.
+def take_turns(candidates, tiny):
+    """Each turn is a short burst of calls. An untimed call comes first, in which kernels are compiled and tuned."""
+    rounds, calls = (1, 1) if tiny else (ROUNDS, BURST)
+    times, peaks = {name: [] for name in candidates}, dict.fromkeys(candidates, float("nan"))
+    for run in candidates.values():
+        run()
+    for _ in range(rounds):
+        for name, run in candidates.items():
+            if DEVICE == "cuda":
+                torch.cuda.reset_peak_memory_stats()
+                held = torch.cuda.memory_allocated()
+            start = clock()
+            for _ in range(calls):
+                run()
+            times[name].append(1000 * (clock() - start) / calls)
+            if DEVICE == "cuda":
+                peaks[name] = (torch.cuda.max_memory_allocated() - held) / 2**20
+    return {name: Timing(statistics.median(times[name]), peaks[name]) for name in candidates}
 
-    An untimed call comes first, in which the kernels are compiled and tuned.
-    """
-    run()
-    held = torch.cuda.memory_allocated() if DEVICE == "cuda" else 0
-    if DEVICE == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    bursts, calls, times = (1, 1, []) if tiny else (5, 3, [])
-    for _ in range(bursts):
-        start = clock()
-        for _ in range(calls):
+
+def count_waits(run):
+    """Counts how often a call makes the host wait for the GPU, as PyTorch's own check sees it."""
+    if DEVICE != "cuda":
+        return 0
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
             run()
-        times.append(1000 * (clock() - start) / calls)
-    peak = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else float("nan")
-    return statistics.median(times), (peak - held) / 2**20
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
 
 def print_row(*cells, header=False):

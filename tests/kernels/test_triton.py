@@ -277,4 +277,4 @@ def test_on_a_gpu_tuned_tiles_are_right_repeat_exactly_and_never_wait(options):
 def test_the_gpu_benchmarks_run_at_tiny_sizes(tmp_path):
     script = Path(__file__).parents[2] / "benchmarks/gpu.py"
     subprocess.run([sys.executable, script, "G1", "step", "lora", "--tiny", "--out", tmp_path / "gpu.md"], check=True)
-    assert (tmp_path / "gpu.md").read_text(encoding="utf-8").count("| polymoe, triton") == 6
+    assert (tmp_path / "gpu.md").read_text(encoding="utf-8").count("| polymoe") == 11

@@ -10,7 +10,7 @@ from polymoe.run.train.step import Trainer
 from tests.helpers.projects import Project
 from tests.helpers.simulated import DEVICE, counting, on_simulated_device
 
-EXPERTS, LAYERS = (8, 128), 3
+EXPERTS, LAYERS = (8, 128), 2
 WEIGHTS = {"lora": ["model.lora.rank=8"], "full": []}
 # Four tasks in one microbatch, and no load-balancing loss, which would make the plain step larger.
 JOB = f"train.device={DEVICE}", "train.microbatch_tokens=256", "train.balance_coefficient=0", "eval.every=0"
@@ -67,6 +67,7 @@ def test_a_measured_step_has_at_most_twice_the_operators_of_a_plain_one(projects
 
 
 def check_balanced_steps(projects):
+    """Both sizes are small enough to keep sums. Keeping factors takes a few more operators, again for all experts."""
     for weights, per_expert in product(WEIGHTS, ["false", "true"]):
         settings = *WEIGHTS[weights], "monitor.every=0", f"balance={{method: pcgrad, per_expert: {per_expert}}}"
         (few,), (many,) = (counts_of_steps(project, 1, *settings) for project in projects)

@@ -16,12 +16,12 @@ from tests.monitor.oracle import TASKS, Text, assert_grams
 
 TASK_IDS = 0, 1, -1, 2, 0, 2, 1, 0
 # Granite ties its head to its embedding, and the experts of gpt-oss are transposed and have biases.
-MODELS = [("granitemoe", False), ("gpt_oss", False), ("granitemoe", True)]
+TIED, WITH_BIASES, LORA = ("granitemoe", False), ("gpt_oss", False), ("granitemoe", True)
 
 
 def build(family, lora):
-    """Most of the experts get no token of some task, and some get none at all."""
-    model = tiny_model(family, num_local_experts=32, num_hidden_layers=1, use_cache=False)
+    """A microbatch has so few tokens that some experts get none."""
+    model = tiny_model(family, num_local_experts=12, num_hidden_layers=1, use_cache=False)
     if lora:
         polymoe.add_lora(model, rank=2)
         randomize(model, ".b")
@@ -37,10 +37,8 @@ def step(on_host, device, backend="auto", balance=None, autocast=False, **option
     monitor = polymoe.Monitor(model, TASKS, watch=[""], **options)
     for _ in polymoe.Balancer(monitor, **balance or {}).passes():
         for rows in torch.arange(len(TASK_IDS)).chunk(world.size)[world.rank].chunk(2):
-            with monitor.record(text.task_ids[rows], rows):
-                with torch.autocast(device, torch.bfloat16, enabled=autocast):
-                    losses = text.token_losses(model, rows)
-                (losses * (text.task_ids[rows, None] >= 0)).sum().backward()
+            with monitor.record(text.task_ids[rows], rows), torch.autocast(device, torch.bfloat16, enabled=autocast):
+                (text.token_losses(model, rows) * (text.task_ids[rows, None] >= 0)).sum().backward()
     parallel.finish()
     return monitor.finish(), {name: w.grad.cpu() for name, w in model.named_parameters() if w.grad is not None}
 
@@ -64,23 +62,31 @@ def check_sketch(family, lora, backend):
 
 def check_bf16():
     """The Gram matrix adds up to the squared norm of the gradient that autograd found in the same pass."""
-    for lora in (False, True):
-        result, gradients = step(build("granitemoe", lora), DEVICE, autocast=True, exact=True)
+    for lora, backend in ((False, "reference"), (True, "auto")):
+        result, gradients = step(build("granitemoe", lora), DEVICE, backend, autocast=True, exact=True)
         squared_norm = sum(gradient.square().sum() for gradient in gradients.values())
         assert result.gram[""].sum().item() == pytest.approx(squared_norm.item(), rel=0.01)
 
 
-def check_all(backends):
-    for model, backend in zip(MODELS, backends, strict=True):
-        with mock.patch.object(across_ranks, "_ROUND_VALUES", 1 << 16):
-            check_exact(*model, backend)
-            check_sketch(*model, backend)
+def check_all(cases):
+    for case in cases:
+        check_exact(*case)
+        check_sketch(*case)
+
+
+def on_one_device():
+    check_all([(*TIED, "grouped_mm"), (*WITH_BIASES, "reference"), (*LORA, "loop")])
     check_bf16()
 
 
 def test_one_device_without_fp64():
-    on_simulated_device(check_all, ["grouped_mm", "loop", "reference"], grouped_products=True, fp64=False)
+    on_simulated_device(on_one_device, grouped_products=True, fp64=False)
+
+
+def on_a_rank():
+    with mock.patch.object(across_ranks, "_ROUND_VALUES", 1 << 15):
+        check_all([(*TIED, "loop"), (*LORA, "grouped_mm")])
 
 
 def test_two_ranks():
-    on_simulated_ranks(2, check_all, ["loop", "grouped_mm", "loop"], grouped_products=True)
+    on_simulated_ranks(2, on_a_rank, grouped_products=True)

@@ -39,7 +39,7 @@ class Audit:
     def __init__(self) -> None:
         self._residuals: dict[Slot, Tensor] = {}
         self._scales: dict[Slot, float] = {}
-        self._unread: list[tuple[Slot, float, Tensor]] = []  # parts of the scales, each with its factor
+        self._unread: dict[torch.device, list[tuple[Slot, float, Tensor]]] = {}  # parts of scales, with their factors
         self._differentiated: dict[Slot, None] = {}
 
     def attributed_product(self, slot: Slot, left_RO: Tensor, right_RI: Tensor) -> None:
@@ -60,9 +60,10 @@ class Audit:
         self._differentiated[slot] = None
 
     def _add(self, slot: Slot, probed_CO: Tensor, floor: Tensor | None, sign: int = 1) -> None:
-        self._unread.append((slot, 0.5, _norm(probed_CO)))
+        unread = self._unread.setdefault(probed_CO.device, [])
+        unread.append((slot, 0.5, _norm(probed_CO)))
         if floor is not None:
-            self._unread.append((slot, 1.0, floor))
+            unread.append((slot, 1.0, floor))
         if slot in self._residuals:
             self._residuals[slot].add_(probed_CO, alpha=sign)
         else:
@@ -70,11 +71,13 @@ class Audit:
 
     def _read(self) -> None:
         """Brings everything to the host, which waits once."""
-        parts, self._unread = self._unread, []
-        found = to_host(dict[object, Tensor](enumerate(part for _, _, part in parts)) | self._residuals)
+        unread, self._unread = self._unread, {}
+        stacked = {device: torch.stack([part for _, _, part in parts]) for device, parts in unread.items()}
+        found = to_host(stacked | self._residuals)
         self._residuals = {slot: found[slot] for slot in self._residuals}
-        for place, (slot, factor, _) in enumerate(parts):
-            self._scales[slot] = self._scales.get(slot, 0.0) + factor * found[place].item()
+        for device, parts in unread.items():
+            for (slot, factor, _), value in zip(parts, found[device].tolist(), strict=True):
+                self._scales[slot] = self._scales.get(slot, 0.0) + factor * value
 
     def sum_over(self, world: Ranks, slots: Sequence[Slot]) -> None:
         """A rank with hardly any tokens must not be judged by its own small gradient."""

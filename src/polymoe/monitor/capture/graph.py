@@ -66,7 +66,7 @@ def only_linear_use(x: Tensor, outputs: Iterable[Tensor], weights: Collection[Te
     """Returns the call `F.linear(x, weight, bias)`, if the outputs depend on `weights` through it alone."""
     if x.grad_fn is None:
         return None
-    users, met, waiting = list[Any](), {None, x.grad_fn}, [tensor.grad_fn for tensor in outputs]
+    users, met, waiting = list[Any](), {None, x.grad_fn}, list[Any](tensor.grad_fn for tensor in outputs)
     while waiting:
         if (node := waiting.pop()) not in met and _weight_behind(node) is None:
             met.add(node)

@@ -99,7 +99,9 @@ class Accumulator:
             if num_rows := min(side.num_rows for side in factors.sides):
                 sums.add_factors(slot, TritonFactors(factors, self._segments_of(slot, factors, num_rows)))
         elif num_rows := min(len(factors.left), len(factors.right)):
-            sums.add_factors(slot, Factors(factors.left, factors.right, self._segments_of(slot, factors, num_rows)))
+            # The reference backend delivers from a tensor's hook, in whatever modes backward was called in.
+            with torch.no_grad(), torch.autocast(factors.ends.device.type, enabled=False):
+                sums.add_factors(slot, Factors(factors.left, factors.right, self._segments_of(slot, factors, num_rows)))
 
     def _segments_of(self, slot: Slot, factors: GradientFactors, num_rows: int) -> Segments:
         """A layer's weights come one after the other, with the same ends."""

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 # Raise this whenever the files below, or the way a record becomes tokens, change.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # One row per example. A dropped record keeps a row of length 0, so that every view can count its own.
 _ROW = np.dtype(

@@ -107,9 +107,9 @@ def test_a_metric_runs_only_when_a_given_config_is_scored(project, command):
     # A run may also gain the section when it resumes, and its weights do not depend on it.
     project.train("train.steps=2", "output=plain")
     project.train("train.steps=2", callbacks=stop_at(1))
-    caches = set((load_config(project.config).cache / "tokens-v3").iterdir())
+    caches = set((load_config(project.config).cache / "tokens-v4").iterdir())
     summary = project.train("train.steps=2", *WITH_METRIC)
-    assert set((load_config(project.config).cache / "tokens-v3").iterdir()) == caches
+    assert set((load_config(project.config).cache / "tokens-v4").iterdir()) == caches
     torch.testing.assert_close(project.weights(), project.weights("plain"), rtol=0, atol=0)
     run, length = project.folder / "run", project.metrics()[-1]["eval/[length]/sums"]
     assert summary["tasks"]["sums"]["scores"] == {"[length]": {"before": None, "after": length}}

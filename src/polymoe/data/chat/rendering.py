@@ -23,7 +23,7 @@ _DATE_FIELDS = {"%-d": "1"} | {f"%{code}": _DATE.strftime(f"%{code}") for code i
 
 class _CallForm(NamedTuple):
     needs_ids: bool = False
-    null_content: bool = False
+    without_content: bool = False
     arguments_as_text: bool = False
 
 
@@ -134,8 +134,8 @@ def _written_for(messages: list[Message], form: _CallForm) -> list[Message]:
             if form.arguments_as_text:
                 calls = [_with_text_arguments(call) for call in calls]
             message = message | {"tool_calls": calls}
-            if form.null_content and not message["content"]:
-                message["content"] = None
+            if form.without_content and not message["content"]:
+                del message["content"]  # not None, which only some releases of transformers pass to the template
         elif message["role"] == "tool" and unanswered:
             message = {"tool_call_id": unanswered.pop(0)} | message
         written.append(message)

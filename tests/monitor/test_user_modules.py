@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import polymoe
+from polymoe.monitor.capture import audit
 from polymoe.monitor.gram import exact
 from tests.monitor.oracle import TASKS, assert_grams, measure, task_gradients
 
@@ -321,3 +322,12 @@ def test_a_step_of_padding_alone_has_no_gradient():
     model = nn.Linear(30, 40)
     result = measure(model, lambda: model(torch.randn(2, 30)).sum(), [-1, -1], watch=[""])
     assert result.gram[""].tolist() == torch.zeros(3, 3).tolist()
+
+
+def test_rounding_is_not_refused_where_the_audits_signs_cancel_on_every_row():
+    """A model's rows often point the same way, and an adapter's few columns may then cancel by chance."""
+    model, signs = nn.Linear(8, 64, bias=False), audit._probe(8, torch.device("cpu"), torch.float32)
+    x = (signs * torch.tensor([7.0, 3, 5, 6, -9, -1, -4, -7])).expand(6, -1)
+    with torch.autocast("cpu", torch.bfloat16):
+        result = measure(model, lambda: (model(x) * torch.randn(6, 64)).sum(), TASK_IDS, watch=[""])
+    assert (result.norms("") > 0).all()

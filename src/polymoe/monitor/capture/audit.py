@@ -56,12 +56,15 @@ class Audit:
 
     def differentiated(self, slot: Slot, gradient: Tensor) -> None:
         with torch.no_grad(), torch.autocast(gradient.device.type, enabled=False):
-            self._add(slot, _probed(slot.matrices(gradient.to_dense())), None, sign=-1)
+            # Rounding follows the gradient's own size, also where the signs happen to cancel on all its rows.
+            self._add(slot, _probed(slot.matrices(dense := gradient.to_dense())), None, -1, _norm(dense))
         self._differentiated[slot] = None
 
-    def _add(self, slot: Slot, probed_CO: Tensor, floor: Tensor | None, sign: int = 1) -> None:
+    def _add(
+        self, slot: Slot, probed_CO: Tensor, floor: Tensor | None, sign: int = 1, size: Tensor | None = None
+    ) -> None:
         unread = self._unread.setdefault(probed_CO.device, [])
-        unread.append((slot, 0.5, _norm(probed_CO)))
+        unread.append((slot, 0.5, _norm(probed_CO) if size is None else size))
         if floor is not None:
             unread.append((slot, 1.0, floor))
         if slot in self._residuals:

@@ -49,3 +49,10 @@ def test_a_checkpoint_with_a_sketch_from_the_budget(tmp_path, size, layout, fami
     project.train(model, "train.steps=2")
     settings = "monitor={watch: [''], memory_gib: 1e-5}", "train.recompute=true"
     assert_like_one_process(project, size, layout, *settings, run=tmp_path / "run")
+
+
+def test_a_dense_model_of_which_only_the_head_is_watched(tmp_path):
+    project = Project(tmp_path, "llama")
+    report = inspect(load_config(project.config, ["monitor.watch=[lm_head]", "inspect.tokens=300"]))
+    assert [group.name for group in History.load(report.parent / "monitor.npz").groups] == ["lm_head"]
+    assert all(line["monitor/grad_norm/sums"] > 0 for line in project.metrics(report.parent))

@@ -137,8 +137,9 @@ class ForwardBackward:
             hidden_NH, router_loss = self.router_losses.forward(batch, step.num_tokens, weight_N, body)
             record = partial(self._record_head, microbatch.on_host)
             grad_NH = score_targets(model, hidden_NH, batch, losses, per_target_T[task_N], record)
-            # The first term's value is of no interest: it only hands the head's gradient to the body.
-            return (hidden_NH * grad_NH).sum() + (router_loss if auxiliary else 0)
+            # The first term's value is of no interest: it only hands the head's gradient to the body, which is frozen
+            # if `inspect` watches the head alone.
+            return ((hidden_NH * grad_NH).sum() + (router_loss if auxiliary else 0)).requires_grad_()
 
         model.parallel.backward(loss_of, step.microbatches, self._record)
         return losses

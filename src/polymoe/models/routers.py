@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from polymoe.errors import UserError
@@ -67,16 +68,15 @@ class StockLoadBalancing:
 
         The masks and weights are those of the data's tokens, which the routers computed at `sources`.
         """
-        counts, sums, group_N = [], [], _group_of_real(is_real_N)
-        for router, output in outputs:
-            probabilities_NE, expert_NK = (by_occurrence(part, sources) for part in self._read(router, output))
-            probabilities_NE = weigh_gradient(probabilities_NE, None if weight_N is None else weight_N[:, None])
-            sums.append(probabilities_NE.masked_fill(~is_real_N[:, None], 0).sum(dim=0))
-            counts.append(count_choices(expert_NK, probabilities_NE.shape[1], group_N))
-        if len(set(map(len, sums))) > 1:
+        read = [self._read(router, output) for router, output in outputs]
+        if len({probabilities_NE.shape for probabilities_NE, _ in read}) > 1:
             raise UserError(f"The load-balancing loss needs the same number of experts in every layer. {_FIX}")
-        sums_LE = torch.stack(sums)
-        sums_2LE = torch.stack([part.to(wide_float(part.device)) for part in (torch.cat(counts), sums_LE.detach())])
+        # All layers go together, since each operator costs the host of a GPU the same.
+        probabilities_NLE = by_occurrence(torch.stack([probabilities_NE for probabilities_NE, _ in read], 1), sources)
+        probabilities_NLE = weigh_gradient(probabilities_NLE, None if weight_N is None else weight_N[:, None, None])
+        sums_LE = probabilities_NLE.masked_fill(~is_real_N[:, None, None], 0).sum(dim=0)
+        counts_LE = _count_by_layer([expert_NK for _, expert_NK in read], sums_LE.shape[1], is_real_N, sources)
+        sums_2LE = torch.stack([part.to(wide_float(part.device)) for part in (counts_LE, sums_LE.detach())])
         self._sums_2LE = sums_2LE if self._sums_2LE is None else self._sums_2LE + sums_2LE
         return sums_LE.new_zeros(()) if shares_LE is None else _loss(shares_LE, sums_LE)
 
@@ -146,6 +146,15 @@ def store_biases_as_buffers(model: nn.Module) -> None:
         bias = getattr(holder, _BIAS)
         delattr(holder, _BIAS)
         holder.register_buffer(_BIAS, bias.detach().float())
+
+
+def _count_by_layer(choices: Sequence[Tensor], num_experts: int, is_real_N: Tensor, sources: Tensor | None) -> Tensor:
+    """Returns [layers, experts], from each layer's [N, K]."""
+    most = max(expert_NK.shape[1] for expert_NK in choices)
+    padded = [own if own.shape[1] == most else F.pad(own, (0, most - own.shape[1]), value=-1) for own in choices]
+    layer_NL = torch.where(is_real_N[:, None], torch.arange(len(choices), device=is_real_N.device), -1)
+    expert_NLK = by_occurrence(torch.stack(padded, dim=1), sources)
+    return count_choices(expert_NLK.flatten(0, 1), num_experts, layer_NL.flatten(), len(choices))
 
 
 def _group_of_real(is_real_N: Tensor) -> Tensor:

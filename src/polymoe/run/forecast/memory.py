@@ -14,6 +14,7 @@ from polymoe.kernels import cpu
 from polymoe.models.upcycling import layer_settings
 from polymoe.monitor.budget import StepSize
 from polymoe.monitor.catalog import Catalog
+from polymoe.monitor.gram.factors import SCRATCH_VALUES
 from polymoe.nn.block import find_blocks
 from polymoe.run.forecast.passes import FP32, PassEstimate
 from polymoe.run.forecast.resources import shares_host
@@ -31,6 +32,7 @@ OF_A_MICROBATCH = (ACTIVATIONS, _LOGITS, _GAPS)
 _NCCL_BYTES = 2**30
 # Measured, for each pair of tasks and each group or expert: a step's Gram matrices, and one block's part in intervals.
 _GRAM_BYTES, _INTERVAL_BYTES = 280, 40
+_TILES = 4  # that exist at once
 
 
 class MemoryPart(NamedTuple):
@@ -145,7 +147,8 @@ class MemoryEstimate:
         ]
 
     def _gathered(self) -> float:
-        """Counts the weights outside the layers, and one layer's, each with its gradient."""
+        """Counts the weights outside the layers, and one layer's, each with its gradient. Experts that a single rank
+        holds are not gathered."""
         ends = (self._model.get_input_embeddings(), self._model.get_output_embeddings())
         outer = {weight for end in ends if end is not None for weight in end.parameters()}
         return sum(
@@ -153,6 +156,7 @@ class MemoryEstimate:
             * self._split([weight])
             / (1 if weight in outer else self._text.num_hidden_layers)
             for weight in self._model.parameters()
+            if weight not in self._routed or self._placement.parallel.experts < self._ranks
         )
 
     def _task_gradients(self) -> list[MemoryPart]:
@@ -161,7 +165,11 @@ class MemoryEstimate:
         catalog = Catalog(self._model, settings.watch, (), balanced_scope(config.balance, self._uses_gradients))
         balanced, others = choose_modes(catalog, step, settings, config.balance)
         advice = "set monitor.mode=sketch" if settings.mode == "exact" else "lower monitor.memory_gib"
+        # Off the CPU, a gradient by half is worked through in tiles.
+        largest = 2 * step.tasks * max(slot.weight.numel() for slot in catalog.slots.values())
+        has_tiles = not self._on_cpu and (settings.every or balanced.size)
         return [
+            MemoryPart("Monitor's tiles", _TILES * FP32 * min(largest, SCRATCH_VALUES) if has_tiles else 0, []),
             MemoryPart("Balancing", balanced.size, less_to_keep(config.balance, balanced.exact)),
             MemoryPart("Monitor", others.size if settings.every else 0, [advice]),
             self._evidence(catalog),

@@ -17,7 +17,8 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-TESTED = r"needs_cuda|needs_triton|BACKENDS|OWN_BACKWARD|on_devices"  # words of the test files that use a GPU
+# Any of these marks a test file that uses a GPU. Other files may need packages that a GPU machine lacks.
+TESTED = r"cuda\.is_available|needs_cuda|needs_triton|BACKENDS|OWN_BACKWARD|on_devices"
 # A fault in a kernel ruins its process, so the backends that `auto` does not take come second, in their own.
 SELECTIONS = ("(cuda or triton) and not (grouped_mm or loop)", "cuda and (grouped_mm or loop)")
 JOBS = ("transformers", "pydantic", "datasets")

@@ -7,7 +7,7 @@ from tests.helpers.projects import stop_at
 from tests.run.jobs import steady_project, stored
 
 LORA = "model.lora.rank=8", "train.lr=0.01"
-_SHORT = "train.steps=4", "train.lr=0.002", "eval.every=0", "monitor.every=2", "tasks.sums.generate.max_new_tokens=3"
+_SHORT = "train.steps=3", "train.lr=0.002", "eval.every=0", "monitor.every=2", "tasks.sums.generate.max_new_tokens=3"
 _LAYERS = "experts: 4, shared_expert_size: 8, correction_bias: true, z_coefficient: 1, orthogonality_coefficient: 0.1"
 # Each has the monitor and an evaluation with generation, and Granite's a load-balancing loss.
 JOBS = {

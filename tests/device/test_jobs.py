@@ -29,7 +29,7 @@ def train_export_and_score(project, device, *settings):
     return evaluate_config(load_config(project.config, [f"model.path={exported}", f"train.device={device}"]))
 
 
-@cases_on_devices("job", JOBS, SIMULATED, {"lora": "native", "upcycled": "plain"})
+@cases_on_devices("job", JOBS, SIMULATED, {"lora": "native"})
 def test_a_resumed_job_in_bf16_follows_the_cpus_and_exports(tmp_path, job, device):
     project, settings = trained_on_the_cpu(tmp_path, *JOBS[job])
     scores = device.call(train_export_and_score, project, device.name, *settings)

@@ -21,7 +21,7 @@ LAYOUTS = {
     "sharded": ("full-watched", "parallel.shard=true"),
     "split-and-sharded": ("lora-sketched-recomputed", "parallel={experts: 2, shard: true}"),
 }
-_FAST = ("paired-lora", "plain", "fp32"), ("sharded", "native", "bf16")
+_FAST = "paired-lora", "plain", "fp32"
 _SIMULATIONS = [
     (layout, *kind) for layout in LAYOUTS for kind in (("plain", "fp32"), ("native", "bf16"), ("without_fp64", "fp32"))
 ]
@@ -29,7 +29,7 @@ _SIMULATIONS = [
 
 @pytest.mark.parametrize(
     ("layout", "kind", "precision"),
-    [pytest.param(*case, marks=() if case in _FAST else pytest.mark.slow) for case in _SIMULATIONS],
+    [pytest.param(*case, marks=() if case == _FAST else pytest.mark.slow) for case in _SIMULATIONS],
 )
 def test_two_simulated_devices_train_like_the_cpu(tmp_path, layout, kind, precision):
     job, *spread = LAYOUTS[layout]

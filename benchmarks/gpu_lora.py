@@ -7,6 +7,7 @@ one process. The first rounds compile, tune and record, and are shown apart.
 """
 
 import argparse
+import gc
 import statistics
 from collections import defaultdict
 from contextlib import nullcontext
@@ -111,10 +112,14 @@ SIDES = {
     "transformers + PEFT, without cuDNN": partial(with_peft, cudnn=False),
     "transformers + PEFT, compiled": partial(with_peft, cudnn=True, compiled=True),
     "polymoe": with_polymoe,
+}
+# These run at the default size only. At the larger one, all sides together would not fit into 80 GB.
+VARIANTS = {
     "polymoe, without CUDA graphs": partial(with_polymoe, graphs=False),
     "polymoe, a measured step": partial(with_polymoe, every=1),
+    "polymoe, grouped_mm": partial(with_polymoe, backend="grouped_mm"),
+    "polymoe, loop": partial(with_polymoe, backend="loop"),
 }
-OTHERS = {f"polymoe, {backend}": partial(with_polymoe, backend=backend) for backend in ("grouped_mm", "loop")}
 
 
 def compare(sides, steps, warm_rounds, rounds):
@@ -144,7 +149,7 @@ def main():
     options = parser.parse_args()
     sizes, random = GRANITE | (TINY if options.tiny else {}), np.random.default_rng(0)
     built = {
-        name: build(sizes) for name, build in (SIDES | OTHERS).items() if not (options.tiny and "compiled" in name)
+        name: build(sizes) for name, build in (SIDES | VARIANTS).items() if not (options.tiny and "compiled" in name)
     }
     trained = {sum(w.numel() for w in model.parameters() if w.requires_grad) for model, _ in built.values()}
     assert len(trained) == 1, "the sides train different adapters"
@@ -152,11 +157,9 @@ def main():
     for tokens in [8] if options.tiny else SIZES:
         print(f"\n{tokens:,} tokens a step.\n")
         steps = [draw_step(random, tokens, sizes["vocab_size"]) for _ in range(count)]
-        # The other backends are compared at the default size only, since each side's graphs keep their memory.
-        is_default = options.tiny or tokens == SIZES[0]
-        compare(
-            {name: prepare for name, (_, prepare) in built.items() if is_default or name not in OTHERS}, steps, *rounds
-        )
+        compare({name: prepare for name, (_, prepare) in built.items()}, steps, *rounds)
+        built = {name: side for name, side in built.items() if name not in VARIANTS}
+        gc.collect()
 
 
 if __name__ == "__main__":

@@ -24,7 +24,9 @@ _TOLERANCES = {"train/loss": 0.01, "eval/loss": 0.01, "train/grad_norm": 0.1}
 
 def trained_on_the_cpu(folder, family, *settings):
     """Returns the project, which has this job's run in "cpu", and the settings to repeat it with."""
-    project = steady_project(folder, family, hidden_size=32, intermediate_size=16, initializer_range=0.05)
+    # The family's own attention slices its values out of wider heads, and CUDA's kernels fault unless that is aligned.
+    heads = {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8} if family == "deepseek_v3" else {}
+    project = steady_project(folder, family, hidden_size=32, intermediate_size=16, initializer_range=0.05, **heads)
     project.train(*_SHORT, *settings, f"output={folder / 'cpu'}")
     return project, (*_SHORT, *settings)
 

@@ -1,11 +1,12 @@
 """Steps that replay graphs, beside the same steps without. A simulated device replays a list of its operators."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -112,6 +113,7 @@ def train(trainer, monitor, settings, steps):
 def compare(device, family, lora):
     """Both sides have the same weights at each step, and plain SGD moves them, so that a stale copy would show."""
     sides = [build(device, family, lora, spare_bytes) for spare_bytes in (AMPLE, 0)]
+    kept = []
     for step in range(1, 9):
         results = []
         for trainer, monitor, settings in sides:
@@ -126,11 +128,15 @@ def compare(device, family, lora):
         assert found.keys() == expected.keys()
         for name, gradient in expected.items():
             assert (found[name] - gradient).norm() <= 0.01 * gradient.norm(), (step, name)
+        kept += [(gradient, gradient.clone()) for gradient in found.values()]
+        if device == "cuda":  # whatever a replaced graph has freed is now gone
+            torch.cuda.empty_cache()
         for trainer, _, _ in sides:
             with torch.no_grad():
                 for name, gradient in expected.items():
                     trainer.model.module.get_parameter(name).sub_(gradient, alpha=0.1)
             trainer.optimizer.zero_grad()
+    assert all(torch.equal(*pair) for pair in kept), "a later step has overwritten a gradient"
     return [trainer.passes.graphs.replays for trainer, _, _ in sides]
 
 
@@ -143,6 +149,11 @@ def test_replayed_steps_give_the_same_losses_counts_and_gradients(call, family, 
 
 
 def replays_with(device, change):
+    with ExitStack() as hooks:
+        return _replays_with(device, change, hooks)
+
+
+def _replays_with(device, change, hooks):
     """Returns the replays of two steps, for a model that is changed after two others."""
     trainer, monitor, settings = build(device)
     train(trainer, monitor, settings, 2)
@@ -150,6 +161,8 @@ def replays_with(device, change):
     assert before
     if change == "hook":
         layer.register_forward_hook(lambda *_: seen.append(1))
+    elif change == "global hook":
+        hooks.enter_context(register_module_forward_hook(lambda own, *_: seen.append(1) if own is layer else None))
     elif change == "setting":
         layer.residual_multiplier = 0.5
     elif change == "freeze":
@@ -161,12 +174,12 @@ def replays_with(device, change):
     train(trainer, monitor, settings, 1)
     monitor.every = 0
     train(trainer, monitor, settings, 1)
-    assert bool(seen) == (change == "hook")
+    assert bool(seen) == ("hook" in change)
     return trainer.passes.graphs.replays - before
 
 
 @everywhere
-@pytest.mark.parametrize("change", ["hook", "setting", "freeze", "generate"])
+@pytest.mark.parametrize("change", ["hook", "global hook", "setting", "freeze", "generate"])
 def test_only_a_users_change_to_the_model_ends_the_replays(call, change):
     assert bool(call(replays_with, change)) == (change == "generate")
 

@@ -5,11 +5,11 @@ A graph holds one width, and serves any documents that fit its tables. The head,
 stay outside, where the host does them while the GPU works. Whatever cannot be replayed runs as usual.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, compress
 from operator import is_
 from typing import Any
 
@@ -27,14 +27,21 @@ from polymoe.run.train.loss import Body, hidden_states
 
 # A pass needs about this many times what its forward half keeps.
 _PEAK = 1.5
+# The hooks that PyTorch runs for every module. It has no public query for them.
+_GLOBAL_HOOKS = [
+    getattr(nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
 
 
 class BodyGraphs:
-    """Make it before a user's code can reach the model. Once that has changed anything but values, no graph runs."""
+    """Records and replays a model's graphs, one for each width.
+
+    Make it before a user's code can reach the model. Once that has changed anything but values, no graph runs.
+    """
 
     def __init__(self, model: LanguageModel, spare_bytes: float) -> None:
-        # A model that may share prefixes draws no random numbers, and takes its documents from `Documents`.
-        is_suited = not (model.obstacles_to_sharing[True] or model.routers or model.parallel.needs_all_ranks)
+        is_suited = model.is_repeatable and model.routers is None and not model.parallel.needs_all_ranks
         self._recorder = recorder.recorder_for(model.device) if is_suited and spare_bytes > 0 else None
         self._as_built = self._recorder and _Snapshot(model.module.base_model)
         self._model, self._spare_bytes = model, spare_bytes
@@ -47,22 +54,22 @@ class BodyGraphs:
     def body_for(self, batches: Sequence[Batch]) -> Body:
         """Records what is missing, so call it before a pass, while no hooks of the pass are on the model."""
         # The number of empty sequences changes the order of attention's deterministic sums.
-        if torch.are_deterministic_algorithms_enabled() or not (
-            self._recorder and self._as_built and self._as_built.holds()
-        ):
+        if torch.are_deterministic_algorithms_enabled():
             return hidden_states
-        is_clear = all(weight.grad is None for weight in self._gradients.weights)
-        known = set(self._seen)  # an earlier pass has tuned their kernels, and a rare width is never recorded
+        if not (self._recorder and self._as_built and self._as_built.holds()):
+            return hidden_states
+        # An earlier pass has tuned the kernels for these, and a width that comes only once is never recorded.
+        recordable = self._seen.keys() - self._too_large
         for batch in batches:
-            if (sequences := _one_call(batch)) is not None:
+            if (sequences := _sequences_if_one_call(batch)) is not None:
                 shape = batch.input_ids.shape
                 sizes = self._seen[shape] = sequences.sizes.joined(self._seen.get(shape, sequences.sizes))
-                if is_clear and shape in known - self._too_large and self._graph_for(batch) is None:
+                if shape in recordable and self._graph_for(batch) is None:
                     self._record(batch, FixedDocuments(sequences, sizes, self._model.device))
         return self._body
 
     def _graph_for(self, batch: Batch) -> "_Graph | None":
-        graph, sequences = self._graphs.get(batch.input_ids.shape), _one_call(batch)
+        graph, sequences = self._graphs.get(batch.input_ids.shape), _sequences_if_one_call(batch)
         fits = graph and sequences and graph.documents.sizes.joined(sequences.sizes) == graph.documents.sizes
         return graph if fits else None
 
@@ -85,48 +92,61 @@ class BodyGraphs:
             kept_bytes = own.allocated_bytes() - before
             graph.backward()
 
-        if room > 0 and not own.can_record(trial):
-            self._recorder = None
-        elif room > _PEAK * kept_bytes:
-            self._gradients.allocate()
-            self._gradients.attach()
-            graph.replay_forward, graph.replay_backward = own.record(graph.forward), own.record(graph.backward)
-            self._graphs[batch.input_ids.shape] = graph
-        else:
-            self._too_large.add(batch.input_ids.shape)
-        for weight in self._gradients.weights:
-            weight.grad = None
+        with self._gradients.set_aside():
+            if room > 0 and not own.can_record(trial):
+                self._graphs, self._recorder = {}, None
+            elif room > _PEAK * kept_bytes:
+                self._gradients.put_buffers_in_place()
+                graph.replay_forward, graph.replay_backward = own.record(graph.forward), own.record(graph.backward)
+                self._graphs[batch.input_ids.shape] = graph
+            else:
+                self._too_large.add(batch.input_ids.shape)
 
 
-def _one_call(batch: Batch) -> Sequences | None:
+def _sequences_if_one_call(batch: Batch) -> Sequences | None:
     assert batch.documents is not None
     first, *others = batch.documents.sequences
     return None if others else first
 
 
 class _Gradients:
-    """All graphs add to the same buffers, which stand in `.grad` from a step's first replay until it is cleared."""
+    """All graphs write the same buffers. `.grad` gets copies, since whoever reads it may keep it."""
 
     def __init__(self, weights: list[nn.Parameter]) -> None:
         self.weights = weights
-        self._buffers: list[tuple[nn.Parameter, Tensor]] = []
+        self._buffers: dict[nn.Parameter, Tensor] = {}
 
-    def allocate(self) -> None:
-        """Call it after a trial. A weight that got no gradient there must get no zeros, or AdamW would move it."""
-        self._buffers = self._buffers or [(w, torch.zeros_like(w)) for w in self.weights if w.grad is not None]
-        for weight in self.weights:
-            weight.grad = None
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        gradients = [weight.grad for weight in self.weights]
+        try:
+            for weight in self.weights:
+                weight.grad = None
+            yield
+        finally:
+            for weight, gradient in zip(self.weights, gradients, strict=True):
+                weight.grad = gradient
 
-    def attach(self) -> None:
-        if fresh := [buffer for weight, buffer in self._buffers if weight.grad is None]:
-            torch._foreach_zero_(fresh)
-        for weight, buffer in self._buffers:
-            if weight.grad is not buffer:  # a head that is tied to the embedding has left its gradient already
-                weight.grad = buffer if weight.grad is None else buffer.copy_(weight.grad)
+    def put_buffers_in_place(self) -> None:
+        """The first trial's gradients become them. A weight that got none must get no zeros, or AdamW would move it."""
+        self._buffers = self._buffers or {weight: weight.grad for weight in self.weights if weight.grad is not None}
+        for weight, buffer in self._buffers.items():
+            weight.grad = buffer
+
+    def clear_buffers(self) -> None:
+        if self._buffers:
+            torch._foreach_zero_(list(self._buffers.values()))
+
+    def add_to_weights(self) -> None:
+        if begun := {weight.grad: buffer for weight, buffer in self._buffers.items() if weight.grad is not None}:
+            torch._foreach_add_(list(begun), list(begun.values()))
+        if fresh := {weight: buffer for weight, buffer in self._buffers.items() if weight.grad is None}:
+            for weight, copy in zip(fresh, torch._foreach_mul(list(fresh.values()), 1), strict=True):
+                weight.grad = copy
 
 
 class _Graph:
-    """`forward` and `backward` read and write only tensors that this object keeps."""
+    """`forward` and `backward` read and write only the weights, and tensors that this object keeps."""
 
     replay_forward: Callable[[], None]
     replay_backward: Callable[[], None]
@@ -135,11 +155,14 @@ class _Graph:
         self._model, self.documents, self.gradients = model, documents, gradients
         ids, positions, tasks = self._inputs = [tensor.clone() for tensor in _inputs(first)]
         self._batch = replace(first, input_ids=ids, position_ids=positions, source_task_ids=tasks, documents=documents)
+        self._choices: list[tuple[nn.Module, Tensor]] = []  # each experts module's
+        self._results: Any = None  # the hidden states, and each router with what it returned
+        self._is_output: list[bool] = []  # whether each tensor in those takes a gradient
+        self.outputs: list[Tensor] = []
         self.grad_outputs: list[Tensor] = []
 
     def forward(self) -> None:
-        self._choices: list[tuple[nn.Module, Tensor]] = []
-        routed: list[tuple[nn.Module, Any]] = []
+        self._choices, routed = [], list[tuple[nn.Module, Any]]()
         with ExitStack() as hooks:
             for block in self._model.blocks:
                 experts = block.experts.module
@@ -148,7 +171,8 @@ class _Graph:
                     router = block.router.module
                     hooks.enter_context(router.register_forward_hook(lambda m, _, out: routed.append((m, out))))
             self._results = hidden_states(self._model, self._batch), routed
-        self.outputs = [tensor for tensor in tensors_in(self._results) if tensor.requires_grad]
+        self._is_output = [tensor.requires_grad for tensor in tensors_in(self._results)]
+        self.outputs = list(compress(tensors_in(self._results), self._is_output))
         # The trial makes them, so that they lie outside the memory that the graphs share.
         self.grad_outputs = self.grad_outputs or [torch.zeros_like(tensor) for tensor in self.outputs]
 
@@ -156,13 +180,13 @@ class _Graph:
         self._choices.append((experts, expert_NK))
 
     def backward(self) -> None:
+        self.gradients.clear_buffers()
         torch.autograd.backward(self.outputs, self.grad_outputs)
         # Autograd's nodes are let go, since they would tie the weights to the recorder's stream.
-        self._is_output = [tensor.requires_grad for tensor in tensors_in(self._results)]
         self._results, self.outputs = map_tensors(Tensor.detach, (self._results, self.outputs))
 
     def run(self, batch: Batch) -> Tensor:
-        sequences = _one_call(batch)
+        sequences = _sequences_if_one_call(batch)
         assert sequences is not None
         self.documents.load(sequences)
         torch._foreach_copy_(self._inputs, _inputs(batch))
@@ -209,8 +233,8 @@ class _Replay(torch.autograd.Function):
         for buffer, grad in pairs:
             if grad is not None:
                 buffer.copy_(grad)
-        ctx.graph.gradients.attach()
         ctx.graph.replay_backward()
+        ctx.graph.gradients.add_to_weights()
         return None, None
 
 
@@ -232,7 +256,7 @@ class _Snapshot:
     def holds(self) -> bool:
         objects = self._find_objects()
         is_same = len(objects) == len(self._objects) and all(map(is_, objects, self._objects))
-        return is_same and self._find_places() == self._places
+        return is_same and self._find_places() == self._places and not any(_GLOBAL_HOOKS)
 
     def _find_objects(self) -> list[object]:
         """A pass leaves some attributes behind as None."""

@@ -13,6 +13,8 @@ class Recorder:
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream, self._pool = device, torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
         self.taken_bytes = 0
+        # All end together, since one would free the workspace of cuBLAS that they share (pytorch/pytorch#193402).
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def allocated_bytes(self) -> int:
         return torch.cuda.memory_allocated(self._device)
@@ -35,7 +37,7 @@ class Recorder:
 
     def record(self, run: Callable[[], None]) -> Callable[[], None]:
         """Returns a function that launches the same kernels on the same memory."""
-        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
         # Other threads may use the GPU meanwhile, as NCCL's watchdog does.
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             before = torch.cuda.memory_reserved(self._device)

@@ -10,6 +10,7 @@ import polymoe
 from polymoe import UserError
 from polymoe.ranks.collectives import LostRank, Ranks
 from tests.helpers.ranks import run_ranks
+from tests.helpers.tiny import tiny_model
 from tests.parallel.parity import HIDDEN, Net
 
 FIVE = [{"id": number, "label": 0} for number in range(5)]
@@ -183,3 +184,23 @@ def test_tensors_are_copied_to_the_cpu_without_their_graph_or_their_batch():
 def test_mistakes_are_named(changes, message):
     with pytest.raises(UserError, match=re.escape(message)):
         polymoe.evaluate(**{"predict": ids, "dataset": FIVE, "metric": everything} | changes)
+
+
+def _batches_before_a_replica_fails():
+    model, rank, batches = tiny_model("mixtral"), dist.get_rank(), []
+    polymoe.parallelize(model, experts=2)
+
+    def predict(batch):
+        batches.append(batch)
+        if rank == 1:
+            raise KeyError("absent")
+        model(torch.tensor([batch]))
+        return batch
+
+    _fails_on_all(1, KeyError, "absent", predict, range(40), everything, batch_size=1, model=model)
+    return len(batches)
+
+
+@pytest.mark.slow
+def test_a_failure_stops_the_other_replicas_of_split_experts_at_once():
+    assert run_ranks(4, _batches_before_a_replica_fails) == [1] * 4

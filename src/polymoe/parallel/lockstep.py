@@ -40,7 +40,7 @@ def in_lockstep(
             yield
         return
     modules = list(dict.fromkeys([*exchanges, *units]))
-    steps = _Barriers(world) if units else _InCounts(mesh.experts, device)
+    steps = _Barriers(world) if units or mesh.replicas.size > 1 else _InCounts(mesh.experts, device)
     try:
         with ExitStack() as hooks, suppress(_AllDone):
             for number, module in enumerate(modules):
@@ -113,8 +113,8 @@ class _Steps(ABC):
 
 
 class _InCounts(_Steps):
-    """An exchange begins with the counts' message, which carries this too. Only the ranks that share the experts need
-    to keep in step."""
+    """An exchange begins with the counts' message, which carries this too. It reaches only the ranks that share the
+    experts, so replicas would not hear of a failure."""
 
     def __init__(self, ranks: Ranks, device: torch.device) -> None:
         super().__init__()
@@ -134,7 +134,7 @@ class _InCounts(_Steps):
 
 
 class _Barriers(_Steps):
-    """FSDP's all-gather can carry nothing else, so a message between the hosts goes before each module."""
+    """A message between the hosts goes before each module, since FSDP's all-gather can carry nothing else."""
 
     def __init__(self, world: Ranks) -> None:
         super().__init__()

@@ -51,6 +51,8 @@ def test_each_allocators_failure_is_known_also_as_another_errors_cause(allocate,
 def test_other_errors_pass():
     with pytest.raises(RuntimeError, match="negative"), naming_full_memory("working", CUDA, str):
         torch.empty(-1)
+    with pytest.raises(RuntimeError, match="judge"), naming_full_memory("working", CUDA, str):
+        fail_with(RuntimeError("the judge's server answered 500: CUDA out of memory"))
 
 
 @pytest.mark.parametrize(
@@ -89,19 +91,22 @@ def test_a_run_that_its_scores_steer_accepts_smaller_batches_of_answers(project)
     assert project.train(*settings, "tasks.sums.generate.batch_size=2", callbacks=stop_at(2))["step"] == 2
 
 
-def exhaust_second_rank(project):
+def exhaust_second_rank(project, is_training):
     hidden = LanguageModel.hidden
 
     def failing(model, *arguments):
-        if model.module.training and model.parallel.mesh.world.rank:
+        if model.module.training == is_training and model.parallel.mesh.world.rank:
             exhaust()
         return hidden(model, *arguments)
 
     LanguageModel.hidden = failing
-    project.train("parallel.experts=2")
+    project.train(f"parallel.experts={1 + is_training}")
 
 
 @pytest.mark.slow
-def test_one_rank_that_runs_out_in_a_step_ends_the_job_with_its_message(project):
-    with pytest.raises(UserError, match=r"^model: this host ran out of memory while training.* train\.recompute=true"):
-        forked(partial(exhaust_second_rank, project), 2)
+@pytest.mark.parametrize("is_training", [True, False])
+def test_one_rank_that_runs_out_ends_the_job_with_its_message(project, is_training):
+    with pytest.raises(
+        UserError, match=r"^model: this host ran out of memory while (training.* train\.recompute=true|evaluating)"
+    ):
+        forked(partial(exhaust_second_rank, project, is_training), 2)

@@ -8,11 +8,12 @@ import torch
 
 from polymoe.config import Config
 from polymoe.errors import UserError
+from polymoe.ranks.collectives import LostRank
 from polymoe.run.config_changes import may_change
 
 # Only CUDA's caching allocator has an exception of its own. Elsewhere a `RuntimeError` has one of these in its text.
 _OF_HOST = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory|Cannot allocate memory|std::bad_alloc")
-_OF_DEVICE = re.compile(r"out of memory|STATUS_ALLOC_FAILED")
+_OF_DEVICE = re.compile(r"^(CUDA|HIP|MPS|XPU|Triton|cuDNN)[^\n]*(out of memory|STATUS_ALLOC_FAILED)")
 _REQUEST = re.compile(r"(?:tried|unable) to allocate ([\d.]+ \w+)", re.IGNORECASE)
 _KEY = re.compile(r"\w+(?:\.[\w*]+)+")
 
@@ -43,7 +44,8 @@ def _failed_allocation(error: BaseException | None) -> BaseException | None:
     while error is not None:
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             return error
-        if isinstance(error, RuntimeError) and (_OF_HOST.search(str(error)) or _OF_DEVICE.search(str(error))):
+        is_own = isinstance(error, RuntimeError) and not isinstance(error, LostRank)  # which quotes another rank
+        if is_own and (_OF_HOST.search(str(error)) or _OF_DEVICE.search(str(error))):
             return error
         error = error.__cause__
     return None

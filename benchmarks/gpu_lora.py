@@ -1,9 +1,11 @@
 """LoRA steps on a GPU, of a random model with the shape of granite-3.1-1b-a400m: polymoe beside transformers + PEFT.
 
 Every side trains rank-8 adapters on attention and experts of the same bf16 weights, with clipping and a fused AdamW,
-without recomputation or a load-balancing loss. All get the same examples, which change from step to step, and every
-token is a target. Each side packs them in its own best way, outside the timing. The sides take turns at each step, in
-one process. The first rounds compile, tune and record, and are shown apart.
+without recomputation or a load-balancing loss. All go round the same four steps of examples, in which every token is a
+target. Each side packs them in its own best way, outside the timing. The sides take turns at each step, in one process.
+The first rounds compile, tune and record, and are shown apart.
+
+PEFT gives the experts a new class in every pass, so the compiled peer soon runs them uncompiled.
 """
 
 import argparse

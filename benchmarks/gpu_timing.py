@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-ROUNDS, BURST = 7, 3
+# The GPU idles until the host has launched a burst's first kernels, which a long burst makes up for.
+ROUNDS, BURST = 3, 10
 
 
 class Timing(NamedTuple):

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import polymoe
+from polymoe.kernels.linear import linear
 from tests.device.devices import cases_on_devices, on_devices
 from tests.helpers.tiny import some_tokens, tiny_model
 
@@ -77,3 +78,20 @@ def save_and_merge(device, folder):
 def test_adapters_are_added_saved_and_merged_on_the_device(tmp_path, device):
     found = device.call(save_and_merge, device.name, tmp_path)
     torch.testing.assert_close(found, save_and_merge("cpu", tmp_path), rtol=1e-3, atol=1e-3)
+
+
+def with_an_odd_number_of_outputs(device):
+    """Returns the output and the gradients. So many rows get a padded weight, off the CPU."""
+    torch.manual_seed(0)
+    leaves = [torch.randn(shape).to(device).requires_grad_() for shape in ((2, 130, 8), (11, 8), (11,))]
+    result = linear(*leaves)
+    assert result.is_contiguous() == (device == "cpu")
+    return [
+        x.cpu() for x in (result.detach(), *torch.autograd.grad(result, leaves, torch.randn(2, 130, 11).to(device)))
+    ]
+
+
+@on_devices("plain")
+def test_a_linear_layer_that_is_padded_gives_what_it_does_on_the_cpu(device):
+    found = device.call(with_an_odd_number_of_outputs, device.name)
+    torch.testing.assert_close(found, with_an_odd_number_of_outputs("cpu"), rtol=1e-4, atol=1e-4)

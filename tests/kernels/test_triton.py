@@ -227,7 +227,7 @@ def test_auto_takes_triton_on_the_gpus_that_its_tiles_are_made_for(gpu, monkeypa
     expected = {(7, 5): "loop", (8, 0): "triton", (8, 9): "triton", (10, 0): "grouped_mm", (12, 0): "triton"}
     for gpu.capability, backend in (expected | {(9, 0): "triton"}).items():
         assert auto() == backend
-    assert [auto(torch.float32), auto(torch.float64), auto(device="mps")] == ["loop"] * 3
+    assert [auto(torch.float32), auto(torch.float64), auto(device="mps")] == ["triton", "loop", "loop"]
     monkeypatch.setattr(torch.version, "hip", "7.0")
     assert auto() == "loop"
 

@@ -35,9 +35,17 @@ def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """The host goes on while the copy runs, for which CUDA needs pinned memory. Leave the tensor as it is."""
+    """The host goes on while the copy runs, and may let go of the tensor. CUDA needs pinned memory for that.
+
+    On MPS the host waits, since such a copy would read the tensor after it was freed (pytorch/pytorch#189690).
+    """
     is_staged = tensor.is_cpu and device.type == "cuda"
-    return (tensor.pin_memory() if is_staged else tensor).to(device, non_blocking=device.type != "cpu")
+    return (tensor.pin_memory() if is_staged else tensor).to(device, non_blocking=device.type not in ("cpu", "mps"))
+
+
+def free_gpu_bytes(device: torch.device) -> int:
+    """What PyTorch's allocator has cached counts as free."""
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def wide_float(device: torch.device) -> torch.dtype:

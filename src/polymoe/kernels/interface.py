@@ -118,7 +118,7 @@ def _choose_backend(backend: str, device: torch.device, dtype: torch.dtype) -> s
     if backend == "auto":
         if device.type == "cpu":
             return "cpu"
-        if device.type == "cuda" and dtype.itemsize == 2 and triton_backend.suits(device.index):
+        if device.type == "cuda" and dtype != torch.float64 and triton_backend.suits(device.index):
             return "triton"
         return "grouped_mm" if devices.has_grouped_products(device, dtype) else "loop"
     if backend != "reference" and backend not in BACKENDS:

@@ -33,7 +33,7 @@ def _is_widened(dtype: torch.dtype, x: Tensor, weight: Tensor) -> bool:
 
 
 def _in_pytorch(scale: float, x: Tensor, weight: Tensor, bias: Tensor | None, a: Any, b: Any) -> Tensor:
-    if a is None and x.is_cuda and (padding := -len(weight) % _ALIGNMENT) and x.shape[:-1].numel() >= _MANY_ROWS:
+    if a is None and not x.is_cpu and (padding := -len(weight) % _ALIGNMENT) and x.shape[:-1].numel() >= _MANY_ROWS:
         padded = F.pad(weight, (0, 0, 0, padding)), None if bias is None else F.pad(bias, (0, padding))
         return F.linear(x, *padded)[..., :-padding]
     if a is None:

@@ -29,9 +29,9 @@ class _PaddedRows:
         if self.num_real > call.num_rows:
             raise RuntimeError(f"The experts got {self.num_real} rows, but max_rows promised at most {call.num_rows}.")
         ranks = [side.lora.a.shape[1] for side in (call.up, call.down) if side.lora is not None]
-        self._narrow = max([1, *ranks])  # a bias's gradient is a product with one column
-        share = int(_BLOCK_SHARE * self.num_real / max(np.count_nonzero(count_E), 1))
-        self._height = min(1 << max(share.bit_length() - 1, 0), _TALLEST_BLOCK) if ranks else 1
+        self._widest_narrow_side = max([1, *ranks])  # a bias's gradient is a product with one column
+        most_rows = int(_BLOCK_SHARE * self.num_real / max(np.count_nonzero(count_E), 1))
+        self._height = min(1 << max(most_rows.bit_length() - 1, 0), _TALLEST_BLOCK) if ranks else 1
         size_E = count_E + -count_E % self._height
         first_E, expert_R = size_E.cumsum() - size_E, np.repeat(np.arange(len(size_E)), size_E)
         self.span, self._busy, self._sizes = slice(0, len(size_E)), np.flatnonzero(size_E), size_E[size_E > 0].tolist()
@@ -84,7 +84,7 @@ class _PaddedRows:
         return out[:spare].unflatten(0, self._shape_NK)
 
     def _is_narrow(self, weight: Tensor) -> bool:
-        return min(weight.shape[1:]) <= self._narrow
+        return min(weight.shape[1:]) <= self._widest_narrow_side
 
     def _blocks(self, rows: Tensor) -> Tensor:
         return rows.unflatten(0, (len(rows) // self._height, self._height))

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
 from polymoe.kernels import RowContext
+from polymoe.kernels.devices import free_gpu_bytes
 from polymoe.models.architecture import token_list
 from polymoe.models.language_model import LanguageModel
 from polymoe.nn.block import is_experts, stacked_weights
@@ -60,13 +61,15 @@ def generate(
 
 @contextmanager
 def _experts_cast_once(model: LanguageModel) -> Iterator[None]:
-    """Off the CPU, the kernel would cast all fp32 experts to bf16 for each token. The copies take the room of the
-    gradients, which are gone between steps."""
+    """On a GPU the kernel would cast all fp32 experts to bf16 for each token. Copies are held instead, if they leave
+    half of the free memory to the cache."""
     with model.computing():
-        is_cast = model.device.type != "cpu" and torch.is_autocast_enabled(model.device.type)
-    experts = [block.experts.module for block in model.blocks if is_cast and model.parallel.sharding is None]
-    stacks = [getattr(own, side.attribute) for own in filter(is_experts, experts) for side in stacked_weights(own)]
-    originals = {weight: weight.data for weight in stacks if weight.requires_grad}
+        is_cast = model.device.type == "cuda" and torch.is_autocast_enabled("cuda") and model.parallel.sharding is None
+    experts = [block.experts.module for block in model.blocks if is_cast and is_experts(block.experts.module)]
+    stacks = [getattr(module, side.attribute) for module in experts for side in stacked_weights(module)]
+    originals = {weight: weight.data for weight in stacks if weight.dtype == torch.float32}
+    if originals and sum(data.nbytes for data in originals.values()) > free_gpu_bytes(model.device):
+        originals = {}
     try:
         for weight, data in originals.items():
             weight.data = data.bfloat16()

@@ -18,7 +18,7 @@ from polymoe.models.router_probe import probe_routers
 from polymoe.models.upcycling import layer_settings, polymoe_layers
 from polymoe.nn.attention import Documents
 from polymoe.nn.block import find_blocks
-from polymoe.nn.context import AttachedContexts, checkpoint_contexts
+from polymoe.nn.context import AttachedContexts, SameDraws, checkpoint_contexts
 from polymoe.nn.moe import Routers
 from polymoe.nn.probing import draws_in_training, probe_document
 from polymoe.parallel.parallelize import parallelize
@@ -63,6 +63,11 @@ class LanguageModel:
         self.routes_by_task = any(layer.pools.restricts for layer in polymoe_layers(module).values())
         self._routed_as_T = _task_numbers(module.config, tasks).to(self.device)
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a training pass is a function of its tokens and their `Documents` alone, as sharing also needs."""
+        return self.obstacles_to_sharing[True] is None
+
     def hidden(
         self,
         input_ids: Tensor,
@@ -100,7 +105,7 @@ class LanguageModel:
         if not self.module.supports_gradient_checkpointing:
             raise UserError(f"train.recompute: {type(self.module).__name__} does not support it. Set it to false.")
         enable = getattr(self.module, "activation_checkpointing_enable", self.module.gradient_checkpointing_enable)
-        enable({"use_reentrant": False, "context_fn": partial(_checkpoint_contexts, self._experts)})
+        enable({"use_reentrant": False, "context_fn": partial(_checkpoint_contexts, self._experts, self.device)})
 
     def _obstacle_to_sharing(self, is_training: bool, parallel: dict[str, Any]) -> str | None:
         """Names what would make equal prefixes differ, or make a token's result depend on the others."""
@@ -184,7 +189,10 @@ def _task_numbers(architecture: Any, tasks: Sequence[str]) -> Tensor:
     return torch.tensor([sets.index(task) for task in tasks if sets] or [0])
 
 
-def _checkpoint_contexts(experts: Sequence[Any]) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-    """A layer is recomputed in backward, outside `computing`. PyTorch itself restores only the precision."""
+def _checkpoint_contexts(
+    experts: Sequence[Any], device: torch.device
+) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    """A layer is recomputed in backward, outside `computing`. PyTorch itself restores only the precision, and the
+    generators of some devices: on MPS, dropout would draw anew."""
     first, again = checkpoint_contexts(experts)
-    return first, WithoutCudnnAttention(again)
+    return first, WithoutCudnnAttention(again if device.type in ("cpu", "cuda") else SameDraws(device, again))

@@ -5,6 +5,7 @@ The modules get a row context, which they hand to the kernel. Those of `polymoe.
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -70,6 +71,26 @@ def checkpoint_contexts(
     """
     again = {(module, name): getattr(module, name, None) for module in modules for name in (_CONTEXT, _RECORDING)}
     return nullcontext(), _Attached(again)
+
+
+class SameDraws(AbstractContextManager[None]):
+    """Inside, the device's generator is where it was when this was made. It enters `inner` too, and can be entered
+    more than once."""
+
+    def __init__(self, device: torch.device, inner: AbstractContextManager[object] | None = None) -> None:
+        module = torch if device.type == "cpu" else torch.get_device_module(device)
+        where = {} if device.type == "cpu" else {"device": device}
+        self._read, self._write = partial(module.get_rng_state, **where), partial(module.set_rng_state, **where)
+        self._inner, self._then, self._outside = inner or nullcontext(), self._read(), list[torch.Tensor]()
+
+    def __enter__(self) -> None:
+        self._inner.__enter__()
+        self._outside.append(self._read())
+        self._write(self._then)
+
+    def __exit__(self, *exception: object) -> None:
+        self._write(self._outside.pop())
+        self._inner.__exit__(None, None, None)
 
 
 def is_recomputing() -> bool:

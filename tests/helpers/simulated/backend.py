@@ -46,7 +46,7 @@ class _DeviceModule(_DummyBackendModule):
 
     Stream = Event = current_stream = _Stream
     device = stream = nullcontext
-    _initialized = True  # only then does activation checkpointing restore the random state
+    # Like MPS, it has no `_initialized`, without which activation checkpointing leaves its random state alone.
 
     def set_device(self, device):
         pass

@@ -13,6 +13,7 @@ def is_on_device(value):
 
 def host_alias(tensor):
     """Returns a CPU tensor on the same memory."""
+    assert not tensor.is_conj(), "lazy conjugates are not simulated"
     alias = torch.empty(0, dtype=tensor.dtype, device="cpu")
     if (storage := getattr(tensor.untyped_storage(), "on_host", None)) is None:
         return alias.new_empty(tensor.shape)  # PyTorch makes tensors without elements by itself

@@ -128,7 +128,7 @@ def launch(kernel: Any, grid: Grid, tiles: tuple[Tile, ...], *arguments: Any, **
         options = tiles[0].options() if len(tiles) == 1 else {}
         runner = _tuned(kernel, tiles, tuple(constants)) if len(tiles) > 1 else kernel
         compiled = runner[grid](*arguments, **constants, **options)
-    if gpu >= 0 and not INTERPRETED:
+    if gpu >= 0 and not INTERPRETED and torch.version.hip is None:  # for AMD's GPUs it also compiles by size
         options = constants | (runner.best_config.kwargs if len(tiles) > 1 else options)
         _compiled[key] = compiled, options, [options[name] for name in kernel.arg_names[len(arguments) :]]
 

@@ -1,9 +1,8 @@
 """Attention by document on any device: flash attention, or else the CPU kernel or PyTorch's attention on each tile."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from polymoe.kernels.cpu.library import Library
 from polymoe.kernels.devices import has_fast_bf16
 from polymoe.nn.attention import flash
 from polymoe.nn.attention.documents import Documents, Tile
+from polymoe.nn.context import SameDraws
 
 # Documents that share a tile pay for all its pairs. That decides on a CPU, and elsewhere the number of launches does.
 _TILE_CPU, _TILE_GPU = 128, 1024
@@ -152,7 +152,7 @@ class _RecomputedTiles(torch.autograd.Function):
     def forward(ctx: Any, kernel: _Kernel, tiles: Sequence[Tile], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         ctx.save_for_backward(query, key, value)
         ctx.kernel, ctx.tiles = kernel, tiles
-        ctx.same_draws = _same_draws(query.device) if kernel.dropout else nullcontext
+        ctx.same_draws = SameDraws(query.device) if kernel.dropout else nullcontext()
         result = query.new_empty(query.transpose(1, 2).shape)
         for tile in tiles:
             result[:, tile.queries] = kernel(tile, *_inputs(tile, query, key, value)).transpose(1, 2)
@@ -164,7 +164,7 @@ class _RecomputedTiles(torch.autograd.Function):
         query, key, value = whole = [x.detach() for x in ctx.saved_tensors]
         wide = torch.promote_types(key.dtype, torch.float32)  # a prefix's gradient is a sum over many tiles
         grad_query, sums = torch.empty_like(query), [torch.zeros_like(x, dtype=wide) for x in (key, value)]
-        with ctx.same_draws(), _without_autocast(query.device):
+        with ctx.same_draws, _without_autocast(query.device):
             for tile in ctx.tiles:
                 inputs = [x.requires_grad_() for x in _inputs(tile, *whole)]
                 with torch.enable_grad():
@@ -193,24 +193,3 @@ def _is_autocast(device: torch.device) -> bool:
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, enabled=False) if _is_autocast(device) else nullcontext()
-
-
-def _same_draws(device: torch.device) -> Callable[[], AbstractContextManager[None]]:
-    """Inside the context that the result makes, the device's generator is where it is now."""
-    if device.type == "cpu":
-        read, write = torch.get_rng_state, torch.set_rng_state
-    else:
-        module = torch.get_device_module(device)
-        read, write = partial(module.get_rng_state, device), partial(module.set_rng_state, device=device)
-    then = read()
-
-    @contextmanager
-    def rewound() -> Iterator[None]:
-        now = read()
-        write(then)
-        try:
-            yield
-        finally:
-            write(now)
-
-    return rewound

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from polymoe.errors import UserError
+from polymoe.kernels.devices import to_device
 from polymoe.ranks.collectives import InFlight, Ranks
 
 # Tokens are counted in this many parts, since how many chunks to make of them is agreed in the same message.
@@ -80,7 +81,7 @@ class TokenCounts:
         choices_NP = choices_NP.scatter_add_(1, owner_NK, torch.ones_like(owner_NK, dtype=torch.int32))[:, :-1]
         self._goes_NP = choices_NP > 0
         counts = [part[a:b].sum(dim=0) for part in (self._goes_NP, choices_NP) for a, b in pairwise(self._bounds)]
-        call_info = torch.tensor(call, device="cpu").to(owner_NK.device, non_blocking=True).expand(ranks.size, -1)
+        call_info = to_device(torch.tensor(call, device="cpu"), owner_NK.device).expand(ranks.size, -1)
         outgoing = torch.cat([torch.stack(counts, dim=1), call_info], dim=1)
         ones = [1] * ranks.size
         incoming = ranks.exchange(outgoing, ones, ones, f"the token counts of {name}").wait()

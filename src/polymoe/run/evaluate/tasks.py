@@ -119,8 +119,8 @@ def _example_losses(model: LanguageModel, samples: list[Sample], settings: Train
         losses, on_device = TaskLosses(len(ids), model.device), batch.to(model.device)
         by_example = replace(on_device, task_ids=example_RW).to(model.device)
         score_targets(model, hidden_states(model, on_device), by_example, losses)
-        sums.append((ids.tolist(), losses, batch, example_RW))  # the last two may still be on their way to the device
-    by_id = {id_: loss for ids, losses, *_ in sums for id_, loss in zip(ids, losses.read(), strict=True)}
+        sums.append((ids.tolist(), losses))
+    by_id = {id_: loss for ids, losses in sums for id_, loss in zip(ids, losses.read(), strict=True)}
     return [by_id[sample.example_id] for sample in samples]
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from polymoe.kernels.devices import free_gpu_bytes
 from polymoe.ranks.collectives import Ranks
 
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -61,10 +62,8 @@ def pools(device: torch.device) -> list[Pool]:
         if limit < memory.total:
             found.append(Pool((*host, group), "this job's cgroup", True, max(limit - used, 0), limit + swap))
     if not shares_host(device):
-        free, total = torch.cuda.mem_get_info(device)
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         key = (*host, str(torch.cuda.get_device_properties(device).uuid), device.index)  # slices of a GPU share a UUID
-        found.append(Pool(key, str(device), False, free + cached, total))
+        found.append(Pool(key, str(device), False, free_gpu_bytes(device), torch.cuda.mem_get_info(device)[1]))
     return found
 
 

@@ -30,7 +30,7 @@ class _PaddedRows:
             raise RuntimeError(f"The experts got {self.num_real} rows, but max_rows promised at most {call.num_rows}.")
         ranks = [side.lora.a.shape[1] for side in (call.up, call.down) if side.lora is not None]
         self._widest_narrow_side = max([1, *ranks])  # a bias's gradient is a product with one column
-        most_rows = int(_BLOCK_SHARE * self.num_real / max(np.count_nonzero(count_E), 1))
+        most_rows = int(_BLOCK_SHARE * self.num_real / max(int((count_E > 0).sum()), 1))
         self._height = min(1 << max(most_rows.bit_length() - 1, 0), _TALLEST_BLOCK) if ranks else 1
         size_E = count_E + -count_E % self._height
         first_E, expert_R = size_E.cumsum() - size_E, np.repeat(np.arange(len(size_E)), size_E)

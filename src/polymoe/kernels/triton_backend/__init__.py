@@ -87,7 +87,7 @@ def multiply_out(factors: LazyFactors, out: Tensor) -> None:
     fill_gradient(factors, out)
 
 
-def suits(gpu: int | None) -> bool:
+def suits(gpu: int) -> bool:
     """Says whether `auto` may take this backend on the GPU with this index."""
     return nvidia_generation(torch.device("cuda", gpu)) in _SUITED_GENERATIONS and _obstacle() is None
 

@@ -246,7 +246,7 @@ class _Snapshot:
 
     def __init__(self, body: Any) -> None:
         self._owners, self._tensors = [*body.modules(), body.config], [*body.parameters(), *body.buffers()]
-        attributes = list(map(vars, self._owners))
+        attributes: list[Any] = list(map(vars, self._owners))
         self._dicts = attributes + [value for own in attributes for value in own.values() if isinstance(value, dict)]
         was_training = body.training
         body.train()

@@ -122,7 +122,7 @@ def test_the_triton_backend_is_checked_first_and_gives_the_same_run(tmp_path, mo
     project = Project(tmp_path, num_hidden_layers=1)
     short = ["train.steps=1", "eval.max_examples=1", "train.tokens_per_step=24", f"train.device={TRITON_DEVICE}"]
     with mock.patch.object(triton_backend, "backward", wraps=triton_backend.backward) as backward:
-        project.train(*short, "train.precision=fp32")
+        project.train(*short, "train.precision=fp32", "train.backend=loop")
         assert not backward.called
         project.train(*short, "train.precision=fp32", "train.backend=triton", "output=fused")
         assert backward.called

@@ -98,7 +98,7 @@ def with_polymoe(sizes, backend="auto", graphs=True, every=0):
     placement = replace(Placement.choose(settings), precision=Precision(True, torch.bfloat16))
     model = placement.place(polymoe.add_lora(base_model(sizes, "polymoe"), RANK), TASKS)
     monitor, _ = build_monitor(model, TASKS, MonitorConfig(every=every), tokens=SIZES[0], seed=0)
-    trainer = Trainer(model, settings, TASKS, monitor, spare_bytes=2**35 * graphs)
+    trainer = Trainer(model, settings, TASKS, monitor, say=lambda _: None, spare_bytes=2**35 * graphs)
 
     def step(batches):
         return trainer.step(1, batches)["train/loss"]

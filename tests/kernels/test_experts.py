@@ -93,9 +93,10 @@ def test_half_precision_with_fp32_routing_weights_and_adapters(backend, device, 
     case.check(output, tolerance)
 
 
-def test_fp64_is_not_narrowed():
+@pytest.mark.parametrize("backend", ["auto", "grouped_mm", "loop"])
+def test_fp64_is_not_narrowed(backend):
     case = Case(bias=True, rank=2, dtype=torch.float64)
-    case.check(case.run("auto"), 1e-13)
+    case.check(case.run(backend), 1e-13)
 
 
 @every_backend

@@ -244,6 +244,7 @@ def test_where_triton_cannot_run_auto_takes_grouped_mm_and_a_request_is_told_why
     else:
         gpu.driver.get_current_target = Mock(side_effect=subprocess.CalledProcessError(1, "gcc"))
     assert auto() == "grouped_mm"
+    assert missing in interface.describe_backend("auto", torch.device("cuda:0"), torch.bfloat16)
     monkeypatch.setattr(blocks, "INTERPRETED", False)
     with pytest.raises(ValueError, match=missing):
         triton_backend.check(SimpleNamespace(dtype=torch.bfloat16, is_cuda=True, device=torch.device("cuda:0")))

@@ -24,6 +24,7 @@ def failing(message):
 @pytest.mark.parametrize("asked", ["auto", "cuda"])
 def test_a_gpu_that_fails_is_refused_with_the_cause_and_without_advice_to_use_auto(monkeypatch, asked):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch, "zeros", failing("CUDA error: no kernel image is available\nFor debugging consider"))
     with pytest.raises(UserError, match=r"\(CUDA error: no kernel image is available\)\. Mend that, or use 'cpu' or"):
         choose_device(asked)

@@ -181,7 +181,7 @@ class TrainConfig(Section):
     """A PyTorch device. `auto` is `cuda` where there is one, else `cpu`. Apple's `mps` is tested only on a simulated
     device."""
     backend: Literal["auto", "triton", "grouped_mm", "loop"] = "auto"
-    """Chooses the experts' [kernel](cuda.md). `auto` takes the fastest that the device can run."""
+    """Chooses the experts' [kernel](cuda.md). `auto` goes by the device."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Decides random weights, adapters, the order of examples and dropout."""
 

@@ -11,10 +11,11 @@ _ALIGNMENT_BYTES = 16
 _MOST_GROUPS, _MOST_VALUES = 1023, 2**31 - 1
 
 
-def can_take(num_rows: int, *weights: Tensor) -> bool:
-    """Grouped matmul also refuses empty operands."""
+def can_take(num_rows: int, dtype: torch.dtype, *weights: Tensor) -> bool:
+    """Grouped matmul also refuses empty operands, and fp64."""
     sizes = [size for weight in weights for size in (weight.numel(), num_rows * max(weight.shape[1:]))]
-    return weights[0].shape[0] <= _MOST_GROUPS and all(0 < size <= _MOST_VALUES for size in sizes)
+    fits = weights[0].shape[0] <= _MOST_GROUPS and all(0 < size <= _MOST_VALUES for size in sizes)
+    return fits and dtype != torch.float64
 
 
 def _aligned(matrix: Tensor, padded_dims: int) -> Tensor:

@@ -71,7 +71,7 @@ def _run(
     backend = _choose_backend(backend, x_NH.device, dtype)
     if learns:  # only autograd can reach an activation's own parameters
         backend = "reference"
-    if backend == "grouped_mm" and not grouped.can_take(weight_NK.numel(), up.weight, down.weight):
+    if backend == "grouped_mm" and not grouped.can_take(weight_NK.numel(), dtype, up.weight, down.weight):
         backend = "loop"
     convert = cpu.as_operand if backend == "cpu" else Tensor.to
     weights = [None if w is None else convert(w.detach() if context.sink_only else w, dtype) for w in weights]
@@ -129,8 +129,10 @@ def _choose_backend(backend: str, device: torch.device, dtype: torch.dtype) -> s
 
 
 def describe_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
-    backend = _choose_backend(backend, device, dtype)
-    return cpu.describe(dtype) if backend == "cpu" else f"the backend {backend!r}"
+    if (chosen := _choose_backend(backend, device, dtype)) == "cpu":
+        return cpu.describe(dtype)
+    missing = triton_backend.missing_on(device) if backend == "auto" else None
+    return f"the backend {chosen!r}" + (f". The faster 'triton' {missing}" if missing else "")
 
 
 def _check_shapes(x: Tensor, expert_index: Tensor, expert_weight: Tensor, up: Projection, down: Projection) -> None:

@@ -41,7 +41,7 @@ class PostponedGradients:
 
 def _is_grouped(factors: GradientFactors, out: Tensor) -> bool:
     is_native = devices.has_grouped_products(out.device, factors.left.dtype)
-    return is_native and len(factors.ends) == len(out) and grouped.can_take(len(factors.left), out)
+    return is_native and len(factors.ends) == len(out) and grouped.can_take(len(factors.left), factors.left.dtype, out)
 
 
 def _multiply_by_expert(factors: GradientFactors, out: Tensor, is_first: bool) -> None:

@@ -18,7 +18,8 @@ def choose_device(asked: str) -> torch.device:
         probe.item()
     except (RuntimeError, AssertionError, ImportError) as error:
         found = f"{name!r}, which auto chose," if asked == "auto" else repr(name)
-        others = "'cpu' or another 'cuda:N'" if name.startswith("cuda") else "'auto', 'cpu' or 'cuda:N'"
+        others = "'cpu'" if name.startswith("cuda") else "'auto'"
+        others += " or another 'cuda:N'" if torch.cuda.device_count() > 1 else ""
         raise UserError(
             f"train.device: {found} is not available here ({_cause(error)}). Mend that, or use {others}."
         ) from None
@@ -49,4 +50,6 @@ def _has_nvidia_gpu() -> bool:
 
 def _cause(error: Exception) -> str:
     """After the first line, PyTorch goes on to advice on debugging."""
+    if isinstance(error, NotImplementedError):  # its text lists every backend that this build does have
+        return "this PyTorch was built without it"
     return str(error).strip().partition("\n")[0][:400].rstrip(". ") or type(error).__name__

@@ -9,6 +9,8 @@ import torch
 from polymoe import UserError
 from polymoe.models.language_model import LanguageModel
 from polymoe.run.evaluate import predictions
+from polymoe.run.forecast.forecast import advice
+from polymoe.run.forecast.memory import MemoryPart
 from polymoe.run.forecast.out_of_memory import TooLarge, naming_full_memory
 from polymoe.run.placement import Placement
 from tests.helpers.projects import At, stop_at
@@ -29,10 +31,10 @@ def fail_with(error):
 @pytest.mark.parametrize(
     ("allocate", "start"),
     [
-        (partial(fail_with, torch.OutOfMemoryError(OF_CUDA)), "cuda:1 .* when it needed 2.00 GiB more. False"),
+        (partial(fail_with, torch.OutOfMemoryError(OF_CUDA)), "cuda:1 .* when it needed 2.0 GiB more. False"),
         (partial(fail_with, RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling")), "cuda:1 .* False"),
         (partial(fail_with, RuntimeError("MPS backend out of memory (MPS allocated: 8 GB")), "cuda:1 .* False"),
-        (exhaust, "this host .* bytes more. True"),
+        (exhaust, "this host .* needed 4,194,304.0 GiB more. True"),
         (partial(bytearray, 2**50), "this host .* True"),
     ],
 )
@@ -46,6 +48,16 @@ def test_each_allocators_failure_is_known_also_as_another_errors_cause(allocate,
     for call in (allocate, wrapped):
         with pytest.raises(TooLarge, match=f"^model: {start}$"), naming_full_memory("working", CUDA, str):
             call()
+
+
+@pytest.mark.parametrize(("size", "changes"), [(50, "a; or m"), (5, "m; or w; or a")])
+def test_the_microbatch_is_the_first_thing_to_shrink_unless_it_is_too_small_to_help(size, changes):
+    parts = [
+        MemoryPart("Weights", 60, ["w"]),
+        MemoryPart("Moments", 100, ["m"]),
+        MemoryPart("Activations", size, ["a"]),
+    ]
+    assert advice(parts, None, "Activations").endswith(f"To shrink them: {changes}.")
 
 
 def test_other_errors_pass():

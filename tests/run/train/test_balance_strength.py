@@ -15,6 +15,8 @@ def test_the_default_balance_loss_has_the_value_and_the_gradient_of_transformers
     settings = {"num_hidden_layers": 1, "num_experts_per_tok": choices, "router_aux_loss_coef": 0.03}
     ours, stock, tokens = tiny_model(family, **settings), tiny_model(family, "eager", **settings), some_tokens(1, 24)
     expected = 0.03 * stock(tokens, output_router_logits=True, use_cache=False).aux_loss
+    if family == "granitemoe" and isinstance(expected, float):
+        pytest.skip("in transformers 5.17, Granite records no router logits, so its own loss is always 0")
     expected.backward()
 
     passes, zeros = ForwardBackward(LanguageModel(ours), TrainConfig(), ["task"]), torch.zeros_like(tokens)

@@ -1,6 +1,7 @@
 """Steps that replay graphs, beside the same steps without. A simulated device replays a list of its operators."""
 
-from contextlib import ExitStack, suppress
+import io
+from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -154,9 +155,11 @@ def replays_with(device, change):
 
 
 def _replays_with(device, change, hooks):
-    """Returns the replays of two steps, for a model that is changed after two others."""
+    """Returns the replays of two steps, for a model that is changed after three others."""
     trainer, monitor, settings = build(device)
-    train(trainer, monitor, settings, 2)
+    with redirect_stdout(said := io.StringIO()):
+        train(trainer, monitor, settings, 3)
+    assert said.getvalue() == "Steps now replay CUDA graphs.\n"
     before, seen, layer = trainer.passes.graphs.replays, [], trainer.model.module.model.layers[0]
     assert before
     if change == "hook":

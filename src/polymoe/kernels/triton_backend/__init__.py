@@ -96,6 +96,11 @@ def suits(gpu: int) -> bool:
 suits._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def missing_on(device: torch.device) -> str | None:
+    """Says what the host lacks, if this backend would suit its GPU."""
+    return _obstacle() if nvidia_generation(device) in _SUITED_GENERATIONS else None
+
+
 @cache
 def _obstacle() -> str | None:
     """Says what keeps Triton from running on a GPU here. It builds its driver and its launchers from C at first use."""

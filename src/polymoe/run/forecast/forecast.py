@@ -34,6 +34,8 @@ from polymoe.store.folder import RunFolder
 _BUSY_TOKENS, _BUSY_WIDTH = 4096, 512
 # Of the memory that is left over, the rest stays for what is not estimated, such as generation's cache.
 _SPENDABLE = 0.75
+# Of the largest part's size.
+_HELPFUL_SHARE = 0.2
 
 
 def misfits(text_config: Any, experts: int) -> Iterator[str]:
@@ -262,10 +264,16 @@ def _who(demand: Demand) -> str:
 
 
 def advice(parts: Sequence[MemoryPart], started: Config | None, first: str | None = None) -> str:
-    """Names the two largest parts that can shrink, or the part called `first` and the largest other one."""
-    ordered = sorted((part for part in parts if part.advice and part.size), key=lambda p: (p.name != first, -p.size))
-    sizes = ", ".join(f"{part.name} {in_units(part.size)}" for part in ordered[:2])
-    changes = remedies((change for part in ordered[:2] for change in part.advice), "them", started)
+    """Names the two largest parts that can shrink. The part called `first` leads, unless it is too small to help."""
+    ordered = sorted((part for part in parts if part.advice and part.size), key=lambda part: -part.size)
+    named = ordered[:2]
+    if preferred := next((part for part in ordered if part.name == first), None):
+        others = [part for part in ordered if part is not preferred]
+        named = (
+            [preferred, *others[:1]] if preferred.size >= _HELPFUL_SHARE * ordered[0].size else [*others[:2], preferred]
+        )
+    sizes = ", ".join(f"{part.name} {in_units(part.size)}" for part in named)
+    changes = remedies((change for part in named for change in part.advice), "them", started)
     return f"A rank's {'parts include' if first else 'largest parts'}: {sizes}. {changes}" if ordered else changes
 
 

@@ -7,14 +7,15 @@ from contextlib import contextmanager
 import torch
 
 from polymoe.config import Config
-from polymoe.errors import UserError
+from polymoe.errors import UserError, in_units
 from polymoe.ranks.collectives import LostRank
 from polymoe.run.config_changes import may_change
 
 # Only CUDA's caching allocator has an exception of its own. Elsewhere a `RuntimeError` has one of these in its text.
 _OF_HOST = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory|Cannot allocate memory|std::bad_alloc")
 _OF_DEVICE = re.compile(r"^(CUDA|HIP|MPS|XPU|Triton|cuDNN)[^\n]*(out of memory|STATUS_ALLOC_FAILED)")
-_REQUEST = re.compile(r"(?:tried|unable) to allocate ([\d.]+ \w+)", re.IGNORECASE)
+_REQUEST = re.compile(r"(?:[Tt]ried|[Uu]nable) to allocate ([\d.]+) (bytes|[KMG]iB)")
+_UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _KEY = re.compile(r"\w+(?:\.[\w*]+)+")
 
 
@@ -33,7 +34,8 @@ def naming_full_memory(doing: str, device: torch.device, advice: Callable[[bool]
         if (cause := _failed_allocation(error)) is None:
             raise
         on_host = device.type == "cpu" or isinstance(cause, MemoryError) or bool(_OF_HOST.search(str(cause)))
-        request = f", when it needed {found[1]} more" if (found := _REQUEST.search(str(cause))) else ""
+        found = _REQUEST.search(str(cause))
+        request = f", when it needed {in_units(float(found[1]) * _UNITS[found[2]])} more" if found else ""
         raise TooLarge(
             f"model: {'this host' if on_host else device} ran out of memory while {doing}{request}. {advice(on_host)}"
         ) from error

@@ -46,6 +46,7 @@ class Trainer:
         self, number: int, batches: Sequence[Batch], meanwhile: Callable[[], None] = lambda: None
     ) -> dict[str, float]:
         """Trains on this rank's `batches`, and returns the whole step's metrics, which are the same on every rank."""
+        replays = self.passes.graphs.replays
         settings, parallel, task_weights = self._settings, self.model.parallel, self._task_weights
         _seed_dropout(settings.seed, number, parallel.mesh.world.rank)
         parallel.step = number - 1  # exchange dropout goes by it, also after a resume
@@ -77,6 +78,9 @@ class Trainer:
             metrics |= self.router_losses.finish(update=is_finite)
             if task_weights:
                 metrics |= task_weights.finish(metrics, task_gradients if is_finite else None)
+
+        if self.passes.graphs.replays and not replays:
+            self._say("Steps now replay CUDA graphs.")
 
         # Add what the monitor has seen to its evidence.
         if self._monitor:

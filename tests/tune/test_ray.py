@@ -128,7 +128,8 @@ def test_a_search_moves_to_a_running_cluster_and_shows_a_failure(project, start,
         output = finish(job)
     # Only the first trial, which Ray never saw, can have pruned the last.
     assert [trial.status for trial in trials_of(project, space)] == ["finished", "out of memory", "pruned"]
-    assert re.search(r"Trial 1 out of memory, with train.lr=0.01 .*\nRank 0 failed:\nTraceback", output)
+    assert re.search(r"Trial 1 out of memory, with train.lr=0.01 .*\nmodel: this host ran out of memory", output)
+    assert "torch.empty(2**50)" in (project.folder / "run/search/trial-1/log.txt").read_text()
 
 
 def holder_of(path):

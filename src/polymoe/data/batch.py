@@ -74,7 +74,7 @@ class Batch:
         return replace(self, documents=None, **tensors)
 
     def to(self, device: torch.device | str) -> Self:
-        """The host goes on while an accelerator copies, so keep this batch until a result has been read from there."""
+        """The host goes on while a GPU copies."""
         target = torch.device(device)
         tensors = {name: to_device(value, target) for name, value in vars(self).items() if torch.is_tensor(value)}
         documents = self.documents or Documents(self.position_ids)

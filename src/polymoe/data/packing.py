@@ -41,8 +41,8 @@ def microbatches(
 def standard_width(width: int, is_packed: bool = True) -> int:
     """Rounds up to one of a few sizes, since an accelerator's kernels may be tuned or compiled for each shape.
 
-    There are 11 packed sizes up to 4,096, where the host's work hides that of the padding. Above that, and for the
-    rows of an unpacked microbatch above 128, rounding adds less than an eighth.
+    There are 11 packed sizes up to 4,096. Above that, and for the rows of an unpacked microbatch above 128, rounding
+    adds less than an eighth.
     """
     least = 16 if not is_packed else 128 if width <= 256 else 256 if width <= 1024 else 512
     step = max(least, 2 ** (width - 1).bit_length() // 16)

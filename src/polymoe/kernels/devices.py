@@ -1,5 +1,6 @@
 """Says what a device can do. Every choice of a kernel or a dtype that depends on the hardware asks here."""
 
+from contextlib import AbstractContextManager
 from functools import cache
 
 import torch
@@ -41,6 +42,11 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """
     is_staged = tensor.is_cpu and device.type == "cuda"
     return (tensor.pin_memory() if is_staged else tensor).to(device, non_blocking=device.type not in ("cpu", "mps"))
+
+
+def keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
+    """Afterwards the CPU's generator and the device's are as they were before."""
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
 
 def free_gpu_bytes(device: torch.device) -> int:

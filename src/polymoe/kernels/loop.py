@@ -26,8 +26,7 @@ class _PaddedRows:
         ends_EG, device = call.order.ends_EG.cpu().numpy(), call.x_NH.device
         count_E = np.diff(ends_EG[:, -1], prepend=0)
         start_E, self.num_real = ends_EG[:, -1] - count_E, int(ends_EG[-1, -1])
-        if self.num_real > call.num_rows:
-            raise RuntimeError(f"The experts got {self.num_real} rows, but max_rows promised at most {call.num_rows}.")
+        call.check_rows(self.num_real)
         ranks = [side.lora.a.shape[1] for side in (call.up, call.down) if side.lora is not None]
         self._widest_narrow_side = max([1, *ranks])  # a bias's gradient is a product with one column
         most_rows = int(_BLOCK_SHARE * self.num_real / max(int((count_E > 0).sum()), 1))

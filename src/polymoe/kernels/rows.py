@@ -62,6 +62,11 @@ class Call:
     activation: Activation
     num_rows: int  # those after it are all skipped choices
 
+    def check_rows(self, count: int) -> None:
+        """It is for the backends whose host knows how many choices are not skipped."""
+        if count > self.num_rows:
+            raise RuntimeError(f"The experts got {count} rows, but max_rows promised at most {self.num_rows}.")
+
 
 class Kept(NamedTuple):
     """Holds what forward writes for backward. Without LoRA the rank is zero."""

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from polymoe.errors import UserError
 from polymoe.evidence.history import Group
 from polymoe.evidence.sums import Array, debiased_gram
-from polymoe.kernels.devices import to_device
+from polymoe.kernels.devices import keeping_random_state, to_device
 from polymoe.monitor.catalog import Catalog, Unit
 from polymoe.monitor.gram.batched_exact import BatchedExactSums
 from polymoe.monitor.gram.exact import ExactSums
@@ -89,7 +89,7 @@ class TaskGradients:
         for weight in weights:
             weight.grad = None
         try:
-            with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            with keeping_random_state(device):
                 yield
         finally:
             for weight, gradient in zip(weights, gradients, strict=True):

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from polymoe.kernels.devices import keeping_random_state
+
 # Layer types in which a token reaches another only through the attention mask.
 _MASKED_LAYERS = {"full_attention", "sliding_attention", "attention", "moe", "mlp"}
 _PROBE_LENGTH = 6
@@ -31,7 +33,7 @@ def draws_in_training(model: nn.Module, device: torch.device, run: Callable[[], 
     def states() -> list[Tensor]:
         return [torch.get_rng_state(), *(torch.get_device_module(each).get_rng_state(each) for each in devices)]
 
-    with torch.random.fork_rng(devices, device_type=device.type), evaluation_mode(model):
+    with keeping_random_state(device), evaluation_mode(model):
         before = states()
         model.train()
         run()

@@ -34,8 +34,7 @@ def _library(call: Call, grad_NH: Tensor | None = None) -> library.Library | Non
 
 
 def forward(call: Call, kept: Kept | None) -> Tensor:
-    if (count := int(call.order.ends_EG[-1, -1])) > call.num_rows:
-        raise RuntimeError(f"The experts got {count} rows, but max_rows promised at most {call.num_rows}.")
+    call.check_rows(int(call.order.ends_EG[-1, -1]))
     kernel = _library(call)
     return fallback.forward(call, kept) if kernel is None else compiled.forward(kernel, call, kept)
 

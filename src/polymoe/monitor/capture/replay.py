@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from polymoe.kernels.devices import keeping_random_state
 from polymoe.monitor.capture.hooks import map_tensors, tensors_in
 from polymoe.monitor.capture.layers import halves_of_rows
 from polymoe.monitor.gram.accumulator import Accumulator
@@ -115,8 +116,7 @@ class Replay:
 
     def _run(self, with_graph: bool = True) -> list[Tensor]:
         (args, kwargs), (enabled, dtype), device = self._arguments, self._autocast, self._device
-        devices = [] if self._accelerator is None else [device]
-        with torch.random.fork_rng(devices, device_type=device.type), torch.set_grad_enabled(with_graph):
+        with keeping_random_state(device), torch.set_grad_enabled(with_graph):
             torch.set_rng_state(self._random[0])
             if self._accelerator is not None:
                 self._accelerator.set_rng_state(self._random[1], device)

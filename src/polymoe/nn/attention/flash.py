@@ -20,7 +20,7 @@ _ALIGNMENT, _WIDEST_HEAD = 8, 256
 _WIDEST_UNPADDED_HEAD = 192
 
 
-def can_serve(query: Tensor, value: Tensor, dtype: torch.dtype) -> bool:
+def flash_can_serve(query: Tensor, value: Tensor, dtype: torch.dtype) -> bool:
     return devices.has_flash_attention(query.device, dtype) and max(query.shape[-1], value.shape[-1]) <= _WIDEST_HEAD
 
 
@@ -58,7 +58,7 @@ class _FlashAttention(torch.autograd.Function):
             outs.append(out)
             log_sums.append(log_sum)
             ctx.states.append(state)
-        out, log_sum_HN = _joined(outs, 0), _joined(log_sums, 1)
+        out, log_sum_HN = joined(outs, 0), joined(log_sums, 1)
         if sinks is not None:
             # A sink only enlarges the softmax's sum. With that sum and this output, the kernel's backward is right.
             with_sink_HN = torch.logaddexp(log_sum_HN, sinks.float()[:, None])
@@ -92,7 +92,7 @@ class _FlashAttention(torch.autograd.Function):
                     total.index_add_(0, call.gather[1], part.float())
             else:
                 others = found
-        grads = (x[: len(query)].unflatten(0, ctx.shape).transpose(1, 2) for x in (_joined(grad_queries, 0), *others))
+        grads = (x[: len(query)].unflatten(0, ctx.shape).transpose(1, 2) for x in (joined(grad_queries, 0), *others))
         return None, None, None, grad_sinks, *grads
 
 
@@ -107,5 +107,5 @@ def _inputs(call: FlashCall, query: Tensor, key: Tensor, value: Tensor) -> tuple
     return query[call.queries], key.index_select(0, token_K), value.index_select(0, token_K)
 
 
-def _joined(parts: list[Tensor], dim: int) -> Tensor:
+def joined(parts: list[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)

@@ -13,8 +13,8 @@ from torch.autograd.function import once_differentiable
 from polymoe.kernels.cpu.attention import attention, kernel_for
 from polymoe.kernels.cpu.library import Library
 from polymoe.kernels.devices import has_fast_bf16
-from polymoe.nn.attention import flash
 from polymoe.nn.attention.documents import Documents, Tile
+from polymoe.nn.attention.flash import attend_in_flash, flash_can_serve, joined
 from polymoe.nn.context import SameDraws
 
 # Documents that share a tile pay for all its pairs. That decides on a CPU, and elsewhere the number of launches does.
@@ -51,8 +51,8 @@ def attend(
     """
     device, (rows, heads, width, _), value_size = query.device, query.shape, value.shape[-1]
     result_dtype = torch.get_autocast_dtype(device.type) if _is_autocast(device) else query.dtype
-    if not (softcap or dropout) and flash.can_serve(query, value, result_dtype):
-        return flash.attend_in_flash([query, key, value], documents, result_dtype, scale, window, sinks)
+    if not (softcap or dropout) and flash_can_serve(query, value, result_dtype):
+        return attend_in_flash([query, key, value], documents, result_dtype, scale, window, sinks)
     parts = [x.transpose(0, 1).flatten(1, 2)[None].to(result_dtype) for x in (query, key, value)]
     compiled = None if softcap or dropout else kernel_for(*parts)
     is_slow = compiled is None and query.is_cpu and result_dtype == torch.bfloat16 and not has_fast_bf16(device)
@@ -68,7 +68,7 @@ def attend(
             # Unlike a slice for each tile, a split has one gradient of the full size.
             sizes = [tile.queries.stop - tile.queries.start for tile in tiles]
             pieces = zip(tiles, *(x.split(sizes, dim=2) for x in parts), strict=True)
-            result = _joined([kernel(*piece).transpose(1, 2) for piece in pieces], dim=1)
+            result = joined([kernel(*piece).transpose(1, 2) for piece in pieces], dim=1)
         else:
             result = _RecomputedTiles.apply(kernel, tiles, *parts)
     return result[..., :value_size].reshape(rows, width, heads, value_size)
@@ -179,12 +179,8 @@ class _RecomputedTiles(torch.autograd.Function):
 
 
 def _inputs(tile: Tile, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    gathered = (_joined([x[:, :, span] for span in tile.keys], dim=2) for x in (key, value))
+    gathered = (joined([x[:, :, span] for span in tile.keys], dim=2) for x in (key, value))
     return [query[:, :, tile.queries], *gathered]
-
-
-def _joined(parts: list[Tensor], dim: int) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
 def _is_autocast(device: torch.device) -> bool:

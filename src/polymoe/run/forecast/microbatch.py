@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 
 from polymoe.config import Config
@@ -45,7 +46,7 @@ class MicrobatchSizes:
         )
         return min(chosen, kept or chosen)
 
-    @property
+    @cached_property
     def _longest(self) -> int:
         return max(int(store.lengths.max(initial=1)) for store in self.stores)
 

@@ -15,6 +15,7 @@ from polymoe.config import Config, ConfigLike, dump_yaml, load_config
 from polymoe.data import summarize
 from polymoe.errors import UserError
 from polymoe.evidence.findings import findings
+from polymoe.kernels.devices import keeping_random_state
 from polymoe.models.routers import store_biases_as_buffers
 from polymoe.ranks.processes import deferred_signals
 from polymoe.report.page import write_run_report
@@ -67,7 +68,7 @@ def run_training(
         plan = plan_training(session)
         if (device := plan.placement.device).type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
-        with _shared_folder(session) as folder, _keeping_random_state(device), torch.enable_grad():
+        with _shared_folder(session) as folder, keeping_random_state(device), torch.enable_grad():
             plan = plan._replace(config=plan.config.model_copy(update={"output": folder.path}))
             with session.console.waiting("Checking the run folder"):
                 find = partial(find_resume, plan.config, plan.spec, plan.tasks, folder, read_weights=True)
@@ -90,12 +91,6 @@ class _Room(NamedTuple):
     microbatch_tokens: int
     spare_bytes: float
     description: str
-
-
-def _keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
-    if device.type == "cpu":
-        return torch.random.fork_rng([])
-    return torch.random.fork_rng([device], device_type=device.type)
 
 
 @contextmanager

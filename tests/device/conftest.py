@@ -13,8 +13,8 @@ def device(request, monkeypatch):
     kind, _, variant = request.param.partition("-")
     if kind == "simulated":
         return Device(DEVICE, partial(on_simulated_device, **SIMULATED[variant]))
-    choose = interface._choose_backend
+    choose = interface.choose_backend
     monkeypatch.setattr(
-        interface, "_choose_backend", lambda asked, on, dtype: choose(variant if on.type == kind else asked, on, dtype)
+        interface, "choose_backend", lambda asked, on, dtype: choose(variant if on.type == kind else asked, on, dtype)
     )
     return Device(kind, operator.call)

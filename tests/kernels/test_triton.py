@@ -220,7 +220,7 @@ def gpu(monkeypatch):
 
 
 def auto(dtype=torch.bfloat16, device="cuda:0"):
-    return interface._choose_backend("auto", torch.device(device), dtype)
+    return interface.choose_backend("auto", torch.device(device), dtype)
 
 
 def test_auto_takes_triton_on_the_gpus_that_its_tiles_are_made_for(gpu, monkeypatch):

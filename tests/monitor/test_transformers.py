@@ -76,7 +76,7 @@ def test_a_model_on_another_backend_is_monitored_and_left_on_it(implementation):
 
 @pytest.mark.parametrize("backend", ["reference", "grouped_mm"])
 def test_the_kernels_other_backends(backend, monkeypatch):
-    monkeypatch.setattr(interface, "_choose_backend", lambda *_: backend)
+    monkeypatch.setattr(interface, "choose_backend", lambda *_: backend)
     text = Text()
     for model in (tiny_model("gpt_oss"), with_lora(tiny_model("mixtral"))):
         assert_grams(model, text.measure(model), text.gradients(model))

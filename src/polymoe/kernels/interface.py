@@ -68,7 +68,7 @@ def _run(
     dtype = _compute_dtype(x_NH, up, down)
     function = resolve_activation(activation)
     learns = _check_activation(function, up, down, dtype)
-    backend = _choose_backend(backend, x_NH.device, dtype)
+    backend = choose_backend(backend, x_NH.device, dtype)
     if learns:  # only autograd can reach an activation's own parameters
         backend = "reference"
     if backend == "grouped_mm" and not grouped.can_take(weight_NK.numel(), dtype, up.weight, down.weight):
@@ -114,7 +114,7 @@ def _check_activation(function: Activation, up: Projection, down: Projection, dt
     return learns
 
 
-def _choose_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
+def choose_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     if backend == "auto":
         if device.type == "cpu":
             return "cpu"
@@ -129,7 +129,7 @@ def _choose_backend(backend: str, device: torch.device, dtype: torch.dtype) -> s
 
 
 def describe_backend(backend: str, device: torch.device, dtype: torch.dtype) -> str:
-    if (chosen := _choose_backend(backend, device, dtype)) == "cpu":
+    if (chosen := choose_backend(backend, device, dtype)) == "cpu":
         return cpu.describe(dtype)
     missing = triton_backend.missing_on(device) if backend == "auto" else None
     return f"the backend {chosen!r}" + (f". The faster 'triton' {missing}" if missing else "")

@@ -10,6 +10,7 @@ import torch
 from polymoe import UserError
 from polymoe.config import load_config
 from polymoe.data import Batch
+from polymoe.kernels import triton_backend
 from polymoe.run.evaluate.commands import evaluate_config
 from polymoe.run.forecast import fixed_weights, resources
 from polymoe.run.forecast.forecast import Forecast
@@ -43,6 +44,7 @@ def project(tmp_path):
 def hopper(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
+    monkeypatch.setattr(triton_backend, "_obstacle", lambda: None)
 
 
 def gpus(*free):
@@ -186,6 +188,11 @@ def test_the_estimate_counts_what_only_a_gpu_needs(project, hopper):
     extras = {"Gaps between tensors", "NCCL's buffers"}
     assert extras <= sizes(on_gpus(project, free=(AMPLE, AMPLE))).keys()
     assert not extras & sizes(forecast_of(project, ranks=2)).keys()
+
+
+def test_the_estimate_goes_by_the_backend_that_auto_takes_without_a_compiler(project, hopper, monkeypatch):
+    monkeypatch.setattr(triton_backend, "_obstacle", lambda: "needs a C compiler")
+    assert sizes(on_gpus(project)) == sizes(on_gpus(project, backend="grouped_mm"))
 
 
 def test_apples_gpus_draw_on_the_host_and_cannot_map_weights(project):

@@ -202,7 +202,7 @@ class HostReads(torch.overrides.TorchFunctionMode):
 
 
 def test_the_host_prepares_the_next_step_before_it_reads_anything_from_the_device(monkeypatch):
-    monkeypatch.setattr("polymoe.kernels.interface._choose_backend", lambda *_: "grouped_mm")
+    monkeypatch.setattr("polymoe.kernels.interface.choose_backend", lambda *_: "grouped_mm")
     module, batches = tiny_model("deepseek_v3"), batches_of(SAMPLES, 32)
     trainer = trainer_for(module, monitor=polymoe.Monitor(module, TASKS, every=0), correction_rate=0.01)
     with HostReads() as reads:

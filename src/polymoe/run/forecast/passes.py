@@ -8,7 +8,8 @@ from torch import nn
 
 from polymoe.config import TrainConfig
 from polymoe.data.packing import standard_width
-from polymoe.kernels.devices import has_flash_attention, nvidia_generation
+from polymoe.kernels.devices import has_flash_attention
+from polymoe.kernels.interface import choose_backend
 from polymoe.models.upcycling import polymoe_layers
 from polymoe.nn.attention.tiled import tile_size
 from polymoe.nn.block import Block, find_blocks, stacked_weights
@@ -35,7 +36,8 @@ class PassEstimate:
         self._text, self._blocks = skeleton.config.get_text_config(), find_blocks(skeleton)
         self._on_cpu, self._width = placement.device.type == "cpu", 2 if placement.precision.bf16 else FP32
         self._is_by_document = has_only_masked_layers(skeleton)  # only running the model would tell for certain
-        self._has_flash = has_flash_attention(placement.device, torch.bfloat16 if self._width == 2 else torch.float32)
+        self._dtype = torch.bfloat16 if placement.precision.bf16 else torch.float32
+        self._has_flash = has_flash_attention(placement.device, self._dtype)
         self._kept = self._kept_for_a_token()
         self._passing_in_experts = max(map(self._passing_for_a_token, self._blocks), default=0)
         self.choices = max(map(self._choices, self._blocks), default=0)
@@ -117,8 +119,7 @@ class PassEstimate:
         if self._on_cpu:
             return 0
         _, num_out, num_in = stacked_weights(block.experts.module)[0].matrix.shape
-        backend, is_suited = self._placement.backend, nvidia_generation(self._placement.device) in (8, 9)
-        on_triton = backend == "triton" or (backend == "auto" and is_suited and self._width < FP32)
+        on_triton = choose_backend(self._placement.backend, self._placement.device, self._dtype) == "triton"
         return self._width * self._choices(block) * (num_in + 1.5 * num_out if on_triton else 4 * num_in)
 
     def _choices(self, block: Block) -> int:

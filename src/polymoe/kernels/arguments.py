@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from polymoe.kernels.packed import Weight
+
 
 def weight_names(projection: str) -> tuple[str, ...]:
     return tuple(projection + part for part in ("", "_bias", "_lora_a", "_lora_b"))
@@ -25,13 +27,13 @@ class LoraFactors(NamedTuple):
 
 class Projection(NamedTuple):
     name: str
-    weight: Tensor  # [E, out, in], with any strides
+    weight: Weight  # [E, out, in], with any strides
     bias: Tensor | None
     lora: LoraFactors | None
 
 
-def flatten(up: Projection, down: Projection) -> tuple[list[Tensor | None], list[float]]:
-    tensors: list[Tensor | None] = []
+def flatten(up: Projection, down: Projection) -> tuple[list[Weight | None], list[float]]:
+    tensors: list[Weight | None] = []
     scales = []
     for _, weight, bias, lora in (up, down):
         a, b, scale = (None, None, 1.0) if lora is None else lora
@@ -40,9 +42,9 @@ def flatten(up: Projection, down: Projection) -> tuple[list[Tensor | None], list
     return tensors, scales
 
 
-def unflatten(tensors: Sequence[Tensor | None], scales: Sequence[float]) -> tuple[Projection, Projection]:
-    def projection(name: str, parts: Sequence[Tensor | None], scale: float) -> Projection:
-        weight, bias, a, b = parts
+def unflatten(tensors: Sequence[Weight | None], scales: Sequence[float]) -> tuple[Projection, Projection]:
+    def projection(name: str, parts: Sequence[Weight | None], scale: float) -> Projection:
+        weight, (bias, a, b) = parts[0], (part if isinstance(part, Tensor) else None for part in parts[1:])
         assert weight is not None
         return Projection(name, weight, bias, None if a is None or b is None else LoraFactors(a, b, scale))
 

@@ -9,12 +9,14 @@ from torch import Tensor
 from polymoe.kernels import cpu, grouped, loop, memory, triton_backend
 from polymoe.kernels.activations import ActivationLike, resolve_activation
 from polymoe.kernels.arguments import WEIGHT_NAMES, GradientSink, unflatten
+from polymoe.kernels.packed import Weight
 from polymoe.kernels.rows import Call, Kept, RowOrder, Wanted, kept_widths
+from polymoe.kernels.saving import save_operands, saved_operands
 
 BACKENDS = {"cpu": cpu, "grouped_mm": grouped, "loop": loop, "triton": triton_backend}
 
 # x, routing weights, the two tensors of `RowOrder`, then the weights in the order of WEIGHT_NAMES.
-Inputs = Sequence[Tensor | None]
+Inputs = Sequence[Weight | None]
 _FIRST_WEIGHT = 4
 
 
@@ -28,7 +30,7 @@ class KernelOptions(NamedTuple):
 
 
 def _call(inputs: Inputs, options: KernelOptions) -> Call:
-    x_NH, weight_NK, choice_R, ends_EG = (tensor for tensor in inputs[:_FIRST_WEIGHT] if tensor is not None)
+    x_NH, weight_NK, choice_R, ends_EG = (tensor for tensor in inputs[:_FIRST_WEIGHT] if isinstance(tensor, Tensor))
     up, down = unflatten(inputs[_FIRST_WEIGHT:], options.lora_scales)
     num_choices = choice_R.shape[0]  # `len` would fix the size in a compiled graph
     num_rows = num_choices if options.max_rows is None else min(max(options.max_rows, 1), num_choices)
@@ -52,7 +54,7 @@ def _backward(
 ) -> list[Tensor]:
     """Returns the gradients of the needed inputs, in order."""
     weights = zip(WEIGHT_NAMES, inputs[_FIRST_WEIGHT:], needed[_FIRST_WEIGHT:], strict=True)
-    buffers = {name: memory.gradient_buffer(weight) for name, weight, need in weights if need and weight is not None}
+    buffers = {name: memory.gradient_buffer(w) for name, w, need in weights if need and isinstance(w, Tensor)}
     wanted = Wanted(needed[0], needed[1], {name: torch.atleast_3d(out) for name, out in buffers.items()}, options.sink)
     with torch.autocast(grad_NH.device.type, enabled=False):
         row_gradients = BACKENDS[options.backend].backward(_call(inputs, options), Kept(*kept), wanted, grad_NH)
@@ -96,20 +98,20 @@ def _(grad: Tensor, inputs: list[Tensor | None], kept: list[Tensor], needed: lis
 
 class ExpertsFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, options: KernelOptions, *inputs: Tensor | None) -> Tensor:
+    def forward(ctx: Any, options: KernelOptions, *inputs: Any) -> Tensor:
         ctx.options, ctx.compiled = options, torch.compiler.is_compiling()
         if ctx.compiled:
             y_NH, *kept = _forward_operator(list(inputs), *options[:4])
         else:
             y_NH, *kept = _forward(inputs, options)
-        ctx.save_for_backward(*inputs, *kept)
+        save_operands(ctx, *inputs, *kept)
         return y_NH
 
     @staticmethod
     def backward(ctx: Any, grad_NH: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError('This backend has no second derivatives. Use backend="reference".')
-        needed, saved = list(ctx.needs_input_grad[1:]), list(ctx.saved_tensors)
+        needed, saved = list(ctx.needs_input_grad[1:]), saved_operands(ctx)
         inputs, kept = saved[: len(needed)], saved[len(needed) :]
         if ctx.compiled:
             gradients = _backward_operator(grad_NH, inputs, kept, needed, *ctx.options[:3])

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from polymoe.kernels.packed import Operand, Weight, few_at_a_time
 from polymoe.kernels.rows import Call, Kept, Wanted, backward_rows, forward_rows
 
 _ALIGNMENT_BYTES = 16
@@ -11,9 +12,9 @@ _ALIGNMENT_BYTES = 16
 _MOST_GROUPS, _MOST_VALUES = 1023, 2**31 - 1
 
 
-def can_take(num_rows: int, dtype: torch.dtype, *weights: Tensor) -> bool:
+def can_take(num_rows: int, dtype: torch.dtype, *weights: Weight) -> bool:
     """Grouped matmul also refuses empty operands, and fp64."""
-    sizes = [size for weight in weights for size in (weight.numel(), num_rows * max(weight.shape[1:]))]
+    sizes = [size for weight in weights for size in (weight.shape.numel(), num_rows * max(weight.shape[1:]))]
     fits = weights[0].shape[0] <= _MOST_GROUPS and all(0 < size <= _MOST_VALUES for size in sizes)
     return fits and dtype != torch.float64
 
@@ -28,6 +29,10 @@ def _aligned(matrix: Tensor, padded_dims: int) -> Tensor:
     if is_dense and matrix.data_ptr() % _ALIGNMENT_BYTES == 0:
         return matrix
     return matrix.clone(memory_format=torch.contiguous_format)
+
+
+def _matmul(rows: Tensor, weight: Tensor, ends_E: Tensor) -> Tensor:
+    return F.grouped_mm(_aligned(rows, 1), _aligned(weight, 2), offs=ends_E)[:, : weight.shape[2]]
 
 
 def outer_by_expert(left: Tensor, right: Tensor, ends_E: Tensor, out: Tensor) -> None:
@@ -46,8 +51,18 @@ class _AllExperts:
         self.scale_R1 = call.weight_NK.flatten()[choice_R, None]
         self.row_R = torch.arange(len(choice_R), device=choice_R.device)
 
-    def matmul(self, rows: Tensor, weight: Tensor) -> Tensor:
-        return F.grouped_mm(_aligned(rows, 1), _aligned(weight, 2), offs=self.ends_E)[:, : weight.shape[2]]
+    def matmul(self, rows: Tensor, weight: Operand) -> Tensor:
+        if isinstance(weight, Tensor):
+            return _matmul(rows, weight, self.ends_E)
+        # Only the device knows where some experts' rows start, so all rows from there on move to the front and back.
+        # Those of later experts come back unwritten until their turn, and those past the end go to a spare row.
+        out = rows.new_empty(len(rows) + 1, weight.shape[2])
+        for span in few_at_a_time(weight):
+            start = self.ends_E[span.start - 1] if span.start else 0
+            row_R = (self.row_R + start).clamp_(max=len(rows))
+            moved = rows[row_R.clamp(max=len(rows) - 1)]
+            out[row_R] = _matmul(moved, weight[span].widen(rows.dtype), self.ends_E[span] - start)
+        return out[:-1]
 
     def add_matmul(self, total: Tensor, rows: Tensor, weight: Tensor) -> None:
         total += self.matmul(rows, weight)

@@ -10,14 +10,15 @@ from polymoe.kernels import cpu, devices, grouped, triton_backend
 from polymoe.kernels.activations import Activation, ActivationLike, Custom, Gated, resolve_activation
 from polymoe.kernels.arguments import WEIGHT_NAMES, LoraFactors, Projection, RowContext, flatten, unflatten
 from polymoe.kernels.function import BACKENDS, ExpertsFunction, KernelOptions
+from polymoe.kernels.packed import PackedWeight, Weight
 from polymoe.kernels.reference import reference_experts
 from polymoe.kernels.rows import sort_rows
 
 
 def experts(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Weight,
+    down: Weight,
     expert_index: Tensor,
     expert_weight: Tensor,
     backend: str = "auto",
@@ -34,7 +35,7 @@ def experts(
     Args:
         x: [N, H].
         gate_up: [E, 2I, H], gate first; [E, I, H] for an activation without a gate. Transposed views are not copied.
-        down: [E, H, I].
+        down: [E, H, I]. Either may be a `PackedWeight`, which is frozen.
         expert_index: [N, K]. An id outside 0..E-1 is a choice that is skipped.
         expert_weight: [N, K], of any floating dtype.
         backend: "auto", "cpu", "triton", "grouped_mm", "loop" or "reference".
@@ -48,6 +49,7 @@ def experts(
     down_side = Projection("down", down, down_bias, down_lora)
     # The compiler's operators carry only tensors and plain values; anything else runs outside its graph.
     traceable = isinstance(activation, str) and (context is None or context.sink is None)
+    traceable = traceable and isinstance(gate_up, Tensor) and isinstance(down, Tensor)
     run = _run if traceable or not torch.compiler.is_compiling() else torch.compiler.disable(_run)
     return run(x, expert_index, expert_weight, up_side, down_side, backend, activation, context or RowContext())
 
@@ -62,6 +64,7 @@ def _run(
     activation: ActivationLike,
     context: RowContext,
 ) -> Tensor:
+    _check_packed(up, down)
     _check_shapes(x_NH, expert_NK, weight_NK, up, down)
     weights, lora_scales = flatten(up, down)
     _check_devices(x_NH, expert_NK, weight_NK, weights)
@@ -73,8 +76,7 @@ def _run(
         backend = "reference"
     if backend == "grouped_mm" and not grouped.can_take(weight_NK.numel(), dtype, up.weight, down.weight):
         backend = "loop"
-    convert = cpu.as_operand if backend == "cpu" else Tensor.to
-    weights = [None if w is None else convert(w.detach() if context.sink_only else w, dtype) for w in weights]
+    weights = [None if weight is None else _as_operand(weight, backend, dtype, context) for weight in weights]
 
     if backend == "reference":
         up, down = unflatten(weights, lora_scales)
@@ -82,9 +84,17 @@ def _run(
 
     order = sort_rows(expert_NK, len(up.weight), context.groups, context.num_groups)
     inputs = [x_NH.to(dtype), weight_NK, *order, *weights]
-    keep = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
+    keep = torch.is_grad_enabled() and any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in inputs)
     options = KernelOptions(backend, activation, lora_scales, keep, context.sink, context.max_rows)
     return ExpertsFunction.apply(options, *inputs).to(x_NH.dtype)
+
+
+def _as_operand(weight: Weight, backend: str, dtype: torch.dtype, context: RowContext) -> Weight:
+    if isinstance(weight, Tensor) and context.sink_only:
+        weight = weight.detach()
+    if backend == "cpu":
+        return cpu.as_operand(weight, dtype)
+    return weight.to(dtype) if isinstance(weight, Tensor) else weight
 
 
 def _compute_dtype(x_NH: Tensor, up: Projection, down: Projection) -> torch.dtype:
@@ -92,8 +102,9 @@ def _compute_dtype(x_NH: Tensor, up: Projection, down: Projection) -> torch.dtyp
     if device != "meta" and torch.is_autocast_enabled(device) and x_NH.dtype != torch.float64:
         return torch.get_autocast_dtype(device)
     widened = (torch.bfloat16, torch.float16) if x_NH.dtype == torch.float32 else ()
-    if not (x_NH.is_floating_point() and all(side.weight.dtype in (x_NH.dtype, *widened) for side in (up, down))):
-        found = f"x is {x_NH.dtype}, gate_up {up.weight.dtype} and down {down.weight.dtype}"
+    kinds = [side.weight.dtype if isinstance(side.weight, Tensor) else "packed" for side in (up, down)]
+    if not (x_NH.is_floating_point() and all(kind in (x_NH.dtype, *widened, "packed") for kind in kinds)):
+        found = f"x is {x_NH.dtype}, gate_up {kinds[0]} and down {kinds[1]}"
         raise UserError(f"{found}. Give them one floating dtype, or use autocast.")
     return x_NH.dtype
 
@@ -104,7 +115,7 @@ def _check_activation(function: Activation, up: Projection, down: Projection, dt
     if not isinstance(function, Custom):
         fits = width == down.weight.shape[2] * (2 if isinstance(function, Gated) else 1)
     else:
-        sample = function(up.weight.new_zeros(1, width, dtype=dtype))
+        sample = function(torch.zeros(1, width, dtype=dtype, device=up.weight.device))
         fits, learns = sample.shape[1] == down.weight.shape[2], sample.requires_grad
     if not fits:
         raise UserError(
@@ -135,6 +146,14 @@ def describe_backend(backend: str, device: torch.device, dtype: torch.dtype) -> 
     return f"the backend {chosen!r}" + (f". The faster 'triton' {missing}" if missing else "")
 
 
+def _check_packed(up: Projection, down: Projection) -> None:
+    for name, weight, _, _ in (up, down):
+        if isinstance(weight, PackedWeight):
+            weight.check(name)
+            if weight.scales.requires_grad and torch.is_grad_enabled():
+                raise UserError(f"{name}.scales requires a gradient, but a packed weight is frozen. Train LoRA on it.")
+
+
 def _check_shapes(x: Tensor, expert_index: Tensor, expert_weight: Tensor, up: Projection, down: Projection) -> None:
     _expect("x", x, "[tokens, hidden]", (None, None))
     num_tokens, hidden = x.shape
@@ -153,14 +172,14 @@ def _check_shapes(x: Tensor, expert_index: Tensor, expert_weight: Tensor, up: Pr
             _expect(f"{name}_lora.b", lora[1], "[experts, out, rank]", (num_experts, size_out, lora[0].shape[1]))
 
 
-def _check_devices(x: Tensor, expert_index: Tensor, expert_weight: Tensor, weights: Sequence[Tensor | None]) -> None:
+def _check_devices(x: Tensor, expert_index: Tensor, expert_weight: Tensor, weights: Sequence[Weight | None]) -> None:
     names = "expert_index", "expert_weight", *WEIGHT_NAMES
     for name, tensor in zip(names, (expert_index, expert_weight, *weights), strict=True):
         if tensor is not None and tensor.device != x.device:
             raise UserError(f"{name} is on {tensor.device} and x on {x.device}. Move them to one device.")
 
 
-def _expect(name: str, tensor: Tensor, legend: str, shape: Sequence[int | None]) -> None:
-    if tensor.ndim != len(shape) or any(w is not None and w != size for w, size in zip(shape, tensor.shape)):  # noqa: B905
+def _expect(name: str, tensor: Weight, legend: str, shape: Sequence[int | None]) -> None:
+    if len(tensor.shape) != len(shape) or any(w is not None and w != n for w, n in zip(shape, tensor.shape)):  # noqa: B905
         sizes = ", ".join("any" if size is None else str(size) for size in shape)
         raise UserError(f"{name} has shape {list(tensor.shape)}, but must be {legend} = [{sizes}].")

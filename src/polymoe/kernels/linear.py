@@ -78,7 +78,7 @@ class _LinearFunction(torch.autograd.Function):
         rows_NI, count, own = readable(x_NI), x_NI.shape[0], _projection(scale, *weights)
         y_NO = x_NI.new_empty(count, own.weight.shape[0], dtype=dtype)
         low_NL = None if own.lora is None else x_NI.new_empty(count, own.lora.a.shape[0], dtype=torch.float32)
-        kernel.forward(Layer(1, count, up=compiled.side(own, low_NL), x=matrix(rows_NI), pre=matrix(y_NO)))
+        kernel.forward(Layer(1, count, up=compiled.side(own, dtype, low_NL), x=matrix(rows_NI), pre=matrix(y_NO)))
         ctx.kernel, ctx.scale, ctx.x_dtype = kernel, scale, x_NI.dtype
         ctx.save_for_backward(x_NI if any(ctx.needs_input_grad[4:]) else None, low_NL, *weights)
         return y_NO
@@ -96,7 +96,7 @@ class _LinearFunction(torch.autograd.Function):
         outs = {name: g.view(len(g), -1) for name, g in zip(weight_names(""), grads, strict=True) if g is not None}
         own = _projection(ctx.scale, *weights)
         fields = {"x": matrix(x_NI), "grad_pre": matrix(grad_NO), "rows": matrix(grad_NI)}
-        ctx.kernel.backward(Layer(1, len(grad_NO), up=compiled.side(own, low_NL, outs), **fields))
+        ctx.kernel.backward(Layer(1, len(grad_NO), up=compiled.side(own, grad_NO.dtype, low_NL, outs), **fields))
         return None, None, None, grad_NI, *grads
 
 

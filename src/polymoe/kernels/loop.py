@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from polymoe.kernels.devices import to_device
+from polymoe.kernels.packed import Operand, values_of
 from polymoe.kernels.rows import Call, Kept, RowOrder, Wanted, backward_rows, forward_rows
 
 _TALLEST_BLOCK = 128
@@ -50,12 +51,13 @@ class _PaddedRows:
         self.scale_R1 = call.weight_NK.flatten()[self.order.choice_R, None]
         self._shape_NK = call.weight_NK.shape
 
-    def matmul(self, rows: Tensor, weight: Tensor) -> Tensor:
-        if self._is_narrow(weight):
+    def matmul(self, rows: Tensor, weight: Operand) -> Tensor:
+        if isinstance(weight, Tensor) and self._is_narrow(weight):
             return torch.bmm(self._blocks(rows), self._of_blocks(weight)).flatten(0, 1)
-        out, matrices = rows.new_empty(len(rows), weight.shape[2]), weight.unbind()
+        out = rows.new_empty(len(rows), weight.shape[2])
+        matrices = weight.unbind() if isinstance(weight, Tensor) else weight
         for expert, own, result in zip(self._busy, rows.split(self._sizes), out.split(self._sizes), strict=True):
-            torch.mm(own, matrices[expert], out=result)
+            torch.mm(own, values_of(matrices[int(expert)], rows.dtype), out=result)
         return out
 
     def add_matmul(self, total: Tensor, rows: Tensor, weight: Tensor) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from polymoe.kernels.activations import Activation
 from polymoe.kernels.arguments import GradientFactors, GradientSink, Projection
+from polymoe.kernels.packed import Operand
 
 
 class RowOrder(NamedTuple):
@@ -39,7 +40,7 @@ class Products(Protocol):
 
     span: slice
 
-    def matmul(self, rows: Tensor, weight: Tensor) -> Tensor:
+    def matmul(self, rows: Tensor, weight: Operand) -> Tensor:
         """Returns `rows @ weight[expert]`."""
 
     def add_matmul(self, total: Tensor, rows: Tensor, weight: Tensor) -> None:

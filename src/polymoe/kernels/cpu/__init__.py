@@ -9,7 +9,8 @@ from torch import Tensor
 
 from polymoe.kernels.arguments import flatten
 from polymoe.kernels.cpu import compiled, fallback, library
-from polymoe.kernels.cpu.library import TYPES, Product, are_plain, matrix, readable
+from polymoe.kernels.cpu.library import TYPES, Product, are_plain, can_widen, matrix, readable, readable_codes
+from polymoe.kernels.packed import PackedWeight, Weight
 from polymoe.kernels.rows import Call, Kept, Wanted
 
 
@@ -22,15 +23,18 @@ def describe(dtype: torch.dtype) -> str:
     return "PyTorch's products" if kernel is None else f"the compiled kernel for {kernel.title}"
 
 
-def as_operand(weight: Tensor, dtype: torch.dtype) -> Tensor:
+def as_operand(weight: Weight, dtype: torch.dtype) -> Weight:
     """Weights of any usual dtype are converted piece by piece as they are used, so no second copy exists."""
+    if isinstance(weight, PackedWeight):
+        return readable_codes(weight)
     return readable(weight if weight.dtype in TYPES else weight.to(dtype))
 
 
 def _library(call: Call, grad_NH: Tensor | None = None) -> library.Library | None:
-    has_weights = call.up.weight.numel() and call.down.weight.numel()  # to the kernel, an empty one is absent
-    tensors = call.x_NH, call.weight_NK, *call.order, *flatten(call.up, call.down)[0], grad_NH
-    return library.library_for(call.x_NH.dtype) if has_weights and are_plain(*tensors) else None
+    has_weights = 0 not in (*call.up.weight.shape, *call.down.weight.shape)  # to the kernel, an empty one is absent
+    operands = call.x_NH, call.weight_NK, *call.order, *flatten(call.up, call.down)[0], grad_NH
+    can_read = all(can_widen(each) if isinstance(each, PackedWeight) else are_plain(each) for each in operands)
+    return library.library_for(call.x_NH.dtype) if has_weights and can_read else None
 
 
 def forward(call: Call, kept: Kept | None) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor
 from polymoe.kernels import memory
 from polymoe.kernels.activations import Custom, Gated, Plain
 from polymoe.kernels.arguments import WEIGHT_NAMES, GradientFactors, Projection, flatten, weight_names
-from polymoe.kernels.cpu.library import FUNCTIONS, Layer, Library, Matrix, Side, matrix
+from polymoe.kernels.cpu.library import FUNCTIONS, Layer, Library, Matrix, Side, matrix, packed_matrix
+from polymoe.kernels.packed import PackedWeight
 from polymoe.kernels.rows import Call, Kept, Wanted
 
 # A custom activation gets this many values at a time, so that its temporaries stay in cache.
@@ -17,13 +18,15 @@ _CHUNK_VALUES = 1 << 18
 
 def side(
     projection: Projection,
+    dtype: torch.dtype,
     low_RL: Tensor | None,
     gradients: Mapping[str, Tensor | None] | None = None,
     grad_low_RL: Tensor | None = None,
 ) -> Side:
     name, weight, bias, lora = projection
     a, b, scale = lora or (None, None, 1.0)
-    weights = tuple(map(matrix, (weight, None if bias is None else bias[..., None], a, b)))
+    first = packed_matrix(weight, dtype) if isinstance(weight, PackedWeight) else matrix(weight)
+    weights = first, *map(matrix, (None if bias is None else bias[..., None], a, b))
     outs = tuple(matrix(gradients.get(part)) for part in weight_names(name)) if gradients else ()
     return Side(weights, outs, matrix(low_RL), matrix(grad_low_RL), scale)
 
@@ -67,7 +70,7 @@ def forward(library: Library, call: Call, kept: Kept | None) -> Tensor:
     rows = _Rows(call)
     pre_RP, up_low_RL, down_low_RL = kept or (None, None, None)
     y_RH, y_NH = rows.empty(call.x_NH.shape[1]), torch.empty_like(rows.x_NH)
-    sides = {"up": side(call.up, up_low_RL), "down": side(call.down, down_low_RL)}
+    sides = {"up": side(call.up, y_NH.dtype, up_low_RL), "down": side(call.down, y_NH.dtype, down_low_RL)}
     if isinstance(call.activation, Custom):
         pre_RP = rows.empty(call.up.weight.shape[1]) if pre_RP is None else pre_RP
         library.forward(rows.layer(up=sides.pop("up"), pre=matrix(pre_RP)))
@@ -90,9 +93,11 @@ def backward(library: Library, call: Call, kept: Kept, wanted: Wanted, grad_NH: 
     grad_weight_NK = torch.zeros_like(rows.weight_NK)
 
     up: dict[str, Side | Matrix | int] = {"rows": matrix(grad_x_RH), "total": matrix(grad_x_NH)}
-    up |= {"up": side(call.up, kept.up_low_RL, wanted.buffers, grad_up_low_RL), "grad_pre": matrix(grad_pre_RP)}
+    up["up"] = side(call.up, rows.x_NH.dtype, kept.up_low_RL, wanted.buffers, grad_up_low_RL)
+    up["grad_pre"] = matrix(grad_pre_RP)
     down: dict[str, Side | Matrix | int] = {"grad_y": matrix(grad_NH), "grad_routing": grad_weight_NK.data_ptr()}
-    down |= {"down": side(call.down, kept.down_low_RL, wanted.buffers, grad_down_low_RL), "act": matrix(act_RI)}
+    down["down"] = side(call.down, rows.x_NH.dtype, kept.down_low_RL, wanted.buffers, grad_down_low_RL)
+    down["act"] = matrix(act_RI)
     if is_custom:
         assert grad_pre_RP is not None
         grad_act_RI = rows.empty(width)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from polymoe.kernels import memory
 from polymoe.kernels.devices import has_fast_bf16
+from polymoe.kernels.packed import Operand, values_of
 from polymoe.kernels.rows import Call, Kept, Wanted, backward_rows, forward_rows
 
 # BLAS is up to ten times as slow when a result this narrow has its narrow side last.
@@ -18,11 +19,12 @@ _LEAST_STEP = 16
 
 
 class _OneExpert:
-    def __init__(self, expert: int) -> None:
-        self.expert, self.span = expert, slice(expert, expert + 1)
+    def __init__(self, expert: int, dtype: torch.dtype) -> None:
+        """A packed weight is rounded to `dtype`, even if the rows are wider."""
+        self.expert, self.span, self.dtype = expert, slice(expert, expert + 1), dtype
 
-    def matmul(self, rows: Tensor, weight: Tensor) -> Tensor:
-        matrix = weight[self.expert].to(rows.dtype)
+    def matmul(self, rows: Tensor, weight: Operand) -> Tensor:
+        matrix = values_of(weight[self.expert], self.dtype).to(rows.dtype)
         return torch.mm(matrix.T, rows.T).T if matrix.shape[1] <= _NARROW else torch.mm(rows, matrix)
 
     def add_matmul(self, total: Tensor, rows: Tensor, weight: Tensor) -> None:
@@ -72,7 +74,8 @@ def _by_expert(call: Call, dtype: torch.dtype) -> Iterator[_Rows]:
     for expert, (start, end) in enumerate(pairwise([0, *call.order.ends_EG[:, -1].tolist()])):
         if count := end - start:
             padded_R = torch.arange(start, start + padded_rows(count, dtype)).clamp_(max=end - 1)
-            yield _Rows(_OneExpert(expert), slice(start, end), count, padded_R, token_R[padded_R], scale_R1[padded_R])
+            products = _OneExpert(expert, call.x_NH.dtype)
+            yield _Rows(products, slice(start, end), count, padded_R, token_R[padded_R], scale_R1[padded_R])
 
 
 def _zeros_to_sum(x_NH: Tensor) -> Tensor:

@@ -11,8 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from polymoe.kernels.cpu.build import INSTRUCTION_SETS, library_path
+from polymoe.kernels.packed import PackedWeight
 
 TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_SCALE_TYPES = TYPES | {torch.uint8: 3}
+_FORMATS = {"mxfp4": 0, "int4": 1, "fp8": 2}
+_RUN = 32
 FUNCTIONS = {"identity": 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "relu2": 5}
 _OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 
@@ -21,11 +25,20 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
+class _Stack(Structure):
+    _fields_ = (("data", c_void_p), *_fields(c_int64, "row_bytes matrix_bytes"))
+
+
+class _Packing(Structure):
+    _fields_ = (*_fields(c_int64, "format scale_type group"), *_fields(_Stack, "codes scales zeros"))
+
+
 class Matrix(Structure):
     _fields_ = (
         ("data", c_void_p),
         *_fields(c_int64, "type rows columns row_bytes matrix_bytes is_transposed"),
         ("index", c_void_p),
+        ("packing", ctypes.POINTER(_Packing)),
     )
 
 
@@ -75,12 +88,46 @@ def matrix(tensor: Tensor | None) -> Matrix:
     if tensor is None or not tensor.numel():
         return Matrix()
     (*stack, rows, columns), (*_, row_step, column_step), size = tensor.shape, tensor.stride(), tensor.itemsize
-    if (address := tensor.data_ptr()) == tensor.storage_offset() * size:
-        raise RuntimeError(f"A tensor of shape {list(tensor.shape)} has no memory. It may have been freed by sharding.")
     if is_transposed := column_step != 1 and columns != 1:
         rows, columns, row_step = columns, rows, column_step
     matrix_bytes = tensor.stride(0) * size if stack else 0
-    return Matrix(address, TYPES[tensor.dtype], rows, columns, row_step * size, matrix_bytes, is_transposed)
+    return Matrix(_address(tensor), TYPES[tensor.dtype], rows, columns, row_step * size, matrix_bytes, is_transposed)
+
+
+def can_widen(weight: PackedWeight) -> bool:
+    """The kernel widens runs of codes that share a scale."""
+    has_runs = weight.group % _RUN == 0 or weight.group >= weight.size_in
+    return has_runs and weight.codes.ndim in (2, 3) and weight.shape.numel() > 0 and are_plain(*weight.tensors)
+
+
+def readable_codes(weight: PackedWeight) -> PackedWeight:
+    """The kernel needs a row's codes side by side, and its scales too. Usual layouts pass without a copy."""
+    codes, scales, zeros = weight.tensors
+    zeros = None if zeros is None else _by_rows(zeros)
+    return PackedWeight(weight.format, _by_rows(codes), _by_rows(scales), zeros, weight.size_in, weight.group)
+
+
+def _by_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def packed_matrix(weight: PackedWeight, dtype: torch.dtype) -> Matrix:
+    """Describes `readable_codes` whose values are rounded to `dtype`. The caller keeps the weight alive."""
+    (rows, columns), group = weight.shape[-2:], min(weight.group, weight.size_in)
+    stacks = (_stack(tensor) for tensor in weight.tensors if tensor is not None)
+    packing = _Packing(_FORMATS[weight.format], _SCALE_TYPES[weight.scales.dtype], group + -group % _RUN, *stacks)
+    sizes = rows, columns, columns * dtype.itemsize, rows * columns * dtype.itemsize
+    return Matrix(ctypes.addressof(packing), TYPES[dtype], *sizes, packing=ctypes.pointer(packing))
+
+
+def _stack(tensor: Tensor) -> _Stack:
+    return _Stack(_address(tensor), tensor.stride(-2) * tensor.itemsize, tensor.stride(0) * tensor.itemsize)
+
+
+def _address(tensor: Tensor) -> int:
+    if (address := tensor.data_ptr()) == tensor.storage_offset() * tensor.itemsize:
+        raise RuntimeError(f"A tensor of shape {list(tensor.shape)} has no memory. It may have been freed by sharding.")
+    return address
 
 
 class Library:
@@ -98,6 +145,12 @@ class Library:
     def multiply(self, products: Sequence[Product]) -> None:
         """The products may run at once, so no two may have the same `out`."""
         self._call("polymoe_multiply", (Product * len(products))(*products), c_int64(len(products)))
+
+    def widen(self, weight: PackedWeight, out: Tensor) -> None:
+        """`out` is contiguous."""
+        weight = readable_codes(weight)
+        matrices = packed_matrix(weight, out.dtype), matrix(out)
+        self._call("polymoe_widen", *map(ctypes.byref, matrices), c_int64(out.shape[:-2].numel()))
 
     def attend(self, attention: Attention) -> None:
         self._call("polymoe_attend", ctypes.byref(attention))

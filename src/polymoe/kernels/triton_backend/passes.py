@@ -32,8 +32,10 @@ def _through(tables: RowTables, rows: Rows, side: Projection, low_out: Tensor | 
 
 def _back_through(tables: RowTables, grad: Rows, side: Projection) -> Product:
     """Returns the transposed projection, whose `low_RL` is the gradient of LoRA's intermediate."""
-    lora = side.lora and side.lora._replace(a=side.lora.b.mT, b=side.lora.a.mT)
-    return _through(tables, grad, Projection(side.name, side.weight.mT, None, lora), None)
+    if side.lora is None:
+        return Product(tables, grad, side.weight.mT)
+    low_RL = Product(tables, grad, side.lora.b.mT).plain(factor=side.lora.scale)
+    return Product(tables, grad, side.weight.mT, low_RL, side.lora.a.mT)
 
 
 def _weighted(tables: RowTables, rows: Tensor, dtype: torch.dtype) -> Tensor:

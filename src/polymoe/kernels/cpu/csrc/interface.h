@@ -2,9 +2,21 @@
 #pragma once
 #include <stdint.h>
 
-// A packed format is one more type here and in `load_words`, with its scales beside `data`.
-enum type { FLOAT32, BFLOAT16, FLOAT16 };
+enum type { FLOAT32, BFLOAT16, FLOAT16, EXPONENT };  // only scales have the last
+enum format { MXFP4, INT4, FP8 };
 enum function { IDENTITY, SILU, GELU, GELU_TANH, RELU, RELU2 };
+
+typedef struct {
+    const char *data;
+    int64_t row_bytes, matrix_bytes;
+} stack;
+
+// The parts of packed.py's `PackedWeight`, with any alignment. `zeros` may be absent.
+typedef struct {
+    int64_t format, scale_type;
+    int64_t group;  // a multiple of RUN
+    stack codes, scales, zeros;
+} packing;
 
 // A matrix, or one for each expert or head. Without `data` it is absent.
 typedef struct {
@@ -14,6 +26,9 @@ typedef struct {
     int64_t row_bytes, matrix_bytes;
     int64_t is_transposed;  // it stands for the transpose of what is stored
     const int64_t *index;   // if given, row i is the stored row index[i]
+    // If given, the other fields describe dense values that do not exist, as if they began at this address. So such a
+    // matrix is cut like any other, and only widen.h reads it.
+    const packing *packing;
 } matrix;
 
 // The entry points of PyTorch's OpenMP runtime. A pool of our own would compete with its spinning workers.
@@ -74,4 +89,5 @@ typedef struct {
 EXPORT int polymoe_forward(const openmp *, const layer *);
 EXPORT int polymoe_backward(const openmp *, const layer *);
 EXPORT int polymoe_multiply(const openmp *, const product *, int64_t count);
+EXPORT int polymoe_widen(const openmp *, const matrix *packed, const matrix *out, int64_t count);
 EXPORT int polymoe_attend(const openmp *, const attention *);

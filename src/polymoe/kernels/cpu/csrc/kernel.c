@@ -10,6 +10,10 @@ static void size_projection(schedule *s, const projection *p, int64_t rows, bool
     const int64_t size_out = lines_of(&p->weights[WEIGHT]), size_in = depth_of(&p->weights[WEIGHT]);
     const int64_t widest = max(max(size_out, size_in), rank_of(p));
     size_products(s, rows, is_forward ? size_in : size_out);
+    if (p->weights[WEIGHT].packing) {
+        const int64_t strip = widened_floats(LANES, max(BLOCK_WORDS * PER_WORD, BLOCK_COLUMNS));
+        s->floats[WIDENED] = max(s->floats[WIDENED], max(strip, widened_floats(DOT_LINES, size_in)));
+    }
     s->floats[LEFT_LOW] = max(s->floats[LEFT_LOW], left_floats(rows, rank_of(p)));
     s->floats[LOW] = max(s->floats[LOW], rows * spread(rank_of(p)));
     for (int part = 0; part < PARTS; part++) {
@@ -68,6 +72,23 @@ int polymoe_multiply(const openmp *runtime, const product *products, int64_t cou
         s.tasks[i] = (task){(p->out.rows + ROWS_PER_READ) * p->out.columns * (depth_of(&p->left) + 1), i};
         size_products(&s, p->out.rows, depth_of(&p->left));
     }
+    const int status = run_tasks(&s);
+    free(s.tasks);
+    return status;
+}
+
+static void widen_one(const team *t, const void *packed_and_out, int64_t number) {
+    const matrix *both = packed_and_out;
+    const range mine = share_of(t, both[1].rows, 1);
+    const matrix out = some_lines(one_of(both[1], number), mine.begin, mine.end - mine.begin);
+    widen(both[0].packing, (position){number, mine.begin, 0}, &out);
+}
+
+int polymoe_widen(const openmp *runtime, const matrix *packed, const matrix *out, int64_t count) {
+    const matrix both[] = {*packed, *out};
+    schedule s = {runtime, both, widen_one, NULL, malloc(count * sizeof(task) + 1), count, .floats = {0}};
+    if (!s.tasks) return 1;
+    for (int64_t i = 0; i < count; i++) s.tasks[i] = (task){out->rows * out->columns, i};
     const int status = run_tasks(&s);
     free(s.tasks);
     return status;

@@ -36,7 +36,7 @@ static int64_t rank_of(const projection *p) { return lines_of(&p->weights[LORA_A
 static matrix bias_input(const sorted_layer *s, const projection *p, const block *b) {
     static const float one = 1;
     if (p == &s->l.down) return dense(s->scale + b->first, b->count, 1);
-    return (matrix){(char *)&one, FLOAT32, b->count, 1, 0, 0, false, NULL};
+    return (matrix){(char *)&one, FLOAT32, b->count, 1, 0, 0, false, NULL, NULL};
 }
 
 static void project(const team *t, const sorted_layer *s, const projection *p, const block *b, matrix in, matrix out) {

@@ -5,6 +5,7 @@
 //   right: [lines / TILE_COLUMNS][words][TILE_COLUMNS], of which each outer part is a panel
 #pragma once
 #include "team.h"
+#include "widen.h"
 
 // A tile's sums take three quarters of the vector registers.
 #define TILE_ROWS (LANES == 8 ? 6 : 12)
@@ -39,7 +40,7 @@ static matrix some_words(matrix m, int64_t first, int64_t count) {
 }
 
 static matrix dense(float *data, int64_t rows, int64_t columns) {
-    return (matrix){(char *)data, FLOAT32, rows, columns, 4 * columns, 0, false, NULL};
+    return (matrix){(char *)data, FLOAT32, rows, columns, 4 * columns, 0, false, NULL, NULL};
 }
 
 INLINE int64_t tile_floats(int64_t words) { return TILE_ROWS * round_up(words, LANES); }
@@ -55,8 +56,10 @@ INLINE vector *place(float *to, bool is_left, int64_t words, uint64_t i, uint64_
     return (vector *)(to + j / 2 * panel_floats(words) + i * TILE_COLUMNS + j % 2 * LANES);
 }
 
-INLINE void pack_as(const matrix m, float *to, const bool is_left, const bool is_across, const int64_t type) {
-    const int64_t words = words_of(&m), row_step = is_across ? PER_WORD : 1, step = LANES * PER_WORD / row_step;
+// `m` may be a part of an operand, which has `words` in all.
+INLINE void pack_as(const matrix m, float *to, const int64_t words, const bool is_left, const bool is_across,
+                    const int64_t type) {
+    const int64_t row_step = is_across ? PER_WORD : 1, step = LANES * PER_WORD / row_step;
     const int64_t height = ceil_div(m.rows, row_step), width = is_across ? m.columns : words;
     const int group = is_left == is_across ? LANES : 1;  // the rows that are read together, to transpose them
     for (int64_t first = 0; first < height; first += group) {
@@ -93,27 +96,23 @@ INLINE void pack_as(const matrix m, float *to, const bool is_left, const bool is
     }
 }
 
-// Runs a statement with `type` as a constant, so that the compiler makes a version for each.
-#define FOR_TYPE(value, ...) \
-    switch (value) { \
-    case FLOAT32: { \
-        const int64_t type = FLOAT32; \
-        __VA_ARGS__; \
-        break; \
-    } \
-    case BFLOAT16: { \
-        const int64_t type = BFLOAT16; \
-        __VA_ARGS__; \
-        break; \
-    } \
-    default: { \
-        const int64_t type = FLOAT16; \
-        __VA_ARGS__; \
-    } \
-    }
+static __attribute__((noinline)) void pack_values(const matrix *m, float *to, int64_t words) {
+    FOR_TYPE(m->type,
+             m->is_transposed ? pack_as(*m, to, words, false, true, type) : pack_as(*m, to, words, false, false, type))
+}
 
-static __attribute__((noinline)) void pack_right(const matrix *m, float *to) {
-    FOR_TYPE(m->type, m->is_transposed ? pack_as(*m, to, false, true, type) : pack_as(*m, to, false, false, type))
+// Packs `m` into the thread's panels. Codes go through a strip of LANES rows, which stays in the first-level cache.
+static void pack_right(const team *t, const matrix *m) {
+    float *to = t->buffers[PANELS];
+    const int64_t words = words_of(m);
+    if (!m->packing) return pack_values(m, to, words);
+    for (int64_t row = 0; row < m->rows; row += LANES) {
+        matrix strip = *m;
+        strip.data = row_of(m, row), strip.rows = min(LANES, m->rows - row);
+        strip = widened(&strip, t->buffers[WIDENED]);
+        vector *start = m->is_transposed ? place(to, false, words, row / PER_WORD, 0) : place(to, false, words, 0, row / LANES);
+        pack_values(&strip, (float *)start, words);
+    }
 }
 
 // Packs `m` into one of the team's buffers, and returns that.
@@ -122,7 +121,9 @@ static const float *pack_left(const team *t, matrix m, int buffer) {
     matrix part = some_lines(m, mine.begin, mine.end - mine.begin);
     float *to = t->buffers[buffer] + left_floats(mine.begin, depth_of(&m));
     if (mine.begin < mine.end) {
-        FOR_TYPE(m.type, m.is_transposed ? pack_as(part, to, true, true, type) : pack_as(part, to, true, false, type))
+        const int64_t words = words_of(&m);
+        FOR_TYPE(m.type, m.is_transposed ? pack_as(part, to, words, true, true, type)
+                                         : pack_as(part, to, words, true, false, type))
     }
     wait_for(t);
     return t->buffers[buffer];

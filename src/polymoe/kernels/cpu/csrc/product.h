@@ -62,9 +62,16 @@ static void store_tile(const float *sums, const matrix *from, const matrix *to, 
 
 static prefetcher prefetcher_of(const matrix *next, int64_t steps) {
     if (next->index || next->rows <= 0 || next->columns <= 0 || !steps) return (prefetcher){0};
-    int64_t bytes = next->columns * size_of(next->type),
-            pace = ceil_div(next->rows * ceil_div(bytes, CACHE_LINE), steps);
-    return (prefetcher){next->data, next->data + bytes, next->rows, bytes, next->row_bytes, pace};
+    const char *start = next->data;
+    int64_t bytes = next->columns * size_of(next->type), row_bytes = next->row_bytes;
+    if (next->packing) {
+        const packing *p = next->packing;
+        const position at = position_of(next);
+        start = row_in(&p->codes, at) + code_bytes(p->format, at.column), row_bytes = p->codes.row_bytes;
+        bytes = code_bytes(p->format, next->columns) + CACHE_LINE - 1;  // such short rows seldom begin with a line
+    }
+    const int64_t pace = ceil_div(next->rows * ceil_div(bytes, CACHE_LINE), steps);
+    return (prefetcher){start, start + bytes, next->rows, bytes, row_bytes, pace};
 }
 
 // to = factor · (from + left · rightᵀ) on one block. `tile_step` is the distance between the left operand's tiles.
@@ -72,7 +79,7 @@ static void multiply_block(const team *t, const float *left, int64_t tile_step, 
                            const matrix *from, const matrix *to, float factor) {
     const int64_t words = words_of(right), tiles = ceil_div(to->rows, TILE_ROWS) * ceil_div(to->columns, TILE_COLUMNS);
     const bool is_plain = factor == 1 && to->type != FLOAT16 && (!from->data || from->type == FLOAT32);
-    pack_right(right, t->buffers[PANELS]);
+    pack_right(t, right);
     prefetcher ahead = prefetcher_of(next, tiles * (words / LANES));
     for (int64_t row = 0; row < to->rows; row += TILE_ROWS, left += tile_step) {
         const int64_t rows = min(TILE_ROWS, to->rows - row);
@@ -122,12 +129,13 @@ static void multiply_in_blocks(const team *t, const sum *s, range rows, range co
     }
 }
 
-static void multiply_by_dots(const sum *s, range columns) {
+static void multiply_by_dots(const team *t, const sum *s, range columns) {
     for (int64_t column = columns.begin; column < columns.end; column += TILE_COLUMNS) {
         vector sums[DOT_ROWS][2] = {0};
         for (int i = 0; i < s->count; i++) {
             for (int64_t j = 0; j < min(TILE_COLUMNS, columns.end - column); j += DOT_LINES) {
                 matrix lines = some_lines(s->terms[i].right, column + j, DOT_LINES);
+                if (lines.packing) lines = widened(&lines, t->buffers[WIDENED]);
                 add_dots((float *)sums + j, s->terms[i].left, &lines, s->out.rows);
             }
         }
@@ -141,7 +149,7 @@ static void multiply(const team *t, const sum *s) {
     for (int i = 0; i < s->count; i++) by_dots &= !s->terms[i].right.is_transposed;
     if (by_dots || columns.end >= t->size * TILE_COLUMNS) columns = share_of(t, columns.end, TILE_COLUMNS);
     else rows = share_of(t, rows.end, TILE_ROWS);
-    if (by_dots) multiply_by_dots(s, columns);
+    if (by_dots) multiply_by_dots(t, s, columns);
     else if (rows.begin < rows.end) multiply_in_blocks(t, s, rows, columns);
     wait_for(t);
 }

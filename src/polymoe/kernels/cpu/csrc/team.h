@@ -17,9 +17,9 @@
 // Below this many multiply-adds, waking the other threads takes longer than the work.
 #define LEAST_PARALLEL_WORK (1 << 18)
 
-// Scratch buffers. The first two are a thread's own, and a team shares the rest.
+// Scratch buffers. The first three are a thread's own, and a team shares the rest.
 enum {
-    PANELS, PARTIAL, LEFT, COLUMN,
+    PANELS, WIDENED, PARTIAL, LEFT, COLUMN,
     LEFT_LOW, LEFT_BIAS, PRE, ACT, GRAD_ACT, LOW, UP_SUMS, DOWN_SUMS,  // the experts'
     SCORES, GRAD_SCORES, HEAD_SUMS,                                    // attention's
     BUFFERS

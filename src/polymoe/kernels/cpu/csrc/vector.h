@@ -1,6 +1,7 @@
 // The vector type, and all that depends on the instruction set. The build gives LANES, and PAIRS, which is 1 where a
 // 32-bit word of an operand holds two bf16 values and 0 where it holds one fp32 value.
 #pragma once
+#include <immintrin.h>
 #include <stdbool.h>
 #include <string.h>
 
@@ -32,6 +33,25 @@ INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 INLINE int64_t size_of(int64_t type) { return type == FLOAT32 ? 4 : 2; }
 
+// Runs a statement with `type` as a constant, so that the compiler makes a version for each.
+#define FOR_TYPE(value, ...) \
+    switch (value) { \
+    case FLOAT32: { \
+        const int64_t type = FLOAT32; \
+        __VA_ARGS__; \
+        break; \
+    } \
+    case BFLOAT16: { \
+        const int64_t type = BFLOAT16; \
+        __VA_ARGS__; \
+        break; \
+    } \
+    default: { \
+        const int64_t type = FLOAT16; \
+        __VA_ARGS__; \
+    } \
+    }
+
 #define SAME(lane, x) x
 INLINE vector splat(float value) { return (vector){EACH_LANE(SAME, value)}; }
 INLINE vector where(mask is, vector a, vector b) { return (vector)((is & (mask)a) | (~is & (mask)b)); }
@@ -57,7 +77,6 @@ INLINE float largest_lane(vector v) {
 }
 
 #ifdef __AVX512BF16__
-#include <immintrin.h>
 INLINE short_bits to_bf16(vector v) { return (short_bits)_mm512_cvtneps_pbh(v); }
 INLINE vector add_pairs(vector sum, vector a, vector b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
 #else
@@ -134,6 +153,29 @@ INLINE vector load_words(const char *row, const char *next_row, bool is_across, 
     }
     if (next_row) second = load_bf16(next_row, type, column, count);
     return (vector)(__builtin_convertvector(first, bits) | __builtin_convertvector(second, bits) << 16);
+}
+
+// Codes are widened in runs of this many, which share a scale.
+#define RUN 32
+
+// Writes the 16-bit entry of `table` for each nibble of a run, with a byte's low nibble first.
+INLINE void look_up_nibbles(char *to, const char *table, const char *codes) {
+    const __m128i bytes = _mm_loadu_si128((const __m128i *)codes);
+    const __m256i entries = _mm256_loadu_si256((const __m256i *)table);
+#ifdef __AVX512BW__
+    const bits spread = (bits)_mm512_cvtepu8_epi32(bytes), nibbles = (spread | spread << 12) & 0x000f000f;
+    _mm512_storeu_si512(to, _mm512_permutexvar_epi16((__m512i)nibbles, _mm512_castsi256_si512(entries)));
+#else
+    // AVX2 looks up only bytes, and only within 128 bits. So the entries' low and high bytes get a table each.
+    const __m128i evens_first = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
+    const __m256i sorted = _mm256_shuffle_epi8(entries, _mm256_broadcastsi128_si256(evens_first));
+    const __m256i spread = _mm256_permute4x64_epi64(_mm256_cvtepu8_epi16(bytes), 0xd8);
+    const __m256i nibbles = (spread | _mm256_slli_epi16(spread, 4)) & _mm256_set1_epi8(15);
+    const __m256i low = _mm256_shuffle_epi8(_mm256_permute4x64_epi64(sorted, 0x88), nibbles);
+    const __m256i high = _mm256_shuffle_epi8(_mm256_permute4x64_epi64(sorted, 0xdd), nibbles);
+    _mm256_storeu_si256((__m256i *)to, _mm256_unpacklo_epi8(low, high));
+    _mm256_storeu_si256((__m256i *)to + 1, _mm256_unpackhi_epi8(low, high));
+#endif
 }
 
 // Each shuffle is one instruction: the first two kinds stay within 128 bits, and the third moves whole groups of them.

@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 
 import polymoe
 from polymoe.config import ModelConfig
-from polymoe.models import loading
+from polymoe.models import loading, pretrained
 from polymoe.models.architecture import load_architecture
 from polymoe.models.fingerprints import frozen_fingerprint
 from polymoe.nn.block import find_blocks
@@ -135,8 +135,8 @@ def load_share(folder, part):
 @pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_a_rank_reads_only_its_own_experts_and_gets_the_same_adapters(family, tmp_path, monkeypatch):
     tiny_model(family).save_pretrained(tmp_path, max_shard_size="20KB")
-    model, read, read_share = load_share(tmp_path, (0, 1)), {}, loading._read_local_experts
-    monkeypatch.setattr(loading, "_read_local_experts", lambda *args: read.update(read_share(*args)) or dict(read))
+    model, read, read_share = load_share(tmp_path, (0, 1)), {}, pretrained._read_local_experts
+    monkeypatch.setattr(pretrained, "_read_local_experts", lambda *args: read.update(read_share(*args)) or dict(read))
     half = load_share(tmp_path, (1, 2))
     split = {f"{b.experts.name}.{name}" for b in find_blocks(model) for name in split_weights(b.experts.module)}
     expected = {name: tensor[2:] if name in split else tensor for name, tensor in model.state_dict().items()}

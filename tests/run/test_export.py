@@ -32,7 +32,7 @@ def train_as_format1(project, *overrides):
     """Runs of format 1 recorded nothing of their base, and left its config tied."""
     with pytest.MonkeyPatch.context() as earlier:
         earlier.setattr("polymoe.run.checkpoint.saved_model.save_origin", lambda *_: None)
-        earlier.setattr("polymoe.models.loading.untie_head", lambda _: None)
+        earlier.setattr("polymoe.models.pretrained.untie_head", lambda _: None)
         project.train(*QUICK, "train.steps=1", *overrides)
 
 
@@ -300,14 +300,14 @@ def test_a_failed_check_leaves_no_export(chatting, tmp_path, monkeypatch, spoil)
 def test_the_trained_model_is_freed_before_the_check_loads_one(chatting, tmp_path, monkeypatch, adapter):
     load, load_stock, weights, alive = SavedModel.load, merged.load_stock, [], []
 
-    def noting(*args):
-        module = load(*args)
+    def noting(*args, **options):
+        module = load(*args, **options)
         weights.extend(weakref.ref(weight.untyped_storage()) for weight in module.parameters())
         return module
 
-    def counting(*args):
+    def counting(*args, **options):
         alive.append(sum(weight() is not None for weight in weights))
-        return load_stock(*args)
+        return load_stock(*args, **options)
 
     monkeypatch.setattr(SavedModel, "load", noting)
     monkeypatch.setattr(peft if adapter else merged, "load_stock", counting)

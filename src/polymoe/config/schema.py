@@ -115,6 +115,9 @@ class ModelConfig(Section):
     defaults to the tokenizer's."""
     tokenizer: ModelSource | None = None
     """A hub name or a folder. Required without `path`. Default: the model's."""
+    quantize: Literal["int4", "fp8"] | None = None
+    """[Packs the experts](../guides/quantised.md) of a wide checkpoint as they load. They are then frozen, so training
+    needs `lora`. A quantised checkpoint needs no setting."""
     lora: LoraConfig | None = None
     """With this section, only adapters train. Without it, all weights do. A bare `lora:` takes the defaults."""
     moe: MoeConfig | None = None
@@ -134,6 +137,8 @@ class ModelConfig(Section):
             raise ValueError("has a 'config' but no 'tokenizer'. Give a tokenizer's hub name or folder.")
         if self.moe is not None and (self.upcycle is not None or not self.from_scratch):
             raise ValueError("has 'moe', which would throw away pretrained blocks. Use only 'upcycle' to keep them.")
+        if self.quantize is not None and (self.from_scratch or self.upcycle is not None):
+            raise ValueError("has 'quantize', which packs only the experts of a pretrained MoE. Remove it.")
         return self
 
 

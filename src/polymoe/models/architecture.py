@@ -12,7 +12,7 @@ from transformers.integrations.mistral import convert_tekken_tokenizer, resolve_
 from polymoe.config import ModelConfig
 from polymoe.errors import UserError, suggest
 from polymoe.models.formats.native import unwrap_config
-from polymoe.models.formats.weight_files import require_readable_weights
+from polymoe.models.formats.quantization import SETTING, read_scheme, scheme_of, without_scheme
 from polymoe.models.internals import blamed_on, build_skeleton
 from polymoe.models.upcycling import SETTINGS_KEY, replace_feed_forwards
 from polymoe.nn.block import Block, find_blocks
@@ -33,7 +33,7 @@ def load_architecture(model: ModelConfig) -> Any:
     values |= model.config
     place = "model.config" if model.path is None else f"model.path: {model.path}"
     with blamed_on(place, "Correct its quantization_config or text_config."):
-        require_readable_weights(values, place)
+        _check_quantization(model, values, place)
     model_type = values.get("model_type")
     if model_type is None:
         raise UserError(f"{place}: found no config.json with a 'model_type'. Give the folder of a transformers model.")
@@ -55,10 +55,29 @@ def load_architecture(model: ModelConfig) -> Any:
         architecture = config_class.from_dict(values)
         defaults = config_class()
     for key in model.config:
-        if key in vars(architecture) and not hasattr(defaults, key):
+        if key in vars(architecture) and not hasattr(defaults, key) and key != SETTING:
             known = [name for name in vars(defaults) if not name.startswith("_")]
             raise UserError(f"model.config.{key}: not a setting of {model_type!r}. {suggest(key, known)}")
+    if model.quantize is not None:
+        require_blocks(build_skeleton(architecture), "model.quantize")
     return architecture
+
+
+def _check_quantization(model: ModelConfig, values: dict[str, Any], place: str) -> None:
+    scheme = read_scheme(values.get(SETTING) or (values.get("text_config") or {}).get(SETTING), place)
+    if model.from_scratch:  # random weights are wide, whatever the config was written for
+        without_scheme(values)
+    elif scheme is not None and model.quantize is not None:
+        raise UserError(f"model.quantize: {model.path} is quantised already, as {scheme.format}. Remove the setting.")
+    elif scheme is not None and SETTINGS_KEY in values:
+        raise UserError(f"model.upcycle: {model.path} is quantised, as {scheme.format}. Use the model's bf16 weights.")
+    elif model.quantize is not None and SETTINGS_KEY in values:
+        raise UserError(f"model.quantize: {model.path} has polymoe's own layers, which it cannot pack. Remove it.")
+
+
+def is_packed(model: ModelConfig, architecture: Any) -> bool:
+    """Tells whether the experts are held as codes and scales."""
+    return model.quantize is not None or scheme_of(architecture) is not None
 
 
 def load_tokenizer(model: ModelConfig) -> Any:

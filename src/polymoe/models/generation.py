@@ -14,7 +14,7 @@ from polymoe.kernels import RowContext
 from polymoe.kernels.devices import free_gpu_bytes
 from polymoe.models.architecture import token_list
 from polymoe.models.language_model import LanguageModel
-from polymoe.nn.block import is_experts, stacked_weights
+from polymoe.nn.block import expert_stacks
 from polymoe.nn.context import AttachedContexts
 
 Tokens = list[int]
@@ -65,8 +65,7 @@ def _experts_cast_once(model: LanguageModel) -> Iterator[None]:
     half of the free memory to the cache."""
     with model.computing():
         is_cast = model.device.type == "cuda" and torch.is_autocast_enabled("cuda") and model.parallel.sharding is None
-    experts = [block.experts.module for block in model.blocks if is_cast and is_experts(block.experts.module)]
-    stacks = [getattr(module, side.attribute) for module in experts for side in stacked_weights(module)]
+    stacks = [getattr(experts, side.attribute) for experts, side in expert_stacks(model.module).values() if is_cast]
     originals = {weight: weight.data for weight in stacks if weight.dtype == torch.float32}
     if originals and sum(data.nbytes for data in originals.values()) > free_gpu_bytes(model.device):
         originals = {}

@@ -2,37 +2,43 @@
 
 import copy
 import os
-import re
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from polymoe.config import ModelConfig
 from polymoe.errors import UserError
-from polymoe.models.architecture import load_architecture
+from polymoe.kernels.quantize import Quantization, quantize
+from polymoe.models.architecture import is_packed, load_architecture
 from polymoe.models.formats.native import load_native_weights, use_native_format
-from polymoe.models.formats.weight_files import read_weights, weight_files
-from polymoe.models.internals import blamed_on, build_options, build_skeleton, needs_fp32, register
-from polymoe.models.lora import add_lora
+from polymoe.models.formats.peft import save_lora
+from polymoe.models.formats.quantization import scheme_of
+from polymoe.models.internals import blamed_on, build_options, needs_fp32, register
+from polymoe.models.lora import add_lora, has_lora, require_kernel
+from polymoe.models.pretrained import load_packed, load_streamed, load_wide
 from polymoe.models.upcycling import layer_settings, polymoe_layers, replace_feed_forwards
-from polymoe.nn.block import find_blocks, is_experts
-from polymoe.nn.local_experts import LocalExperts, keep_local_experts, local_experts
+from polymoe.nn.block import expert_stacks, find_blocks
+from polymoe.nn.packed_experts import packed_weights, set_frozen_weight
 from polymoe.nn.stacked_experts import IMPLEMENTATION
 from polymoe.parallel.splitting import drop_remote_experts
 
-_ONE_EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 
-
-def load(path: str | os.PathLike[str], dtype: torch.dtype = torch.float32) -> Any:
+def load(
+    path: str | os.PathLike[str], dtype: torch.dtype = torch.float32, *, quantize: Quantization | None = None
+) -> Any:
     """Loads a causal language model from a hub name or a folder, on polymoe's kernel and in evaluation mode. The
-    folder may be an export that no stock class can hold."""
-    settings = ModelConfig.model_validate({"path": os.fspath(path)})
+    folder may be an export that no stock class can hold.
+
+    The experts of a quantised checkpoint stay packed, and `quantize`, "int4" or "fp8", packs those of a wide one as
+    they load. Such a model comes frozen, and trains through `add_lora`.
+    """
+    if quantize not in (None, *get_args(Quantization)):
+        raise UserError(f"load: found quantize={quantize!r}. Give 'int4', 'fp8' or None.")
+    settings = ModelConfig.model_validate({"path": os.fspath(path)}).model_copy(update={"quantize": quantize})
     if settings.from_scratch:
         raise UserError(f"{path}: a config has no weights. Give the model's folder.")
     if not isinstance(dtype, torch.dtype):
@@ -40,7 +46,7 @@ def load(path: str | os.PathLike[str], dtype: torch.dtype = torch.float32) -> An
     try:
         architecture = load_architecture(settings)
     except UserError as error:
-        # A model that was found and then refused, such as a quantised one, keeps that message.
+        # A model that was found and then refused, such as one in GPTQ, keeps that message.
         source = Path(str(settings.path))
         if source.exists() or not (source.is_absolute() or isinstance(error.__cause__, OSError)):
             raise
@@ -59,33 +65,44 @@ def load_model(
     seed: int,
     blank: bool = False,
     part: tuple[int, int] = (0, 1),
+    streamed: bool = False,
 ) -> Any:
     """Builds the model on the CPU, with its base weights in `dtype`. The seed decides random weights and adapters.
 
-    `part` says which of how many shares of the experts to keep. Random weights do not depend on it.
+    `part` says which of how many shares of the experts to keep. Random weights do not depend on it. With `streamed`,
+    packed experts are read only while they run.
     """
     register()
     architecture = copy.deepcopy(architecture)
-    options = {**build_options(architecture), "experts_implementation": IMPLEMENTATION}
+    options = {**build_options(architecture), "experts_implementation": IMPLEMENTATION, "dtype": dtype}
+    path, packs = str(model.path), is_packed(model, architecture)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         is_native = not model.from_scratch and model.upcycle is None and layer_settings(architecture) is not None
         if blank or is_native:
             with no_init_weights():
-                module = AutoModelForCausalLM.from_config(architecture, dtype=dtype, **options)
+                module = AutoModelForCausalLM.from_config(architecture, **options)
                 replace_feed_forwards(module, fill=False)
             module.tie_weights()
             if not blank:
                 with blamed_on(f"model.path: cannot load weights from {model.path}", "Export the run again."):
-                    load_native_weights(module, str(model.path))
+                    load_native_weights(module, path)
+            else:
+                _pack_shapes(module, model.quantize, architecture)
         elif model.from_scratch:
-            module = AutoModelForCausalLM.from_config(architecture, dtype=torch.float32, **options)
+            module = AutoModelForCausalLM.from_config(architecture, **options | {"dtype": torch.float32})
             replace_feed_forwards(module, fill=True)
             _cast_weights(module, dtype)
+        elif packs and streamed:
+            module = load_streamed(path, architecture, options, model.quantize)
+        elif packs:
+            module = load_packed(path, architecture, options, model.quantize, part)
         else:
-            module = _pretrained(str(model.path), architecture, dtype, options, part)
+            module = load_wide(path, architecture, options, part)
             replace_feed_forwards(module, fill=True)
         drop_remote_experts(module, *part)
+        if packed_weights(module):
+            _guard_packed(module)
         if model.lora is not None:
             add_lora(module, model.lora.rank, alpha=model.lora.alpha, targets=model.lora.targets)
             for layer in polymoe_layers(module).values() if model.upcycle or model.moe else ():
@@ -96,14 +113,32 @@ def load_model(
     return module
 
 
-def untie_head(module: Any) -> None:
-    """Gives the head a separate weight, and makes the config say so."""
-    head = module.get_output_embeddings()
-    if head.weight is module.get_input_embeddings().weight:
-        head.weight = torch.nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
-    for config in (module.config, module.config.get_text_config()):
-        if getattr(config, "tie_word_embeddings", False):
-            config.tie_word_embeddings = False
+def _pack_shapes(skeleton: Any, quantization: Quantization | None, architecture: Any) -> None:
+    scheme = scheme_of(architecture)
+    for experts, side in expert_stacks(skeleton).values():
+        like = torch.empty(side.matrix.shape, device="meta")
+        if scheme is not None:
+            set_frozen_weight(experts, side.attribute, scheme.empty(like))
+        elif quantization is not None:
+            set_frozen_weight(experts, side.attribute, quantize(like, quantization))
+
+
+def _guard_packed(module: Any) -> None:
+    """Left trainable, the other weights would make a loop without adapters look like full training."""
+    module.requires_grad_(False)
+    module.save_pretrained = partial(_save_packed, module)
+    for block in find_blocks(module):
+        block.experts.module.register_forward_pre_hook(require_kernel)
+
+
+def _save_packed(module: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
+    """transformers would write codes under the names of weights. As under PEFT, the adapters are saved alone."""
+    if not packed_weights(module):  # they were merged
+        type(module).save_pretrained(module, save_directory, **options)
+    elif has_lora(module):
+        save_lora(module, save_directory)
+    else:
+        raise UserError("save_pretrained: packed experts cannot be saved, and there are no adapters. Call add_lora.")
 
 
 def _cast_weights(module: Any, dtype: torch.dtype) -> None:
@@ -111,62 +146,3 @@ def _cast_weights(module: Any, dtype: torch.dtype) -> None:
     for name, parameter in module.named_parameters():
         if parameter.is_floating_point() and not needs_fp32(module, name):
             parameter.data = parameter.data.to(dtype)
-
-
-def _pretrained(
-    path: str, architecture: Any, dtype: torch.dtype, options: dict[str, Any], part: tuple[int, int]
-) -> Any:
-    fix = "Check the model's files. To start from random weights, set model.path to its config.json."
-    with blamed_on(f"model.path: cannot load weights from {path}", fix):
-        checks = {"output_loading_info": True, "ignore_mismatched_sizes": True}
-        # On a GPU, transformers would otherwise download kernels and put them in the place of the layers' own code.
-        settings = {"config": architecture, "dtype": dtype, "use_kernels": False, **checks, **options}
-        loaded: Any = part[1] > 1 and _pretrained_part(path, settings, part)
-        loaded = loaded or AutoModelForCausalLM.from_pretrained(path, **settings)
-    module, report = loaded
-    # transformers fills both kinds with random values and only warns.
-    faults = {"missing": report["missing_keys"], "of another shape": [key for key, *_ in report["mismatched_keys"]]}
-    for fault, keys in faults.items():
-        if keys:
-            raise UserError(
-                f"model.path: in {path}, {min(keys)} is {fault} ({len(keys)} such weights in all). Use a complete "
-                "checkpoint, and a model.config that matches it."
-            )
-    # transformers leaves a head untied if the checkpoint's differs from the embedding, whatever the config says.
-    if module.get_output_embeddings().weight is not module.get_input_embeddings().weight:
-        untie_head(module)
-    return module
-
-
-def _pretrained_part(path: str, settings: dict[str, Any], part: tuple[int, int]) -> Any:
-    """Returns None for a model that has to be loaded whole: one that is dense, has layers that differ in their number
-    of experts, or is not in safetensors files."""
-    skeleton = build_skeleton(settings["config"])
-    totals = {block.num_experts for block in find_blocks(skeleton)}
-    if len(totals) != 1 or weight_files(path)[0].suffix != ".safetensors":
-        return None
-    model_class: Any = type(skeleton)
-    tensors = _read_local_experts(path, local := LocalExperts.of(totals.pop(), *part))
-
-    def cut(_parent: nn.Module, _name: str, module: nn.Module | None) -> None:
-        if module is not None and is_experts(module) and local_experts(module) is None:
-            keep_local_experts(module, local)
-
-    # Experts modules are cut down as they join the model, while transformers still has them on the meta device.
-    with register_module_module_registration_hook(cut):
-        module, report = model_class.from_pretrained(None, state_dict=tensors, **settings | {"config": skeleton.config})
-    with suppress(OSError):  # not every model has one
-        module.generation_config = GenerationConfig.from_pretrained(path)
-    return module, report
-
-
-def _read_local_experts(source: str, local: LocalExperts) -> dict[str, Tensor]:
-    """Returns the checkpoint's tensors as if it had only these experts."""
-    tensors = {}
-    for name, tensor in read_weights(source).items():
-        if not (number := _ONE_EXPERT.search(name)):
-            is_stack = tensor.ndim > 1 and len(tensor) == local.total and (".experts." in name or tensor.ndim == 3)
-            tensors[name] = tensor[local.held] if is_stack else tensor
-        elif 0 <= (index := int(number[0]) - local.first) < local.size:
-            tensors[_ONE_EXPERT.sub(str(index), name)] = tensor
-    return tensors

@@ -6,17 +6,21 @@ then alike, so that no hidden state, and so no adapter, can favour one of them. 
 
 import re
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from polymoe.errors import UserError
+from polymoe.kernels.packed import PackedWeight
 from polymoe.models.architecture import require_blocks
 from polymoe.models.internals import register
-from polymoe.nn.block import is_experts, stacked_weights
+from polymoe.models.streaming import edit, widen_stack
+from polymoe.nn.block import expert_stacks, is_experts, stacked_weights
 from polymoe.nn.local_experts import local_experts
 from polymoe.nn.lora import LoraAdapter, LoraLinear
+from polymoe.nn.packed_experts import packed_weights, set_frozen_weight
 from polymoe.nn.stacked_experts import IMPLEMENTATION, implementation_of, switch_to_kernel
 from polymoe.parallel.parallelize import parallel_of
 
@@ -69,27 +73,44 @@ def add_lora(
             sides, local = stacked_weights(experts), local_experts(experts)
             experts.lora = nn.ModuleDict({s.attribute: LoraAdapter(s.matrix, rank, alpha, local) for s in sides})
             if hasattr(experts, "config"):  # those of `polymoe.MoE` have no other backends
-                hooks.append(experts.register_forward_pre_hook(_refuse_other_backends))
+                hooks.append(experts.register_forward_pre_hook(require_kernel))
     setattr(model, _HOOKS, hooks)
     return model
 
 
 def merge_lora(model: _Model) -> _Model:
-    """Adds the adapters into the weights and removes them, in place, which leaves a stock transformers model."""
+    """Adds the adapters into the weights and removes them, in place, which leaves a stock transformers model.
+
+    Packed experts are widened first, since their codes are too coarse to take the update.
+    """
     if not has_lora(model):
         raise UserError("merge_lora: this model has no adapters from add_lora.")
     _merge_token_rows(model)
+    for experts, side in expert_stacks(model).values():
+        if isinstance(side.matrix, PackedWeight):
+            dtype = next(weight.dtype for weight in model.parameters() if weight.is_floating_point())
+            set_frozen_weight(experts, side.attribute, widen_stack(side.matrix, dtype, experts.is_transposed))
     modules: list[tuple[str, Any]] = list(model.named_modules())
     for name, module in modules:
         if isinstance(module, LoraLinear):
             model.set_submodule(name, module.merged().train(module.training))
         elif is_experts(module) and hasattr(module, "lora"):
-            for side in stacked_weights(module):
-                module.lora[side.attribute].merge_into(side.matrix)
+            for attribute, adapter in module.lora.items():
+                edit(getattr(module, attribute), partial(_merge_stack, adapter, module.is_transposed))
             del module.lora
         for hook in vars(module).pop(_HOOKS, ()):
             hook.remove()
     return model
+
+
+def _merge_stack(adapter: LoraAdapter, is_transposed: bool, weight: Tensor) -> None:
+    adapter.merge_into(weight.mT if is_transposed else weight)
+
+
+def adapted_weights(model: nn.Module) -> dict[Tensor, LoraAdapter]:
+    adapters: dict[Tensor, Any] = {part.weight: part.lora for part in model.modules() if isinstance(part, LoraLinear)}
+    stacks = ((experts, side.attribute) for experts, side in expert_stacks(model).values() if hasattr(experts, "lora"))
+    return adapters | {getattr(experts, attribute): experts.lora[attribute] for experts, attribute in stacks}
 
 
 def has_lora(model: nn.Module) -> bool:
@@ -116,12 +137,17 @@ def _restore_adapter_names(model: nn.Module, state: dict[str, Any], prefix: str,
             state[name] = state.pop(saved)
 
 
-def _refuse_other_backends(experts: Any, _: object) -> None:
-    if implementation_of(experts) != IMPLEMENTATION:
+def require_kernel(experts: Any, _: object) -> None:
+    """This is a forward pre-hook for experts that have adapters or packed weights."""
+    if (name := implementation_of(experts)) == IMPLEMENTATION:
+        return
+    if hasattr(experts, "lora"):
         raise UserError(
-            f"The experts implementation {implementation_of(experts)!r} would ignore the adapters. "
-            "Switch back to 'polymoe', or call merge_lora first."
+            f"The experts implementation {name!r} would ignore the adapters. Switch back to 'polymoe', or call "
+            "merge_lora first."
         )
+    if packed_weights(experts):
+        raise UserError(f"The experts implementation {name!r} cannot read packed weights. Switch back to 'polymoe'.")
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from polymoe.nn.block import ROUTER_NAMES, find_blocks, is_experts, stacked_weights
+from polymoe.nn.block import ROUTER_NAMES, expert_stacks, find_blocks
 from polymoe.nn.linear import KernelLinear
 from polymoe.nn.lora import LoraLinear
 from polymoe.nn.moe.gating import Router, full_precision
@@ -47,9 +47,8 @@ def keep_norms_and_routers_in_fp32(model: Any) -> None:
 
 def narrow_exact_weights(model: Any) -> None:
     """Holds in bf16, and freezes, the matrices that only the CPU kernel reads and whose values are all exact in it."""
-    experts = [block.experts.module for block in find_blocks(model) if is_experts(block.experts.module)]
-    stacks = [getattr(module, side.attribute) for module in experts for side in stacked_weights(module)]
-    for weight in stacks + _private_linear_weights(model):
+    stacks = [getattr(experts, side.attribute) for experts, side in expert_stacks(model).values()]
+    for weight in filter(Tensor.is_floating_point, stacks + _private_linear_weights(model)):
         if all(torch.equal(part.bfloat16().float(), part) for part in weight.detach().chunk(32)):
             weight.requires_grad_(False).data = weight.data.bfloat16()
 

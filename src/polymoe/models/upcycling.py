@@ -136,6 +136,8 @@ def _randomize(layer: MoE, deviation: float, router_only: bool) -> None:
 def _copy(dense: _FeedForward, layer: MoE) -> None:
     """The shared expert takes the block's first units, and every routed expert the rest, so their sum is the block."""
     (up, down), shared = stacked_weights(layer.experts), layer.shared_expert
+    assert isinstance(up.matrix, Tensor)
+    assert isinstance(down.matrix, Tensor)
     first, rest = slice(split := layer.options.shared_expert_size or 0), slice(split, None)
     up_bias_PI = dense.up_PIH.new_zeros(dense.up_PIH.shape[:2]) if dense.up_bias_PI is None else dense.up_bias_PI
     up.matrix.copy_(dense.up_PIH[:, rest].flatten(0, 1))

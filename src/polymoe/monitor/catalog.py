@@ -1,6 +1,6 @@
 """Lists a model's groups, the weights that make up each, and how those are spread over the ranks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple, TypeVar
@@ -13,6 +13,7 @@ from polymoe.errors import UserError, suggest
 from polymoe.evidence.history import Group, Kind
 from polymoe.nn.block import Block, Submodule, find_blocks, is_experts, kernel_weights, stacked_weights
 from polymoe.nn.local_experts import LocalExperts, local_experts
+from polymoe.nn.packed_experts import weight_shapes
 from polymoe.parallel.gradients import is_sharded
 from polymoe.parallel.parallelize import parallel_of
 from polymoe.ranks.collectives import Ranks
@@ -38,10 +39,11 @@ class Slot:
     """A slot sees a parameter as one matrix [O, I] for each cell. A tied parameter has a single slot."""
 
     name: str
-    weight: Tensor
+    weight: Tensor  # or its codes
     unit: Unit
     transposed: bool = False
     is_stack: bool = False  # of experts, even if there is only one
+    wide_shape: torch.Size | None = None  # if that is not the parameter's own
 
     def matrices(self, like_weight: Tensor) -> Tensor:
         """Returns a view [C, O, I] of a tensor that has the weight's shape."""
@@ -50,7 +52,8 @@ class Slot:
         return stack.mT if self.transposed else stack
 
     def __post_init__(self) -> None:
-        _, self.num_out, self.num_in = self.matrices(torch.empty(self.weight.shape, device="meta")).shape
+        self.shape = self.wide_shape or self.weight.shape
+        _, self.num_out, self.num_in = self.matrices(torch.empty(self.shape, device="meta")).shape
 
 
 def _squeezed(shape: Sequence[int]) -> Sequence[int]:
@@ -84,7 +87,7 @@ class Catalog:
             if block.layer is not None
         }
         for name, module in matching_modules(model, watch, "watch", need_weights=True):
-            members.setdefault(name, _Members(Group(name, "module"), [_chosen(list(module.parameters()))]))
+            members.setdefault(name, _Members(Group(name, "module"), [_chosen(weight_shapes(module))]))
         for name, module in matching_modules(model, watch_inputs, "watch_inputs", need_weights=False):
             self.inputs.setdefault(module, Group(name, "input"))
         members = {name: member for name, member in members.items() if any(member.weights)}
@@ -139,14 +142,16 @@ class Catalog:
             for module in (block.experts.module for block in self.blocks)
             if is_experts(module) and module.is_transposed
             for side in stacked_weights(module)
+            if isinstance(side.matrix, Tensor)
         }
+        shapes = weight_shapes(model)
         units: dict[object, Unit] = {}
         slots: dict[Tensor, Slot] = {}
         for name, weight in model.named_parameters():
             if weight in places:
                 num_cells = len(weight) if weight in stacks else 1
                 unit = units.setdefault(tuple(places[weight]), Unit(num_cells, [], stacks.get(weight), len(units)))
-                slots[weight] = Slot(name, weight, unit, weight in transposed, weight in stacks)
+                slots[weight] = Slot(name, weight, unit, weight in transposed, weight in stacks, shapes[weight])
                 unit.slots.append(slots[weight])
         return slots
 
@@ -211,7 +216,7 @@ class RankLayout:
 
 def _balanced(model: nn.Module, members: list[_Members], scope: Scope | None) -> list[_Members]:
     if scope == "model":
-        members = [_Members(_ALL_THAT_TRAIN, [_chosen(list(model.parameters()))])]
+        members = [_Members(_ALL_THAT_TRAIN, [_chosen(weight_shapes(model))])]
     else:
         members = [member for member in members if scope is not None and member.group.kind == "experts"]
     return [member for member in members if any(weight.requires_grad for cell in member.weights for weight in cell)]
@@ -220,22 +225,22 @@ def _balanced(model: nn.Module, members: list[_Members], scope: Scope | None) ->
 def _block_groups(block: Block, layer: int) -> Iterator[_Members]:
     name, experts = block.experts
     if isinstance(experts, nn.ModuleList):
-        chosen = set(_chosen(list(experts.parameters())))
+        chosen = set(_chosen(weight_shapes(experts)))
         weights = [[weight for weight in expert.parameters() if weight in chosen] for expert in experts]
         yield _Members(Group(name, "experts", layer, len(experts)), weights)
     else:
-        stacks = list(kernel_weights(experts).values() if is_experts(experts) else experts.parameters())
+        stacks = kernel_weights(experts).values() if is_experts(experts) else weight_shapes(experts)
         yield _Members(Group(name, "experts", layer, block.num_experts), [_chosen(stacks)])
     parts: list[tuple[Kind, Submodule | None]] = [("layer", block.layer), ("router", block.router)]
     parts += [("shared", part) for part in block.shared]
     for kind, part in parts:
         if part is not None:
-            yield _Members(Group(part.name, kind, layer), [_chosen(list(part.module.parameters()))])
+            yield _Members(Group(part.name, kind, layer), [_chosen(weight_shapes(part.module))])
 
 
-def _chosen(weights: Sequence[Tensor]) -> list[Tensor]:
+def _chosen(weights: Iterable[Tensor]) -> list[Tensor]:
     """Returns those that train. If none does, it returns all of them, for the gradient that they would get."""
-    weights = [weight for weight in weights if weight.is_floating_point() and weight.numel()]
+    weights = [weight for weight in weights if weight.numel()]
     return [weight for weight in weights if weight.requires_grad] or weights
 
 

@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
+from polymoe.kernels.packed import PackedWeight
 from polymoe.nn.local_experts import local_experts
+from polymoe.nn.packed_experts import packed_weight
 
 ROUTER_NAMES = ("router", "gate")
 # How a block keeps its experts: in transformers' layout, which the kernel runs; as a list of modules; as weights that
@@ -81,7 +83,7 @@ class StackedWeight(NamedTuple):
     """Holds one projection of all experts of a module."""
 
     attribute: str
-    matrix: Tensor  # a view as [experts, out, in], however it is stored
+    matrix: Tensor | PackedWeight  # a view as [experts, out, in], however it is stored
     bias: Tensor | None
 
 
@@ -95,13 +97,27 @@ def stacked_weights(experts: nn.Module) -> tuple[StackedWeight, StackedWeight]:
     def read(attribute: str) -> StackedWeight:
         weight = getattr(experts, attribute)
         bias = getattr(experts, f"{attribute}_bias") if experts.has_bias else None
+        if (packed := packed_weight(experts, attribute)) is not None:
+            return StackedWeight(attribute, packed, bias)
         return StackedWeight(attribute, weight.mT if experts.is_transposed else weight, bias)
 
     return read("gate_up_proj" if experts.has_gate else "up_proj"), read("down_proj")
 
 
+def expert_stacks(model: nn.Module) -> dict[str, tuple[Any, StackedWeight]]:
+    """Returns the matrices of all routed experts by their names in the model, each with its module."""
+    return {
+        f"{name}.{side.attribute}": (experts, side)
+        for name, experts in (block.experts for block in find_blocks(model))
+        for side in stacked_weights(experts)
+    }
+
+
 def kernel_weights(experts: nn.Module) -> dict[str, Tensor]:
-    """Returns an experts module's weights, by the names under which the kernel delivers their gradients."""
+    """Returns an experts module's weights, by the names under which the kernel delivers their gradients.
+
+    A packed weight is known by its codes.
+    """
     weights, adapters = {}, getattr(experts, "lora", None)
     for name, side in zip(("gate_up", "down"), stacked_weights(experts), strict=True):
         weights[name] = getattr(experts, side.attribute)

@@ -113,7 +113,9 @@ def _give_gradients(weights: list[Tensor], _: Tensor) -> None:
 
 def _is_cast_as_a_whole(experts: nn.Module) -> bool:
     """A unit has one dtype, and the kernel casts only its own operands, not the weights of a norm or an activation."""
-    if not is_experts(experts) or any(side.matrix.dtype != torch.float32 for side in stacked_weights(experts)):
+    if not is_experts(experts) or any(
+        getattr(experts, s.attribute).dtype != torch.float32 for s in stacked_weights(experts)
+    ):
         return False
     return set(experts.parameters()) == set(kernel_weights(experts).values())
 

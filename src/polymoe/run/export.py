@@ -2,6 +2,7 @@
 
 import gc
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,11 +43,13 @@ def export(run: Path, folder: Path, *, adapter: bool = False, best: bool = False
                 f"The base does not stop at {', '.join(origin.tokenizer.convert_ids_to_tokens(new))}. Generate with "
                 "the adapter's own generation_config.json, as docs/guides/export.md shows."
             )
+        notes += _packing_notes(config.model.quantize, adapter) if origin.is_packed else []
+        load = partial(saved.load, torch.float32, streamed=origin.is_packed)
         try:
             if adapter:
-                written = export_adapter(saved.load(torch.float32), saved.spec.architecture, origin, draft, dtype)
+                written = export_adapter(load(), saved.spec.architecture, origin, draft, dtype)
             else:
-                written = export_merged(saved.load(torch.float32), origin, draft, dtype)
+                written = export_merged(load(), origin, draft, dtype)
             gc.collect()  # the trained model refers to itself, and must go before the check loads another
             written.check()
         except ExportMismatch as error:
@@ -58,6 +61,19 @@ def export(run: Path, folder: Path, *, adapter: bool = False, best: bool = False
         for weights in draft.glob("*.safetensors"):
             shutil.copymode(draft / "generation_config.json", weights)
     return Exported(saved.checkpoint.step, written.obstacle, notes + written.notes)
+
+
+def _packing_notes(quantization: str | None, adapter: bool) -> list[str]:
+    if quantization is None and adapter:
+        return ["PEFT adapts only wide experts, so load the base dequantised, as docs/guides/quantised.md shows."]
+    if quantization is None:
+        return ["The export is wide, since packing it again would round most of the update away."]
+    if adapter:
+        return [
+            f"The adapter was trained and checked on experts that were rounded to {quantization}. On the wide base it "
+            "gives other outputs. A merged export is exactly the model that trained."
+        ]
+    return [f"The export is exactly what trained: the experts as they were rounded to {quantization}, plus the update."]
 
 
 def _require_adapter(saved: SavedModel, run: Path) -> None:

@@ -9,7 +9,7 @@ import torch
 from polymoe.config import Config, ModelConfig
 from polymoe.data import Task, prepare_tasks
 from polymoe.errors import UserError, suggest
-from polymoe.models.architecture import load_architecture, load_stop_tokens, load_tokenizer
+from polymoe.models.architecture import is_packed, load_architecture, load_stop_tokens, load_tokenizer
 from polymoe.models.generation import position_limit
 from polymoe.models.loading import load_model
 from polymoe.models.upcycling import layer_settings
@@ -41,8 +41,17 @@ class ModelSpec:
             return positions
         return max(positions, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", positions)))
 
-    def build(self, dtype: torch.dtype, blank: bool = False, part: tuple[int, int] = (0, 1)) -> Any:
-        return load_model(self.settings, self.architecture, dtype=dtype, seed=self.seed, blank=blank, part=part)
+    @property
+    def is_packed(self) -> bool:
+        return is_packed(self.settings, self.architecture)
+
+    @property
+    def can_pack(self) -> bool:
+        """Tells whether `model.quantize` could be added."""
+        return not (self.is_packed or self.settings.from_scratch or layer_settings(self.architecture))
+
+    def build(self, dtype: torch.dtype, **options: Any) -> Any:
+        return load_model(self.settings, self.architecture, dtype=dtype, seed=self.seed, **options)
 
     def skeleton(self) -> Any:
         with torch.device("meta"):

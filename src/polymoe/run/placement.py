@@ -77,7 +77,7 @@ class Placement:
         """All ranks call this together, after `check`. Each builds only its own share of the experts."""
         part = self.world.rank % self.parallel.experts, self.parallel.experts
         with failing_together(self.world, "loading the model"), building_norms_and_routers_in_fp32():
-            return spec.build(self.precision.base, blank, part)
+            return spec.build(self.precision.base, blank=blank, part=part)
 
     def place(self, module: Any, tasks: Sequence[str] = ()) -> LanguageModel:
         settings, bf16 = self.parallel, self.precision.bf16
@@ -87,8 +87,7 @@ class Placement:
                 if weight.dtype == torch.bfloat16:  # these never train, and FSDP wants one dtype of those that do
                     weight.requires_grad_(False)
         use_kernel_linears(module)
-        if self.device.type != "cpu":
-            fuse_norms(module)
+        fuse_norms(module)
         # A model that is to be sharded may not fit on the device before that.
         module = module if settings.shard and self.world.size > 1 else module.to(self.device)
         # The CPU kernel casts no weight, and so gives gradients that a copy in bf16 would round.

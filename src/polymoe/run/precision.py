@@ -6,6 +6,7 @@ import torch
 
 from polymoe.kernels import cpu
 from polymoe.kernels.devices import has_fast_bf16
+from polymoe.models.formats.quantization import scheme_of
 from polymoe.ranks.collectives import Ranks
 from polymoe.run.model_spec import ModelSpec
 
@@ -35,7 +36,7 @@ def choose_precision(
         gradients: whether the job needs any.
         trained_in: the precision of the run whose checkpoint the job reads.
     """
-    has_lora, is_exact = spec.settings.lora is not None, _is_stored_in_bf16(spec)
+    is_frozen, is_exact = spec.settings.lora is not None or spec.is_packed, _is_stored_in_bf16(spec)
     bf16 = asked == "bf16"
     if asked == "auto":
         bf16 = has_fast_bf16(device)
@@ -43,18 +44,19 @@ def choose_precision(
             bf16 = trained_in == "bf16" and (bf16 or cpu.is_compiled(torch.bfloat16))
         elif device.type == "cpu":
             # A frozen base would have to be rounded, or else cast anew in every pass.
-            is_suited = is_exact or (gradients and not has_lora)
+            is_suited = is_exact or (gradients and not is_frozen)
             is_wide = spec.architecture.get_text_config().hidden_size >= _MIN_CPU_WIDTH
             bf16 = bf16 and is_suited and is_wide
         bf16 = all(world.gather(bf16, "the other ranks' precision"))
     # Weights that train stay in fp32, since small updates vanish in bf16.
-    is_narrow = bf16 and (has_lora or (is_exact and not gradients))
+    is_narrow = bf16 and (is_frozen or (is_exact and not gradients))
     # Decoding waits for memory, so it gains from smaller weights even where bf16 products would be no faster.
     narrows = not bf16 and not gradients and device.type == "cpu" and cpu.is_compiled(torch.float32)
     return Precision(bf16, torch.bfloat16 if is_narrow else torch.float32, narrows and is_exact)
 
 
 def _is_stored_in_bf16(spec: ModelSpec) -> bool:
-    """Random weights are drawn in fp32, and upcycling makes new ones."""
+    """Random weights are drawn in fp32, and upcycling makes new ones. The config of gpt-oss names no dtype."""
     is_loaded = not spec.settings.from_scratch and spec.settings.upcycle is None
-    return is_loaded and spec.architecture.dtype == torch.bfloat16
+    unnamed = torch.bfloat16 if scheme_of(spec.architecture) else None
+    return is_loaded and (spec.architecture.dtype or unnamed) == torch.bfloat16

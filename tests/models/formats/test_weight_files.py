@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from polymoe import UserError
-from polymoe.models.formats.weight_files import read_shards, read_weights, write_weights
+from polymoe.models.formats.weight_files import StoredTensors, read_weights, write_weights
 from tests.helpers.bases import edit_json, stored_in
 
 WEIGHTS = {"a": torch.arange(3, dtype=torch.uint8), "b": torch.ones(2, 3).bfloat16(), "c": torch.arange(4.0)}
@@ -17,7 +17,7 @@ def folder(tmp_path):
 
 
 def test_written_shards_are_read_as_safetensors_reads_them(folder):
-    shards = {path.name: sorted(shard) for path, shard in read_shards(str(folder))}
+    shards = {path.name: sorted(shard) for path, shard in StoredTensors(str(folder)).shards.items()}
     assert shards == {"1.safetensors": ["a", "b"], "2.safetensors": ["c"]}
     for found in (read_weights(str(folder)), stored_in(folder)):
         torch.testing.assert_close(found, WEIGHTS, rtol=0, atol=0)

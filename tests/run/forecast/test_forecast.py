@@ -25,8 +25,9 @@ from polymoe.run.train.plan import plan_training
 from tests.helpers.projects import SUMS, At, Project, stop_at
 from tests.helpers.ranks import run_ranks
 from tests.helpers.texts import jsonl
-from tests.helpers.tiny import MOE_FAMILIES, tiny_model
+from tests.helpers.tiny import MOE_FAMILIES, tiny_config, tiny_model
 from tests.run.jobs import stored
+from tests.run.test_packed import packed_project
 
 CPU, MIB = torch.device("cpu"), 2**20
 
@@ -293,3 +294,32 @@ def share_and_refuse(project):
 
 def test_the_ranks_of_a_host_share_its_memory_and_refuse_together(project):
     assert run_ranks(2, share_and_refuse, project) == [50, 50]
+
+
+@pytest.mark.parametrize("case", ["gpt_oss-mxfp4", "qwen3_moe-fp8", "qwen3_moe-int4_zeros", "granitemoe+int4"])
+def test_packed_weights_count_with_the_bytes_that_they_take(tmp_path, case):
+    project, packing = packed_project(tmp_path, case)
+    config = load_config(project.config, ["model.lora={}", *packing])
+    model = plan_of(config).spec.build(torch.float32)
+    frozen = sum(weight.nbytes for weight in model.parameters() if not weight.requires_grad)
+    assert sizes(forecast_of(project, "model.lora={}", *packing))["Frozen weights"] == frozen
+
+
+@pytest.mark.parametrize(
+    ("lora", "gib", "advice"),
+    [
+        (True, 48, "set model.quantize=fp8"),
+        (True, 34, "set model.quantize=int4"),
+        (True, 16, None),
+        (False, 34, "add model.lora and set model.quantize=int4"),
+        (False, 80, None),  # LoRA alone would do
+    ],
+)
+def test_packing_is_advised_if_it_would_do(project, lora, gib, advice):
+    """The model has the shapes of Qwen3-30B-A3B."""
+    shapes = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_hidden_layers": 48}
+    tiny_config("qwen3_moe", **shapes).save_pretrained(project.folder / "model")
+    settings = "train.precision=bf16", *["model.lora={}"] * lora
+    warnings = forecast_of(project, *settings, pools=[[host(gib * 2**30)]]).warnings()
+    (text,) = (warning for warning in warnings if "of memory" in warning)
+    assert f" {advice}" in text if advice else "model.quantize" not in text

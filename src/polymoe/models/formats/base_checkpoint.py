@@ -8,11 +8,12 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshot_download, split_torch_state_dict_into_shards
 from torch import Tensor
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
 
@@ -21,7 +22,9 @@ from polymoe.errors import UserError
 from polymoe.models.architecture import load_tokenizer
 from polymoe.models.fingerprints import tensor_digests
 from polymoe.models.formats.config_files import add_stop_tokens, read_json, write_json
-from polymoe.models.formats.weight_files import read_shards, read_weights
+from polymoe.models.formats.quantization import Scheme, WideView
+from polymoe.models.formats.weight_files import StoredTensors
+from polymoe.models.streaming import on_demand
 
 # Side files are known by name, since a model's folder may also hold code, weights in other formats and a user's data.
 _TOKENIZER_FILES = (
@@ -36,21 +39,24 @@ _SIDE_FILES = (CONFIG_NAME, GENERATION_CONFIG_NAME, *_TOKENIZER_FILES, *_PROCESS
 
 @dataclass(frozen=True)
 class BaseCheckpoint:
-    """It describes a checkpoint without holding the values of its tensors."""
+    """It describes a checkpoint without holding the values of its tensors, and a quantised one as if it were wide."""
 
     side_files: list[Path]
     shards: dict[str, list[str]]  # the tensors in each file, which is named as a safetensors file
     in_fp32: list[str]  # those that a checkpoint in 16 bits keeps in fp32
     digests: dict[str, str] | None = None  # of those that do not train, if this was kept from the start of a run
+    scheme: Scheme | None = None
 
     @classmethod
-    def read(cls, source: str) -> "BaseCheckpoint":
-        shards = {_safetensors_name(path): shard for path, shard in read_shards(source)}
-        tensors = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
+    def read(cls, source: str, scheme: Scheme | None = None) -> "BaseCheckpoint":
+        tensors = WideView(stored := StoredTensors(source), scheme).shapes
+        shards = {_safetensors_name(path): list(shard) for path, shard in stored.shards.items()}
+        if scheme is not None:  # its own files would grow up to eightfold
+            shards = split_torch_state_dict_into_shards(dict(sorted(tensors.items()))).filename_to_tensors
         in_fp32 = [name for name, tensor in tensors.items() if tensor.dtype == torch.float32]
         if 2 * sum(tensors[name].numel() for name in in_fp32) > sum(tensor.numel() for tensor in tensors.values()):
             in_fp32 = []
-        return cls(side_files(source), {name: list(shard) for name, shard in shards.items()}, in_fp32)
+        return cls(side_files(source), shards, in_fp32, scheme=scheme)
 
     @property
     def names(self) -> list[str]:
@@ -60,10 +66,12 @@ class BaseCheckpoint:
         return next((read_json(path) for path in self.side_files if path.name == CONFIG_NAME), {})
 
     def tensors(self, source: str, names: Sequence[str]) -> dict[str, Tensor] | None:
-        """Returns None unless `source` still has them all as they were."""
+        """Returns None unless `source` still has them all as they were. Read them through `values_of`."""
         with suppress(UserError, KeyError):
-            stored = read_weights(source)
-            tensors = {name: stored[name] for name in names}
+            view, tensors = WideView(StoredTensors(source), self.scheme), {}
+            for name, weight in view.read(names, mapped=True):
+                widen = partial(view.widened, weight, torch.float32)
+                tensors[name] = weight if isinstance(weight, Tensor) else on_demand(view.shapes[name].float(), widen)
             if self.digests is None or tensor_digests(tensors).items() <= self.digests.items():
                 return tensors
         return None
@@ -83,6 +91,7 @@ class RunOrigin:
     tokenizer: Any
     end_tokens: list[int]  # those that end the run's answers and documents
     generation_config: Path  # the run's, for a base that has none
+    is_packed: bool  # whether the experts were, in which case the model and its check are streamed
 
     def write_side_files(self, folder: Path, with_processor: bool) -> None:
         """The base's tokenizer files are kept if they give the run's tokenizer: saving it anew renames its class for

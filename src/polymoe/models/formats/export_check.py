@@ -7,11 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
+from polymoe.errors import UserError
+from polymoe.kernels.quantize import Quantization
 from polymoe.models.formats.weight_files import bytes_of
 from polymoe.models.internals import build_options
 from polymoe.models.lora import trained_tokens
+from polymoe.models.pretrained import load_streamed
+from polymoe.models.streaming import values_of
 from polymoe.models.upcycling import polymoe_layers
 from polymoe.nn.moe import Routers
 
@@ -55,7 +59,8 @@ class ExpectedLogits:
 
 def checksums(model: Any) -> dict[str, int]:
     """A few tokens reach only some experts, and these reach all."""
-    return {name: zlib.crc32(bytes_of(tensor.float())) for name, tensor in model.state_dict().items()}
+    state = model.state_dict(keep_vars=True)
+    return {name: zlib.crc32(bytes_of(values_of(tensor).float())) for name, tensor in state.items()}
 
 
 def require_checksums(model: Any, expected: dict[str, int]) -> None:
@@ -64,10 +69,15 @@ def require_checksums(model: Any, expected: dict[str, int]) -> None:
         raise ExportMismatch(f"{wrong[0]} does not load as it was trained ({len(wrong)} such weights in all)")
 
 
-def load_stock(model_class: Any, source: str) -> Any:
+def load_stock(
+    source: str, model_class: Any = None, streamed: bool = False, quantization: Quantization | None = None
+) -> Any:
+    """By default it loads a causal language model. A `streamed` one widens a layer's experts while that layer runs."""
     try:
-        options = build_options(AutoConfig.from_pretrained(source, trust_remote_code=False))
-        options |= {"experts_implementation": "eager", "use_kernels": False}
-        return model_class.from_pretrained(source, dtype=torch.float32, **options)
-    except (ValueError, RuntimeError, KeyError, TypeError) as error:
+        architecture = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        options = build_options(architecture) | {"experts_implementation": "eager", "dtype": torch.float32}
+        if streamed:
+            return load_streamed(source, architecture, options, quantization, model_class)
+        return (model_class or AutoModelForCausalLM).from_pretrained(source, use_kernels=False, **options)
+    except (UserError, ValueError, RuntimeError, KeyError, TypeError) as error:
         raise ExportMismatch(f"transformers cannot load it ({str(error)[:300]})") from error

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
 from torch import Tensor
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING
 
 from polymoe.models.formats import config_files as configs
 from polymoe.models.formats.base_checkpoint import BaseCheckpoint, RunOrigin
@@ -21,18 +21,22 @@ from polymoe.models.formats.export_check import (
     require_checksums,
 )
 from polymoe.models.formats.native import save_native
+from polymoe.models.formats.quantization import without_scheme
+from polymoe.models.formats.rounding import Rounding
 from polymoe.models.formats.stock import NoStockClass, to_stock
 from polymoe.models.formats.stored_names import StoredNames, usual_tensors
 from polymoe.models.formats.weight_files import WEIGHTS_SETTING, write_weights
 from polymoe.models.internals import build_skeleton, needs_fp32
 from polymoe.models.loading import load
 from polymoe.models.lora import has_lora, merge_lora
+from polymoe.models.streaming import values_of
 from polymoe.models.upcycling import polymoe_layers
 
 
 def export_merged(module: Any, origin: RunOrigin, folder: Path, dtype: torch.dtype) -> UncheckedExport:
     """`module` is in fp32. Its adapters are merged and its weights are rounded in place."""
     logits, obstacle, shards, config, notes = ExpectedLogits(module), None, None, None, list[str]()
+    rounding = Rounding(module)
     if has_lora(module):
         merge_lora(module)
     if polymoe_layers(module):
@@ -52,8 +56,7 @@ def export_merged(module: Any, origin: RunOrigin, folder: Path, dtype: torch.dty
     dtypes = _stored_dtypes(module, dtype, shards.fp32_weights() if shards else set())
     if dtype != torch.float32:  # what rounding changes is no fault, so the logits are taken again after it
         logits.check(module)
-        for name, tensor in module.state_dict().items():
-            tensor.copy_(tensor.to(dtypes[name]))
+        rounding.apply(module, dtypes)
         logits = ExpectedLogits(module)
     expected = checksums(module)
     if obstacle is None:
@@ -65,11 +68,11 @@ def export_merged(module: Any, origin: RunOrigin, folder: Path, dtype: torch.dty
         save_native(module, folder, config)
 
     def check() -> None:
-        written = load(folder) if obstacle else load_stock(AutoModelForCausalLM, str(folder))
+        written = load(folder) if obstacle else load_stock(str(folder), streamed=origin.is_packed)
         require_checksums(written, expected)
         logits.check(written)
 
-    return UncheckedExport(check, notes, obstacle)
+    return UncheckedExport(check, notes + rounding.notes(), obstacle)
 
 
 def _like_base(
@@ -94,6 +97,7 @@ def _like_base(
 
 def _update_config(config: dict[str, Any], module: Any, dtype: torch.dtype, end_tokens: Collection[int]) -> None:
     config.pop(WEIGHTS_SETTING, None)  # an export has the usual file or index
+    without_scheme(config)
     configs.set_dtype(config, str(dtype).removeprefix("torch."))
     configs.add_stop_tokens_to_config(config, end_tokens, module.config)
     if module.get_output_embeddings().weight is not module.get_input_embeddings().weight:
@@ -138,21 +142,24 @@ class _ShardPlan:
 
     def write(self, folder: Path, module: Any, dtypes: Mapping[str, torch.dtype], dtype: torch.dtype) -> None:
         """`dtypes` has one for each tensor of the model, and `dtype` is for the copied ones."""
-        state, weights = module.state_dict(), self.names.weights
+        state, weights = module.state_dict(keep_vars=True), self.names.weights
         shapes = {name: torch.empty_like(tensor, device="meta", dtype=dtypes[name]) for name, tensor in state.items()}
 
         def like(key: str) -> Tensor:
             if key in weights:
                 return self.names.tensor(key, shapes)
-            tensor = self.copied[key].to("meta")
+            tensor = torch.empty_like(self.copied[key], device="meta")
             is_fp32 = key in self.in_fp32 or needs_fp32(module, key)
             return tensor.to(torch.float32 if is_fp32 else dtype) if tensor.is_floating_point() else tensor
+
+        def values(key: str) -> Tensor:
+            return self.names.tensor(key, state) if key in weights else values_of(self.copied[key])
 
         shards = {
             file: {key: like(key) for key in sorted(keys, key=lambda key: weights.get(key, (key,)))}
             for file, keys in self.shards.items()
         }
-        write_weights(folder, shards, lambda key: self.names.tensor(key, state) if key in weights else self.copied[key])
+        write_weights(folder, shards, values)
 
 
 def _unique_tensors(module: Any) -> dict[str, Tensor]:

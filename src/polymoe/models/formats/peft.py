@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from polymoe.models.formats.export_check import ExpectedLogits, UncheckedExport,
 from polymoe.models.formats.stored_names import expert_naming
 from polymoe.models.internals import build_skeleton
 from polymoe.models.lora import layers_with_rows, trained_rows, trained_tokens
+from polymoe.models.streaming import edit
 from polymoe.nn.block import find_blocks, is_experts, stacked_weights
 from polymoe.nn.local_experts import local_experts
 from polymoe.nn.lora import LoraAdapter, LoraLinear
@@ -33,6 +35,8 @@ _ONE_BY_ONE = {
 }
 _ONE_EXPERT = re.compile(r"(.+)\.\w+\.experts\.(\d+)\.(\w+)")
 
+# It shows the adapted part of a weight as [out, in], or as [experts, out, in].
+_View = Callable[[Tensor], Tensor]
 _NamedFactors = Iterator[tuple[str, tuple[Tensor, Tensor]]]
 
 
@@ -52,12 +56,12 @@ def export_adapter(
         for factor in (adapter.a, adapter.b):
             factor.data = factor.data.to(dtype).float()
     # AutoModelForCausalLM may give only the text model of the class that the base names.
-    base_class, base = type(module), module
+    base_class, base = None, module
     if type(architecture) is not type(module.config) and architecture.architectures:
-        base_class = getattr(transformers, architecture.architectures[0], base_class)
-    if base_class is not type(module):
+        base_class = getattr(transformers, architecture.architectures[0], None)
+    if base_class not in (None, type(module)):
         base = build_skeleton(architecture, base_class)
-        notes.append(f"Load its base as {base_class.__name__}: AutoModelForCausalLM gives only the text model.")
+        notes.append(f"Load its base as {type(base).__name__}: AutoModelForCausalLM gives only the text model.")
     if layers_with_rows(module):
         notes.append("vLLM refuses an adapter with trained token rows. To serve it there, export it merged.")
     logits = ExpectedLogits(module)
@@ -67,7 +71,7 @@ def export_adapter(
     (folder / "README.md").unlink(missing_ok=True)
 
     def check() -> None:
-        stock = load_stock(base_class, str(source))
+        stock = load_stock(str(source), base_class, origin.is_packed, origin.settings.quantize)
         _apply_adapter(stock, folder)
         logits.check(stock)
 
@@ -174,24 +178,28 @@ def _apply_adapter(base: Any, folder: Path) -> None:
             base.get_submodule(name).weight[config["trainable_token_indices"][name]] = tensor.float()
         elif name.endswith(".lora_A.weight"):
             a, b = tensor.float(), tensors[key.replace(".lora_A.", ".lora_B.")].float()
-            weight = _adapted_weight(base, name.removesuffix(".lora_A.weight"))
-            if weight.ndim == 3:
-                a, b = a.unflatten(0, (-1, rank)), b.unflatten(1, (rank, -1)).permute(2, 0, 1)
-            weight.add_(b @ a, alpha=scale)
+            weight, view = _adapted_weight(base, name.removesuffix(".lora_A.weight"))
+            edit(weight, partial(_add_update, view, a, b, rank, scale))
 
 
-def _adapted_weight(base: Any, name: str) -> Tensor:
-    """Returns a view as [out, in], or as [experts, out, in]."""
+def _add_update(view: _View, a: Tensor, b: Tensor, rank: int, scale: float, weight: Tensor) -> None:
+    if (matrix := view(weight)).ndim == 3:
+        matrix.baddbmm_(b.unflatten(1, (rank, -1)).permute(2, 0, 1), a.unflatten(0, (-1, rank)), alpha=scale)
+    else:
+        matrix.addmm_(b, a, alpha=scale)
+
+
+def _adapted_weight(base: Any, name: str) -> tuple[Tensor, _View]:
     if match := _ONE_EXPERT.fullmatch(name):
         layer, number, projection = match.groups()
-        first, second = (
-            side.matrix[int(number)] for side in stacked_weights(base.get_submodule(f"{layer}.mlp.experts"))
-        )
+        experts = base.get_submodule(f"{layer}.mlp.experts")
         place = next(naming.index(projection) for naming in _ONE_BY_ONE.values() if projection in naming)
-        return (*first.chunk(2), second)[place - 1]
+        if place == 3:
+            return experts.down_proj, lambda weight: weight[int(number)]
+        return experts.gate_up_proj, lambda weight: weight[int(number)].chunk(2)[place - 1]
     module = base.get_submodule(name.removesuffix(".base_layer"))
     if not is_experts(module):
-        return module.weight
-    sides = {side.attribute: side.matrix for side in stacked_weights(module)}
-    inner, outer = (sides[key] for key, _ in module.named_parameters(recurse=False) if key in sides)
-    return inner if name.endswith(".base_layer") else outer
+        return module.weight, lambda weight: weight
+    attributes = [side.attribute for side in stacked_weights(module)]
+    inner, outer = (weight for key, weight in module.named_parameters(recurse=False) if key in attributes)
+    return inner if name.endswith(".base_layer") else outer, lambda w: w.mT if module.is_transposed else w

@@ -11,11 +11,22 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers.conversion_mapping import _MODEL_TO_CONVERSION_PATTERN, get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+from polymoe.models.streaming import values_of
 
 
 class _Conversion(NamedTuple):
     converter: Any
+    pattern: str  # the one of its sources that the stored tensor matches
     # The model's weights, and the stored tensor, as the converter names them.
     inputs: tuple[str, ...]
     output: str
@@ -46,18 +57,41 @@ class StoredNames:
                     tuple(first.replace(targets[0], target) for target in targets)
                     for first in (weight, rename_source_key(renamed, [], converters)[0])
                 )
-                self._conversions[name] = _Conversion(converter, inputs, renamed)
+                self._conversions[name] = _Conversion(converter, pattern, inputs, renamed)
 
     def tensor(self, name: str, state: Mapping[str, Tensor]) -> Tensor:
         """Only the last conversion is kept, so ask for the parts of one weight in a row."""
         weights = self.weights[name]
         if name not in self._conversions:
-            return state[weights[0]]
-        converter, inputs, output = self._conversions[name]
+            return values_of(state[weights[0]])
+        converter, _, inputs, output = self._conversions[name]
         if (wanted := (weights, state[weights[0]].is_meta)) != self._last[0]:
-            parts = {key: state[weight] for key, weight in zip(inputs, weights, strict=True)}
+            self._last = None, {}  # freed first
+            parts = {key: values_of(state[weight]) for key, weight in zip(inputs, weights, strict=True)}
             self._last = wanted, _revert(self._model, parts, [converter])
         return self._last[1][output]
+
+    def join(self, weight: str, tensors: Mapping[str, Tensor]) -> Tensor:
+        """Makes a weight of its stored tensors, as loading does."""
+        if not self.is_converted(first := next(iter(tensors))):
+            return tensors[first]
+        converter = copy.deepcopy(self._conversions[first].converter)
+        for name in sorted(tensors, key=dot_natural_key):
+            converter.add_tensor(weight, name, self._conversions[name].pattern, tensors[name])
+        joined = converter.convert(self.weights[first][0], model=self._model, config=self._model.config)[weight]
+        return joined[0] if isinstance(joined, list) else joined
+
+    def is_converted(self, name: str) -> bool:
+        return name in self._conversions
+
+    def pieces_of_an_expert(self, name: str) -> int | None:
+        """Returns how many tensors like this one make up an expert's matrix, if `join` only stacks their rows."""
+        if not self.is_converted(name):
+            return None
+        converter = self._conversions[name].converter
+        steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+        is_by_rows = steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
+        return len(converter.source_patterns) if is_by_rows else None
 
 
 def usual_tensors(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:

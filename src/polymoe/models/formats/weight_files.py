@@ -1,17 +1,17 @@
-"""The stored weights of a transformers checkpoint: which formats are accepted, and how they are read and written.
+"""The stored tensors of a transformers checkpoint, and how they are read and written.
 
-Whatever looks at a base's tensors gets them from `read_shards`. Only `from_pretrained` opens the files itself.
+Whatever looks at a base's tensors gets them from `StoredTensors`. Only `from_pretrained` opens the files itself.
 """
 
 import json
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from itertools import accumulate, groupby
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
 from torch import Tensor
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
 
@@ -24,41 +24,61 @@ _PIECE_BYTES = 1 << 28
 _DTYPE_NAMES = {
     **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"},
     **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
+    **{torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.complex64: "C64"},
+    **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2", torch.float8_e8m0fnu: "F8_E8M0"},
 }
+_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 
 
-def require_readable_weights(config: dict[str, Any], place: str) -> None:
-    """Refuses a format by what config.json says of it, before any weights are fetched."""
-    for section in (config, config.get("text_config") or {}):
-        if quantisation := section.get("quantization_config"):
-            raise UserError(
-                f"{place}: a quantised checkpoint ({quantisation.get('quant_method', 'quantization_config')}), which "
-                "polymoe cannot train. Use the model's bf16 or fp32 weights."
-            )
+class StoredTensors:
+    """Making this checks that each file is whole. `shards` and `shapes` have the tensors on the meta device."""
 
+    def __init__(self, source: str) -> None:
+        self.source, self._pickled = source, dict[str, Tensor]()
+        with _reading(source):
+            self.shards = {path: self._list(path) for path in weight_files(source)}
+        self.shapes = {name: like for shard in self.shards.values() for name, like in shard.items()}
+        self._files = {name: path for path, shard in self.shards.items() for name in shard}
 
-def read_shards(source: str) -> Iterator[tuple[Path, dict[str, Tensor]]]:
-    """Yields each file with its tensors as they are stored. They are memory-mapped, so only what is used is read."""
-    with blamed_on(f"model.path: cannot load weights from {source}", "Restore them."):
-        for path in weight_files(source):
-            if path.suffix == ".safetensors":
-                yield path, load_file(path)
-            else:
+    def read(self, names: Iterable[str], mapped: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """Yields them file by file. Of `mapped` ones, only what is used is read, and it stays resident while any tensor
+        of that call and file lives. Linux refuses to map a file that is larger than the memory."""
+        for path, own in groupby(sorted(names, key=self._files.__getitem__), self._files.__getitem__):
+            if path.suffix != ".safetensors":
+                yield from ((name, self._pickled[name] if mapped else self._pickled[name].clone()) for name in own)
+                continue
+            with _reading(path), safe_open(path, "pt", backend="mmap" if mapped else "pread") as file:
+                yield from ((name, file.get_tensor(name)) for name in own)
+
+    def _list(self, path: Path) -> dict[str, Tensor]:
+        with _reading(path):
+            if path.suffix != ".safetensors":
                 values = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-                yield path, {name: value for name, value in values.items() if isinstance(value, Tensor)}
+                self._pickled |= (tensors := {name: t for name, t in values.items() if isinstance(t, Tensor)})
+                return {name: tensor.to("meta") for name, tensor in tensors.items()}
+            with safe_open(path, "pt", backend="pread") as file:
+                entries = {name: file.get_slice(name) for name in file.offset_keys()}
+                return {
+                    name: torch.empty(entry.get_shape(), dtype=_DTYPES[entry.get_dtype()], device="meta")
+                    for name, entry in entries.items()
+                }
+
+
+def _reading(place: str | Path) -> AbstractContextManager[None]:
+    return blamed_on(f"model.path: cannot load weights from {place}", "Restore them.")
 
 
 def read_in_pieces(source: str) -> Iterator[dict[str, Tensor]]:
-    """Each piece has a mapping of its own, so that reading all values never keeps a whole file resident."""
-    for path, shard in read_shards(source):
-        ends = accumulate(tensor.nbytes for tensor in shard.values())
-        for _, piece in groupby(zip(shard, ends, strict=True), lambda item: item[1] // _PIECE_BYTES):
-            fresh = load_file(path) if path.suffix == ".safetensors" else shard
-            yield {name: fresh[name] for name, _ in piece}
+    """Reading all values in this way never keeps a whole file resident."""
+    stored = StoredTensors(source)
+    ends = accumulate(like.nbytes for like in stored.shapes.values())
+    for _, piece in groupby(zip(stored.shapes, ends, strict=True), lambda item: item[1] // _PIECE_BYTES):
+        yield dict(stored.read(name for name, _ in piece))
 
 
 def read_weights(source: str) -> dict[str, Tensor]:
-    return {name: tensor for _, shard in read_shards(source) for name, tensor in shard.items()}
+    stored = StoredTensors(source)
+    return dict(stored.read(stored.shapes, mapped=True))
 
 
 def weight_files(source: str) -> list[Path]:

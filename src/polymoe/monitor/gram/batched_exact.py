@@ -44,7 +44,7 @@ class BatchedExactSums:
         """Returns this rank's part, if any, of Σ weight · gradient over the halves, shaped like the parameter."""
         if (total_COI := self._stacks[slot].weighted_sum(weight_CG)) is None:
             return None
-        return (total_COI.mT if slot.transposed else total_COI).contiguous().view(slot.weight.shape)
+        return (total_COI.mT if slot.transposed else total_COI).contiguous().view(slot.shape)
 
     def counts_to_read(self) -> list[Segments]:
         """Lists the segments whose row counts `gram` needs on the host."""
@@ -55,7 +55,7 @@ class BatchedExactSums:
         return reduce(Tensor.add_, parts) if parts else self._pieces[0].zero_gram()
 
     def piece_sizes(self) -> list[int]:
-        return [slot.weight.numel() for slot in self._stacks]
+        return [slot.shape.numel() for slot in self._stacks]
 
     def pop_chunks(self, piece: int, limit: int) -> Iterator[GradientChunk]:
         return self._pieces[piece].pop_chunks(limit)

@@ -48,7 +48,7 @@ class ExactSums:
         """Returns this rank's part, if any, of Σ weight · gradient over the halves, shaped like the parameter."""
         if not self.holds(slot):
             return None
-        total = torch.zeros(slot.weight.shape, dtype=torch.float32, device=self._device)
+        total = torch.zeros(slot.shape, dtype=torch.float32, device=self._device)
         for cell, weight_G, out_OI in zip(self._cells, weight_CG, slot.matrices(total), strict=True):
             cell[slot].add_weighted(weight_G, out_OI)
         return total

@@ -46,6 +46,7 @@ class Experts(nn.Module):
     def reset_parameters(self) -> None:
         """Each expert starts as `nn.Linear` layers would."""
         for _, matrix, bias in stacked_weights(self):
+            assert isinstance(matrix, Tensor)
             bound = matrix.shape[-1] ** -0.5
             for weight in (matrix,) if bias is None else (matrix, bias):
                 nn.init.uniform_(weight, -bound, bound)

@@ -43,7 +43,9 @@ class Exchange:
         self._ranks, self._overlap, self._is_dropped = ranks, overlap, is_dropped
         self._is_list = isinstance(experts, nn.ModuleList)
         # The modules of a list may differ between ranks, which must agree on the chunks.
-        self._expert_size = 0 if self._is_list else sum(side.matrix[0].numel() for side in stacked_weights(experts))
+        self._expert_size = (
+            0 if self._is_list else sum(side.matrix.shape[1:].numel() for side in stacked_weights(experts))
+        )
         self._run_here = partial(experts_forward, experts) if hasattr(experts, "config") else experts.forward
         self._scheduled: Callable[[], object] | None = None
         self.passes: set[str] = set()  # the kinds that have run since this was cleared

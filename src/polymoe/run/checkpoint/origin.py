@@ -21,6 +21,7 @@ from polymoe.models.architecture import load_architecture
 from polymoe.models.fingerprints import tensor_digests
 from polymoe.models.formats.base_checkpoint import BaseCheckpoint, RunOrigin, side_files
 from polymoe.models.formats.config_files import describes, read_json, stop_tokens
+from polymoe.models.formats.quantization import scheme_of
 from polymoe.models.formats.stored_names import StoredNames
 from polymoe.models.formats.weight_files import read_weights
 from polymoe.models.internals import build_skeleton
@@ -57,8 +58,9 @@ def read_origin(model_folder: Path, spec: ModelSpec, settings: ModelConfig, base
         if settings.lora is None:
             base = _format1_base(base_path, settings, spec.architecture, model_folder)
         else:  # loading the adapters checks it
-            base = BaseCheckpoint.read(base_path)
-    return RunOrigin(settings, base, base_path, spec.tokenizer, end_tokens, model_folder / GENERATION_CONFIG_NAME)
+            base = BaseCheckpoint.read(base_path, scheme_of(spec.architecture))
+    generation_config = model_folder / GENERATION_CONFIG_NAME
+    return RunOrigin(settings, base, base_path, spec.tokenizer, end_tokens, generation_config, spec.is_packed)
 
 
 def _format1_end_tokens(model_folder: Path, tokenizer: Any) -> list[int]:

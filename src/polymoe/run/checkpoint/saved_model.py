@@ -14,8 +14,8 @@ from polymoe.data import Task
 from polymoe.errors import UserError
 from polymoe.models.fingerprints import frozen_fingerprint
 from polymoe.models.language_model import LanguageModel
-from polymoe.models.loading import untie_head
 from polymoe.models.lora import ROWS, add_token_rows, has_lora, trained_tokens, untrained_tokens
+from polymoe.models.pretrained import untie_head
 from polymoe.models.routers import store_biases_as_buffers
 from polymoe.nn.local_experts import LocalExperts, local_experts, split_weights
 from polymoe.ranks.failures import failing_together
@@ -127,12 +127,12 @@ class SavedModel:
     def moves_correction_bias(self) -> bool:
         return self.checkpoint.state["moves_correction_bias"]
 
-    def load(self, dtype: torch.dtype) -> Any:
-        """Returns the whole model, on the CPU of this process alone."""
+    def load(self, dtype: torch.dtype, streamed: bool = False) -> Any:
+        """Returns the whole model, on the CPU of this process alone. `streamed` is for a packed base."""
         self.checkpoint.verify_contents()
         require_same_weights(self.spec, self.checkpoint)
-        module = self._adapt(self.spec.build(dtype, blank=self.spec.settings.lora is None))
-        if has_lora(module):
+        module = self._adapt(self.spec.build(dtype, blank=self.spec.settings.lora is None, streamed=streamed))
+        if has_lora(module) and not streamed:  # a run on a packed base always has the digest of its files
             self._require_base(frozen_fingerprint(module))
         load_tensors(model_tensors(module), self.checkpoint)
         return module

@@ -17,6 +17,7 @@ from polymoe.run.session import Session
 def load_within_memory(session: Session, tasks: Sequence[str]) -> LanguageModel:
     placement = session.placement
     narrower = [] if placement.precision.bf16 else ["set train.precision=bf16"]
+    narrower += ["set model.quantize=int4"] if session.spec.can_pack and session.saved is None else []
 
     def advice(on_host: bool) -> str:
         is_beside_gpu = on_host and placement.device.type == "cuda" and placement.ranks > 1

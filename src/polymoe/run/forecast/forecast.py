@@ -8,13 +8,14 @@ import shutil
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from polymoe.config import Config
+from polymoe.config.schema import LoraConfig
 from polymoe.data import Task
 from polymoe.errors import UserError, in_units
 from polymoe.kernels import cpu
@@ -124,6 +125,7 @@ class Forecast:
             )
             room = _room(_demands(estimate.parts(), placement, pools_by_rank), host_share)
             estimate.microbatch_tokens = sizes.choose(room, kept)
+        estimate.packing = _packing_that_fits(plan, estimate, pools_by_rank)
         demands = _demands(parts := estimate.parts(), placement, pools_by_rank)
         disk = _disk(config, estimate.checkpoint_bytes, checkpoint)
         # A published model has run as it is, and so has one with a checkpoint.
@@ -286,6 +288,37 @@ def _demands(parts: list[MemoryPart], placement: Placement, pools_by_rank: Seque
     pools = {pool.key: pool for own in pools_by_rank for pool in own}
     users = Counter(pool.key for own in pools_by_rank for pool in own)
     return [Demand(pool, users[key], parts_in(parts, placement, pool.on_host)) for key, pool in pools.items()]
+
+
+def _packing_that_fits(
+    plan: TrainingPlan, estimate: MemoryEstimate, pools_by_rank: Sequence[Sequence[Pool]]
+) -> list[str]:
+    """Returns the change to the gentler format that makes the run fit. Full training must give way to LoRA, and is
+    told so only if that alone would not do."""
+    model, lora = plan.config.model, plan.config.model.lora or LoraConfig.model_validate({})
+    precision = plan.placement.precision
+    placement = replace(
+        plan.placement, precision=precision._replace(base=torch.bfloat16 if precision.bf16 else precision.base)
+    )
+
+    def fits(tried: MemoryEstimate) -> bool:
+        return all(demand.size <= demand.pool.free for demand in _demands(tried.parts(), placement, pools_by_rank))
+
+    def with_lora(quantization: str | None) -> MemoryEstimate:
+        changes = {"lora": lora, "quantize": quantization}
+        spec = replace(plan.spec, settings=plan.spec.settings.model_copy(update=changes))
+        config = plan.config.model_copy(update={"model": model.model_copy(update=changes)})
+        changed = plan._replace(config=config, placement=placement, spec=spec)
+        return MemoryEstimate(changed.with_microbatch(estimate.microbatch_tokens))
+
+    if not plan.spec.can_pack:
+        return []
+    if fits(estimate):  # the advice is then read only if the run fails all the same
+        return ["set model.quantize=int4"] if model.lora else []
+    if model.lora is None and fits(with_lora(None)):
+        return []
+    found = next((quantization for quantization in ("fp8", "int4") if fits(with_lora(quantization))), None)
+    return [] if found is None else [f"{'' if model.lora else 'add model.lora and '}set model.quantize={found}"]
 
 
 def _room(demands: Sequence[Demand], host_share: float) -> float:

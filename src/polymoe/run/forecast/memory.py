@@ -1,7 +1,7 @@
 """One rank's memory in training, by part, from a model without weights. docs/reference/memory.md has the formulas."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,8 @@ from polymoe.models.upcycling import layer_settings
 from polymoe.monitor.budget import StepSize
 from polymoe.monitor.catalog import Catalog
 from polymoe.monitor.gram.factors import SCRATCH_VALUES
-from polymoe.nn.block import find_blocks
+from polymoe.nn.block import expert_stacks, find_blocks
+from polymoe.nn.packed_experts import packed_weights
 from polymoe.run.forecast.passes import FP32, PassEstimate
 from polymoe.run.forecast.resources import shares_host
 from polymoe.run.placement import Placement
@@ -61,6 +62,12 @@ class MemoryEstimate:
         self._is_sharded = placement.parallel.shard and placement.ranks > 1
         self._on_cpu, self._shares_host = placement.device.type == "cpu", shares_host(placement.device)
         self._base_width = placement.precision.base.itemsize
+        self._packed = {
+            part: weight.format
+            for weight in packed_weights(skeleton)
+            for part in (weight.codes, weight.scales, weight.zeros)
+        }
+        self.packing: list[str] = []  # the advice to pack the experts, if that would do
         self.passes = PassEstimate(skeleton, placement, config.train)
         self.microbatch_tokens = microbatch_limit(config.train, placement.device)
 
@@ -92,16 +99,19 @@ class MemoryEstimate:
         spread = spreading(self._placement)
         fewer = ["add model.lora" if model.lora is None else "lower model.lora.rank"]
         narrower = ["set train.precision=bf16"] if self._base_width == FP32 and model.lora else []
-        frozen, copy = self._base_width * self._held(self._frozen), self.checkpoint_bytes / self._ranks
+        frozen, copy = self._held(self._frozen, self._bytes), self.checkpoint_bytes / self._ranks
         # On a CPU, frozen weights may be mapped from their files, and the gradients are gone when a save begins.
-        # Elsewhere, a weight outside the experts may never get a gradient.
+        # Elsewhere, a weight outside the experts may never get a gradient. Of packed ones, only MXFP4 is used in place.
         is_mapped = self._on_cpu and not model.from_scratch
+        unmapped = [weight for weight in self._frozen if not is_mapped or self._packed.get(weight, "mxfp4") != "mxfp4"]
         certain_gradients = 0 if self._on_cpu else FP32 * self._held(self._routed.intersection(self._learning))
         return [
-            MemoryPart("Frozen weights", frozen, narrower + spread, 0 if is_mapped else frozen),
+            MemoryPart("Frozen weights", frozen, narrower + self.packing + spread, self._held(unmapped, self._bytes)),
             MemoryPart("Trained weights", learning, fewer + spread, learning),
             MemoryPart("Gradients", learning, fewer + spread, certain_gradients),
-            MemoryPart("AdamW's moments", 2 * learning, fewer + spread, 2 * learning),
+            MemoryPart(
+                "AdamW's moments", 2 * learning, fewer + ([] if model.lora else self.packing) + spread, 2 * learning
+            ),
             MemoryPart("Copy for a checkpoint", copy, fewer, copy, on_host=True),
         ]
 
@@ -152,8 +162,7 @@ class MemoryEstimate:
         ends = (self._model.get_input_embeddings(), self._model.get_output_embeddings())
         outer = {weight for end in ends if end is not None for weight in end.parameters()}
         return sum(
-            (2 * FP32 if weight.requires_grad else self._base_width)
-            * self._split([weight])
+            (2 * FP32 * self._split([weight]) if weight.requires_grad else self._split([weight], self._bytes))
             / (1 if weight in outer else self._text.num_hidden_layers)
             for weight in self._model.parameters()
             if weight not in self._routed or self._placement.parallel.experts < self._ranks
@@ -166,7 +175,7 @@ class MemoryEstimate:
         balanced, others = choose_modes(catalog, step, settings, config.balance)
         advice = "set monitor.mode=sketch" if settings.mode == "exact" else "lower monitor.memory_gib"
         # Off the CPU, a gradient by half is worked through in tiles.
-        largest = 2 * step.tasks * max(slot.weight.numel() for slot in catalog.slots.values())
+        largest = 2 * step.tasks * max(slot.shape.numel() for slot in catalog.slots.values())
         has_tiles = not self._on_cpu and (settings.every or balanced.size)
         return [
             MemoryPart("Monitor's tiles", _TILES * FP32 * min(largest, SCRATCH_VALUES) if has_tiles else 0, []),
@@ -188,17 +197,23 @@ class MemoryEstimate:
         )
 
     def _loaded(self) -> float:
-        """Random and upcycled weights are made whole before they are cut."""
-        is_whole = self._config.model.from_scratch or layer_settings(self._model.config) is not None
-        width = FP32 if self._config.model.from_scratch else self._base_width
-        return width * (_count if is_whole else self._split)(self._model.parameters())
+        """Random and upcycled weights are made whole before they are cut, and one stack is wide before it is packed."""
+        model, weights = self._config.model, list(self._model.parameters())
+        if model.from_scratch or layer_settings(self._model.config) is not None:
+            return (FP32 if model.from_scratch else self._base_width) * _count(weights)
+        stacks = [side.matrix.shape.numel() for _, side in expert_stacks(self._model).values() if model.quantize]
+        return self._split(weights, self._bytes) + self._base_width * max(stacks, default=0)
 
-    def _split(self, weights: Iterable[Tensor]) -> float:
-        """Counts how many of these values a rank computes with."""
-        return sum(w.numel() / (self._placement.parallel.experts if w in self._routed else 1) for w in weights)
+    def _bytes(self, weight: Tensor) -> int:
+        """Returns those of a weight of the base."""
+        return weight.nbytes if weight in self._packed else self._base_width * weight.numel()
 
-    def _held(self, weights: Iterable[Tensor]) -> float:
-        return _count(weights) / self._ranks if self._is_sharded else self._split(weights)
+    def _split(self, weights: Iterable[Tensor], size: Callable[[Tensor], int] = Tensor.numel) -> float:
+        """Counts how much of these a rank computes with, by default in values."""
+        return sum(size(w) / (self._placement.parallel.experts if w in self._routed else 1) for w in weights)
+
+    def _held(self, weights: Iterable[Tensor], size: Callable[[Tensor], int] = Tensor.numel) -> float:
+        return sum(map(size, weights)) / self._ranks if self._is_sharded else self._split(weights, size)
 
 
 def smaller_passes(config: Config, tokens: int, longest: int, needs_gradients: bool = True) -> list[str]:

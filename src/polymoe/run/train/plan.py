@@ -5,6 +5,7 @@ from typing import NamedTuple
 from polymoe.balance.methods import BalanceMethod
 from polymoe.config import Config
 from polymoe.data import Task
+from polymoe.errors import UserError
 from polymoe.models.architecture import require_moe
 from polymoe.run.evaluate.tasks import TaskEvaluator
 from polymoe.run.model_spec import ModelSpec
@@ -37,6 +38,12 @@ def plan_training(session: Session, run_code: bool = True) -> TrainingPlan:
     config, spec = session.config, session.spec
     with session.together("checking the config"):
         require_moe(spec.architecture)
+        if spec.is_packed and config.model.lora is None:
+            cause = "model.quantize" if config.model.quantize else f"the quantised checkpoint {config.model.path}"
+            raise UserError(
+                f"model.lora: is missing, but {cause} has packed experts, which rule out full training. Add "
+                "model.lora, or train all weights of a wide model."
+            )
         check_watch(config.monitor, spec)
         check_task_sets(config)
         check_correction(config.train, spec)

@@ -8,9 +8,12 @@ from hypothesis import strategies as st
 
 import polymoe
 from polymoe.kernels import LoraFactors, RowContext, cpu, memory
-from polymoe.kernels.cpu import build, fallback, library
+from polymoe.kernels.activations import ClampedSwiGLU
+from polymoe.kernels.cpu import build, compiled, fallback, library
 from polymoe.kernels.cpu.attention import attention
 from polymoe.kernels.linear import linear
+from polymoe.nn.stacked_experts import _activation
+from tests.helpers.tiny import tiny_model
 from tests.kernels import instruction_sets
 from tests.kernels.cases import GATED, PLAIN, Case
 
@@ -304,3 +307,24 @@ def test_a_tensor_subclass_is_left_to_pytorch(monkeypatch):
     case.tensors["down"] = case.tensors["down"].detach().as_subclass(Subclass)
     monkeypatch.delattr(cpu.compiled, "forward")
     torch.testing.assert_close(case.run("cpu"), case.oracle().float())
+
+
+@pytest.mark.parametrize("width", [1, 4, 8, 13, 16, 41])
+def test_gpt_oss_activation_is_fused(dtypes, monkeypatch, width):
+    for dtype in dtypes:
+        case = Case(19, 12, width, activation="custom", bias=True, rank=2, dtype=dtype)
+        if dtype != torch.float32:  # the clamps' derivatives jump, so no value may be near them
+            case.tensors["x"].data /= 64
+            case.tensors["gate_up_bias"].data = torch.randint(-1, 2, (5, 2 * width)).to(dtype) * 0.75 + 0.125
+        if library.library_for(dtype):
+            monkeypatch.setattr(compiled._Rows, "activate", None)
+        case.check(case.run("cpu", activation=ClampedSwiGLU(1.702, 0.5)), TOLERANCES[dtype])
+
+
+def test_gpt_oss_gets_the_fused_activation_unless_its_gate_is_replaced():
+    module = tiny_model("gpt_oss").model.layers[0].mlp.experts
+    fused, pre = _activation(module), torch.randn(5, 12)
+    assert isinstance(fused, ClampedSwiGLU)
+    assert torch.equal(fused(pre), module._apply_gate(pre))
+    module._apply_gate = torch.tanh
+    assert _activation(module) is torch.tanh

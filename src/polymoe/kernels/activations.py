@@ -1,6 +1,7 @@
 """Activations, each with a derivative that needs only the pre-activation."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
@@ -85,6 +86,19 @@ class Custom:
             leaf = pre.detach().requires_grad_()
             value = self(leaf)
         return value.detach(), lambda grad: torch.autograd.grad(value, leaf, grad)[0]
+
+
+@dataclass(frozen=True)
+class ClampedSwiGLU:
+    """gpt-oss's activation, whose gates and values alternate. Only the CPU kernel tells it from a custom function."""
+
+    alpha: float
+    limit: float
+
+    def __call__(self, pre: Tensor) -> Tensor:
+        gate, up = pre.unflatten(-1, (-1, 2)).unbind(dim=-1)
+        gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        return (up + 1) * (gate * torch.sigmoid(gate * self.alpha))
 
 
 _aten = torch.ops.aten

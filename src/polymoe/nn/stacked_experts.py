@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from polymoe.kernels import ActivationLike, experts
-from polymoe.kernels.activations import WITH_GATE
+from polymoe.kernels.activations import WITH_GATE, ClampedSwiGLU
 from polymoe.nn.block import stacked_weights
 from polymoe.nn.context import context_of
 
@@ -82,6 +82,8 @@ def _activation(module: Any) -> ActivationLike:
     name = activation_name(getattr(module, "act_fn", None), module.has_gate)
     if not module.has_gate:
         return name or module.act_fn
+    if getattr(getattr(module._apply_gate, "__func__", None), "__qualname__", None) == "GptOssExperts._apply_gate":
+        return ClampedSwiGLU(module.alpha, module.limit)
     return name if name and _is_default_gate(module) else module._apply_gate
 
 

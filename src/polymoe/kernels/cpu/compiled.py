@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from polymoe.kernels import memory
-from polymoe.kernels.activations import Custom, Gated, Plain
+from polymoe.kernels.activations import Activation, ClampedSwiGLU, Custom, Gated, Plain
 from polymoe.kernels.arguments import WEIGHT_NAMES, GradientFactors, Projection, flatten, weight_names
 from polymoe.kernels.cpu.library import FUNCTIONS, Layer, Library, Matrix, Side, matrix, packed_matrix
 from polymoe.kernels.packed import PackedWeight
@@ -31,6 +31,14 @@ def side(
     return Side(weights, outs, matrix(low_RL), matrix(grad_low_RL), scale)
 
 
+def _fused(activation: Activation) -> dict[str, float]:
+    """Returns the layer's fields for an activation that the kernel knows. Without them it applies none."""
+    if isinstance(activation, Custom) and isinstance(known := activation.function, ClampedSwiGLU):
+        return {"function": FUNCTIONS["clamped_swiglu"], "is_gated": True, "alpha": known.alpha, "limit": known.limit}
+    inner = activation.inner if isinstance(activation, Gated) else activation
+    return {"function": FUNCTIONS[inner.name], "is_gated": inner is not activation} if isinstance(inner, Plain) else {}
+
+
 class _Rows:
     """Holds what both passes tell the kernel about the rows, and keeps those tensors alive."""
 
@@ -38,7 +46,7 @@ class _Rows:
         self.call, self.x_NH = call, call.x_NH.contiguous()
         self.ends_E, self.choice_R = call.order.ends_EG[:, -1].contiguous(), call.order.choice_R.contiguous()
         self.weight_NK = call.weight_NK.float().contiguous()
-        self.count = int(self.ends_E[-1])
+        self.count, self.fused = int(self.ends_E[-1]), _fused(call.activation)
 
     def empty(self, width: int) -> Tensor:
         return memory.empty((self.count, width), self.x_NH.dtype, self.x_NH.device)
@@ -48,12 +56,8 @@ class _Rows:
         return torch.index_select(source_NH, 0, token_R, out=self.empty(source_NH.shape[1]))
 
     def layer(self, **fields: Side | Matrix | int) -> Layer:
-        activation = self.call.activation
-        inner = activation.inner if isinstance(activation, Gated) else activation
         tables = (tensor.data_ptr() for tensor in (self.ends_E, self.choice_R, self.weight_NK))
-        function = FUNCTIONS[inner.name if isinstance(inner, Plain) else "identity"]
-        fields |= {"x": matrix(self.x_NH), "function": function, "is_gated": inner is not activation}
-        return Layer(len(self.ends_E), *self.weight_NK.shape, *tables, **fields)
+        return Layer(len(self.ends_E), *self.weight_NK.shape, *tables, x=matrix(self.x_NH), **self.fused, **fields)
 
     def chunks(self, *tensors: Tensor) -> Sequence[tuple[Tensor, ...]]:
         size = max(_CHUNK_VALUES // tensors[0].shape[1], 1)
@@ -71,7 +75,7 @@ def forward(library: Library, call: Call, kept: Kept | None) -> Tensor:
     pre_RP, up_low_RL, down_low_RL = kept or (None, None, None)
     y_RH, y_NH = rows.empty(call.x_NH.shape[1]), torch.empty_like(rows.x_NH)
     sides = {"up": side(call.up, y_NH.dtype, up_low_RL), "down": side(call.down, y_NH.dtype, down_low_RL)}
-    if isinstance(call.activation, Custom):
+    if not rows.fused:
         pre_RP = rows.empty(call.up.weight.shape[1]) if pre_RP is None else pre_RP
         library.forward(rows.layer(up=sides.pop("up"), pre=matrix(pre_RP)))
         pre_RP = rows.activate(pre_RP)
@@ -83,7 +87,7 @@ def backward(library: Library, call: Call, kept: Kept, wanted: Wanted, grad_NH: 
     rows, grad_NH, sink = _Rows(call), grad_NH.contiguous(), wanted.sink
     weights = zip(WEIGHT_NAMES, flatten(call.up, call.down)[0], strict=True)
     shown = [name for name, weight in weights if weight is not None and sink is not None and sink.wants(name)]
-    is_custom, (_, hidden, width) = isinstance(call.activation, Custom), call.down.weight.shape
+    is_custom, (_, hidden, width) = not rows.fused, call.down.weight.shape
 
     # The factors of the weights' gradients leave the cache only if something outside the kernel needs them.
     grad_pre_RP = rows.empty(kept.pre_RP.shape[1]) if shown or is_custom else None

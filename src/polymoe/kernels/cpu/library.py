@@ -17,7 +17,7 @@ TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _SCALE_TYPES = TYPES | {torch.uint8: 3}
 _FORMATS = {"mxfp4": 0, "int4": 1, "fp8": 2}
 _RUN = 32
-FUNCTIONS = {"identity": 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "relu2": 5}
+FUNCTIONS = {"identity": 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4, "relu2": 5, "clamped_swiglu": 6}
 _OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 
 
@@ -59,6 +59,7 @@ class Layer(Structure):
         *_fields(c_int64, "experts tokens choices"),
         *_fields(c_void_p, "ends choice routing grad_routing"),
         *_fields(c_int64, "function is_gated"),
+        *_fields(c_double, "alpha limit"),
         *_fields(Side, "up down"),
         *_fields(Matrix, "x grad_y pre grad_pre act rows total"),
     )

@@ -49,3 +49,27 @@ INLINE activated activate(int64_t function, vector x) {
     default: return (activated){x, splat(1)};
     }
 }
+
+// gpt-oss's activation, in which each gate is followed by the value that it multiplies.
+typedef struct {
+    vector value, gate_slope, up_slope;
+} gated;
+
+#define UNZIP(lane, odd) (2 * (lane) + (odd))
+#define ZIP(lane, high) (((lane) + (high) * LANES) / 2 + (lane) % 2 * LANES)
+
+// Takes up to `count` pairs from the pair `first` on.
+INLINE gated clamped_swiglu(const char *row, int64_t type, int64_t first, int64_t count, float alpha, float limit) {
+    const vector a = load(row, type, 2 * first, 2 * count), b = load(row, type, 2 * first + LANES, 2 * count - LANES);
+    vector gate = SHUFFLE(a, b, UNZIP, 0), up = SHUFFLE(a, b, UNZIP, 1);
+    const mask is_gate_cut = gate > limit, is_up_cut = magnitude(up) > limit;
+    gate = where(is_gate_cut, splat(limit), gate);
+    up = where(is_up_cut, where(up < 0.0f, splat(-limit), splat(limit)), up) + 1.0f;
+    const vector open = sigmoid(alpha * gate), opened = gate * open, slope = open + alpha * opened * (1.0f - open);
+    return (gated){up * opened, where(is_gate_cut, splat(0), up * slope), where(is_up_cut, splat(0), opened)};
+}
+
+INLINE void store_pairs(char *row, int64_t type, int64_t first, int64_t count, vector evens, vector odds) {
+    store(row, type, 2 * first, 2 * count, SHUFFLE(evens, odds, ZIP, 0));
+    store(row, type, 2 * first + LANES, 2 * count - LANES, SHUFFLE(evens, odds, ZIP, 1));
+}

@@ -4,7 +4,7 @@
 
 enum type { FLOAT32, BFLOAT16, FLOAT16, EXPONENT };  // only scales have the last
 enum format { MXFP4, INT4, FP8 };
-enum function { IDENTITY, SILU, GELU, GELU_TANH, RELU, RELU2 };
+enum function { IDENTITY, SILU, GELU, GELU_TANH, RELU, RELU2, CLAMPED_SWIGLU };
 
 typedef struct {
     const char *data;
@@ -62,6 +62,7 @@ typedef struct {
     const float *routing;   // [N, K]
     float *grad_routing;    // [N, K]
     int64_t function, is_gated;
+    double alpha, limit;  // of CLAMPED_SWIGLU
     projection up, down;
     matrix x, grad_y;      // [N, H]
     matrix pre, grad_pre;  // [R, P]

@@ -89,11 +89,17 @@ static void add_weight_gradients(const team *t, const sorted_layer *s, const pro
 
 static void activate_rows(const team *t, const layer *l, const float *scale, const matrix pre, const matrix act) {
     const int64_t width = act.columns, function = l->function, is_gated = l->is_gated;
+    const float alpha = l->alpha, limit = l->limit;
     const range mine = share_of(t, act.rows, 1);
     for (int64_t row = mine.begin; row < mine.end; row++) {
         const char *from = row_of(&pre, row);
         char *to = row_of(&act, row);
         for (int64_t j = 0; j < width; j += LANES) {
+            if (function == CLAMPED_SWIGLU) {
+                const gated pair = clamped_swiglu(from, pre.type, j, width - j, alpha, limit);
+                store(to, act.type, j, width - j, pair.value * scale[row]);
+                continue;
+            }
             vector value = activate(function, load(from, pre.type, j, width - j)).value * scale[row];
             store(to, act.type, j, width - j, is_gated ? value * load(from, pre.type, width + j, width - j) : value);
         }
@@ -106,6 +112,7 @@ static void activate_rows_back(const team *t, const sorted_layer *s, const block
                                const matrix act, const matrix grad_pre) {
     const matrix pre = rows_of(s->l.pre, b);
     const int64_t width = act.columns, function = s->l.function, is_gated = s->l.is_gated;
+    const float alpha = s->l.alpha, limit = s->l.limit;
     const range mine = share_of(t, b->count, 1);
     for (int64_t row = mine.begin; row < mine.end; row++) {
         const float scale = s->scale[b->first + row];
@@ -113,9 +120,16 @@ static void activate_rows_back(const team *t, const sorted_layer *s, const block
         char *to_act = row_of(&act, row), *to = row_of(&grad_pre, row);
         vector grad_scale = splat(0);
         for (int64_t j = 0, count = width; count > 0; j += LANES, count -= LANES) {
+            const vector grad = load(grads, FLOAT32, j, count);
+            if (function == CLAMPED_SWIGLU) {
+                const gated pair = clamped_swiglu(from, pre.type, j, count, alpha, limit);
+                grad_scale += grad * pair.value;
+                store(to_act, act.type, j, count, pair.value * scale);
+                store_pairs(to, grad_pre.type, j, count, grad * scale * pair.gate_slope, grad * scale * pair.up_slope);
+                continue;
+            }
             activated gate = activate(function, load(from, pre.type, j, count));
-            vector up = is_gated ? load(from, pre.type, width + j, count) : splat(1),
-                   grad = load(grads, FLOAT32, j, count);
+            vector up = is_gated ? load(from, pre.type, width + j, count) : splat(1);
             grad_scale += grad * gate.value * up;
             store(to_act, act.type, j, count, gate.value * up * scale);
             store(to, grad_pre.type, j, count, grad * scale * up * gate.slope);

@@ -110,8 +110,8 @@ static void pack_right(const team *t, const matrix *m) {
         matrix strip = *m;
         strip.data = row_of(m, row), strip.rows = min(LANES, m->rows - row);
         strip = widened(&strip, t->buffers[WIDENED]);
-        vector *start = m->is_transposed ? place(to, false, words, row / PER_WORD, 0) : place(to, false, words, 0, row / LANES);
-        pack_values(&strip, (float *)start, words);
+        const int64_t word = m->is_transposed ? row / PER_WORD : 0, line = m->is_transposed ? 0 : row;
+        pack_values(&strip, (float *)place(to, false, words, word, line / LANES), words);
     }
 }
 

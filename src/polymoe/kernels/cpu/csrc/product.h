@@ -135,8 +135,8 @@ static void multiply_by_dots(const team *t, const sum *s, range columns) {
         for (int i = 0; i < s->count; i++) {
             for (int64_t j = 0; j < min(TILE_COLUMNS, columns.end - column); j += DOT_LINES) {
                 matrix lines = some_lines(s->terms[i].right, column + j, DOT_LINES);
-                if (lines.packing) lines = widened(&lines, t->buffers[WIDENED]);
-                add_dots((float *)sums + j, s->terms[i].left, &lines, s->out.rows);
+                if (lines.packing) add_packed_dots(t, (float *)sums + j, s->terms[i].left, &lines, s->out.rows);
+                else add_dots((float *)sums + j, s->terms[i].left, &lines, s->out.rows);
             }
         }
         store_tile((const float *)sums, &s->start, &s->out, s->factor, (range){0, s->out.rows}, column);

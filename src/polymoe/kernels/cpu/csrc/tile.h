@@ -113,3 +113,43 @@ static void add_dots(float *out, const float *left, const matrix *right, int64_t
 #endif
     }
 }
+
+INLINE void add_packed_dots_of(float *out, const vector *left, const matrix *right, const int64_t format,
+                               const int64_t type) {
+    const packing *p = right->packing;
+    packed_row lines[DOT_LINES];
+    vector sums[DOT_LINES] = {0};
+    position at = position_of(right);
+    UNROLLED for (int j = 0; j < DOT_LINES; j++, at.row++) lines[j] = packed_row_at(p, at);
+    const char *ahead = lines->codes + ROWS_AHEAD * p->codes.row_bytes;
+    const int64_t depth = right->columns, step = LANES * PER_WORD;
+    for (int64_t k = 0, group = 0; k < depth; group++) {
+        scaling scalings[DOT_LINES];
+        UNROLLED for (int j = 0; j < DOT_LINES; j++) scalings[j] = scaling_of(&lines[j], p->scale_type, group, format);
+        for (const int64_t end = min(k + p->group, depth); k < end; k += RUN, left += RUN / step * TILE_ROWS) {
+            UNROLLED for (int j = 0; j < DOT_LINES * code_bytes(format, RUN) / CACHE_LINE; j++, ahead += CACHE_LINE)
+                __builtin_prefetch(ahead);
+            UNROLLED for (int j = 0; j < DOT_LINES; j++) {
+                char values[4 * RUN];
+                widen_run(values, lines[j].codes + code_bytes(format, k), scalings[j], format, type);
+                UNROLLED for (int i = 0; i < RUN / step; i++) {
+                    const vector words = load_words(values, NULL, false, type, i * step, step);
+                    sums[j] = add_product(sums[j], left[i * TILE_ROWS], words);
+                }
+            }
+        }
+    }
+    UNROLLED for (int j = 0; j < DOT_LINES; j++) out[j] += sum_lanes(sums[j]);
+}
+
+// `add_dots` for codes. A single row uses each value once, so without an edge the values stay in registers.
+static __attribute__((noinline)) void add_packed_dots(const team *t, float *out, const float *left, const matrix *right,
+                                                      int64_t rows) {
+    if (rows == 1 && right->rows == DOT_LINES && right->columns % RUN == 0) {
+        FOR_FORMAT_AND_TYPE(right->packing->format, right->type,
+                            add_packed_dots_of(out, (const vector *)left, right, format, type))
+        return;
+    }
+    const matrix wide = widened(right, t->buffers[WIDENED]);
+    add_dots(out, left, &wide, rows);
+}

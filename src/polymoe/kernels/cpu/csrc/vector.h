@@ -128,6 +128,15 @@ INLINE void store(char *row, int64_t type, int64_t column, int64_t count, vector
     copy(row + 2 * column, &s, 2 * count, sizeof s);
 }
 
+// Stores two whole vectors side by side.
+INLINE void store_two(char *row, int64_t type, int64_t column, vector first, vector second) {
+#ifdef __AVX512BF16__
+    if (type == BFLOAT16) return _mm512_storeu_si512(row + 2 * column, (__m512i)_mm512_cvtne2ps_pbh(second, first));
+#endif
+    store(row, type, column, LANES, first);
+    store(row, type, column + LANES, LANES, second);
+}
+
 INLINE short_bits load_bf16(const char *row, int64_t type, int64_t column, int64_t count) {
     if (type != BFLOAT16) return to_bf16(load(row, type, column, count));
     short_bits s;
@@ -136,7 +145,7 @@ INLINE short_bits load_bf16(const char *row, int64_t type, int64_t column, int64
 }
 
 #define FROM(lane, first) ((first) + (lane))
-// Products read their operands only through this function, so weights are widened in cache and never as a whole.
+// Products read all values through this function, so weights are converted in cache and never as a whole.
 // A word is made of neighbours in `row`, or if `is_across`, of the values at one column of `row` and `next_row`.
 INLINE vector load_words(const char *row, const char *next_row, bool is_across, int64_t type, int64_t column,
                          int64_t count) {

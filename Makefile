@@ -42,6 +42,7 @@ docs: install
 bench: install
 	$(BIN)/python benchmarks/layer.py
 	$(BIN)/python benchmarks/whole_model.py
+	$(BIN)/python benchmarks/quantize.py
 	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/packing.py
 	$(BIN)/python benchmarks/monitor.py

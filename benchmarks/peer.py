@@ -53,6 +53,8 @@ def load_peer(name, setting, layers=None):
     config = AutoConfig.from_pretrained(name)
     config.num_hidden_layers = min(layers or config.num_hidden_layers, config.num_hidden_layers)
     options = {"dtype": DTYPES[setting.dtype], "experts_implementation": setting.backend}
+    if hasattr(config, "quantization_config"):  # transformers trains MXFP4 in no other way
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     return AutoModelForCausalLM.from_pretrained(name, config=config, **options)
 
 

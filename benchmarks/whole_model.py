@@ -28,6 +28,7 @@ import polymoe
 from polymoe.config import load_config
 from polymoe.data import Mixture
 from polymoe.nn.block import find_blocks
+from polymoe.nn.packed_experts import weight_shapes
 from polymoe.run.model_spec import ModelSpec
 
 ROWS, WIDTH, RANK, TRIAL_LAYERS = 4, 256, 8, 2
@@ -74,7 +75,7 @@ def tokens_of_steps(config, spec):
 def step_flops(spec):
     """4 for each token and active weight: the forward product and the input's gradient. An embedding needs none."""
     model = spec.skeleton()
-    sizes = {w: w.numel() for w in model.parameters() if not w.requires_grad and w.ndim > 1}
+    sizes = {w: shape.numel() for w, shape in weight_shapes(model).items() if not w.requires_grad and w.ndim > 1}
     if (embedding := model.get_input_embeddings().weight) is not model.get_output_embeddings().weight:
         del sizes[embedding]
     for block in find_blocks(model):

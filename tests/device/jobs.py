@@ -14,6 +14,7 @@ JOBS = {
     "lora": ("granitemoe", *LORA, "monitor.mode=exact", "train.microbatch_tokens=auto"),
     "lora-sketched-recomputed": ("granitemoe", *LORA, "monitor.mode=sketch", "train.recompute=true"),
     "lora-pcgrad-sketched": ("granitemoe", *LORA, "balance={method: pcgrad, mode: sketch}"),
+    "lora-int4": ("granitemoe", *LORA, "model.quantize=int4"),
     "full-watched": ("granitemoe", "monitor.mode=exact", "monitor.watch=['']"),
     "full-pcgrad": ("granitemoe", "balance={method: pcgrad, mode: exact}"),
     "full-per-expert": ("deepseek_v3", "balance={method: upgrad, per_expert: true}", "train.correction_rate=0.01"),

@@ -80,7 +80,8 @@ def test_the_loss_and_all_gradients_are_those_of_peft_on_the_widened_model(tmp_p
     sum(losses).backward()
     # Saved in the place of their weights, both sides' gradients get the same names and layout.
     for each, name in ((model, "ours"), (peer, "theirs")):
-        assert len(found := gradients(each)) == sum(weight.requires_grad for weight in each.parameters())
+        found = gradients(each)
+        assert len(found) == sum(weight.requires_grad for weight in each.parameters())
         for key, gradient in found.items():
             each.get_parameter(key).data = gradient
         each.save_pretrained(tmp_path / name)
@@ -91,7 +92,8 @@ def test_the_loss_and_all_gradients_are_those_of_peft_on_the_widened_model(tmp_p
 
 def test_experts_that_a_checkpoint_leaves_wide_in_whole_or_in_part_stay_so(tmp_path):
     folder, twin = shipped(tmp_path, "qwen3_moe-fp8", keep_wide=lambda name: ".layers.0." in name or name == EXPERT)
-    assert packed_names(model := polymoe.load(folder)) == [FUSED]
+    model = polymoe.load(folder)
+    assert packed_names(model) == [FUSED]
     torch.testing.assert_close(bases.logits(model), bases.logits(stock(twin)), rtol=1e-4, atol=1e-4)
 
 

@@ -235,3 +235,19 @@ def test_a_quantised_model_s_config_alone_gives_random_wide_weights(tmp_path):
     assert_as_trained(polymoe.load(tmp_path / "out"), project)
     with pytest.raises(UserError, match="packs only the experts of a pretrained MoE"):
         project.train(LORA, "model.path=model/config.json", "model.quantize=int4")
+
+
+def test_kimi_trains_and_exports_as_the_deepseek_that_it_is(tmp_path):
+    project, _ = packed_project(tmp_path, "deepseek_v3-int4")
+    bases.edit_json(tmp_path / "model/config.json", model_type="kimi_k2")
+    edit_weights(project, lambda w: w.update({"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(2)}))
+    project.train(*QUICK, LORA, "model.config.model_type=deepseek_v3")
+    export(tmp_path / "run", tmp_path / "out")
+    assert_as_trained(stock(tmp_path / "out"), project)
+
+
+def test_a_dry_run_counts_the_weights_that_the_codes_stand_for(tmp_path, command):
+    project, _ = packed_project(tmp_path, "gpt_oss-mxfp4")
+    packed, wide = (command("train", project.config, LORA, *side, "--dry-run")[1] for side in ((), (TWIN,)))
+    assert re.findall(r"of [\d,]+\s+parameters", wide) == [re.search(r"of [\d,]+\s+parameters", packed)[0]]
+    assert "The experts, packed as mxfp4, run on" in packed

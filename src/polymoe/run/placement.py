@@ -22,8 +22,10 @@ from polymoe.models.precision import (
     keep_norms_and_routers_in_fp32,
     narrow_exact_weights,
 )
+from polymoe.models.rotary import narrow_rotary_tables
 from polymoe.nn.block import find_blocks
 from polymoe.nn.linear import use_kernel_linears
+from polymoe.nn.packed_experts import packed_weights, weight_shapes
 from polymoe.parallel.exchange.overlap import Overlap
 from polymoe.parallel.mesh import check_expert_ranks
 from polymoe.parallel.splitting import check_splittable
@@ -88,6 +90,8 @@ class Placement:
                     weight.requires_grad_(False)
         use_kernel_linears(module)
         fuse_norms(module)
+        if bf16 and self.device.type == "cpu":
+            narrow_rotary_tables(module)
         # A model that is to be sharded may not fit on the device before that.
         module = module if settings.shard and self.world.size > 1 else module.to(self.device)
         # The CPU kernel casts no weight, and so gives gradients that a copy in bf16 would round.
@@ -102,14 +106,20 @@ class Placement:
 
     def describe(self, module: Any, whole: Callable[[str, Tensor], Tensor] = lambda _, w: w) -> str:
         """`whole` gives the tensor that a rank's weight is a part of."""
-        blocks, sizes = find_blocks(module), {w: whole(name, w).numel() for name, w in module.named_parameters()}
+        blocks, shapes = find_blocks(module), weight_shapes(module)
+        sizes = {
+            weight: whole(name, weight).numel() * shapes[weight].numel() // weight.numel()
+            for name, weight in module.named_parameters()
+            if weight in shapes and weight.numel()
+        }
         learning = sum(size for weight, size in sizes.items() if weight.requires_grad)
         text = (
             f"{type(module).__name__.removeprefix('FSDP')} on {self}: {len(blocks)} MoE layers of "
             f"{blocks[0].num_experts} experts. Training {learning:,} of {sum(sizes.values()):,} parameters."
         )
         dtype = torch.bfloat16 if self.precision.bf16 else torch.float32
-        text += f"\nThe experts run on {describe_backend(self.backend, self.device, dtype)}."
+        packed = "".join(f", packed as {format}," for format in {weight.format for weight in packed_weights(module)})
+        text += f"\nThe experts{packed} run on {describe_backend(self.backend, self.device, dtype)}."
         if self.ranks == 1:
             return text
         parts = self.parallel.experts

@@ -82,7 +82,8 @@ def _like_base(
     config, names = base.config() | origin.settings.config, StoredNames(module, base.names)
     if not (others := [name for name in base.names if name not in names.weights]):
         return _ShardPlan.like(base, names, {}, module), config, []
-    if origin.settings.config and StoredNames(build_skeleton(configs.parse(base.config())), others).weights:
+    is_comparable = origin.settings.config and base.config().get("model_type") in CONFIG_MAPPING
+    if is_comparable and StoredNames(build_skeleton(configs.parse(base.config())), others).weights:
         reason = "model.config gives the model other parts than its base has"
     elif origin.base_path is None or (tensors := base.tensors(origin.base_path, others)) is None:
         reason = f"the base, {origin.settings.path}, is gone or changed"

@@ -82,10 +82,11 @@ def read_scheme(settings: Mapping[str, Any] | None, place: str) -> Scheme | None
             raise _refusal(place, f"{method} with input_activations")
         require(weights := group["weights"], "num_bits", 4)
         require(weights, "type", None, "int")
-        require(weights, "strategy", "group", "channel")
+        require(weights, "strategy", None, "group", "channel")
         require(weights, "actorder", None, False, "weight", "static")
-        columns = weights.get("group_size") if weights["strategy"] == "group" else None
-        if weights["strategy"] == "group" and not _is_size(columns):
+        is_by_row = weights.get("strategy") == "channel" or weights.get("group_size") == -1
+        columns = None if is_by_row else weights.get("group_size")
+        if not (is_by_row or _is_size(columns)):
             raise _refusal(place, f"{method} with group_size {columns!r}")
         blocks.append(_Block(1, columns, not weights.get("symmetric", True)))
     if not blocks:

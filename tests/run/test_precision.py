@@ -14,6 +14,7 @@ import polymoe
 from polymoe.config import load_config
 from polymoe.kernels import cpu, linear
 from polymoe.models.language_model import LanguageModel
+from polymoe.models.norms import fuse_norms
 from polymoe.models.precision import keep_norms_and_routers_in_fp32, narrow_exact_weights
 from polymoe.models.router_probe import read_output
 from polymoe.nn.block import find_blocks
@@ -85,6 +86,7 @@ def test_without_gradients_fp32_holds_weights_in_bf16_only_if_no_value_changes(t
     assert model.model.layers[0].self_attn.q_proj.weight.dtype == torch.bfloat16
     wide, tokens = polymoe.load(tmp_path / "model"), some_tokens()
     use_kernel_linears(wide)
+    fuse_norms(wide)
     monkeypatch.setattr(linear, "_LEAST_WORK", 0)
     with torch.no_grad():
         assert torch.equal(model(tokens).logits, wide(tokens).logits)

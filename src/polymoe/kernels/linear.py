@@ -10,6 +10,7 @@ from polymoe.kernels import memory
 from polymoe.kernels.arguments import LoraFactors, Projection, weight_names
 from polymoe.kernels.cpu import compiled, library
 from polymoe.kernels.cpu.library import TYPES, Layer, Library, are_plain, matrix, readable
+from polymoe.kernels.rounded import rounded
 
 # Below this many multiply-adds in fp32, calling the kernel from Python costs more than it gains.
 _LEAST_WORK = 1 << 23
@@ -24,7 +25,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, lora: LoraFact
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
     if (kernel := _kernel_for(dtype, x, weight, bias, a, b)) is None:
         return _in_pytorch(scale, x, weight.float() if _is_widened(dtype, x, weight) else weight, bias, a, b)
-    y_NO = _LinearFunction.apply(kernel, dtype, scale, x.reshape(-1, x.shape[-1]), weight, bias, a, b)
+    x_NI = x.reshape(-1, x.shape[-1])
+    if x.dtype != dtype and torch.is_grad_enabled() and any(w is not None and w.requires_grad for w in (weight, a, b)):
+        x_NI = rounded(x_NI, dtype)  # backward keeps it, and a layer's projections share it
+    y_NO = _LinearFunction.apply(kernel, dtype, scale, x_NI, weight, bias, a, b)
     return y_NO.view(*x.shape[:-1], -1)
 
 
@@ -76,7 +80,7 @@ class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Library, dtype: torch.dtype, scale: float, x_NI: Tensor, *weights: Any) -> Tensor:
         rows_NI, count, own = readable(x_NI), x_NI.shape[0], _projection(scale, *weights)
-        y_NO = x_NI.new_empty(count, own.weight.shape[0], dtype=dtype)
+        y_NO = memory.empty((count, own.weight.shape[0]), dtype, x_NI.device)
         low_NL = None if own.lora is None else x_NI.new_empty(count, own.lora.a.shape[0], dtype=torch.float32)
         kernel.forward(Layer(1, count, up=compiled.side(own, dtype, low_NL), x=matrix(rows_NI), pre=matrix(y_NO)))
         ctx.kernel, ctx.scale, ctx.x_dtype = kernel, scale, x_NI.dtype
@@ -91,7 +95,7 @@ class _LinearFunction(torch.autograd.Function):
             x_NI = grad_NO.new_zeros(shape_NI, requires_grad=True) if x_NI is None else x_NI
             return None, None, None, *_differentiable_gradients(ctx.scale, [x_NI, *weights], needed, grad_NO)
         grad_NO, x_NI = readable(grad_NO), None if x_NI is None else readable(x_NI)
-        grad_NI = grad_NO.new_empty(shape_NI, dtype=ctx.x_dtype) if needed[0] else None
+        grad_NI = memory.empty(shape_NI, ctx.x_dtype, grad_NO.device) if needed[0] else None
         grads = [memory.gradient_buffer(w) if need else None for w, need in zip(weights, needed[1:], strict=True)]
         outs = {name: g.view(len(g), -1) for name, g in zip(weight_names(""), grads, strict=True) if g is not None}
         own = _projection(ctx.scale, *weights)

@@ -1,4 +1,4 @@
-"""Runs a model's RMS norms on PyTorch's fused kernel. transformers spells each out in eight operators."""
+"""Runs each of a model's RMS norms as one operation. transformers spells it out in eight."""
 
 import copy
 from functools import partial
@@ -6,8 +6,9 @@ from inspect import signature
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+
+from polymoe.nn.rms_norm import rms_norm
 
 
 def fuse_norms(model: nn.Module) -> None:
@@ -21,7 +22,7 @@ def _forward(norm: Any, epsilon: float, keeps_dtype: bool, hidden_states: Tensor
     weight = norm.weight
     if weight.dtype != torch.float32 or hidden_states.dtype == torch.float64:  # families round in their own ways
         return type(norm).forward(norm, hidden_states)
-    result = F.rms_norm(hidden_states.float(), weight.shape, weight, epsilon)
+    result = rms_norm(hidden_states, weight, epsilon)
     return result.to(hidden_states.dtype) if keeps_dtype else result
 
 

@@ -53,6 +53,7 @@ def plain_backward(model, coefficient, shares=None):
 @pytest.mark.parametrize(("family", "coefficient"), [("granitemoe", 0.5), ("gpt_oss", 0.5), ("nemotron_h", 0)])
 def test_parity_over_three_sgd_steps_in_any_layout(family, coefficient, microbatch_tokens, pack, monkeypatch):
     monkeypatch.setattr(loss, "_CHUNK_TARGETS_CPU", 7)
+    monkeypatch.setattr(loss, "_BLOCK_LOGITS_CPU", 1)
     ours, plain, shares = tiny_model(family), tiny_model(family, "eager"), None
     trainer = trainer_for(ours, balance_coefficient=coefficient)
     for _ in range(3):

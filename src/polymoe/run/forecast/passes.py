@@ -56,9 +56,10 @@ class PassEstimate:
         return self._activations(tokens if self._on_cpu else standard_width(tokens), tokens, is_masked, is_trained)
 
     def logits(self, tokens: int) -> float:
-        """An accelerator copies bf16 logits to fp32 before it takes their softmax."""
-        copy = FP32 if self._width < FP32 and not self._on_cpu else 0
-        return min(tokens, chunk_targets(self._on_cpu)) * self._text.vocab_size * (self._width + copy + FP32)
+        """A family may scale its logits into a copy. An accelerator takes their softmax all at once, and first copies
+        bf16 to fp32."""
+        copies = self._width if self._on_cpu else FP32 * (2 if self._width < FP32 else 1)
+        return min(tokens, chunk_targets(self._on_cpu)) * self._text.vocab_size * (self._width + copies)
 
     def gaps(self, size: float) -> float:
         return 0 if self._on_cpu else _GAPS * size
@@ -101,11 +102,12 @@ class PassEstimate:
         return max(tokens, share) * 4 * self._width * (getattr(text, "num_key_value_heads", None) or heads) * head_size
 
     def _kept_for_a_token(self) -> float:
-        """Counts all layers. Families differ, so this goes by the usual layer: two norms that keep two tensors each,
-        and about one value for each output of a projection."""
+        """Counts all layers. Families differ, so this goes by the usual layer: two norms, and about one value for
+        each output of a projection. A norm's input and result are kept in fp32, or on a CPU only its result in bf16."""
         text, body = self._text, self._model.base_model
         outputs = sum(m.out_features for m in body.modules() if isinstance(m, nn.Linear))
-        dense = text.num_hidden_layers * FP32 * 4 * text.hidden_size
+        by_norm = self._width if self._on_cpu and self._width < FP32 else 2 * FP32
+        dense = text.num_hidden_layers * 2 * by_norm * text.hidden_size
         return dense + self._width * (outputs + sum(map(self._kept_by_experts, self._blocks)))
 
     def _kept_by_experts(self, block: Block) -> float:

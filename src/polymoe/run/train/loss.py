@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from polymoe.data import IGNORE, Batch
 from polymoe.kernels import RowContext
@@ -15,6 +16,8 @@ from polymoe.nn.load_balancing import Reduction
 # Enough that the head's product is bound by arithmetic, not by reading its weight.
 _CHUNK_TARGETS_CPU = 256
 _CHUNK_TARGETS_GPU = 2048
+# A CPU takes the softmax of about this many logits at a time, which stay in its cache.
+_BLOCK_LOGITS_CPU = 1 << 20
 
 
 # `hidden_states`, or something that gives the same.
@@ -85,10 +88,23 @@ def score_targets(
 
 
 def _cross_entropy(logits_NV: Tensor, label_N1: Tensor, weight_N1: Tensor | None) -> Tensor:
-    """The gradient, softmax minus one-hot, is built in place: autograd would need two more tensors of this size."""
-    log_probabilities_NV = logits_NV.detach().log_softmax(dim=-1, dtype=torch.float32)
-    loss_N1 = -log_probabilities_NV.gather(1, label_N1)
-    if weight_N1 is not None:
-        grad_NV = log_probabilities_NV.exp_().scatter_(1, label_N1, torch.expm1(-loss_N1)).mul_(weight_N1)
-        logits_NV.backward(grad_NV.to(logits_NV.dtype))
-    return loss_N1[:, 0]
+    """The gradient, softmax minus one-hot, takes the logits' place: autograd would need three more such tensors."""
+    values_NV, losses = logits_NV.detach(), []
+    edges = [] if weight_N1 is None else [get_gradient_edge(logits_NV)]
+    height = _block_targets(logits_NV.is_cpu, logits_NV.shape[1])
+    for start in range(0, len(values_NV), height):
+        rows = slice(start, start + height)
+        log_probabilities_BV = values_NV[rows].log_softmax(dim=-1, dtype=torch.float32)
+        losses.append(loss_B1 := -log_probabilities_BV.gather(1, label_N1[rows]))
+        if weight_N1 is not None:
+            grad_BV = log_probabilities_BV.exp_().scatter_(1, label_N1[rows], torch.expm1(-loss_B1))
+            values_NV[rows] = grad_BV.mul_(weight_N1[rows])
+    if edges:
+        torch.autograd.backward(edges, [values_NV])
+    return torch.cat(losses)[:, 0]
+
+
+def _block_targets(on_cpu: bool, vocabulary: int) -> int:
+    """Returns the most targets whose probabilities exist at once. A softmax gives each thread whole rows."""
+    threads = torch.get_num_threads()
+    return threads * max(_BLOCK_LOGITS_CPU // vocabulary // threads, 1) if on_cpu else _CHUNK_TARGETS_GPU

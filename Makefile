@@ -25,7 +25,7 @@ test-faults: install
 # The CPU kernel under AddressSanitizer, which needs gcc. Python itself leaks, by design.
 test-sanitized: install
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
-		$(BIN)/pytest -q -n 2 tests/kernels/test_cpu.py -k avx
+		$(BIN)/pytest -q -n 2 tests/kernels/test_cpu.py tests/kernels/test_packed.py -k avx
 
 test-slow: test-sanitized
 	$(BIN)/pytest -q -m slow

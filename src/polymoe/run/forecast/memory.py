@@ -11,6 +11,7 @@ from polymoe.config import Config, ParallelConfig
 from polymoe.data.packing import standard_width
 from polymoe.evidence.sums import MAX_BLOCKS
 from polymoe.kernels import cpu
+from polymoe.kernels.packed import few_at_a_time
 from polymoe.models.upcycling import layer_settings
 from polymoe.monitor.budget import StepSize
 from polymoe.monitor.catalog import Catalog
@@ -33,6 +34,7 @@ OF_A_MICROBATCH = (ACTIVATIONS, _LOGITS, _GAPS)
 _NCCL_BYTES = 2**30
 # Measured, for each pair of tasks and each group or expert: a step's Gram matrices, and one block's part in intervals.
 _GRAM_BYTES, _INTERVAL_BYTES = 280, 40
+_WIDENING_BYTES = 10  # for each value: its code as an index, in fp32, and in the product's dtype
 _TILES = 4  # that exist at once
 
 
@@ -62,11 +64,7 @@ class MemoryEstimate:
         self._is_sharded = placement.parallel.shard and placement.ranks > 1
         self._on_cpu, self._shares_host = placement.device.type == "cpu", shares_host(placement.device)
         self._base_width = placement.precision.base.itemsize
-        self._packed = {
-            part: weight.format
-            for weight in packed_weights(skeleton)
-            for part in (weight.codes, weight.scales, weight.zeros)
-        }
+        self._packed = {part: weight.format for weight in packed_weights(skeleton) for part in weight.tensors}
         self.packing: list[str] = []  # the advice to pack the experts, if that would do
         self.passes = PassEstimate(skeleton, placement, config.train)
         self.microbatch_tokens = microbatch_limit(config.train, placement.device)
@@ -149,9 +147,11 @@ class MemoryEstimate:
         is_cast = placement.precision.bf16 and not (self._on_cpu and cpu.is_compiled(torch.bfloat16))
         copies = torch.bfloat16.itemsize * self._split(self._learning) if is_cast else 0
         layers = self._text.num_hidden_layers if config.train.recompute else 1
+        widened = [weight[few_at_a_time(weight)[0]].shape.numel() for weight in packed_weights(self._model)]
         return [
             MemoryPart("One gradient, before it is added", FP32 * max(self._split([w]) for w in self._learning), []),
             MemoryPart("bf16 copies", copies / layers, _recomputing(config)),
+            MemoryPart("Widened experts", 0 if self._on_cpu else _WIDENING_BYTES * max(widened, default=0), []),
             MemoryPart("Gathered weights", self._gathered() if self._is_sharded else 0, ["raise parallel.experts"]),
             MemoryPart("NCCL's buffers", _NCCL_BYTES if self._ranks > 1 and not self._shares_host else 0, []),
         ]

@@ -77,8 +77,10 @@ class Accumulator:
                 self.sums[unit] = (BatchedSketchSums if batched else SketchSums)(
                     unit, num_halves, size, seed + unit.number
                 )
-            else:
-                self.sums[unit] = (BatchedExactSums if batched else ExactSums)(unit, num_halves)
+            elif batched:
+                self.sums[unit] = BatchedExactSums(unit, num_halves)
+            else:  # a balancer's sums go into the weights' gradients
+                self.sums[unit] = ExactSums(unit, num_halves, may_round=unit not in catalog.balanced_units)
         self._row_halves: dict[tuple[bytes, torch.device], _RowHalves] = {}
         self._segments: Segments | None = None  # of the latest experts
         self._inputs: dict[Group, Tensor] = {}

@@ -7,22 +7,26 @@ from itertools import accumulate, compress, pairwise
 import torch
 from torch import Tensor
 
-from polymoe.kernels.cpu import multiply
+from polymoe.kernels.cpu import is_compiled, multiply
 from polymoe.monitor.catalog import Slot, Unit
 from polymoe.monitor.gram.across_ranks import BLOCK, PRODUCT, ROWS, GradientChunk, add_block, as_blocks
 
 _STRIP_ROWS = 96
 _TILE_VALUES = 1 << 22
+# Sums in bf16 are widened after so many additions, whose rounding errors are then about 0.5% of an entry.
+_MOST_ROUNDINGS = 16
 
 
 class ExactSums:
     """Adds up each half's gradient on a unit, as `SketchSums` does too.
 
-    Tensors may be kept. They are fp32, except that a product's factors may have 16 bits.
+    Tensors may be kept. They are fp32, except that a product's factors may have 16 bits. If it `may_round`, the sums of
+    factors in bf16 are bf16 too. Their errors are independent, and so all but cancel in an inner product.
     """
 
-    def __init__(self, unit: Unit, num_halves: int) -> None:
-        self._cells = [{slot: _Matrix(slot, num_halves) for slot in unit.slots} for _ in range(unit.num_cells)]
+    def __init__(self, unit: Unit, num_halves: int, may_round: bool = False) -> None:
+        cells = range(unit.num_cells)
+        self._cells = [{slot: _Matrix(slot, num_halves, may_round) for slot in unit.slots} for _ in cells]
         self._pieces = [(slot, cell[slot]) for slot in unit.slots for cell in self._cells]
         self._num_halves, self._device = num_halves, unit.slots[0].weight.device
 
@@ -72,7 +76,8 @@ class ExactSums:
 
 
 class _Matrix:
-    def __init__(self, slot: Slot, num_halves: int) -> None:
+    def __init__(self, slot: Slot, num_halves: int, may_round: bool) -> None:
+        self._roundings_left = _MOST_ROUNDINGS if may_round else 0
         self._shape, self._device = (num_halves, slot.num_out, slot.num_in), slot.weight.device
         self._products: list[tuple[Tensor, Tensor, list[int]]] = []
         self._rows: list[tuple[Tensor, Tensor, Tensor]] = []
@@ -108,15 +113,20 @@ class _Matrix:
 
     def sums(self) -> Tensor:
         """Returns the sums [G, O, I]. Once they exist, no factors are kept beside them."""
+        is_narrow = {rows.dtype for product in self._products for rows in product[:2]} == {torch.bfloat16}
+        is_narrow = is_narrow and not self._rows and is_compiled(torch.bfloat16)
+        self._roundings_left = self._roundings_left - len(self._products) if is_narrow else -1
+        dtype = torch.bfloat16 if self._roundings_left >= 0 else torch.float32
         if self._sums_GOI is None:
-            self._sums_GOI = torch.zeros(self._shape, device=self._device)
+            self._sums_GOI = torch.zeros(self._shape, dtype=dtype, device=self._device)
+        self._sums_GOI = self._sums_GOI.to(dtype)
         self._multiply_into(self._sums_GOI, 0)
         self._products, self._rows = [], []
         return self._sums_GOI
 
     def add_weighted(self, weight_G: Tensor, out_OI: Tensor) -> None:
         if self._sums_GOI is not None:
-            out_OI += (weight_G @ self._sums_GOI.flatten(1)).view_as(out_OI)
+            out_OI += (weight_G @ self._sums_GOI.flatten(1).float()).view_as(out_OI)
         for left_RO, right_RI, counts_G in self._products:
             repeats_G = weight_G.new_tensor(counts_G).long()
             weight_R1 = weight_G.repeat_interleave(repeats_G, output_size=len(left_RO))[:, None]
@@ -203,7 +213,7 @@ class _Matrix:
                 tile_GOI = torch.zeros(halves, min(height, num_out - start), num_in, device=self._device)
                 self._multiply_into(tile_GOI, start)
             else:
-                tile_GOI = self._sums_GOI[:, start : start + height].contiguous()
+                tile_GOI = self._sums_GOI[:, start : start + height].float().contiguous()
             yield start, tile_GOI.flatten(1)
 
     def _pairs(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

@@ -121,8 +121,8 @@ def test_packing_holds_one_wide_tensor_at_a_time_and_maps_no_file(tmp_path, monk
     read, storages, alive = StoredTensors.read, [], []
 
     def noting(self, names, mapped=False):
-        assert not mapped
         for name, tensor in read(self, names):
+            assert not mapped
             if ".experts." in name:
                 alive.append(sum(not storage.expired() for storage in storages))
                 storages.append(torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage()))
@@ -150,6 +150,28 @@ def test_a_packed_model_is_frozen_and_refuses_what_would_misread_it(tmp_path):
     model.set_experts_implementation("eager")
     with pytest.raises(UserError, match="'eager' cannot read packed weights"):
         bases.logits(model)
+    adapted(model).lm_head.requires_grad_()
+    with pytest.raises(UserError, match=r"would lose lm_head\.weight"):
+        model.save_pretrained(tmp_path / "saved")
+
+
+def test_other_spellings_of_fp8_are_read(tmp_path):
+    """MiniMax names the format so, and DeepSeek-V4 the scales."""
+    folder, twin = shipped(tmp_path, "qwen3_moe-fp8")
+    settings = read_json(folder / "config.json")["quantization_config"]
+    edit_json(folder / "config.json", quantization_config=settings | {"fmt": "float8_e4m3fn"})
+    edit_weights(
+        SimpleNamespace(folder=tmp_path),
+        lambda w: w.update({name.replace("weight_scale_inv", "scale"): w.pop(name) for name in list(w)}),
+    )
+    torch.testing.assert_close(wide_state(polymoe.load(folder)), stock(twin).state_dict(), rtol=0, atol=0)
+
+
+def test_a_wide_checkpoint_may_have_a_scale_left_over(tmp_path):
+    (wide := tiny_model("qwen3_moe")).save_pretrained(tmp_path / "model")
+    leftover = {"model.layers.0.self_attn.q_proj.weight_scale_inv": torch.ones(1, 1)}
+    edit_weights(SimpleNamespace(folder=tmp_path), lambda weights: weights.update(leftover))
+    torch.testing.assert_close(polymoe.load(tmp_path / "model").state_dict(), wide.state_dict(), rtol=0, atol=0)
 
 
 def test_stock_transformers_reads_the_same_model_from_gpt_oss(tmp_path):

@@ -2,6 +2,8 @@
 
 import gc
 import re
+import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -251,3 +253,13 @@ def test_a_dry_run_counts_the_weights_that_the_codes_stand_for(tmp_path, command
     packed, wide = (command("train", project.config, LORA, *side, "--dry-run")[1] for side in ((), (TWIN,)))
     assert re.findall(r"of [\d,]+\s+parameters", wide) == [re.search(r"of [\d,]+\s+parameters", packed)[0]]
     assert "The experts, packed as mxfp4, run on" in packed
+
+
+def test_a_merge_that_the_disk_cannot_hold_is_refused_before_it_is_written(tmp_path, monkeypatch):
+    project, _ = packed_project(tmp_path, "gpt_oss-mxfp4")
+    project.train(*QUICK, LORA)
+    size = sum(tensor.nbytes for tensor in stored_in(tmp_path / "twin").values())
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=2**40, free=size - 1))
+    with pytest.raises(UserError, match="the merged model takes"):
+        export(tmp_path / "run", tmp_path / "out")
+    export(tmp_path / "run", tmp_path / "out", bf16=True)

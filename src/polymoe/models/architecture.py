@@ -68,7 +68,10 @@ def _check_quantization(model: ModelConfig, values: dict[str, Any], place: str) 
     if model.from_scratch:  # random weights are wide, whatever the config was written for
         without_scheme(values)
     elif scheme is not None and model.quantize is not None:
-        raise UserError(f"model.quantize: {model.path} is quantised already, as {scheme.format}. Remove the setting.")
+        raise UserError(
+            f"model.quantize: {model.path} is quantised already, as {scheme.format}. Remove the setting. If only its "
+            f"config.json says so, remove {SETTING} there."
+        )
     elif scheme is not None and SETTINGS_KEY in values:
         raise UserError(f"model.upcycle: {model.path} is quantised, as {scheme.format}. Use the model's bf16 weights.")
     elif model.quantize is not None and SETTINGS_KEY in values:

@@ -18,7 +18,7 @@ from polymoe.models.formats.native import load_native_weights, use_native_format
 from polymoe.models.formats.peft import save_lora
 from polymoe.models.formats.quantization import scheme_of
 from polymoe.models.internals import blamed_on, build_options, needs_fp32, register
-from polymoe.models.lora import add_lora, has_lora, require_kernel
+from polymoe.models.lora import ROWS, add_lora, has_lora, require_kernel
 from polymoe.models.pretrained import load_packed, load_streamed, load_wide
 from polymoe.models.upcycling import layer_settings, polymoe_layers, replace_feed_forwards
 from polymoe.nn.block import expert_stacks, find_blocks
@@ -135,10 +135,16 @@ def _save_packed(module: Any, save_directory: str | os.PathLike[str], **options:
     """transformers would write codes under the names of weights. As under PEFT, the adapters are saved alone."""
     if not packed_weights(module):  # they were merged
         type(module).save_pretrained(module, save_directory, **options)
-    elif has_lora(module):
-        save_lora(module, save_directory)
-    else:
+        return
+    if not has_lora(module):
         raise UserError("save_pretrained: packed experts cannot be saved, and there are no adapters. Call add_lora.")
+    for name, weight in module.named_parameters():
+        if weight.requires_grad and {"lora", ROWS}.isdisjoint(name.split(".")):
+            raise UserError(
+                f"save_pretrained: on packed experts it saves only the adapters, which would lose {name}. Save the "
+                "weights that train with torch.save, or call merge_lora first."
+            )
+    save_lora(module, save_directory)
 
 
 def _cast_weights(module: Any, dtype: torch.dtype) -> None:

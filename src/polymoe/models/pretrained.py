@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from polymoe.errors import UserError
 from polymoe.kernels.quantize import Quantization
-from polymoe.models.formats.quantization import WideView, is_scale, scheme_of, without_scheme
+from polymoe.models.formats.quantization import WideView, is_fp8_scale, scheme_of, without_scheme
 from polymoe.models.formats.stored_experts import ONE_EXPERT, StoredExperts
 from polymoe.models.formats.weight_files import StoredTensors, read_weights, weight_files
 from polymoe.models.internals import blamed_on, build_skeleton
@@ -31,6 +31,8 @@ def load_wide(path: str, architecture: Any, options: Mapping[str, Any], part: tu
     with _blamed_on(path):
         loaded: Any = part[1] > 1 and _load_part(path, architecture, options, part)
         loaded = loaded or AutoModelForCausalLM.from_pretrained(path, config=architecture, **_SETTINGS, **options)
+    if any(map(is_fp8_scale, loaded[1]["unexpected_keys"])):
+        WideView(StoredTensors(path), None)  # it refuses codes, which transformers has taken for values
     return _checked(path, *loaded)
 
 
@@ -40,6 +42,7 @@ def load_packed(
     module, stored = _load_around_experts(path, architecture, options, quantization)
     drop_remote_experts(module, *part)
     with _blamed_on(path):
+        stored.map_in_place()
         for name, (experts, side) in expert_stacks(module).items():
             set_frozen_weight(experts, side.attribute, stored.read(name, options["dtype"], local_experts(experts)))
     return module
@@ -71,12 +74,8 @@ def _blamed_on(path: str) -> AbstractContextManager[None]:
 
 
 def _checked(path: str, module: Any, report: Mapping[str, Any]) -> Any:
-    # transformers fills the first two kinds with random values, takes codes for values, and only warns.
-    faults = {
-        "missing": report["missing_keys"],
-        "of another shape": [key for key, *_ in report["mismatched_keys"]],
-        "a scale, though config.json has no quantization_config": list(filter(is_scale, report["unexpected_keys"])),
-    }
+    # transformers fills both kinds with random values and only warns.
+    faults = {"missing": report["missing_keys"], "of another shape": [key for key, *_ in report["mismatched_keys"]]}
     for fault, keys in faults.items():
         if keys:
             raise UserError(
@@ -140,10 +139,12 @@ def _load_around_experts(
 ) -> tuple[Any, StoredExperts]:
     """transformers loads all else, with any quantised layers widened. The experts' matrices are left without memory."""
     with _blamed_on(path):
-        view = WideView(StoredTensors(path), scheme_of(architecture))
+        view = WideView(StoredTensors(path), scheme := scheme_of(architecture))
         without_scheme(vars(architecture := copy.deepcopy(architecture)))
         stored = StoredExperts(path, view, skeleton := build_skeleton(architecture, model_class), quantization)
-        tensors = {name: view.widened(weight, options["dtype"]) for name, weight in view.read(stored.others)}
+        # A wide checkpoint's file may be too large to map.
+        others = view.read(stored.others, mapped=scheme is not None)
+        tensors = {name: view.widened(weight, options["dtype"]) for name, weight in others}
         return _checked(path, *_from_tensors(path, skeleton, tensors, options, _set_matrices_aside)), stored
 
 

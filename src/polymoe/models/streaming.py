@@ -1,7 +1,7 @@
 """Lets a model read a layer's experts only while that layer runs. An export then needs the memory of one layer.
 
 Between passes, such a weight is a parameter of the right shape and no memory. So its values are read through
-`values_of`, and changed through `edit`. Both take an ordinary weight too.
+`materialize`, and changed through `edit`. Both take an ordinary weight too.
 """
 
 from collections.abc import Callable
@@ -44,11 +44,11 @@ def stream(experts: Any, attribute: str, like: Tensor, read: Callable[[], Tensor
 def _fetch(attribute: str, weight: Tensor, experts: Any, _: object) -> None:
     source = getattr(weight, _ATTRIBUTE)
     stays_packed = not source.edits and implementation_of(experts) == IMPLEMENTATION
-    set_frozen_weight(experts, attribute, source.read() if stays_packed else values_of(weight))
+    set_frozen_weight(experts, attribute, source.read() if stays_packed else materialize(weight))
 
 
 @torch.no_grad()
-def values_of(weight: Tensor) -> Tensor:
+def materialize(weight: Tensor) -> Tensor:
     if (source := getattr(weight, _ATTRIBUTE, None)) is None:
         return weight.detach()
     values = source.read()

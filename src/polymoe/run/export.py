@@ -65,15 +65,15 @@ def export(run: Path, folder: Path, *, adapter: bool = False, best: bool = False
 
 def _packing_notes(quantization: str | None, adapter: bool) -> list[str]:
     if quantization is None and adapter:
-        return ["PEFT adapts only wide experts, so load the base dequantised, as docs/guides/quantised.md shows."]
+        return ["PEFT needs the base dequantised. docs/guides/quantised.md shows how, and for which bases that works."]
     if quantization is None:
         return ["The export is wide, since packing it again would round most of the update away."]
     if adapter:
         return [
             f"The adapter was trained and checked on experts that were rounded to {quantization}. On the wide base it "
-            "gives other outputs. A merged export is exactly the model that trained."
+            "gives other outputs. Only a merged export is the model that trained."
         ]
-    return [f"The export is exactly what trained: the experts as they were rounded to {quantization}, plus the update."]
+    return [f"Its experts are those that trained: the base's as they were rounded to {quantization}, plus the update."]
 
 
 def _require_adapter(saved: SavedModel, run: Path) -> None:

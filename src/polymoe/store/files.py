@@ -5,6 +5,7 @@ Each is first written as a draft, under a temporary name beside its own, and the
 
 import errno
 import hashlib
+import math
 import os
 import re
 import secrets
@@ -191,3 +192,9 @@ def _full_disk_reason(error: BaseException | None) -> str | None:
             return reason
         error = error.__context__
     return None
+
+
+def free_space(path: Path) -> float:
+    """Returns the bytes that are free where this path is, or would be. Some network file systems report no size."""
+    usage = shutil.disk_usage(next(place for place in (path, *path.parents) if place.exists()))
+    return usage.free if usage.total else math.inf

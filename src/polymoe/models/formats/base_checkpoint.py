@@ -66,7 +66,7 @@ class BaseCheckpoint:
         return next((read_json(path) for path in self.side_files if path.name == CONFIG_NAME), {})
 
     def tensors(self, source: str, names: Sequence[str]) -> dict[str, Tensor] | None:
-        """Returns None unless `source` still has them all as they were. Read them through `values_of`."""
+        """Returns None unless `source` still has them all as they were. Read them through `materialize`."""
         with suppress(UserError, KeyError):
             view, tensors = WideView(StoredTensors(source), self.scheme), {}
             for name, weight in view.read(names, mapped=True):

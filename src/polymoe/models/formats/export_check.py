@@ -15,7 +15,7 @@ from polymoe.models.formats.weight_files import bytes_of
 from polymoe.models.internals import build_options
 from polymoe.models.lora import trained_tokens
 from polymoe.models.pretrained import load_streamed
-from polymoe.models.streaming import values_of
+from polymoe.models.streaming import materialize
 from polymoe.models.upcycling import polymoe_layers
 from polymoe.nn.moe import Routers
 
@@ -60,7 +60,7 @@ class ExpectedLogits:
 def checksums(model: Any) -> dict[str, int]:
     """A few tokens reach only some experts, and these reach all."""
     state = model.state_dict(keep_vars=True)
-    return {name: zlib.crc32(bytes_of(values_of(tensor).float())) for name, tensor in state.items()}
+    return {name: zlib.crc32(bytes_of(materialize(tensor).float())) for name, tensor in state.items()}
 
 
 def require_checksums(model: Any, expected: dict[str, int]) -> None:

@@ -11,6 +11,7 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from torch import Tensor
 from transformers import CONFIG_MAPPING
 
+from polymoe.errors import UserError, in_units
 from polymoe.models.formats import config_files as configs
 from polymoe.models.formats.base_checkpoint import BaseCheckpoint, RunOrigin
 from polymoe.models.formats.export_check import (
@@ -29,8 +30,9 @@ from polymoe.models.formats.weight_files import WEIGHTS_SETTING, write_weights
 from polymoe.models.internals import build_skeleton, needs_fp32
 from polymoe.models.loading import load
 from polymoe.models.lora import has_lora, merge_lora
-from polymoe.models.streaming import values_of
+from polymoe.models.streaming import materialize
 from polymoe.models.upcycling import polymoe_layers
+from polymoe.store.files import free_space
 
 
 def export_merged(module: Any, origin: RunOrigin, folder: Path, dtype: torch.dtype) -> UncheckedExport:
@@ -54,6 +56,7 @@ def export_merged(module: Any, origin: RunOrigin, folder: Path, dtype: torch.dty
     _update_config(config, module, dtype, origin.end_tokens)
 
     dtypes = _stored_dtypes(module, dtype, shards.fp32_weights() if shards else set())
+    _require_room(folder, sum(like.numel() * dtypes[name].itemsize for name, like in _unique_tensors(module).items()))
     if dtype != torch.float32:  # what rounding changes is no fault, so the logits are taken again after it
         logits.check(module)
         rounding.apply(module, dtypes)
@@ -73,6 +76,15 @@ def export_merged(module: Any, origin: RunOrigin, folder: Path, dtype: torch.dty
         logits.check(written)
 
     return UncheckedExport(check, notes + rounding.notes(), obstacle)
+
+
+def _require_room(folder: Path, size: int) -> None:
+    """A merge is up to eight times its packed base, and would fill the disk only after many minutes."""
+    if size > (free := free_space(folder)):
+        raise UserError(
+            f"{folder.parent}: the merged model takes {in_units(size)}, and this disk has {in_units(free)} free. "
+            "Choose another disk, or write less with --bf16 or --adapter."
+        )
 
 
 def _like_base(
@@ -154,7 +166,7 @@ class _ShardPlan:
             return tensor.to(torch.float32 if is_fp32 else dtype) if tensor.is_floating_point() else tensor
 
         def values(key: str) -> Tensor:
-            return self.names.tensor(key, state) if key in weights else values_of(self.copied[key])
+            return self.names.tensor(key, state) if key in weights else materialize(self.copied[key])
 
         shards = {
             file: {key: like(key) for key in sorted(keys, key=lambda key: weights.get(key, (key,)))}
@@ -167,4 +179,6 @@ def _unique_tensors(module: Any) -> dict[str, Tensor]:
     """Returns the state on the meta device, with a tied weight once."""
     state = module.state_dict(keep_vars=True)
     first = {id(tensor): name for name, tensor in reversed(state.items())}
-    return {name: t.detach().to("meta") for name, t in state.items() if first[id(t)] == name}
+    return {
+        name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in state.items() if first[id(t)] == name
+    }

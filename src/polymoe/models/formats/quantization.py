@@ -63,7 +63,7 @@ def read_scheme(settings: Mapping[str, Any] | None, place: str) -> Scheme | None
     if method == "mxfp4":
         return Scheme("mxfp4", (_Block(1, _MXFP4_GROUP),))
     if method == "fp8":
-        require(settings, "fmt", None, "e4m3")
+        require(settings, "fmt", None, "e4m3", "float8_e4m3fn")
         require(settings, "expert_dtype", None, "fp8")
         require(settings, "activation_scheme", None, "dynamic")
         size = settings.get("weight_block_size")
@@ -100,8 +100,9 @@ def _is_size(value: object) -> bool:
 
 def _refusal(place: str, scheme: str) -> UserError:
     return UserError(
-        f"{place}: is quantised as {scheme}, which polymoe cannot read. It reads MXFP4, block FP8 and the int4 of "
-        "compressed-tensors. Use one of those, or the model's bf16 weights, which model.quantize can pack."
+        f"{place}: is quantised as {scheme}, which polymoe cannot read. It reads the quant_method mxfp4, fp8 in "
+        "blocks, and compressed-tensors with int4. Use one of those, or the model's bf16 weights, which "
+        "model.quantize can pack."
     )
 
 
@@ -112,7 +113,7 @@ def without_scheme(config: dict[str, Any]) -> None:
         section.pop(SETTING, None)
 
 
-def is_scale(name: str) -> bool:
+def is_fp8_scale(name: str) -> bool:
     return name.endswith(_ENDINGS["fp8"]["scales"])
 
 
@@ -139,15 +140,15 @@ class WideView:
             self.shapes[name] = self._oriented(torch.empty(entry.shape, dtype=torch.bfloat16, device="meta"))
 
     def read(self, names: Iterable[str], mapped: bool = False) -> Iterator[tuple[str, Tensor | PackedWeight]]:
-        """A quantised checkpoint is always mapped, since it is used as it is stored."""
-        if self._scheme is None:
-            yield from self._stored.read(names, mapped)
-            return
-        parts = {name: self.packed[name].parts if name in self.packed else {"wide": name} for name in names}
-        tensors = dict(self._stored.read([key for own in parts.values() for key in own.values()], mapped=True))
-        for name, own in parts.items():
-            found = {part: tensors.pop(key) for part, key in own.items()}
-            yield name, found["wide"] if "wide" in found else _weight(self._scheme.format, self.packed[name], found)
+        """Yields each weight as soon as all its parts are read."""
+        wanted = {name: self.packed[name].parts if name in self.packed else {"wide": name} for name in names}
+        owners = {key: (name, part) for name, parts in wanted.items() for part, key in parts.items()}
+        pending: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in self._stored.read(owners, mapped):
+            name, part = owners[key]
+            pending.setdefault(name, {})[part] = tensor
+            if len(pending[name]) == len(wanted[name]):
+                yield name, self._weight(name, pending.pop(name))
 
     def widened(self, weight: Tensor | PackedWeight, dtype: torch.dtype) -> Tensor:
         """Returns what `read` gave, as a wide checkpoint would hold it."""
@@ -156,18 +157,20 @@ class WideView:
     def _oriented(self, matrices: Tensor) -> Tensor:
         return matrices.mT if self.is_transposed else matrices
 
-
-def _weight(format: Format, entry: _PackedEntry, parts: Mapping[str, Tensor]) -> PackedWeight:
-    (*_, size_out, size_in), codes, scales, zeros = entry.shape, parts["codes"], parts["scales"], parts.get("zeros")
-    if scales.dtype == torch.float8_e8m0fnu:
-        scales = scales.view(torch.uint8)
-    if entry.block.rows > 1:  # with a scale for each row, matrices can be joined whatever their edges are
-        scales = scales.repeat_interleave(entry.block.rows, dim=-2)[..., :size_out, :].contiguous()
-    if zeros is not None:  # a word holds those of eight rows
-        shifts = torch.arange(0, 32, 4, dtype=torch.int32)[:, None]
-        zeros = (zeros[..., None, :] >> shifts & 15).flatten(-3, -2)[..., :size_out, :].byte()
-    codes = codes.flatten(-2) if format == "mxfp4" else codes.view(torch.uint8)
-    return PackedWeight(format, codes, scales, zeros, size_in, entry.block.columns or size_in)
+    def _weight(self, name: str, parts: Mapping[str, Tensor]) -> Tensor | PackedWeight:
+        if self._scheme is None or "wide" in parts:
+            return parts["wide"]
+        format, (_, (*_, size_out, size_in), block) = self._scheme.format, self.packed[name]
+        codes, scales, zeros = parts["codes"], parts["scales"], parts.get("zeros")
+        if scales.dtype == torch.float8_e8m0fnu:
+            scales = scales.view(torch.uint8)
+        if block.rows > 1:  # with a scale for each row, matrices can be joined whatever their edges are
+            scales = scales.repeat_interleave(block.rows, dim=-2)[..., :size_out, :].contiguous()
+        if zeros is not None:  # a word holds those of eight rows
+            shifts = torch.arange(0, 32, 4, dtype=torch.int32)[:, None]
+            zeros = (zeros[..., None, :] >> shifts & 15).flatten(-3, -2)[..., :size_out, :].byte()
+        codes = codes.flatten(-2) if format == "mxfp4" else codes.view(torch.uint8)
+        return PackedWeight(format, codes, scales, zeros, size_in, block.columns or size_in)
 
 
 class _Checks:
@@ -194,6 +197,8 @@ class _Checks:
 
     def _entry(self, weight: str) -> _PackedEntry:
         names, format = {part: weight + ending for part, ending in self._endings.items()}, self._scheme.format
+        if format == "fp8" and (short := weight.removesuffix("weight") + "scale") in self._stored.shapes:
+            names["scales"] = short  # as DeepSeek-V4 has it
         parts = {part: name for part, name in names.items() if name in self._stored.shapes}
         if "order" in parts:
             raise _refusal(f"model.path: {self._stored.source}", f"int4 with reordered columns, in {parts['order']}")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polymoe.models.lora import adapted_weights
+from polymoe.models.lora import adapted_weights, layers_with_rows
 from polymoe.models.streaming import edit
 
 # An error below this share of the update is not worth a word.
@@ -21,6 +21,8 @@ class Rounding:
 
     def __init__(self, module: Any) -> None:
         self._updates = {weight: adapter.squared_norm() for weight, adapter in adapted_weights(module).items()}
+        for layer in layers_with_rows(module).values():
+            self._updates[layer.weight] = float(layer.token_rows.weight.detach().square().sum())
         self._errors: dict[Tensor, float] = {}
 
     def apply(self, module: Any, dtypes: Mapping[str, torch.dtype]) -> None:
@@ -36,7 +38,7 @@ class Rounding:
             return []
         return [
             f"Rounding to bf16 moved the adapted weights by {share:.0%} of what training did. To keep the update "
-            "whole, export without --bf16, or with --adapter."
+            "whole, export without --bf16."
         ]
 
     def _round(self, weight: Tensor, dtype: torch.dtype, values: Tensor) -> None:

@@ -44,6 +44,12 @@ class StoredExperts:
             is_by_expert = not experts.is_transposed and all(map(self._is_rows_of_one, stored[weight]))
             self._stacks[weight] = _Stack(stored[weight], side.matrix.shape, experts.is_transposed, is_by_expert)
             self._check(weight)
+        self._in_place: dict[str, Tensor | PackedWeight] = {}
+
+    def map_in_place(self) -> None:
+        """Stacks that are stored packed are then used where they lie, and ranks on one host share their memory."""
+        whole = [name for stack in self._stacks.values() if not stack.is_by_expert for name in stack.stored]
+        self._in_place = dict(self._view.read(filter(self._view.packed.__contains__, whole), mapped=True))
 
     def read(self, weight: str, dtype: torch.dtype, local: LocalExperts | None = None) -> Tensor | PackedWeight:
         """A weight that the checkpoint has left wide, in whole or in part, comes in `dtype` and the model's layout."""
@@ -57,14 +63,14 @@ class StoredExperts:
             return self._names.join(
                 weight, {name: self._view.widened(p, dtype).to(dtype) for name, p in pieces.items()}
             )
-        pieces = dict(self._view.read(stack.stored))
+        pieces = self._in_place if stack.stored[0] in self._in_place else dict(self._view.read(stack.stored))
         if isinstance(first := pieces[stack.stored[0]], PackedWeight):
             return first[held]
         wide = self._names.join(weight, {name: self._view.widened(piece, dtype) for name, piece in pieces.items()})[
             held
         ]
         if self._quantization is None:
-            return wide.to(dtype)
+            return wide.to(dtype, copy=local is not None)  # a view would keep the other ranks' experts
         return quantize(wide.mT if stack.is_transposed else wide, self._quantization)
 
     def _packed(self, piece: Tensor | PackedWeight) -> Tensor | PackedWeight:

@@ -21,7 +21,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from polymoe.models.streaming import values_of
+from polymoe.models.streaming import materialize
 
 
 class _Conversion(NamedTuple):
@@ -63,11 +63,11 @@ class StoredNames:
         """Only the last conversion is kept, so ask for the parts of one weight in a row."""
         weights = self.weights[name]
         if name not in self._conversions:
-            return values_of(state[weights[0]])
+            return materialize(state[weights[0]])
         converter, _, inputs, output = self._conversions[name]
         if (wanted := (weights, state[weights[0]].is_meta)) != self._last[0]:
             self._last = None, {}  # freed first
-            parts = {key: values_of(state[weight]) for key, weight in zip(inputs, weights, strict=True)}
+            parts = {key: materialize(state[weight]) for key, weight in zip(inputs, weights, strict=True)}
             self._last = wanted, _revert(self._model, parts, [converter])
         return self._last[1][output]
 

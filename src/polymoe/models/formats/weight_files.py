@@ -34,9 +34,9 @@ class StoredTensors:
     """Making this checks that each file is whole. `shards` and `shapes` have the tensors on the meta device."""
 
     def __init__(self, source: str) -> None:
-        self.source, self._pickled = source, dict[str, Tensor]()
+        self.source = source
         with _reading(source):
-            self.shards = {path: self._list(path) for path in weight_files(source)}
+            self.shards = {path: _shapes_in(path) for path in weight_files(source)}
         self.shapes = {name: like for shard in self.shards.values() for name, like in shard.items()}
         self._files = {name: path for path, shard in self.shards.items() for name in shard}
 
@@ -45,23 +45,28 @@ class StoredTensors:
         of that call and file lives. Linux refuses to map a file that is larger than the memory."""
         for path, own in groupby(sorted(names, key=self._files.__getitem__), self._files.__getitem__):
             if path.suffix != ".safetensors":
-                yield from ((name, self._pickled[name] if mapped else self._pickled[name].clone()) for name in own)
+                tensors = _unpickle(path)
+                yield from ((name, tensors[name]) for name in own)
                 continue
             with _reading(path), safe_open(path, "pt", backend="mmap" if mapped else "pread") as file:
                 yield from ((name, file.get_tensor(name)) for name in own)
 
-    def _list(self, path: Path) -> dict[str, Tensor]:
-        with _reading(path):
-            if path.suffix != ".safetensors":
-                values = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-                self._pickled |= (tensors := {name: t for name, t in values.items() if isinstance(t, Tensor)})
-                return {name: tensor.to("meta") for name, tensor in tensors.items()}
-            with safe_open(path, "pt", backend="pread") as file:
-                entries = {name: file.get_slice(name) for name in file.offset_keys()}
-                return {
-                    name: torch.empty(entry.get_shape(), dtype=_DTYPES[entry.get_dtype()], device="meta")
-                    for name, entry in entries.items()
-                }
+
+def _shapes_in(path: Path) -> dict[str, Tensor]:
+    if path.suffix != ".safetensors":
+        return {name: tensor.to("meta") for name, tensor in _unpickle(path).items()}
+    with _reading(path), safe_open(path, "pt", backend="pread") as file:
+        entries = {name: file.get_slice(name) for name in file.offset_keys()}
+        return {
+            name: torch.empty(entry.get_shape(), dtype=_DTYPES[entry.get_dtype()], device="meta")
+            for name, entry in entries.items()
+        }
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    with _reading(path):
+        values = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 
 
 def _reading(place: str | Path) -> AbstractContextManager[None]:

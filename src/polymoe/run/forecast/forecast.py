@@ -4,7 +4,6 @@ An estimate warns. A run is refused when what it certainly needs, or one example
 """
 
 import math
-import shutil
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -29,6 +28,7 @@ from polymoe.run.forecast.resources import Pool, shares_host
 from polymoe.run.placement import Placement
 from polymoe.run.train.plan import TrainingPlan
 from polymoe.store.checkpoints import Checkpoint
+from polymoe.store.files import free_space
 from polymoe.store.folder import RunFolder
 
 # With fewer tokens in a step, an accelerator mostly waits for the host. With a narrower model it does so anyway.
@@ -348,8 +348,7 @@ def _disk(config: Config, size: int, last: Checkpoint | None) -> Disk:
     saves = sum((steps - 1) // n - done // n for n in (config.checkpoint.every, config.eval.every) if n) + 1
     # Besides the last few, there may be the best one and the one that is being written.
     count = min(len(folder.all()) + (saves if done < steps else 0), config.checkpoint.keep + 2)
-    usage = shutil.disk_usage(next(path for path in (folder.folder, *folder.folder.parents) if path.exists()))
-    free = usage.free if usage.total else math.inf  # some network file systems report no size
+    free = free_space(folder.folder)
     return Disk(size, count, free, _bytes_in(folder.folder), sum(last.sizes.values()) if last else 0)
 
 

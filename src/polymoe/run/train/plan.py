@@ -39,9 +39,9 @@ def plan_training(session: Session, run_code: bool = True) -> TrainingPlan:
     with session.together("checking the config"):
         require_moe(spec.architecture)
         if spec.is_packed and config.model.lora is None:
-            cause = "model.quantize" if config.model.quantize else f"the quantised checkpoint {config.model.path}"
+            cause = "model.quantize" if config.model.quantize else f"the quantization_config of {config.model.path}"
             raise UserError(
-                f"model.lora: is missing, but {cause} has packed experts, which rule out full training. Add "
+                f"model.lora: is missing, but {cause} means packed experts, which rule out full training. Add "
                 "model.lora, or train all weights of a wide model."
             )
         check_watch(config.monitor, spec)

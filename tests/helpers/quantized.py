@@ -2,7 +2,6 @@
 
 import shutil
 
-import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
@@ -63,13 +62,14 @@ def _mxfp4(name, weight):
 def _fp8(name, weight, block=(32, 32), scale_dtype=torch.float32):
     from transformers.integrations import finegrained_fp8
 
-    if not hasattr(finegrained_fp8, "_dequantize_fp8_weight"):
-        pytest.skip("this transformers cannot widen partial blocks")
     if not _is_linear(name, weight):
         return None, None
     scales = torch.rand(-(-weight.shape[0] // block[0]), -(-weight.shape[1] // block[1])).add(0.5).div(256)
     codes, scales = (weight * 256).to(torch.float8_e4m3fn), scales.to(scale_dtype)
-    wide = finegrained_fp8._dequantize_fp8_weight(codes, scales, list(block), torch.float32)
+    if hasattr(finegrained_fp8, "_dequantize_fp8_weight"):
+        wide = finegrained_fp8._dequantize_fp8_weight(codes, scales, list(block), torch.float32)
+    else:  # transformers 5.17 cannot widen partial blocks
+        wide = codes.float() * torch.kron(scales.float(), torch.ones(block))[: len(codes), : codes.shape[1]]
     settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": block}
     return {None: wide, name: codes, f"{name}_scale_inv": scales}, settings
 

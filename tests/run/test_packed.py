@@ -32,6 +32,7 @@ from tests.run.test_inspect import results
 TWIN = "model.path=twin"
 SHORT = LORA, "train.steps=3", "train.lr=1e-3", "checkpoint.every=0", "monitor.every=2", "cache=cache"
 GENERATING = "tasks.sums.generate={max_new_tokens: 3}"
+SHARDS_CODES = torch.__version__ >= "2.13"
 SHIPPED = ["gpt_oss-mxfp4", "qwen3_moe-fp8", "deepseek_v3-int4"]
 
 
@@ -69,7 +70,7 @@ def train_all(jobs):
         (SHIPPED, ["{experts: 2}"]),
         pytest.param(
             [*SHIPPED, "qwen3_moe-int4_zeros", "granitemoe+int4", "gpt_oss+fp8", "mixtral+int4"],
-            ["{experts: 1}", "{experts: 2}", "{shard: true}", "{experts: 2, shard: true}"],
+            ["{experts: 1}", "{experts: 2}", "{experts: 2, shard: true}", *["{shard: true}"] * SHARDS_CODES],
             marks=pytest.mark.slow,
         ),
     ],
@@ -263,3 +264,11 @@ def test_a_merge_that_the_disk_cannot_hold_is_refused_before_it_is_written(tmp_p
     with pytest.raises(UserError, match="the merged model takes"):
         export(tmp_path / "run", tmp_path / "out")
     export(tmp_path / "run", tmp_path / "out", bf16=True)
+
+
+def test_a_torch_that_cannot_shard_codes_is_named_before_weights_load(tmp_path, command, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.11.0"))
+    job = "train", steady_project(tmp_path).config, LORA, "model.quantize=fp8", "parallel.shard=true", "--dry-run"
+    status, _, errors = command(*job, "--nproc", 2)
+    assert (status, "torch 2.11.0 cannot shard packed experts" in errors) == (2, True)
+    assert command(*job, "parallel.experts=2", "--nproc", 2)[0] == 0

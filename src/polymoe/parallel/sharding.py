@@ -12,9 +12,10 @@ from torch.distributed.tensor import Shard
 from polymoe.nn.block import is_experts, kernel_weights, stacked_weights
 from polymoe.nn.local_experts import local_experts, split_weights
 from polymoe.nn.moe import MoE
+from polymoe.nn.packed_experts import packed_weights
 from polymoe.parallel.mesh import Mesh
 from polymoe.parallel.splitting import all_blocks
-from polymoe.parallel.units import ShardingPolicy, find_layers
+from polymoe.parallel.units import ShardingPolicy, find_layers, require_sharding_of_codes
 
 # Only the copy that is gathered is rounded. The shards, and the sum of their gradients, stay in fp32.
 _IN_BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -46,6 +47,8 @@ class Sharding:
         self._replicated.update(weight for module in unsharded for weight in module.parameters())
         for unit in filter(local_experts, apart):
             self._replicated |= set(unit.parameters()) - set(split_weights(unit).values())
+        if any(weight.codes not in self._replicated for weight in packed_weights(model)):
+            require_sharding_of_codes("parallelize: shard")
         for weight in self._replicated:
             weight.data = weight.data.to(device)
         self._unclaimed = {w: name for name, w in model.named_parameters() if w not in self._replicated}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from polymoe.errors import UserError
 from polymoe.nn.block import is_experts
 from polymoe.nn.local_experts import split_weights
 from polymoe.parallel.splitting import all_blocks
@@ -28,6 +29,14 @@ class ShardingPolicy(NamedTuple):
     @classmethod
     def of(cls, model: nn.Module) -> "ShardingPolicy":
         return getattr(model, _ATTRIBUTE, cls())
+
+
+def require_sharding_of_codes(place: str) -> None:
+    if torch.__version__ < "2.13":  # its FSDP takes only floating weights
+        raise UserError(
+            f"{place}: torch {torch.__version__} cannot shard packed experts. Split the experts over all ranks "
+            "instead, or install torch 2.13 or newer."
+        )
 
 
 def find_layers(model: nn.Module) -> list[nn.Module]:

@@ -29,7 +29,7 @@ from polymoe.nn.packed_experts import packed_weights, weight_shapes
 from polymoe.parallel.exchange.overlap import Overlap
 from polymoe.parallel.mesh import check_expert_ranks
 from polymoe.parallel.splitting import check_splittable
-from polymoe.parallel.units import ShardingPolicy
+from polymoe.parallel.units import ShardingPolicy, require_sharding_of_codes
 from polymoe.ranks.collectives import Ranks
 from polymoe.ranks.failures import failing_together
 from polymoe.run.device import choose_device
@@ -74,6 +74,8 @@ class Placement:
     def check(self, spec: ModelSpec) -> None:
         if self.parallel.experts > 1:
             check_splittable(spec.skeleton(), self.parallel.experts, "parallel.experts")
+        if self.parallel.shard and self.ranks > self.parallel.experts and spec.is_packed:
+            require_sharding_of_codes("parallel.shard")
 
     def build(self, spec: ModelSpec, blank: bool = False) -> Any:
         """All ranks call this together, after `check`. Each builds only its own share of the experts."""

@@ -8,6 +8,7 @@ process's first step is not timed.
 import argparse
 import json
 import multiprocessing
+import os
 import statistics
 import sys
 import tempfile
@@ -144,6 +145,8 @@ def run_peft(name, setting, steps):
 
 
 def in_fresh_process(work):
+    """All sides run without glibc's thread cache, as `polymoe train` does by itself."""
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
     threads = (torch.get_num_threads(),)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), torch.set_num_threads, threads) as pool:
         return pool.submit(work).result()

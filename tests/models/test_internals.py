@@ -133,4 +133,4 @@ def test_a_loaded_model_takes_no_kernels_from_the_hub(tmp_path):
     """On a GPU they would be downloaded at the first `train()`, and replace the forward of norms and activations."""
     tiny_model("granitemoe").save_pretrained(tmp_path)
     assert not polymoe.load(tmp_path).use_kernels
-    assert not load_stock(AutoModelForCausalLM, str(tmp_path)).use_kernels
+    assert not load_stock(str(tmp_path)).use_kernels

@@ -10,6 +10,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import NoReturn
 
+from polymoe.cli.heap import restart_without_heap_gaps
 from polymoe.cli.subcommands import app, is_rank
 from polymoe.errors import UserError, hide_passwords
 from polymoe.ranks.launch import RankFailed
@@ -20,6 +21,8 @@ _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORC
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["train"]:
+        restart_without_heap_gaps()
     # transformers would put its own reports and bars in front of the one message that a mistake gets.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():

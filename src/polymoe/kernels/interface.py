@@ -12,6 +12,7 @@ from polymoe.kernels.arguments import WEIGHT_NAMES, LoraFactors, Projection, Row
 from polymoe.kernels.function import BACKENDS, ExpertsFunction, KernelOptions
 from polymoe.kernels.packed import PackedWeight, Weight
 from polymoe.kernels.reference import reference_experts
+from polymoe.kernels.rounded import rounded_if_shared
 from polymoe.kernels.rows import sort_rows
 
 
@@ -83,7 +84,7 @@ def _run(
         return reference_experts(x_NH.to(dtype), expert_NK, weight_NK, up, down, function, context).to(x_NH.dtype)
 
     order = sort_rows(expert_NK, len(up.weight), context.groups, context.num_groups)
-    inputs = [x_NH.to(dtype), weight_NK, *order, *weights]
+    inputs = [rounded_if_shared(x_NH, dtype).to(dtype), weight_NK, *order, *weights]
     keep = torch.is_grad_enabled() and any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in inputs)
     options = KernelOptions(backend, activation, lora_scales, keep, context.sink, context.max_rows)
     return ExpertsFunction.apply(options, *inputs).to(x_NH.dtype)

@@ -10,7 +10,7 @@ from polymoe.kernels import memory
 from polymoe.kernels.arguments import LoraFactors, Projection, weight_names
 from polymoe.kernels.cpu import compiled, library
 from polymoe.kernels.cpu.library import TYPES, Layer, Library, are_plain, matrix, readable
-from polymoe.kernels.rounded import rounded
+from polymoe.kernels.rounded import rounded_if_shared
 
 # Below this many multiply-adds in fp32, calling the kernel from Python costs more than it gains.
 _LEAST_WORK = 1 << 23
@@ -25,9 +25,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, lora: LoraFact
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
     if (kernel := _kernel_for(dtype, x, weight, bias, a, b)) is None:
         return _in_pytorch(scale, x, weight.float() if _is_widened(dtype, x, weight) else weight, bias, a, b)
-    x_NI = x.reshape(-1, x.shape[-1])
-    if x.dtype != dtype and torch.is_grad_enabled() and any(w is not None and w.requires_grad for w in (weight, a, b)):
-        x_NI = rounded(x_NI, dtype)  # backward keeps it, and a layer's projections share it
+    x_NI = rounded_if_shared(x.reshape(-1, x.shape[-1]), dtype)
     y_NO = _LinearFunction.apply(kernel, dtype, scale, x_NI, weight, bias, a, b)
     return y_NO.view(*x.shape[:-1], -1)
 

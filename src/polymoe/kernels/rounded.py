@@ -1,4 +1,7 @@
-"""One copy of an activation in autocast's dtype, for all the layers that keep it for backward on a CPU."""
+"""One copy of a norm's result in autocast's dtype, for all the layers that keep it for backward on a CPU.
+
+A user's own tensor never gets one, since NumPy or `.data` could change its values unseen.
+"""
 
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,23 +15,27 @@ from polymoe.kernels.cpu.library import are_plain
 _COPIES = WeakKeyDictionary[UntypedStorage, tuple[int, Tensor]]()
 
 
-def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Returns `x.to(dtype)`, which must not be changed in place. Calls with the same tensor share their memory."""
+def share_rounded(fresh: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns the copy, which must not be changed in place. `fresh` is contiguous, and fills its storage."""
+    _COPIES[fresh.untyped_storage()] = fresh._version, (copy := fresh.to(dtype))
+    return copy
+
+
+def rounded_if_shared(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns the shared copy of `x` in this dtype if there is one, and else `x`."""
     if x.dtype == dtype or torch.compiler.is_compiling() or not are_plain(x) or x.is_inference():
-        return x.to(dtype)
-    is_whole = x.is_contiguous() and x.nbytes == x.untyped_storage().nbytes()
-    return _SharedCopy.apply(x, dtype) if is_whole else x.to(dtype)
+        return x
+    version, copy = _COPIES.get(x.untyped_storage(), (None, x))
+    is_same = version == x._version and copy.dtype == dtype and x.is_contiguous() and x.numel() == copy.numel()
+    return _InPlaceOf.apply(x, [copy]) if is_same else x
 
 
-class _SharedCopy(torch.autograd.Function):
+class _InPlaceOf(torch.autograd.Function):
     """Each caller has a node of its own, so that their gradients are added up in the wider dtype."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
-        version, copy = _COPIES.get(storage := x.untyped_storage(), (None, x))
-        if version != x._version or copy.dtype != dtype:
-            _COPIES[storage] = x._version, (copy := x.to(dtype))
-        return copy.view(x.shape).detach()
+    def forward(ctx: Any, x: Tensor, hidden_from_autograd: list[Tensor]) -> Tensor:
+        return hidden_from_autograd[0].view(x.shape).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

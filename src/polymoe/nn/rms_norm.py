@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from polymoe.kernels import memory
 from polymoe.kernels.cpu.library import are_plain
-from polymoe.kernels.rounded import rounded
+from polymoe.kernels.rounded import share_rounded
 
 # A product with a smaller weight may underflow, and then cannot be divided by it again.
 _LEAST_WEIGHT = 1e-20
@@ -39,7 +39,7 @@ class _RmsNorm(torch.autograd.Function):
         y, scale = _forward(x, weight_H, epsilon)
         is_rounded = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
         ctx.keeps_result = is_rounded and x.dtype == torch.float32 and bool(weight_H.abs().min() > _LEAST_WEIGHT)
-        ctx.save_for_backward(rounded(y, torch.bfloat16) if ctx.keeps_result else x, scale, weight_H)
+        ctx.save_for_backward(share_rounded(y, torch.bfloat16) if ctx.keeps_result else x, scale, weight_H)
         return y
 
     @staticmethod

@@ -5,6 +5,7 @@ measures and saves. Give names of cases to run only those.
 """
 
 import multiprocessing
+import os
 import resource
 import sys
 import tempfile
@@ -80,6 +81,7 @@ def measure(model, *overrides):
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")  # as `polymoe train` does by itself
     print("| Case | Lower bound, MiB | Estimate, MiB | Measured, MiB | Estimate / measured |\n|---|---|---|---|---|")
     for case in sys.argv[1:] or CASES:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

@@ -38,8 +38,8 @@ def main(data: Path, overrides: list[str]) -> None:
     config = {
         "model": {"path": "ibm-granite/granite-3.1-1b-a400m-instruct", "lora": {"rank": 8}},
         "tasks": tasks,
-        "train": {"steps": 40, "tokens_per_step": 2048, "lr": 1e-3, "precision": "bf16"},
-        "eval": {"every": 40, "max_examples": 64},
+        "train": {"steps": 24, "tokens_per_step": 2048, "lr": 1e-3, "precision": "bf16"},
+        "eval": {"every": 24, "max_examples": 64},
     }
     print("| Experts |", " | ".join(TASKS), "|\n" + "|---" * (1 + len(TASKS)) + "|")
     for quantize in (None, "fp8", "int4"):

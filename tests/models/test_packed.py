@@ -239,7 +239,10 @@ def test_a_truncated_shard_is_refused_by_name(tmp_path):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
     assert packed_names(polymoe.load(folder))  # although codes and their scales lie in different files
     (shard := folder / "part-1.safetensors").write_bytes(shard.read_bytes()[:-1])
-    with pytest.raises(UserError, match=r"part-1\.safetensors"):
+    with pytest.raises(UserError, match=r"part-1\.safetensors: .* cut short"):
+        polymoe.load(folder)
+    shard.unlink()
+    with pytest.raises(UserError, match=r"lacks part-1\.safetensors"):
         polymoe.load(folder)
 
 

@@ -65,7 +65,10 @@ def export(run: Path, folder: Path, *, adapter: bool = False, best: bool = False
 
 def _packing_notes(quantization: str | None, adapter: bool) -> list[str]:
     if quantization is None and adapter:
-        return ["PEFT needs the base dequantised. docs/guides/quantised.md shows how, and for which bases that works."]
+        return [
+            "For PEFT, load the base dequantised, with dequantize=True in its quantization_config. transformers cannot "
+            "do that for FP8 with partial blocks, or for int4 with zero points: export those merged."
+        ]
     if quantization is None:
         return ["The export is wide, since packing it again would round most of the update away."]
     if adapter:

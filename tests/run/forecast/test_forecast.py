@@ -306,20 +306,20 @@ def test_packed_weights_count_with_the_bytes_that_they_take(tmp_path, case):
 
 
 @pytest.mark.parametrize(
-    ("lora", "gib", "advice"),
+    ("settings", "gib", "advice"),
     [
-        (True, 48, "set model.quantize=fp8"),
-        (True, 34, "set model.quantize=int4"),
-        (True, 16, None),
-        (False, 34, "add model.lora and set model.quantize=int4"),
-        (False, 80, None),  # LoRA alone would do
+        (["model.lora={}"], 48, "set model.quantize=fp8"),
+        (["model.lora={}"], 34, "set model.quantize=int4"),
+        (["model.lora={}", "model.quantize=fp8"], 34, "set model.quantize=int4"),
+        (["model.lora={}"], 16, None),
+        ([], 34, "add model.lora and set model.quantize=int4"),
+        ([], 80, None),  # LoRA alone would do
     ],
 )
-def test_packing_is_advised_if_it_would_do(project, lora, gib, advice):
+def test_packing_is_advised_if_it_would_do(project, settings, gib, advice):
     """The model has the shapes of Qwen3-30B-A3B."""
     shapes = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_hidden_layers": 48}
     tiny_config("qwen3_moe", **shapes).save_pretrained(project.folder / "model")
-    settings = "train.precision=bf16", *["model.lora={}"] * lora
-    warnings = forecast_of(project, *settings, pools=[[host(gib * 2**30)]]).warnings()
+    warnings = forecast_of(project, "train.precision=bf16", *settings, pools=[[host(gib * 2**30)]]).warnings()
     (text,) = (warning for warning in warnings if "of memory" in warning)
     assert f" {advice}" in text if advice else "model.quantize" not in text

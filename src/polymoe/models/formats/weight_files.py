@@ -70,7 +70,8 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
 
 
 def _reading(place: str | Path) -> AbstractContextManager[None]:
-    return blamed_on(f"model.path: cannot load weights from {place}", "Restore them.")
+    fix = "A file may be cut short or damaged, so download or restore it."
+    return blamed_on(f"model.path: cannot load weights from {place}", fix)
 
 
 def read_in_pieces(source: str) -> Iterator[dict[str, Tensor]]:
@@ -96,6 +97,8 @@ def weight_files(source: str) -> list[Path]:
         if not name.endswith(".index.json"):
             return [Path(found)]
         if shards := sorted(set(json.loads(Path(found).read_bytes())["weight_map"].values())):
+            if Path(source).is_dir() and (absent := [shard for shard in shards if not _find(source, shard)]):
+                raise UserError(f"model.path: {source} lacks {absent[0]}, which {name} lists. Download or restore it.")
             return [Path(str(cached_file(source, shard))) for shard in shards]
     raise UserError(f"model.path: {source} has no weights in {' or '.join(names)}. Give a whole model's folder.")
 

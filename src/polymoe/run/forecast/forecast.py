@@ -311,7 +311,7 @@ def _packing_that_fits(
         changed = plan._replace(config=config, placement=placement, spec=spec)
         return MemoryEstimate(changed.with_microbatch(estimate.microbatch_tokens))
 
-    if not plan.spec.can_pack:
+    if not plan.spec.can_pack and model.quantize != "fp8":
         return []
     if fits(estimate):  # the advice is then read only if the run fails all the same
         return ["set model.quantize=int4"] if model.lora else []

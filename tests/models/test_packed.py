@@ -12,9 +12,12 @@ from transformers import AutoModelForCausalLM
 
 import polymoe
 from polymoe import UserError
+from polymoe.config import ModelConfig
 from polymoe.kernels.packed import PackedWeight
 from polymoe.kernels.quantize import quantize
+from polymoe.models.architecture import load_architecture
 from polymoe.models.formats.weight_files import StoredTensors
+from polymoe.models.loading import load_model
 from polymoe.nn.block import expert_stacks
 from tests.helpers import bases
 from tests.helpers.bases import edit_json, edit_weights, read_json, stock
@@ -94,6 +97,10 @@ def test_experts_that_a_checkpoint_leaves_wide_in_whole_or_in_part_stay_so(tmp_p
     folder, twin = shipped(tmp_path, "qwen3_moe-fp8", keep_wide=lambda name: ".layers.0." in name or name == EXPERT)
     model = polymoe.load(folder)
     assert packed_names(model) == [FUSED]
+    settings = ModelConfig(path=str(folder))
+    for rank in range(2):  # only the second holds the wide expert
+        share = load_model(settings, load_architecture(settings), dtype=torch.float32, seed=0, part=(rank, 2))
+        assert packed_names(share) == [FUSED]
     torch.testing.assert_close(bases.logits(model), bases.logits(stock(twin)), rtol=1e-4, atol=1e-4)
 
 

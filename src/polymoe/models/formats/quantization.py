@@ -150,6 +150,11 @@ class WideView:
             if len(pending[name]) == len(wanted[name]):
                 yield name, self._weight(name, pending.pop(name))
 
+    def are_packed_alike(self, names: Iterable[str]) -> bool:
+        entries = [self.packed.get(name) for name in names]
+        kinds = {(e.block, self._stored.shapes[e.parts["scales"]].dtype, "zeros" in e.parts) for e in entries if e}
+        return all(entries) and len(kinds) == 1
+
     def widened(self, weight: Tensor | PackedWeight, dtype: torch.dtype) -> Tensor:
         """Returns what `read` gave, as a wide checkpoint would hold it."""
         return self._oriented(weight.widen(dtype)) if isinstance(weight, PackedWeight) else weight

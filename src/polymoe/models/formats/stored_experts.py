@@ -57,31 +57,28 @@ class StoredExperts:
         if stack.is_by_expert:
             numbers = range(stack.shape[0])[held]
             names = [name for name in stack.stored if _number(name) in numbers]
-            pieces = {name: self._packed(piece) for name, piece in self._view.read(names)}
-            if (joined := self._join_packed(weight, pieces)) is not None:
-                return joined
-            return self._names.join(
-                weight, {name: self._view.widened(p, dtype).to(dtype) for name, p in pieces.items()}
-            )
+            # It goes by all experts, since every rank must hold the weight in the same form.
+            if self._quantization or self._view.are_packed_alike(stack.stored):
+                return self._join_packed(weight, {name: self._packed(piece) for name, piece in self._view.read(names)})
+            return self._join_wide(weight, dict(self._view.read(names)), dtype).to(dtype)
         pieces = self._in_place if stack.stored[0] in self._in_place else dict(self._view.read(stack.stored))
         if isinstance(first := pieces[stack.stored[0]], PackedWeight):
             return first[held]
-        wide = self._names.join(weight, {name: self._view.widened(piece, dtype) for name, piece in pieces.items()})[
-            held
-        ]
+        wide = self._join_wide(weight, pieces, dtype)[held]
         if self._quantization is None:
             return wide.to(dtype, copy=local is not None)  # a view would keep the other ranks' experts
         return quantize(wide.mT if stack.is_transposed else wide, self._quantization)
 
-    def _packed(self, piece: Tensor | PackedWeight) -> Tensor | PackedWeight:
-        return quantize(piece, self._quantization) if self._quantization and isinstance(piece, Tensor) else piece
+    def _packed(self, piece: Tensor | PackedWeight) -> PackedWeight:
+        if isinstance(piece, PackedWeight):
+            return piece
+        assert self._quantization is not None
+        return quantize(piece, self._quantization)
 
-    def _join_packed(self, weight: str, pieces: Mapping[str, Tensor | PackedWeight]) -> PackedWeight | None:
-        """Returns None unless all are packed alike."""
-        packed = {name: piece for name, piece in pieces.items() if isinstance(piece, PackedWeight)}
-        kinds = {(piece.group, piece.scales.dtype, piece.zeros is None) for piece in packed.values()}
-        if len(packed) < len(pieces) or len(kinds) > 1:
-            return None
+    def _join_wide(self, weight: str, pieces: Mapping[str, Tensor | PackedWeight], dtype: torch.dtype) -> Tensor:
+        return self._names.join(weight, {name: self._view.widened(piece, dtype) for name, piece in pieces.items()})
+
+    def _join_packed(self, weight: str, packed: Mapping[str, PackedWeight]) -> PackedWeight:
         first = next(iter(packed.values()))
         parts = [part for part in ("codes", "scales", "zeros") if getattr(first, part) is not None]
         joined: dict[str, Any] = {

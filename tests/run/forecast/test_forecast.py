@@ -16,8 +16,9 @@ from polymoe.models.language_model import LanguageModel
 from polymoe.ranks.collectives import Ranks
 from polymoe.run import model_spec
 from polymoe.run.forecast import dry_run, resources
-from polymoe.run.forecast.forecast import Forecast, TooLarge, misfits
+from polymoe.run.forecast.forecast import Forecast, TooLarge
 from polymoe.run.forecast.memory import MemoryEstimate
+from polymoe.run.forecast.misfits import misfits
 from polymoe.run.forecast.resources import Pool, free_bytes, pools
 from polymoe.run.session import open_session
 from polymoe.run.train import train

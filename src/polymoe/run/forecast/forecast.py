@@ -5,26 +5,25 @@ An estimate warns. A run is refused when what it certainly needs, or one example
 
 import math
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from polymoe.config import Config
-from polymoe.config.schema import LoraConfig
 from polymoe.data import Task
 from polymoe.errors import UserError, in_units
 from polymoe.kernels import cpu
 from polymoe.kernels.devices import has_fast_bf16
 from polymoe.run.checkpoint.settings import Settings
-from polymoe.run.forecast.memory import ACTIVATIONS, LOADING, OF_A_MICROBATCH, MemoryEstimate, MemoryPart
+from polymoe.run.forecast.demands import Demand, demands_on, packing_that_fits, room_for_a_microbatch
+from polymoe.run.forecast.memory import ACTIVATIONS, OF_A_MICROBATCH, MemoryEstimate, MemoryPart
 from polymoe.run.forecast.microbatch import MARGIN, MicrobatchSizes, pairs_passes
+from polymoe.run.forecast.misfits import misfits
 from polymoe.run.forecast.out_of_memory import TooLarge, remedies
-from polymoe.run.forecast.passes import TOP_K_NAMES
-from polymoe.run.forecast.resources import Pool, shares_host
+from polymoe.run.forecast.resources import Pool
 from polymoe.run.placement import Placement
 from polymoe.run.train.plan import TrainingPlan
 from polymoe.store.checkpoints import Checkpoint
@@ -37,45 +36,6 @@ _BUSY_TOKENS, _BUSY_WIDTH = 4096, 512
 _SPENDABLE = 0.75
 # Of the largest part's size.
 _HELPFUL_SHARE = 0.2
-
-
-def misfits(text_config: Any, experts: int) -> Iterator[str]:
-    """Finds sizes that transformers accepts and then fails on. They only warn, since a family may ignore them."""
-    sizes = {name: value for name, value in vars(text_config).items() if isinstance(value, int) and value > 0}
-    for name in TOP_K_NAMES:
-        if sizes.get(name, 0) > experts:
-            yield _misfit(name, sizes[name], f"exceeds the {experts} experts", "Lower it")
-    if (heads := sizes.get("num_attention_heads")) is None:
-        return
-    if heads % (groups := sizes.get("num_key_value_heads", heads)):
-        divisors = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
-        fault = f"does not divide num_attention_heads, {heads}"
-        yield _misfit("num_key_value_heads", groups, fault, f"Choose from {divisors}")
-    # Rotary positions turn a head's values in pairs.
-    step = heads * (2 if getattr(text_config, "rope_parameters", None) else 1)
-    if "head_dim" not in sizes and (hidden := sizes.get("hidden_size", 0)) % step:
-        fault = f"does not give {heads} heads {'one width' if hidden % heads else 'an even width'}"
-        yield _misfit("hidden_size", hidden, fault, f"Make it a multiple of {step}, or change num_attention_heads")
-
-
-def _misfit(name: str, value: int, fault: str, fix: str) -> str:
-    return f"model.config.{name} is {value}, which {fault}. Most families fail on that. {fix}."
-
-
-class Demand(NamedTuple):
-    """What some ranks ask of the pool that they share."""
-
-    pool: Pool
-    ranks: int
-    parts: list[MemoryPart]
-
-    @property
-    def size(self) -> float:
-        return self.ranks * sum(part.size for part in self.parts)
-
-    @property
-    def least(self) -> float:
-        return self.ranks * sum(part.least for part in self.parts)
 
 
 class Disk(NamedTuple):
@@ -123,10 +83,10 @@ class Forecast:
             sizes = MicrobatchSizes(
                 estimate.passes, placement, stores, config.train.tokens_per_step, pairs=pairs_passes(config)
             )
-            room = _room(_demands(estimate.parts(), placement, pools_by_rank), host_share)
+            room = room_for_a_microbatch(demands_on(estimate.parts(), placement, pools_by_rank), host_share)
             estimate.microbatch_tokens = sizes.choose(room, kept)
-        estimate.packing = _packing_that_fits(plan, estimate, pools_by_rank)
-        demands = _demands(parts := estimate.parts(), placement, pools_by_rank)
+        estimate.packing = packing_that_fits(plan, estimate, pools_by_rank)
+        demands = demands_on(parts := estimate.parts(), placement, pools_by_rank)
         disk = _disk(config, estimate.checkpoint_bytes, checkpoint)
         # A published model has run as it is, and so has one with a checkpoint.
         is_untried = config.model.config and checkpoint is None
@@ -150,7 +110,7 @@ class Forecast:
         if self.placement.device.type == "cpu":
             return 0
         microbatch = sum(part.size for part in self.parts if part.name in OF_A_MICROBATCH)
-        return _SPENDABLE * max(_room(self.demands, math.inf) - MARGIN * microbatch, 0)
+        return _SPENDABLE * max(room_for_a_microbatch(self.demands, math.inf) - MARGIN * microbatch, 0)
 
     @property
     def _started(self) -> Config | None:
@@ -277,58 +237,6 @@ def advice(parts: Sequence[MemoryPart], started: Config | None, first: str | Non
     sizes = ", ".join(f"{part.name} {in_units(part.size)}" for part in named)
     changes = remedies((change for part in named for change in part.advice), "them", started)
     return f"A rank's {'parts include' if first else 'largest parts'}: {sizes}. {changes}" if ordered else changes
-
-
-def parts_in(parts: Sequence[MemoryPart], placement: Placement, on_host: bool) -> list[MemoryPart]:
-    """Returns those that are in the host's memory, or those in the device's."""
-    return [part for part in parts if shares_host(placement.device) or part.on_host == on_host]
-
-
-def _demands(parts: list[MemoryPart], placement: Placement, pools_by_rank: Sequence[Sequence[Pool]]) -> list[Demand]:
-    pools = {pool.key: pool for own in pools_by_rank for pool in own}
-    users = Counter(pool.key for own in pools_by_rank for pool in own)
-    return [Demand(pool, users[key], parts_in(parts, placement, pool.on_host)) for key, pool in pools.items()]
-
-
-def _packing_that_fits(
-    plan: TrainingPlan, estimate: MemoryEstimate, pools_by_rank: Sequence[Sequence[Pool]]
-) -> list[str]:
-    """Returns the change to the gentler format that makes the run fit. Full training must give way to LoRA, and is
-    told so only if that alone would not do."""
-    model, lora = plan.config.model, plan.config.model.lora or LoraConfig.model_validate({})
-    precision = plan.placement.precision
-    placement = replace(
-        plan.placement, precision=precision._replace(base=torch.bfloat16 if precision.bf16 else precision.base)
-    )
-
-    def fits(tried: MemoryEstimate) -> bool:
-        return all(demand.size <= demand.pool.free for demand in _demands(tried.parts(), placement, pools_by_rank))
-
-    def with_lora(quantization: str | None) -> MemoryEstimate:
-        changes = {"lora": lora, "quantize": quantization}
-        spec = replace(plan.spec, settings=plan.spec.settings.model_copy(update=changes))
-        config = plan.config.model_copy(update={"model": model.model_copy(update=changes)})
-        changed = plan._replace(config=config, placement=placement, spec=spec)
-        return MemoryEstimate(changed.with_microbatch(estimate.microbatch_tokens))
-
-    if not plan.spec.can_pack and model.quantize != "fp8":
-        return []
-    if fits(estimate):  # the advice is then read only if the run fails all the same
-        return ["set model.quantize=int4"] if model.lora else []
-    if model.lora is None and fits(with_lora(None)):
-        return []
-    found = next((quantization for quantization in ("fp8", "int4") if fits(with_lora(quantization))), None)
-    return [] if found is None else [f"{'' if model.lora else 'add model.lora and '}set model.quantize={found}"]
-
-
-def _room(demands: Sequence[Demand], host_share: float) -> float:
-    """Returns what is left for a microbatch on the rank that has the least."""
-    return min(
-        min(pool.free, host_share if pool.on_host else math.inf) / ranks
-        - sum(part.size for part in parts if part.name not in (*OF_A_MICROBATCH, LOADING))
-        for pool, ranks, parts in demands
-        if any(part.name == ACTIVATIONS for part in parts)
-    )
 
 
 def layout(placement: Placement) -> dict[str, Any]:

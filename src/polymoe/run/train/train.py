@@ -29,7 +29,8 @@ from polymoe.run.checkpoint.saved_model import (
     save_model_folder,
 )
 from polymoe.run.checkpoint.settings import Settings
-from polymoe.run.forecast.forecast import Forecast, advice, layout, parts_in
+from polymoe.run.forecast.demands import parts_in
+from polymoe.run.forecast.forecast import Forecast, advice, layout
 from polymoe.run.forecast.memory import ACTIVATIONS, OF_A_MICROBATCH, MemoryPart
 from polymoe.run.forecast.out_of_memory import naming_full_memory
 from polymoe.run.forecast.resources import pools

@@ -1,7 +1,8 @@
 """The typed config schema and its loader."""
 
 from polymoe.config.load import ConfigLike, load_config
-from polymoe.config.schema import Config, LoraConfig, ModelConfig, MoeConfig, MonitorConfig, ParallelConfig, TrainConfig
+from polymoe.config.model import LoraConfig, ModelConfig, MoeConfig
+from polymoe.config.schema import Config, MonitorConfig, ParallelConfig, TrainConfig
 from polymoe.config.task import GenerateConfig, HubSource, TaskConfig
 from polymoe.config.yaml_text import dump_yaml
 

@@ -85,14 +85,15 @@ class GenerateConfig(Section):
 
 
 class TaskConfig(Section):
-    train: Source
-    """The training records: a file, a hub data set's name, or a section that names one."""
+    train: Source | None = None
+    """The training records: a file, a hub data set's name, or a section that names one. Without them, the task is
+    [only watched](../guides/evaluate.md#watch-a-task)."""
     eval: Source | None = None
     """The records for evaluation, given like `train`. Default: held out."""
     holdout: float = Field(0.05, ge=0, lt=1)
     """Without `eval`, the share of the distinct records that is [held out](data.md#the-holdout)."""
     weight: PositiveFloat = 1.0
-    """The task's relative share of sampled examples. Its share of the targets also grows with their length."""
+    """The task's relative share of sampled examples. With `train.epochs`, it multiplies how often each is seen."""
     target: dict[NonEmptyText, float] | None = Field(None, min_length=1)
     """Eval scores at which the task [leaves training](task-balancing.md#goals), such as `{loss: 0.5}`."""
 
@@ -128,6 +129,20 @@ class TaskConfig(Section):
 
     generate: GenerateConfig | None = None
     """Also scores [generated answers](generation.md). A bare `generate:` takes the defaults."""
+
+    @property
+    def is_watched(self) -> bool:
+        return self.train is None
+
+    @model_validator(mode="after")
+    def _trained_or_watched(self) -> Self:
+        if self.is_watched and self.eval is None:
+            raise ValueError("has no records. Give 'train', or only 'eval' to watch the task without training it.")
+        if self.is_watched and (key := "target" if self.target else "weight" if self.weight != 1 else None):
+            raise ValueError(
+                f"has a {key!r}, but without 'train' the task is only watched. Give 'train', or remove it."
+            )
+        return self
 
     @model_validator(mode="after")
     def _one_kind_of_example(self) -> Self:

@@ -36,6 +36,7 @@ class Task:
     sources: Mapping[str, str]  # a digest of each side's content, if it was opened
     num_withheld: int  # examples that it leaves out only because other tasks hold out their records
     num_overlapping: int = 0  # eval examples whose prompt or record some task trains on
+    is_watched: bool = False  # it has only eval examples, and never trains
 
 
 def prepare_tasks(
@@ -58,7 +59,7 @@ def prepare_tasks(
     opened = {}
     for name, task in tasks.items():
         key = f"tasks.{name}"
-        for side in ["train"] if task.eval is None else ["eval"] if eval_only else ["train", "eval"]:
+        for side in ["train"] if task.eval is None else ["eval"] if eval_only or task.is_watched else ["train", "eval"]:
             encoder = Encoder(tokenizer, task, key, stop_tokens=stop_tokens, seq_len=seq_len, context=context)
             opened[name, side] = _TaskSource(task, key, side, encoder)
     tokenizer_id = f"{tokenizer_digest(tokenizer)} {sorted(stop_tokens)}"
@@ -82,7 +83,7 @@ def prepare_tasks(
         else:
             evaluated, withheld = stores.get((name, "eval"), empty_store()).head(max_eval_examples), len(held_out)
         sources = {side: opened[name, side].content for side in ("train", "eval") if (name, side) in opened}
-        prepared.append(Task(name, task.weight, train, evaluated, whole, sources, withheld))
+        prepared.append(Task(name, task.weight, train, evaluated, whole, sources, withheld, is_watched=task.is_watched))
     overlaps = count_overlap([task.eval for task in prepared], [task.train for task in prepared])
     return [replace(task, num_overlapping=count) for task, count in zip(prepared, overlaps, strict=True)]
 

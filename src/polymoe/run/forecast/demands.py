@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from polymoe.config.schema import LoraConfig
+from polymoe.config.model import LoraConfig
 from polymoe.run.forecast.memory import ACTIVATIONS, LOADING, OF_A_MICROBATCH, MemoryEstimate, MemoryPart
 from polymoe.run.forecast.resources import Pool, shares_host
 from polymoe.run.placement import Placement

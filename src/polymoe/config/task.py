@@ -140,7 +140,7 @@ class TaskConfig(Section):
             raise ValueError("has no records. Give 'train', or only 'eval' to watch the task without training it.")
         if self.is_watched and (key := "target" if self.target else "weight" if self.weight != 1 else None):
             raise ValueError(
-                f"has a {key!r}, but without 'train' the task is only watched. Give 'train', or remove it."
+                f"has a {key!r}, but without 'train' it is only watched. Add that, or remove the key."
             )
         return self
 

@@ -20,9 +20,10 @@ _MAX_RUN_CHARS = 200
 _MAX_RUNS = 6
 
 
-def summarize(tasks: Sequence[Task], tokenizer: "PreTrainedTokenizerBase") -> RenderableType:
+def summarize(tasks: Sequence[Task], tokenizer: "PreTrainedTokenizerBase", by_epochs: bool = False) -> RenderableType:
+    """With `by_epochs`, a task's share of the examples is its weight times its size, and otherwise its weight."""
     parts: list[RenderableType] = [
-        _table(tasks),
+        _table(tasks, by_epochs),
         *(Text(f"{_printable(task.name)}: {remark}") for task in tasks for remark in _remarks(task)),
         Text(f"One example of each task, with {_OPEN}targets{_CLOSE} marked:"),
     ]
@@ -32,13 +33,13 @@ def summarize(tasks: Sequence[Task], tokenizer: "PreTrainedTokenizerBase") -> Re
     return Group(*parts)
 
 
-def _table(tasks: Sequence[Task]) -> Table:
+def _table(tasks: Sequence[Task], by_epochs: bool) -> Table:
     table = Table(box=box.SIMPLE_HEAD)
     table.add_column("Task", overflow="fold")
     for title in ("Train\nexamples", "Eval\nexamples", "Target\ntokens", "Share of\ntargets", "Truncated", "Dropped"):
         table.add_column(title, justify="right", overflow="fold")
     # Weights share out examples, so a task with long answers gets more of the loss than its weight suggests.
-    rates = [task.weight * task.train.num_targets / max(len(task.train), 1) for task in tasks]
+    rates = [task.weight * task.train.num_targets / (1 if by_epochs else max(len(task.train), 1)) for task in tasks]
     total = sum(rates)
     for task, rate in zip(tasks, rates, strict=True):
         table.add_row(

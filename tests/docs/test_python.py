@@ -1,12 +1,19 @@
 """Runs the manual's Python, a section at a time."""
 
+from functools import partial
+from pathlib import Path
+
 import pytest
 import torch
+import trl
 
+import polymoe
 from polymoe.config import load_config
 from tests.balance.oracle import balanced_step, examples, net, split
 from tests.docs.manual import PAGES, blocks, sections
+from tests.helpers.projects import WORDS
 from tests.helpers.ranks import run_ranks
+from tests.helpers.texts import CHATML, byte_tokenizer, jsonl
 from tests.helpers.tiny import some_tokens, tiny_model
 from tests.integrations.test_trainer import make_trainer
 from tests.monitor.oracle import Text
@@ -16,9 +23,11 @@ MONITOR = OWN_LOOP, "Monitor each task's gradient"
 BALANCER = OWN_LOOP, "Balance the tasks"
 PARALLEL = OWN_LOOP, "Split the experts over ranks"
 OPTUNA = SEARCH, "Use your own Optuna study"
+TRL = "docs/guides/trl.md"
+SFT = [(TRL, heading) for heading in ("Use the kernel", "Add the monitor", "Pack the examples", "Train adapters")]
 RAY = SEARCH, "Use your own Ray Tune trainable"  # runs in tests/tune/test_ray.py, which isolates Ray from the network
 # These use variables that the reader brings, so each has its own test.
-INCOMPLETE = {MONITOR, BALANCER, PARALLEL, OPTUNA, RAY}
+INCOMPLETE = {MONITOR, BALANCER, PARALLEL, OPTUNA, RAY, *SFT}
 WITH_PYTHON = [(name, heading) for name in PAGES for heading in sections(name) if blocks(name, "python", heading)]
 
 
@@ -67,6 +76,25 @@ def test_the_balancer_also_takes_the_guides_own_method():
     balanced_step(model, found["monitor"], balancer, microbatches)
     assert sum(1 / weight for weight in balancer.weights.values()) == pytest.approx(3)
     assert len(set(balancer.weights.values())) == 3
+
+
+@pytest.mark.slow
+def test_sft_trainer_runs_on_the_kernel_with_the_monitor(monkeypatch):
+    """The page's steps are shortened, and each is measured."""
+    byte_tokenizer(CHATML).save_pretrained("my-moe")
+    chats = [[{"role": "user", "content": word}, {"role": "assistant", "content": "a tree"}] for word in WORDS]
+    rows = [{"messages": chat, "task": ["math", "code"][row % 2]} for row, chat in enumerate(chats)]
+    Path("chats.jsonl").write_text(jsonl(*rows))
+    monkeypatch.setattr("trl.SFTConfig", partial(trl.SFTConfig, use_cpu=True, num_train_epochs=1))
+    monkeypatch.setattr("polymoe.MonitorCallback", partial(polymoe.MonitorCallback, every=1))
+    found = {}
+    for section, output in zip(SFT, (None, "sft", "sft-packed", "sft-lora"), strict=True):
+        found = run(*section, **found)
+        assert found["trainer"].model.config._experts_implementation == "polymoe"
+        if output is not None:
+            assert Path(output, "polymoe/report.html").exists()
+            assert found["callback"].monitor.diagnosis().examples == [6, 6]
+    assert Path("my-adapter/adapter_config.json").exists()
 
 
 def parallel_section():

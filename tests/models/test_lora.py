@@ -101,7 +101,7 @@ def test_a_backend_that_would_ignore_the_adapters_is_refused():
         (lambda: tiny_model("jetmoe"), {}, "computes its experts itself"),
         (lambda: adapted("mixtral"), {}, "already has adapters"),
         (lambda: tiny_model("mixtral"), {"rank": 0}, "rank=0"),
-        (lambda: tiny_model("mixtral"), {"targets": ["mlp"]}, "targets="),
+        (lambda: tiny_model("mixtral"), {"targets": ["head"]}, "targets="),
     ],
 )
 def test_mistakes_are_named(build, options, message):

@@ -36,11 +36,12 @@ class LoraConfig(Section):
     alpha: PositiveFloat | None = None
     """The update is scaled by `alpha / rank`. Default: the rank."""
     targets: list[LoraTarget] = Field(["attention", "experts"], min_length=1)
-    """Which weights get adapters."""
+    """[Which weights](../guides/fine-tune.md#what-lora-trains) get adapters. `mlp` is dense blocks and shared experts,
+    and `embeddings` includes the head."""
     layers: list[NonNegativeInt] | None = Field(default=None, min_length=1)
-    """The numbers of the layers that get adapters, from 0. Default: all."""
+    """The numbers of the layers that get adapters, from 0. The embeddings are in no layer. Default: all."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
-    """The chance that an input of an adapter is dropped in training."""
+    """The chance that an input of an adapter is dropped in training. Examples then share no prefixes."""
 
 
 class MoeConfig(Section):
@@ -103,7 +104,8 @@ class ModelConfig(Section):
     """[Packs the experts](../guides/quantised.md) of a wide checkpoint as they load. They are then frozen, so training
     needs `lora`. A quantised checkpoint needs no setting."""
     new_tokens: Annotated[list[NonEmptyText], BeforeValidator(as_list)] = Field(default_factory=list)
-    """Tokens to add to the vocabulary."""
+    """Texts that each [become one token](../guides/fine-tune.md#new-tokens). Under `lora`, their rows of the embedding
+    and the head train too."""
     lora: LoraConfig | None = None
     """With this section, only adapters train. Without it, all weights do. A bare `lora:` takes the defaults."""
     moe: MoeConfig | None = None

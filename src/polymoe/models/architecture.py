@@ -1,10 +1,12 @@
 """A model's transformers config and tokenizer: everything that can be checked before weights load."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import AddedToken
 from torch import nn
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer, GenerationConfig, PreTrainedConfig
 from transformers.integrations.mistral import convert_tekken_tokenizer, resolve_mistral_format
@@ -58,6 +60,9 @@ def load_architecture(model: ModelConfig) -> Any:
         if key in vars(architecture) and not hasattr(defaults, key) and key != SETTING:
             known = [name for name in vars(defaults) if not name.startswith("_")]
             raise UserError(f"model.config.{key}: not a setting of {model_type!r}. {suggest(key, known)}")
+    if model.from_scratch and model.new_tokens:  # their rows are as random as any others
+        text = architecture.get_text_config()
+        text.vocab_size = max(text.vocab_size, len(load_tokenizer(model)))
     if model.quantize is not None:
         require_blocks(build_skeleton(architecture), "model.quantize")
     return architecture
@@ -97,7 +102,23 @@ def load_tokenizer(model: ModelConfig) -> Any:
     # From a folder without tokenizer files, transformers builds one that has only special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UserError(f"{key}: {source} has no tokenizer files. {fix}")
+    add_tokens(tokenizer, model.new_tokens)
     return tokenizer
+
+
+def add_tokens(tokenizer: Any, texts: Sequence[str]) -> list[int]:
+    """Returns their ids. They are not special, so that they are found in any text and stay in decoded answers."""
+    added = {token.content for token in tokenizer.added_tokens_decoder.values()}
+    if lacking := [AddedToken(text, normalized=False) for text in dict.fromkeys(texts) if text not in added]:
+        tokenizer.add_tokens(lacking)
+    ids = [tokenizer.convert_tokens_to_ids(text) for text in texts]
+    for text, token in zip(texts, ids, strict=True):
+        # A byte-level tokenizer takes some letters in a token's name for the names of bytes.
+        if (decoded := tokenizer.decode([token], clean_up_tokenization_spaces=False)).strip() != text.strip():
+            raise UserError(
+                f"model.new_tokens: this tokenizer would decode {text!r} as {decoded!r}. Spell the token in ASCII."
+            )
+    return ids
 
 
 def _require_exists(key: str, source: str) -> None:

@@ -10,15 +10,17 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
-from polymoe.config import ModelConfig
+from polymoe.config import LoraConfig, ModelConfig
 from polymoe.errors import UserError
 from polymoe.kernels.quantize import Quantization, quantize
-from polymoe.models.architecture import is_packed, load_architecture
+from polymoe.models.architecture import is_packed, load_architecture, require_blocks
 from polymoe.models.formats.native import load_native_weights, use_native_format
 from polymoe.models.formats.peft import save_lora
 from polymoe.models.formats.quantization import scheme_of
 from polymoe.models.internals import blamed_on, build_options, needs_fp32, register
 from polymoe.models.lora import ROWS, add_lora, has_lora, require_kernel
+from polymoe.models.lora.targets import find_targets
+from polymoe.models.new_tokens import NewTokens, grow_vocabulary, start_new_tokens
 from polymoe.models.pretrained import load_packed, load_streamed, load_wide
 from polymoe.models.upcycling import layer_settings, polymoe_layers, replace_feed_forwards
 from polymoe.nn.block import expert_stacks, find_blocks
@@ -66,11 +68,12 @@ def load_model(
     blank: bool = False,
     part: tuple[int, int] = (0, 1),
     streamed: bool = False,
+    new_tokens: NewTokens | None = None,
 ) -> Any:
     """Builds the model on the CPU, with its base weights in `dtype`. The seed decides random weights and adapters.
 
     `part` says which of how many shares of the experts to keep. Random weights do not depend on it. With `streamed`,
-    packed experts are read only while they run.
+    packed experts are read only while they run. `new_tokens` spares reading the tokenizer again.
     """
     register()
     architecture = copy.deepcopy(architecture)
@@ -103,14 +106,26 @@ def load_model(
         drop_remote_experts(module, *part)
         if packed_weights(module):
             _guard_packed(module)
+        if (new_tokens := new_tokens or NewTokens.read(model)) is not None:
+            grow_vocabulary(module, new_tokens.size)
         if model.lora is not None:
-            add_lora(module, model.lora.rank, alpha=model.lora.alpha, targets=model.lora.targets)
-            for layer in polymoe_layers(module).values() if model.upcycle or model.moe else ():
-                for new in filter(None, (layer.router, layer.shared_expert_gate)):
-                    new.float().requires_grad_()
+            _add_adapters(module, model.lora, has_new_routers=bool(model.upcycle or model.moe))
+        if new_tokens is not None:
+            start_new_tokens(module, new_tokens, fill=not (blank or model.from_scratch))
     if polymoe_layers(module):
         use_native_format(module)
     return module
+
+
+def _add_adapters(module: Any, lora: LoraConfig, has_new_routers: bool) -> None:
+    # The same check as in add_lora, with the config's name for the place.
+    find_targets(module, require_blocks(module, "model"), lora.targets, lora.layers, "model.lora")
+    if has_new_routers and "router" in lora.targets:
+        raise UserError("model.lora.targets: this model's routers are new, and train whole. Remove 'router'.")
+    add_lora(module, **lora.model_dump())
+    for layer in polymoe_layers(module).values() if has_new_routers else ():
+        for new in filter(None, (layer.router, layer.shared_expert_gate)):
+            new.float().requires_grad_()
 
 
 def _pack_shapes(skeleton: Any, quantization: Quantization | None, architecture: Any) -> None:

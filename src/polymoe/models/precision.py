@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial, update_wrapper
 from typing import Any
@@ -37,7 +38,7 @@ def keep_norms_and_routers_in_fp32(model: Any) -> None:
             weight.data = weight.data.float()
     for router in routers:
         if not isinstance(router, Router):  # polymoe's own leaves autocast by itself
-            router.forward = partial(_route, router)
+            router.forward = partial(_route, router.forward)
     # The residual stream takes the embedding's dtype, and a norm rounds its result to that.
     if (embedding := model.get_input_embeddings()).weight.dtype != torch.float32:
         embedding.register_forward_hook(_widen, prepend=True)
@@ -79,7 +80,7 @@ def _under_autocast(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         return type(model).forward(model, *args, **kwargs)
 
 
-def _route(router: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _route(forward: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Logits in bf16 often tie, and the choice of experts then goes by their order."""
     with full_precision(x.device):
-        return type(router).forward(router, x.float(), *args, **kwargs)
+        return forward(x.float(), *args, **kwargs)

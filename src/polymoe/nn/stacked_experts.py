@@ -1,15 +1,15 @@
 """Runs an experts module with transformers' layout and flags on the kernel."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from polymoe.kernels import ActivationLike, experts
+from polymoe.kernels import ActivationLike, GradientFactors, RowContext, experts
 from polymoe.kernels.activations import WITH_GATE, ClampedSwiGLU
+from polymoe.kernels.arguments import GradientSink
 from polymoe.nn.block import stacked_weights
 from polymoe.nn.context import context_of
 
@@ -44,33 +44,58 @@ def activation_name(function: object, is_gated: bool) -> str | None:
     return WITH_GATE.get(plain) if plain and is_gated else plain
 
 
-def on_kernel(module: Any, activation: ActivationLike) -> Callable[..., Tensor]:
-    """Returns `polymoe.experts` with the module's weights, adapters and backend."""
-    (up, down), adapters = stacked_weights(module), getattr(module, "lora", None)
-    return partial(
-        experts,
-        gate_up=up.matrix,
-        down=down.matrix,
-        backend=getattr(module, "backend", "auto"),
-        activation=activation,
-        gate_up_bias=up.bias,
-        down_bias=down.bias,
-        gate_up_lora=None if adapters is None else adapters[up.attribute].factors,
-        down_lora=None if adapters is None else adapters[down.attribute].factors,
-    )
+def run_on_kernel(
+    module: Any,
+    activation: ActivationLike,
+    x_NH: Tensor,
+    expert_NK: Tensor,
+    weight_NK: Tensor,
+    context: RowContext | None,
+) -> Tensor:
+    """Calls `polymoe.experts` with the module's weights, adapters and backend."""
+    (up, down), factors, masks = stacked_weights(module), {}, {}
+    for name, side in (("gate_up", up), ("down", down)) if hasattr(module, "lora") else ():
+        mask = (adapter := module.lora[side.attribute]).draw_mask()
+        factors[f"{name}_lora"] = adapter.masked(mask)
+        masks |= {} if mask is None else {f"{name}_lora_a": mask}
+    if masks and context is not None and context.sink is not None:
+        context = replace(context, sink=_MaskingSink(context.sink, masks))
+    options = {"activation": activation, "gate_up_bias": up.bias, "down_bias": down.bias, **factors}
+    backend = getattr(module, "backend", "auto")
+    return experts(x_NH, up.matrix, down.matrix, expert_NK, weight_NK, backend, context=context, **options)
+
+
+@dataclass(frozen=True)
+class _MaskingSink:
+    """The kernel gives the gradient of `a` as dropout left it. That of `a` itself has the mask on its rows too."""
+
+    sink: GradientSink
+    masks: dict[str, Tensor]
+
+    def wants(self, weight: str) -> bool:
+        return self.sink.wants(weight)
+
+    def receive(self, factors: GradientFactors) -> None:
+        if (mask_E1I := self.masks.get(factors.weight)) is not None:
+            first, rows_RI, ends_EG = factors.first_expert, factors.right, factors.ends
+            row_R = torch.arange(len(rows_RI), device=rows_RI.device)
+            expert_R = first + torch.searchsorted(ends_EG[:-1, -1].to(row_R).contiguous(), row_R, right=True)
+            masked_RI = mask_E1I[:, 0].to(rows_RI.dtype)[expert_R].mul_(rows_RI)
+            factors = GradientFactors(factors.weight, first, factors.left, masked_RI, ends_EG)
+        self.sink.receive(factors)
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    run, context = on_kernel(module, _activation(module)), context_of(module)
+    run, context = partial(run_on_kernel, module, _activation(module)), context_of(module)
     if not getattr(module, "has_post_expert_norm", False):
-        return run(hidden_states, expert_index=top_k_index, expert_weight=top_k_weights, context=context)
+        return run(hidden_states, top_k_index, top_k_weights, context)
 
     # The norm comes before the weighting, so every choice runs as a token of its own, with weight one.
     choices, expert_R = top_k_index.shape[1], top_k_index.flatten()
     if context is not None and context.groups is not None:
         context = replace(context, groups=context.groups.repeat_interleave(choices))
     x_RH, ones_R1 = hidden_states.repeat_interleave(choices, dim=0), torch.ones_like(top_k_weights).reshape(-1, 1)
-    y_RH = run(x_RH, expert_index=expert_R[:, None], expert_weight=ones_R1, context=context)
+    y_RH = run(x_RH, expert_R[:, None], ones_R1, context)
     known_R = expert_R.clamp(0, len(module.down_proj) - 1)
     y_NKH = module._apply_post_expert_norm(y_RH, known_R).unflatten(0, top_k_index.shape)
     weight_NK = top_k_weights.masked_fill((known_R != expert_R).view_as(top_k_index), 0)

@@ -12,7 +12,7 @@ from polymoe.kernels.rows import sort_rows
 from polymoe.nn.block import stacked_weights
 from polymoe.nn.context import context_of
 from polymoe.nn.moe.options import Options
-from polymoe.nn.stacked_experts import on_kernel
+from polymoe.nn.stacked_experts import run_on_kernel
 
 # Computes the shared expert's output. It is passed as a function, so that it can run while tokens are in flight.
 Shared = Callable[[], Tensor] | None
@@ -52,8 +52,7 @@ class Experts(nn.Module):
                 nn.init.uniform_(weight, -bound, bound)
 
     def forward(self, x_NH: Tensor, expert_NK: Tensor, weight_NK: Tensor) -> Tensor:
-        run = on_kernel(self, self.activation)
-        return run(x_NH, expert_index=expert_NK, expert_weight=weight_NK, context=context_of(self))
+        return run_on_kernel(self, self.activation, x_NH, expert_NK, weight_NK, context_of(self))
 
 
 class ExpertList(nn.ModuleList):

@@ -1,13 +1,14 @@
 import json
 from collections import Counter
-from itertools import pairwise
+from dataclasses import replace
+from itertools import chain, pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from polymoe.config import TaskConfig
-from polymoe.data import Mixture, prepare_tasks
+from polymoe.data import EpochMixture, Mixture, prepare_tasks
 from polymoe.errors import UserError
 from tests.helpers.texts import TOKENIZER, marked
 
@@ -84,3 +85,55 @@ def test_a_foreign_state_is_refused(tasks):
         mixture.load_state_dict({"version": 1, "taken": {"a": 1}})
     with pytest.raises(UserError, match="version 2"):
         mixture.load_state_dict({"version": 2})
+
+
+def whole_run(tasks, state=None, **settings):
+    mixture = EpochMixture(tasks, **settings)
+    if state is not None:
+        mixture.load_state_dict(state)
+    steps = ids(mixture, mixture.steps_left())
+    assert all(steps)
+    assert mixture.next_step() == []
+    return steps, mixture.state_dict()
+
+
+@given(st.integers(0, 99), st.integers(1, 120), st.integers(1, 3), st.integers(1, 3))
+def test_each_epoch_has_every_example_as_often_as_its_task_weighs(tasks, seed, budget, epochs, weight):
+    tasks = [tasks[0], replace(tasks[1], weight=weight)]
+    steps, _ = whole_run(tasks, seed=seed, tokens_per_step=budget, epochs=epochs)
+    one_epoch = Counter({(0, id_): 1 for id_ in range(12)} | {(1, id_): weight for id_ in range(5)})
+    seen, finished = Counter(), 0
+    for step, following in pairwise([*steps, None]):
+        tokens = sum(len(tasks[task].train[id_]) for task, id_ in step)
+        assert tokens <= budget or len(step) == 1
+        seen.update(step)
+        if seen.total() >= one_epoch.total():
+            assert seen == one_epoch
+            seen, finished = Counter(), finished + 1
+        else:
+            assert tokens + len(tasks[following[0][0]].train[following[0][1]]) > budget
+    assert (finished, seen) == (epochs, {})
+
+
+@given(st.integers(0, 99), st.integers(1, 120), st.floats(0.3, 2), st.floats(0, 2), st.floats(0.4, 2))
+def test_more_epochs_go_on_where_fewer_ended(tasks, seed, budget, first, more, weight):
+    tasks, settings = [tasks[0], replace(tasks[1], weight=weight)], {"seed": seed, "tokens_per_step": budget}
+    start, state = whole_run(tasks, epochs=first, **settings)
+    rest, _ = whole_run(tasks, state, epochs=first + more, **settings)
+    whole, end = whole_run(tasks, epochs=first + more, **settings)
+    assert [*chain(*start, *rest)] == [*chain(*whole)]
+    assert end["taken"] == pytest.approx({"a": 12 * (first + more), "b": 5 * weight * (first + more)}, abs=0.5001)
+
+
+def test_tasks_are_spread_over_an_epoch_and_each_is_shuffled_anew(tasks):
+    steps, _ = whole_run(tasks, seed=0, tokens_per_step=1, epochs=2)
+    order = [step[0] for step in steps]
+    for length in range(len(order)):
+        assert sum(task for task, _ in order[:length]) == pytest.approx(length * 15 / 27, abs=1)
+    assert order[:27] != order[27:]
+
+
+@pytest.mark.parametrize(("epochs", "message"), [(0.01, "none of its 12 examples"), (4000, "at most 10,000 times")])
+def test_epochs_that_come_to_nothing_or_to_no_end(tasks, epochs, message):
+    with pytest.raises(UserError, match=message):
+        EpochMixture(tasks, seed=0, tokens_per_step=1, epochs=epochs)

@@ -31,10 +31,10 @@ def test_only_an_interrupted_trial_of_this_folder_is_taken_again(project, storag
         study.begin({})
         beside.begin({})
         finished, interrupted, behind = study.take(), study.take(), study.take()
-        assert not study.report(finished.number, 4, {"eval/loss": 1.0}, is_last=False)
+        assert not study.report(finished.number, 4, {"eval/loss": 1.0}, last_step=8)
         study.finish(finished.number, 8, {"eval/loss": 1.0}, pruned=False)
         for _ in range(2):  # as after a restart on Ray
-            assert study.report(behind.number, 4, {"eval/loss": 9.0}, is_last=False)
+            assert study.report(behind.number, 4, {"eval/loss": 9.0}, last_step=8)
         assert (end(beside, 2.0).number, beside.take()) == (3, None)
     with study_of(project, *settings) as study:
         assert study.has_work()
@@ -169,7 +169,7 @@ def test_several_objectives_have_a_front_and_the_first_picks_the_config(project,
         trials = [end(study, loss, speed=speed) for loss, speed in [(1, 1), (3, 2), (2, 3), (4, 0)]]
         for trial in trials:
             study.spec.folder.trial(trial.number).checkpoints.folder.mkdir(parents=True)
-        assert not study.report(study.take().number, 4, {"eval/loss": math.nan, "speed": math.nan}, is_last=False)
+        assert not study.report(study.take().number, 4, {"eval/loss": math.nan, "speed": math.nan}, last_step=8)
         write_results(study)
     assert load_config(project.folder / "run/best.yaml").train.lr == trials[2].values["train.lr"]
     assert sorted(path.parent.name for path in project.folder.glob("run/search/*/checkpoints")) == [

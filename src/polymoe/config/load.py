@@ -131,7 +131,7 @@ def _describe(error: ValidationError) -> str:
         message = f"found {brief(problem['input'])}. This is a section: give it keys, or leave it out."
     else:
         message = f"found {brief(problem['input'])}. {problem['msg']}."
-    return f"{'.'.join(place)}: {message}"
+    return f"{'.'.join(place)}: {message}" if place else message
 
 
 def _filled(value: Any, kind: Any) -> Any:

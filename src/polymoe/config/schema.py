@@ -47,7 +47,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class TrainConfig(Section):
-    epochs: PositiveFloat | None = None
+    epochs: float | None = Field(default=None, gt=0, le=10_000)
     """In place of `steps`: how often [every example is seen](training.md#steps-and-epochs), times its task's weight."""
     steps: PositiveInt | None = Field(default_factory=lambda given: None if given.get("epochs") else 200)
     """Optimizer steps. Default: 200, unless there are `epochs`."""
@@ -95,6 +95,12 @@ class TrainConfig(Section):
     """Chooses the experts' [kernel](cuda.md). `auto` goes by the device."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Decides random weights, adapters, the order of examples and dropout."""
+
+    @property
+    def last_step(self) -> int:
+        """A run fills in the `steps` that its `epochs` come to, once it has read the tasks."""
+        assert self.steps is not None
+        return self.steps
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -191,6 +197,17 @@ class Config(Section):
     """The [run folder](runs.md#the-run-folder)."""
     cache: ConfigPath = Field(default_factory=_default_cache)
     """For [tokenised data](data.md#cache). Default: `polymoe` in `XDG_CACHE_HOME`, or in `~/.cache`."""
+
+    @model_validator(mode="after")
+    def _epochs_fix_the_shares(self) -> Self:
+        keys = [f"tasks.{name}.target" for name, task in self.tasks.items() if task.target]
+        keys += ["balance.sampling.every"] * bool(self.balance.sampling.every)
+        if self.train.epochs is not None and keys:
+            raise ValueError(
+                f"train.epochs fixes how often each example is seen, and {keys[0]} would change that. Remove it, or "
+                "give train.steps instead."
+            )
+        return self
 
     @property
     def trained_tasks(self) -> dict[str, TaskConfig]:

@@ -1,8 +1,10 @@
 """Which examples make up each step."""
 
+import math
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from polymoe.errors import UserError
 
 _STATE_VERSION = 1
 _BLOCK_DRAWS = 1024
+MAX_REPEATS = 10_000
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Mixture:
         draws, room = sum(self._taken), self._tokens_per_step
         while True:
             task = self._task_at(draws + len(samples))
-            example_id = self._next_example_id(task)
+            example_id = int(self._example_ids(task, self._taken[task], self._taken[task] + 1)[0])
             store = self._tasks[task].train
             room -= int(store.lengths[example_id])
             if samples and room < 0:
@@ -79,13 +82,85 @@ class Mixture:
             self._block = block, np.searchsorted(self._thresholds, uniform, side="right")
         return int(self._block[1][offset])
 
-    def _next_example_id(self, task: int) -> int:
-        size = len(self._tasks[task].train)
-        epoch, offset = divmod(self._taken[task], size)
-        if self._orders[task][0] != epoch:
-            self._orders[task] = epoch, np.argsort(self._random_bits(size, stream=(1 + task, epoch)), kind="stable")
-        return int(self._orders[task][1][offset])
+    def _example_ids(self, task: int, start: int, stop: int) -> np.ndarray:
+        """Returns a span of the task's endless order, which is one shuffle after another."""
+        size, parts = len(self._tasks[task].train), [np.empty(0, int)]
+        for shuffle in range(start // size, -(-stop // size)):
+            if self._orders[task][0] != shuffle:
+                bits = self._random_bits(size, stream=(1 + task, shuffle))
+                self._orders[task] = shuffle, np.argsort(bits, kind="stable")
+            parts.append(self._orders[task][1][max(start - shuffle * size, 0) : stop - shuffle * size])
+        return np.concatenate(parts)
 
     def _random_bits(self, count: int, stream: tuple[int, int]) -> np.ndarray:
         # NumPy keeps raw bits the same across versions, which it does not promise for `permutation` or `choice`.
         return np.random.PCG64(np.random.SeedSequence(self._seed, spawn_key=stream)).random_raw(count)
+
+
+class _Epoch(NamedTuple):
+    first: int  # the number of its first example, counted through the run
+    tasks: np.ndarray
+    example_ids: np.ndarray
+    tokens_before: np.ndarray  # each example, and the epoch's end
+
+
+class EpochMixture(Mixture):
+    """A finite stream, in which every example comes `epochs` times its task's weight.
+
+    Each task's examples are spread evenly over an epoch, and no step reaches from one epoch into the next. So the
+    stream of fewer epochs is the start of the stream of more, and a run can be made longer.
+    """
+
+    def __init__(self, tasks: Sequence[Task], *, seed: int, tokens_per_step: int, epochs: float) -> None:
+        super().__init__(tasks, seed=seed, tokens_per_step=tokens_per_step)
+        self._per_epoch = [task.weight * len(task.train) for task in tasks]
+        for task, per_epoch in zip(tasks, self._per_epoch, strict=True):
+            found = f"train.epochs: found {epochs:g}, and tasks.{task.name} has the weight {task.weight:g}"
+            if epochs * task.weight > MAX_REPEATS:
+                raise UserError(f"{found}. An example is seen at most {MAX_REPEATS:,} times, so lower one of them.")
+            if epochs * per_epoch <= 0.5:
+                raise UserError(f"{found}, so none of its {len(task.train):,} examples would be seen. Raise one.")
+        self._last_epoch, self._end = math.ceil(epochs), sum(self._taken_after(epochs))
+        self._epoch = self._arrange(0)
+
+    def next_step(self) -> list[Sample]:
+        """After the last example, it is empty."""
+        samples = []
+        for place in self._step_from(sum(self._taken)):
+            task, example_id = int(self._epoch.tasks[place]), int(self._epoch.example_ids[place])
+            samples.append(Sample(task, example_id, self._tasks[task].train[example_id]))
+            self._taken[task] += 1
+        return samples
+
+    def steps_left(self) -> int:
+        steps, position = 0, sum(self._taken)
+        while step := self._step_from(position):
+            steps, position = steps + 1, position + len(step)
+        return steps
+
+    def _step_from(self, position: int) -> range:
+        """Returns places in `_epoch`, which this moves to the position."""
+        if position >= self._end:
+            return range(0)
+        if not 0 <= position - self._epoch.first < len(self._epoch.tasks):
+            ends = range(1, self._last_epoch + 1)
+            self._epoch = self._arrange(bisect_right(ends, position, key=lambda end: sum(self._taken_after(end))))
+        start, before = position - self._epoch.first, self._epoch.tokens_before
+        stop = int(np.searchsorted(before, before[start] + self._tokens_per_step, side="right")) - 1
+        return range(start, min(max(stop, start + 1), self._end - self._epoch.first))
+
+    def _taken_after(self, epochs: float) -> list[int]:
+        return [math.ceil(epochs * per_epoch - 0.5) for per_epoch in self._per_epoch]
+
+    def _arrange(self, epoch: int) -> _Epoch:
+        spans = list(zip(self._taken_after(epoch), self._taken_after(epoch + 1), strict=True))
+        ids = [self._example_ids(task, *span) for task, span in enumerate(spans)]
+        times = [(np.arange(*span) + 0.5) / per_epoch for span, per_epoch in zip(spans, self._per_epoch, strict=True)]
+        lengths = [task.train.lengths[own] for task, own in zip(self._tasks, ids, strict=True)]
+        order = np.argsort(np.concatenate(times), kind="stable")
+        return _Epoch(
+            sum(start for start, _ in spans),
+            np.repeat(np.arange(len(ids)), list(map(len, ids)))[order],
+            np.concatenate(ids)[order],
+            np.concatenate([[0], np.concatenate(lengths)[order].cumsum(dtype=np.int64)]),
+        )

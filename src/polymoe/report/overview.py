@@ -62,7 +62,8 @@ def facts(run: RunData) -> list[str]:
 
 def all_findings(run: RunData, losses: LossSummary) -> list[Finding]:
     monitored = findings(run.diagnosis) if run.diagnosis else []
-    return [*loss_findings(losses), *monitored, *(Finding("note", text) for text in _gaps(run))]
+    notes = [*_untrained(run), *_gaps(run)]
+    return [*loss_findings(losses), *monitored, *(Finding("note", text) for text in notes)]
 
 
 def differences(runs: Sequence[RunData]) -> dict[str, list[str]]:
@@ -199,7 +200,7 @@ def _shares(shares: dict[str, float]) -> str:
 
 
 def _progress(run: RunData) -> str:
-    step, planned = run.metrics.last_step, run.settings.get("train.steps")
+    step, planned = run.metrics.last_step, run.planned_steps
     if run.is_inspection:
         return "inspected without training"
     if step is None:
@@ -211,6 +212,15 @@ def _progress(run: RunData) -> str:
     return count(step, "step")
 
 
+def _untrained(run: RunData) -> Iterator[str]:
+    if watched := run.watched:
+        names = f"{listing(watched)} {'is' if len(watched) == 1 else 'are'} not trained, only watched."
+        if run.is_inspection:
+            yield f"{names} The gradients of such a task are those of its eval examples."
+        else:
+            yield f"{names} Such a task has no gradients, and no say in the choice of the best checkpoint."
+
+
 def _gaps(run: RunData) -> Iterator[str]:
     """Explains why parts of the page are missing."""
     if run.diagnosis is None:
@@ -220,7 +230,8 @@ def _gaps(run: RunData) -> Iterator[str]:
         )
         return
     if len(run.diagnosis.tasks) == 1:
-        yield "There is only one task, so there is no conflict or divergence to show."
+        trains = " that trains" if run.watched else ""
+        yield f"There is only one task{trains}, so there is no conflict or divergence to show."
     if not run.diagnosis.routing[None].layers:
         yield "No choices of experts were recorded, so there is no routing or load to show."
     if not run.is_inspection and (run.monitor_step or 0) < (run.metrics.last_step or 0):

@@ -113,6 +113,7 @@ def _text(run: RunData, left_out: list[str]) -> dict[str, Any]:
         "facts": facts(run),
         "findings": all_findings(run, losses),
         "losses": losses,
+        "watched": run.watched,
         "scores": summarize_scores(run),
         "clearest": clearest_experts(run.diagnosis) if run.diagnosis else [],
         "left_out": left_out,

@@ -78,6 +78,16 @@ class RunData:
     is_inspection: bool
     diagnosis: Diagnosis | None
     monitor_step: int | None
+    planned_steps: int | None = None
+
+    @property
+    def watched(self) -> list[str]:
+        """Returns the tasks that the config does not train."""
+
+        def has(key: str) -> bool:
+            return key in self.settings or f"{key}.hub" in self.settings
+
+        return [task for task in self.tasks if has(f"tasks.{task}.eval") and not has(f"tasks.{task}.train")]
 
     @property
     def tasks(self) -> list[str]:
@@ -145,7 +155,8 @@ def _read(folder: RunFolder, name: str) -> RunData:
     diagnosis = diagnose(history) if history else None
     if diagnosis and is_inspection:
         diagnosis = diagnosis.without_windows()
-    return RunData(name, settings, metrics, summary, is_inspection, diagnosis, history.step if history else None)
+    step, planned = history.step if history else None, folder.manifest().get("steps", settings.get("train.steps"))
+    return RunData(name, settings, metrics, summary, is_inspection, diagnosis, step, planned)
 
 
 def _history(folder: RunFolder) -> History | None:

@@ -34,6 +34,8 @@ _MAY_CHANGE = (
 )
 # So do these, unless evaluation steers the training.
 _OF_EVALUATION = ("eval.every", "tasks.*.generate", "tasks.*.generate.*")
+# A run goes on if its own one of these rises. The trials of a search keep theirs.
+LENGTHS = ("train.steps", "train.epochs")
 # Hosts may keep their files in different places.
 _MAY_DIFFER_BY_RANK = (
     "output",
@@ -67,6 +69,10 @@ def may_change(key: str, config: dict[str, Any]) -> bool:
     by_score = config["balance"]["score"].startswith("eval/")
     is_steered = by_score or any(task["target"] for task in config["tasks"].values())
     return _matches(key, _MAY_CHANGE if is_steered else (*_MAY_CHANGE, *_OF_EVALUATION))
+
+
+def is_raised(key: str, old: Any, new: Any) -> bool:
+    return key in LENGTHS and None not in (old, new) and new > old
 
 
 def changed_setting(old: dict[str, Any], new: dict[str, Any]) -> tuple[str, Any, Any] | None:

@@ -10,7 +10,7 @@ import torch
 
 from polymoe.config import Config, TrainConfig, dump_yaml
 from polymoe.config.balance import BalanceConfig
-from polymoe.data import Sample, Task
+from polymoe.data import Sample, Task, TokenStore
 from polymoe.errors import UserError
 from polymoe.evidence.findings import findings
 from polymoe.evidence.intervals import MIN_BLOCKS
@@ -65,8 +65,10 @@ def inspect(config: Config, run: Path | None = None, best: bool = False) -> Path
                 f"{type(model.module).__name__.removeprefix('FSDP')} on {session.placement}: "
                 f"{sum(map(_tokens, steps)):,} tokens in {len(steps)} steps."
             )
+            if watched := [task.name for task in tasks if task.is_watched]:
+                session.console.print(f"Not trained, and so inspected on eval examples: {', '.join(watched)}.")
             monitor, size = _build_monitor(session, model, tokens := max(map(_tokens, steps)))
-            with fitted_passes(session, "inspecting", [task.train for task in tasks], tokens, size) as settings:
+            with fitted_passes(session, "inspecting", list(map(_inspected, tasks)), tokens, size) as settings:
                 session.console.print(f"A microbatch has up to {settings.microbatch_tokens:,} tokens.")
                 _diagnose(session, model, monitor, settings, steps, folder)
     return folder.report
@@ -127,6 +129,10 @@ def _diagnose(
     session.on_first_rank("writing the report", report)
 
 
+def _inspected(task: Task) -> TokenStore:
+    return task.eval if task.is_watched else task.train
+
+
 def _tokens(samples: Sequence[Sample]) -> int:
     return sum(len(sample.example) for sample in samples)
 
@@ -138,7 +144,7 @@ def _targets(samples: Sequence[Sample]) -> int:
 def _plan_steps(tasks: Sequence[Task], config: Config) -> list[list[Sample]]:
     steps: list[list[Sample]] = []
     used, budget = 0, config.inspect.tokens
-    for samples in _even_steps(tasks, config):
+    for samples in _even_steps(list(map(_inspected, tasks)), config):
         used += _tokens(samples)
         if used > budget and len(steps) >= MIN_BLOCKS:
             break
@@ -151,17 +157,17 @@ def _plan_steps(tasks: Sequence[Task], config: Config) -> list[list[Sample]]:
     return steps
 
 
-def _even_steps(tasks: Sequence[Task], config: Config) -> Iterator[list[Sample]]:
+def _even_steps(stores: Sequence[TokenStore], config: Config) -> Iterator[list[Sample]]:
     """Yields equally many examples of every task that has any left, in enough steps to fill the evidence's blocks.
     No example comes twice: on fixed weights, that would pass for new evidence."""
     step_tokens = min(config.inspect.tokens / MAX_BLOCKS, config.train.tokens_per_step)
-    pairs = int(step_tokens / sum(2 * task.train.lengths.mean() for task in tasks))
-    size = 2 * max(min(pairs, *(len(task.train) // (2 * MAX_BLOCKS) for task in tasks)), 1)
+    pairs = int(step_tokens / sum(2 * store.lengths.mean() for store in stores))
+    size = 2 * max(min(pairs, *(len(store) // (2 * MAX_BLOCKS) for store in stores)), 1)
     random = np.random.default_rng(config.train.seed)
-    orders = [random.permutation(len(task.train)) for task in tasks]
+    orders = [random.permutation(len(store)) for store in stores]
     for step in range(-(-max(map(len, orders)) // size)):
         yield [
-            Sample(number, example_id, task.train[example_id])
-            for number, (task, order) in enumerate(zip(tasks, orders, strict=True))
+            Sample(number, example_id, store[example_id])
+            for number, (store, order) in enumerate(zip(stores, orders, strict=True))
             for example_id in order[step * size : (step + 1) * size].tolist()
         ]

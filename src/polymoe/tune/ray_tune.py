@@ -106,8 +106,8 @@ class _StudyScheduler(_NotPickled, FIFOScheduler):
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         if "evaluation" in result:
-            number, (step, metrics, is_last) = trial.config["number"], json.loads(result["evaluation"])
-            self._decisions.give.remote(number, step, self._study.report(number, step, metrics, is_last))
+            number, (step, metrics, last_step) = trial.config["number"], json.loads(result["evaluation"])
+            self._decisions.give.remote(number, step, self._study.report(number, step, metrics, last_step))
         return self.CONTINUE
 
     def on_trial_complete(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> None:
@@ -140,8 +140,8 @@ def _run_rank(number: int, settings: str, decisions: Any, host_share: float) -> 
 
     from polymoe.tune.trial import run_trial
 
-    def should_stop(step: int, metrics: dict[str, float], is_last: bool) -> bool:
-        ray.train.report({"evaluation": json.dumps([step, metrics, is_last])})
+    def should_stop(step: int, metrics: dict[str, float], last_step: int) -> bool:
+        ray.train.report({"evaluation": json.dumps([step, metrics, last_step])})
         return ray.train.get_context().get_world_rank() == 0 and ray.get(decisions.wait.remote(number, step))
 
     # It goes as text, since unpickling its class would make each process on the way back import transformers.

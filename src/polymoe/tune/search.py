@@ -183,7 +183,7 @@ def debug_trial(spec: SearchSpec) -> None:
     fixed = {"output": str(spec.folder.debug), "parallel": None, "wandb": None}
     config = spec.like_first_trials(spec.configure(values | fixed))
 
-    def show(step: int, metrics: dict[str, float], _is_last: bool) -> bool:
+    def show(step: int, metrics: dict[str, float], _last_step: int) -> bool:
         print(f"step {step}:", *(f"{key} {metrics[key]:.5g}" for key in spec.settings.objective if key in metrics))
         return False
 

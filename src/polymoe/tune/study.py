@@ -152,13 +152,14 @@ class Study:
         if not others and first in kept and step not in self._get(number).intermediate_values:
             trial.report(kept[first], step)
 
-    def report(self, number: int, step: int, metrics: dict[str, float], is_last: bool) -> bool:
+    def report(self, number: int, step: int, metrics: dict[str, float], last_step: int) -> bool:
         """Records an evaluation, and returns whether the trial is to be pruned there."""
         self.record(number, step, metrics)
         settings = self.spec.settings
-        if is_last or not settings.prune or len(settings.objective) > 1:  # several objectives give no order to prune by
+        # Several objectives give no order to prune by.
+        if step == last_step or not settings.prune or len(settings.objective) > 1:
             return False
-        first_comparison = settings.prune_after or max(self.spec.config.train.steps // 10, 1)
+        first_comparison = settings.prune_after or max((self.spec.config.train.steps or last_step) // 10, 1)
         self.inner.pruner = optuna.pruners.SuccessiveHalvingPruner(first_comparison, _REDUCTION)
         trial = self._live(number)
         # Ranks that Ray has restarted ask again, and the pruner judges each comparison only once.

@@ -17,9 +17,9 @@ from polymoe.tune.spec import RESUMING
 if TYPE_CHECKING:
     import optuna
 
-# Every rank asks it at each evaluation, with the step, the metrics, and whether that is the last step. If it says yes
-# on one rank, all stop.
-ShouldStop = Callable[[int, dict[str, float], bool], bool]
+# Every rank asks it at each evaluation, with the step, the metrics, and the run's last step. If it says yes on one
+# rank, all stop.
+ShouldStop = Callable[[int, dict[str, float], int], bool]
 
 
 class Outcome(NamedTuple):
@@ -33,7 +33,7 @@ def run_trial(config: Config, should_stop: ShouldStop, host_share: float = math.
     host's memory, in bytes."""
 
     def evaluated(run: RunState, metrics: dict[str, float]) -> None:
-        if should_stop(run.step, metrics, run.step == config.train.steps):
+        if should_stop(run.step, metrics, run.config.train.last_step):
             run.stop()
 
     summary = run_training(config, [_NoteResumed(), _AtEvaluations(evaluated)], quiet=True, host_share=host_share)
@@ -64,13 +64,14 @@ class _FirstStep(Callback):
 
 def check_first_step(config: Config, objective: list[str], output: Path) -> None:
     """Takes one step, which meets every mistake that training would, fills the token cache and names the metrics."""
-    overrides = ["train.steps=1", "eval.max_examples=1", f"monitor.every={min(config.monitor.every, 1)}", "wandb="]
+    overrides = ["train.steps=1", "train.epochs=null", "eval.max_examples=1", "wandb="]
+    overrides.append(f"monitor.every={min(config.monitor.every, 1)}")
     first = _FirstStep()
     with suppress(_FirstStepDone):
         train(load_config(config.model_copy(update={"output": output}), overrides), callbacks=[first], quiet=True)
     # A task need not be in the first step.
     families = {key.removesuffix(task) for key in first.metrics for task in config.tasks if key.endswith(f"/{task}")}
-    per_task = [family + task for family in families if not family.startswith("eval/") for task in config.tasks]
+    per_task = [family + task for family in families if not family.startswith("eval/") for task in config.trained_tasks]
     known = sorted({*first.metrics, *per_task})
     for key in objective:
         if key not in known:
@@ -109,7 +110,7 @@ class OptunaCallback(_AtEvaluations):
     def _report(self, run: RunState, metrics: dict[str, float]) -> None:
         if self._metric in metrics and len(self._trial.study.directions) == 1:
             self._trial.report(metrics[self._metric], run.step)
-            if run.step < run.config.train.steps and self._trial.should_prune():
+            if run.step < run.config.train.last_step and self._trial.should_prune():
                 self._is_pruned = True
                 run.stop()
 

@@ -83,9 +83,9 @@ def test_an_old_run_refuses_settings_that_are_given_now_and_an_edited_base(tmp_p
     assert "tasks.sums.eval: was removed" in refusal("tasks.sums.eval=null")
     edit(tmp_path / "model/config.json", '"rms_norm_eps": 1e-06', '"rms_norm_eps": 0.1')
     assert "its config.json has rms_norm_eps 0.1" in refusal()
-    edit(tmp_path / "run/config.yaml", "steps: 6", "steps: 60")
-    assert "train.steps, train.lr or the schedule was edited" in refusal("train.steps=60")
-    edit(tmp_path / "run/config.yaml", "steps: 60", "steps: 2")
+    edit(tmp_path / "run/config.yaml", "decay: cosine", "decay: constant")
+    assert "train.lr or the schedule was edited" in refusal("train.decay=constant")
+    edit(tmp_path / "run/config.yaml", "steps: 6", "steps: 2")
     assert "train.steps: found 2, but the run" in refusal("train.steps=2")
 
 

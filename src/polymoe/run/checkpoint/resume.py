@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from polymoe.config import Config, ModelConfig, load_config
+from polymoe.config import Config, ModelConfig, TrainConfig, load_config
 from polymoe.data import Task
 from polymoe.errors import UserError
 from polymoe.run.checkpoint.provenance import (
@@ -16,9 +16,9 @@ from polymoe.run.checkpoint.provenance import (
     require_same_weights,
 )
 from polymoe.run.checkpoint.settings import Settings
-from polymoe.run.config_changes import differences, may_change, moved_along, with_task_order
+from polymoe.run.config_changes import LENGTHS, differences, is_raised, may_change, moved_along, with_task_order
 from polymoe.run.model_spec import ModelSpec
-from polymoe.run.train.optimizer import learning_rate
+from polymoe.run.train.optimizer import describe_schedule, learning_rate
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.folder import RunFolder
 
@@ -29,6 +29,14 @@ class Resume(NamedTuple):
     checkpoint: Checkpoint
     settings: Settings
     notes: list[str]  # on what goes on differently
+    raised: str | None  # how the config makes the run longer
+
+    def remarks(self, settings: TrainConfig) -> list[str]:
+        """`settings` have the steps that the run now has."""
+        if self.raised is None or settings.last_step == self.checkpoint.step:
+            return self.notes
+        schedule = describe_schedule(settings, self.checkpoint.step + 1)
+        return [f"{self.raised}, so the run goes on with its optimizer's state. {schedule}", *self.notes]
 
 
 def find_resume(
@@ -44,7 +52,8 @@ def find_resume(
             require_same_weights(spec, checkpoint)
             require_same_origin(spec, folder, checkpoint)
         require_same_architecture(spec, folder, checkpoint)
-        resume = Resume(checkpoint, settings, require_same_data(config, spec, tasks, folder, checkpoint))
+        notes = require_same_data(config, spec, tasks, folder, checkpoint)
+        resume = Resume(checkpoint, settings, notes, _raised(settings.config["train"], config.train))
     folder.require_own_files(checkpoint)
     return resume
 
@@ -61,19 +70,40 @@ def require_unedited(folder: RunFolder) -> None:
     for key, old, new in differences(with_task_order(started), with_task_order(found.model_dump(mode="json"))):
         # A model and a tokenizer are known by their content, whatever their folders are called by now.
         has_moved = key in _MODEL_PLACES and old and new and is_same_kind
-        if not (has_moved or may_change(key, started)):
+        if not (has_moved or is_raised(key, old, new) or may_change(key, started)):
             raise UserError(
                 f"{folder.config}: {key} was edited to {new!r}, but {checkpoint.path} was trained with {old!r}. "
                 "Restore it. For other settings, start a new run with another output."
             )
 
 
-def _require_same_config(folder: RunFolder, checkpoint: Checkpoint, settings: Settings, config: Config) -> None:
-    if config.train.steps < checkpoint.step:
+def _raised(started: dict[str, Any], now: TrainConfig) -> str | None:
+    changes = differences(started, now.model_dump(), "train")
+    return next((f"{key} rose from {old:g} to {new:g}" for key, old, new in changes if is_raised(key, old, new)), None)
+
+
+def _require_same_length(folder: RunFolder, checkpoint: Checkpoint, started: dict[str, Any], now: TrainConfig) -> None:
+    """Goes by the checkpoint, since the folder's config may have been raised by a process that saved nothing."""
+    unit = "steps" if started["epochs"] is None else "epochs"
+    if (length := getattr(now, unit)) is None:
         raise UserError(
-            f"train.steps: found {config.train.steps}, but the run in {folder.path} is at step {checkpoint.step} "
-            f"already. {RESTORE}"
+            f"train.{unit}: is missing, but the run in {folder.path} counts its length in {unit}. Raise that to train "
+            "for longer, or start a new run with this one as its model.path."
         )
+    if now.steps is not None and now.steps < checkpoint.step:
+        raise UserError(
+            f"train.steps: found {now.steps}, but the run in {folder.path} is at step {checkpoint.step} already. "
+            + RESTORE
+        )
+    if length < started[unit]:
+        raise UserError(
+            f"train.{unit}: found {length:g}, but the run in {folder.path} has {started[unit]:g}, and can only be made "
+            f"longer. {RESTORE}"
+        )
+
+
+def _require_same_config(folder: RunFolder, checkpoint: Checkpoint, settings: Settings, config: Config) -> None:
+    _require_same_length(folder, checkpoint, settings.config["train"], config.train)
     saved = load_config(folder.config)
     if list(saved.tasks) != list(config.tasks):
         raise UserError(
@@ -83,12 +113,18 @@ def _require_same_config(folder: RunFolder, checkpoint: Checkpoint, settings: Se
     for key, old, new in differences(started, settings.as_given(config)):
         if key in _MODEL_PLACES and old and moved_along(old, saved.output, folder.path) == new:
             continue
-        if not may_change(key, started):
+        if key not in LENGTHS and not may_change(key, started):
             raise UserError(f"{key}: found {new!r}, but the run in {folder.path} was started with {old!r}. {RESTORE}")
     # Format 1 kept no other copy of the config, but an edited schedule shows in the last step's rate.
     rate = None if checkpoint.settings else folder.metrics.line(checkpoint.step).get("train/lr")
-    if rate is not None and not math.isclose(rate, edited := learning_rate(config.train, checkpoint.step)):
+    if rate is not None and not _has_rate(saved.train, checkpoint.step, rate):
         raise UserError(
-            f"{folder.config}: train.steps, train.lr or the schedule was edited: it gives step {checkpoint.step} a "
-            f"rate of {edited:.3g}, and that step had {rate:.3g}. {RESTORE}"
+            f"{folder.config}: train.lr or the schedule was edited: it gives step {checkpoint.step} a "
+            f"rate of {learning_rate(saved.train, checkpoint.step):.3g}, and that step had {rate:.3g}. {RESTORE}"
         )
+
+
+def _has_rate(settings: TrainConfig, step: int, rate: float) -> bool:
+    """The steps may have been raised since."""
+    shorter = (settings.model_copy(update={"steps": steps}) for steps in range(settings.last_step, step - 1, -1))
+    return any(math.isclose(rate, learning_rate(each, step)) for each in shorter)

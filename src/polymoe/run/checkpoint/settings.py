@@ -79,7 +79,8 @@ class Settings:
         values, given = config.model_dump(mode="json"), config.model_dump(mode="json", exclude_unset=True)
         for path, value in _leaves(self._fixed_defaults()):
             is_open = _at(given, path) is ... or _at(values, path) == _at(self.config, path) in _OPEN
-            if is_open and path not in _CHOSEN_AGAIN:
+            is_replaced = path == ("train", "steps") and None in (value, config.train.steps)  # by epochs, then or now
+            if is_open and not is_replaced and path not in _CHOSEN_AGAIN:
                 _replace(values, path, value)
         kept = load_config(values).model_copy(update={"tune": config.tune, "ray": config.ray})
         return keeping_left_out(config, kept)

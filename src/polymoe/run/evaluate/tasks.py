@@ -1,7 +1,7 @@
 """Each task's loss and other scores on its eval examples: before, during and after training, and for `polymoe eval`."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -82,11 +82,14 @@ class RunScores:
         if tasks and self.first:
             self.first, self.current = self.first | {name: {"loss": None} for name in tasks}, None
 
-    def before_and_after(self) -> dict[str, Any]:
+    def before_and_after(self, trained: Collection[str]) -> dict[str, Any]:
         """Returns each task's part of the run's summary."""
         assert self.first is not None
         assert self.current is not None
-        return {name: _before_and_after(self.first[name], score) for name, score in self.current.items()}
+        return {
+            name: _before_and_after(self.first[name], score) | ({} if name in trained else {"trained": False})
+            for name, score in self.current.items()
+        }
 
     def state_dict(self) -> dict[str, Any]:
         return {"scores_before": self.first, "scores": self.current}
@@ -140,11 +143,16 @@ def generation_scores(score: TaskScore) -> dict[str, float | None]:
     return {name: value for name, value in score.items() if name not in LOSS_KEYS}
 
 
-def eval_metrics(scores: Scores) -> dict[str, float]:
-    """`eval/loss` weighs tasks equally: by targets, one task with long answers would decide the best checkpoint."""
-    losses = {f"eval/loss/{name}": score["loss"] for name, score in scores.items() if score["loss"] is not None}
-    others = {f"eval/{key}/{name}": score[key] for name, score in scores.items() for key in generation_scores(score)}
-    return {"eval/loss": sum(losses.values()) / len(losses), **losses, **others} if losses else {}
+def eval_metrics(scores: Scores, trained: Collection[str]) -> dict[str, float]:
+    """`eval/loss` chooses the best checkpoint, so it leaves out watched tasks. It weighs the others equally: by
+    targets, one task with long answers would decide."""
+    losses = {name: score["loss"] for name, score in scores.items() if score["loss"] is not None}
+    counted = [loss for name, loss in losses.items() if name in trained]
+    return (
+        ({"eval/loss": sum(counted) / len(counted)} if counted else {})
+        | {f"eval/loss/{name}": loss for name, loss in losses.items()}
+        | {f"eval/{key}/{name}": score[key] for name, score in scores.items() for key in generation_scores(score)}
+    )
 
 
 def _before_and_after(before: TaskScore, after: TaskScore) -> dict[str, Any]:

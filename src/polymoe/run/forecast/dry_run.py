@@ -17,6 +17,7 @@ from polymoe.run.forecast.forecast import Forecast
 from polymoe.run.forecast.resources import Pool, pools, shares_host
 from polymoe.run.placement import Placement
 from polymoe.run.session import open_session
+from polymoe.run.train.batches import describe_epochs
 from polymoe.run.train.plan import plan_training
 from polymoe.store.folder import RunFolder
 
@@ -26,18 +27,19 @@ def dry_run(config: Config, ranks: int) -> None:
     runs no code that the config names."""
     with open_session(config, training=True, planned_ranks=ranks) as session:
         plan, folder, say = plan_training(session, run_code=False), RunFolder(config.output), session.console.print
-        resume = find_resume(plan.config, plan.spec, plan.tasks, folder, read_weights=False)
+        resume = find_resume(session.config, plan.spec, plan.tasks, folder, read_weights=False)
         checkpoint = resume.checkpoint if resume else None
+        plan = plan.resuming(checkpoint)
         forecast = Forecast.make(plan, checkpoint, _pools_by_rank(_devices(config, plan.placement, ranks)))
 
-        say(summarize(plan.tasks, plan.spec.tokenizer))
+        say(summarize(plan.tasks, plan.spec.tokenizer, by_epochs=config.train.epochs is not None))
         say("")
         say(plan.placement.describe(plan.spec.skeleton()))
         for message in _plan(forecast):
             say(message)
         if refusal := forecast.refusal():
             raise refusal
-        for warning in (*forecast.warnings(), *(resume.notes if resume else ())):
+        for warning in (*forecast.warnings(), *(resume.remarks(plan.config.train) if resume else ())):
             say(warning)
         if checkpoint is None:
             say(f"Without --dry-run, a new run would start in {folder.path}")
@@ -64,9 +66,12 @@ def _pools_by_rank(devices: list[torch.device]) -> list[list[Pool]]:
 
 def _plan(forecast: Forecast) -> Iterator[RenderableType]:
     settings, tasks, disk = forecast.config.train, forecast.tasks, forecast.disk
-    draws = settings.steps * forecast.examples_per_step() / sum(task.weight for task in tasks)
-    epochs = ", ".join(f"{task.name} {draws * task.weight / len(task.train):,.2f}" for task in tasks)
-    yield f"{settings.steps:,} steps of up to {settings.tokens_per_step:,} tokens. Expected epochs: {epochs}."
+    if settings.epochs is None:
+        draws = settings.last_step * forecast.examples_per_step() / sum(task.weight for task in tasks)
+        epochs = ", ".join(f"{task.name} {draws * task.weight / len(task.train):,.2f}" for task in tasks)
+        yield f"{settings.last_step:,} steps of up to {settings.tokens_per_step:,} tokens. Expected epochs: {epochs}."
+    else:
+        yield describe_epochs(settings)
     yield forecast.describe_microbatch()
 
     table = Table("Memory of one rank", "Where", box=box.SIMPLE_HEAD)

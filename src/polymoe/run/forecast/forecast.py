@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from polymoe.config import Config
@@ -74,7 +75,7 @@ class Forecast:
         host_share: float = math.inf,
     ) -> "Forecast":
         """`host_share` is the most of a host's memory that `auto` may count on, where other jobs are yet to grow."""
-        config, placement, tasks = plan.config, plan.placement, plan.tasks
+        config, placement, tasks = plan.config, plan.placement, plan.trained
         ranks, step = len(pools_by_rank), checkpoint.step if checkpoint else 0
         estimate = MemoryEstimate(plan)
         kept = None
@@ -90,7 +91,7 @@ class Forecast:
         disk = _disk(config, estimate.checkpoint_bytes, checkpoint)
         # A published model has run as it is, and so has one with a checkpoint.
         is_untried = config.model.config and checkpoint is None
-        text, steps_left = plan.spec.architecture.get_text_config(), config.train.steps - step
+        text, steps_left = plan.spec.architecture.get_text_config(), config.train.last_step - step
         odd = list(misfits(text, estimate.most_experts)) if is_untried else []
         return cls(
             config, placement, tasks, ranks, steps_left, parts, demands, disk, odd, estimate, text.hidden_size, kept
@@ -115,7 +116,7 @@ class Forecast:
     @property
     def _started(self) -> Config | None:
         """Returns the config of a run that has a checkpoint, and so cannot change every setting."""
-        return self.config if self.steps_left < self.config.train.steps else None
+        return self.config if self.steps_left < self.config.train.last_step else None
 
     def refusal(self) -> UserError | None:
         """A finished run only writes its report again."""
@@ -170,8 +171,9 @@ class Forecast:
         return [f"Warning: {text}" for text in found]
 
     def examples_per_step(self) -> float:
-        weighted = sum(task.weight * task.train.lengths.mean() for task in self.tasks)
-        length = weighted / sum(task.weight for task in self.tasks)
+        by_epochs = self.config.train.epochs is not None
+        shares = [task.weight * (len(task.train) if by_epochs else 1) for task in self.tasks]
+        length = float(np.average([task.train.lengths.mean() for task in self.tasks], weights=shares))
         # A step ends before the first example that would overfill it, which leaves about half an example's room.
         return max(self.config.train.tokens_per_step / length - 0.5, 1)
 
@@ -198,7 +200,7 @@ class Forecast:
         device, bf16 = self.placement.device, self.placement.precision.bf16
         is_native = has_fast_bf16(device)
         # A run keeps its precision when it resumes.
-        fix = "For speed, set" if self.steps_left == self.config.train.steps else "For speed, start a new run with"
+        fix = "For speed, set" if self.steps_left == self.config.train.last_step else "For speed, start a new run with"
         is_widened = device.type == "cpu" and cpu.is_compiled(torch.bfloat16)
         if bf16 and not (is_native or is_widened) and device.type in ("cpu", "cuda"):
             yield f"{device} has no instructions for bf16, which makes it slow. {fix} train.precision=fp32."
@@ -251,7 +253,7 @@ def _kept_microbatch(plan: TrainingPlan, checkpoint: Checkpoint | None) -> int |
 
 
 def _disk(config: Config, size: int, last: Checkpoint | None) -> Disk:
-    folder, steps, done = RunFolder(config.output).checkpoints, config.train.steps, last.step if last else 0
+    folder, steps, done = RunFolder(config.output).checkpoints, config.train.last_step, last.step if last else 0
     # An evaluation saves if it is the best so far, and the last step always does.
     saves = sum((steps - 1) // n - done // n for n in (config.checkpoint.every, config.eval.every) if n) + 1
     # Besides the last few, there may be the best one and the one that is being written.

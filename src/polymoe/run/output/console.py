@@ -1,5 +1,6 @@
 """What a run shows: its messages, progress bar and tables, on the console and in the log."""
 
+import math
 import os
 import time
 import traceback
@@ -104,13 +105,16 @@ class RunConsole:
 
     def track(self, steps: Sequence[Step]) -> Iterator[Step]:
         """Shows the bar, or a line now and then, for steps that are not training."""
-        last_line = time.monotonic()
+        started, last_line = time.monotonic(), -math.inf
         with self.bar:
-            for number, step in enumerate(self.bar.track(steps, description=""), start=1):
+            task = self.bar.add_task("", total=len(steps))
+            for done, step in enumerate(steps, start=1):
                 yield step
-                if not self._console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-                    last_line = time.monotonic()
-                    self.print(f"step {number}/{len(steps)}")
+                left = _time_left((now := time.monotonic()) - started, done, len(steps) - done)
+                self.bar.update(task, completed=done, description=left)
+                if now - last_line > _SECONDS_BETWEEN_LINES:
+                    last_line = now
+                    self.print_progress(f"step {done}/{len(steps)}  {left}")
 
     def show_findings(self, findings: Sequence[str], report: Path) -> None:
         self.print("\n".join(["", *(f"- {finding}" for finding in findings), "", f"The report is {report}"]))
@@ -140,20 +144,19 @@ class TrainingProgress(Callback):
         self._console = console
 
     def on_start(self, run: RunState) -> None:
-        self._task = self._console.bar.add_task("", total=run.config.train.steps, completed=run.step)
+        self._task = self._console.bar.add_task("", total=run.config.train.last_step, completed=run.step)
         self._first_step, self._started, self._last_line = run.step, time.monotonic(), 0.0
         self._console.bar.start()
 
     def on_step(self, run: RunState, metrics: dict[str, float]) -> None:
-        now, place = time.monotonic(), f"step {run.step}/{run.config.train.steps}"
+        now, place = time.monotonic(), f"step {run.step}/{run.config.train.last_step}"
         if run.step == 0:
             self._started = now
         else:
-            left = (now - self._started) / (run.step - self._first_step) * (run.config.train.steps - run.step)
+            left = _time_left(now - self._started, run.step - self._first_step, run.config.train.last_step - run.step)
             saved = f"{share:.0%} saved by sharing  " if (share := metrics["train/saved_share"]) >= 0.01 else ""
             status = (
-                f"loss {metrics['train/loss']:.4f}  {metrics['train/tokens_per_second']:,.0f} tokens/s  "
-                f"{saved}{timedelta(seconds=round(left))} left"
+                f"loss {metrics['train/loss']:.4f}  {metrics['train/tokens_per_second']:,.0f} tokens/s  {saved}{left}"
             )
             self._console.bar.update(self._task, completed=run.step, description=status)
             if now - self._last_line > _SECONDS_BETWEEN_LINES:
@@ -174,15 +177,23 @@ class TrainingProgress(Callback):
         cuts = _cut_columns(summary["tasks"])
         table = _table("Eval loss before", "After", "Change", *cuts)
         for name, task in summary["tasks"].items():
-            table.add_row(Text(name), *_change(task), *_counts(task, cuts))
+            table.add_row(_name(name, task), *_change(task), *_counts(task, cuts))
         self._console.print(table)
         table = _table("Score", "Before", "After", "Change", *cuts)
         for name, task in summary["tasks"].items():
             for kind, score in task.get("scores", {}).items():
-                table.add_row(Text(name), Text(kind), *_change(score), *_counts(task, cuts))
+                table.add_row(_name(name, task), Text(kind), *_change(score), *_counts(task, cuts))
         if table.rows:
             self._console.print(table)
         self._console.print(f"{summary['status'].capitalize()} at step {run.step}. The run is in {summary['output']}")
+
+
+def _time_left(seconds: float, done: int, left: int) -> str:
+    return f"{timedelta(seconds=round(seconds / done * left))} left"
+
+
+def _name(name: str, task: dict[str, Any]) -> Text:
+    return Text(name if task.get("trained", True) else f"{name} (not trained)")
 
 
 def scores_table(scores: Scores) -> Table:

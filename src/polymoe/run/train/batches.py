@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import torch
 
 from polymoe.config import TrainConfig
-from polymoe.data import Batch, Mixture, Sample, Task, deal, microbatches
+from polymoe.data import Batch, EpochMixture, Mixture, Sample, Task, deal, microbatches
 from polymoe.data.packing import in_standard_width
 from polymoe.data.prefixes import SharingKey
+from polymoe.evidence.findings import count
 from polymoe.models.language_model import LanguageModel
 from polymoe.run.train.sharing import sharing_key
+from polymoe.store.checkpoints import Checkpoint
 
 # A token costs a CPU about the same in any larger microbatch, which only takes more memory.
 CPU_MICROBATCH_TOKENS = 1024
@@ -54,11 +56,32 @@ def _packed(
     return [in_standard_width(batch, limit, model.can_pack, widest) for batch in batches]
 
 
+def mixture_of(tasks: Sequence[Task], settings: TrainConfig) -> Mixture:
+    if settings.epochs is None:
+        return Mixture(tasks, seed=settings.seed, tokens_per_step=settings.tokens_per_step)
+    return EpochMixture(tasks, seed=settings.seed, tokens_per_step=settings.tokens_per_step, epochs=settings.epochs)
+
+
+def last_step(tasks: Sequence[Task], settings: TrainConfig, checkpoint: Checkpoint | None = None) -> int:
+    """A run that ended inside an epoch cut a step short, so one that goes on from there counts from its checkpoint."""
+    if not isinstance(mixture := mixture_of(tasks, settings), EpochMixture):
+        return settings.last_step
+    if checkpoint is None:
+        return mixture.steps_left()
+    mixture.load_state_dict(checkpoint.state["mixture"])
+    return checkpoint.step + mixture.steps_left()
+
+
+def describe_epochs(settings: TrainConfig) -> str:
+    epochs = "1 epoch takes" if settings.epochs == 1 else f"{settings.epochs:g} epochs take"
+    return f"{epochs} {count(settings.last_step, 'step')} of up to {settings.tokens_per_step:,} tokens."
+
+
 class StepLoader:
     """Reads and packs a step ahead. The mixture itself never runs ahead, since checkpoints save its position."""
 
     def __init__(self, tasks: Sequence[Task], model: LanguageModel, settings: TrainConfig) -> None:
-        self.mixture = Mixture(tasks, seed=settings.seed, tokens_per_step=settings.tokens_per_step)
+        self.mixture = mixture_of(tasks, settings)
         self._model, self._settings = model, settings
         self._ahead: tuple[list[Batch], dict[str, Any]] | None = None  # with the mixture's position after them
         self._shares: list[float] | None = None

@@ -47,7 +47,7 @@ class TrainingLoop:
         say = session.console.print
         self.trainer = Trainer(model, config.train, monitor.tasks, monitor, self.task_weights, say, spare_bytes)
         self.state = RunState(config, model.module, self.trainer.optimizer, monitor, rank=self._world.rank)
-        self._loader, self._scores = StepLoader(plan.tasks, model, config.train), RunScores()
+        self._loader, self._scores = StepLoader(plan.trained, model, config.train), RunScores()
         # Each part has keys of its own in a checkpoint's state, and is given the whole of that state back.
         self._parts: list[Stateful] = [self._loader, self.task_weights, self.trainer.router_losses, self._scores]
         if checkpoint is not None:
@@ -99,7 +99,7 @@ class TrainingLoop:
             "status": "finished" if self._is_finished() else "stopped",
             "step": self.state.step,
             "best_step": best and best.step,
-            "tasks": self._scores.before_and_after(),
+            "tasks": self._scores.before_and_after(self._config.trained_tasks),
         }
 
     def _step(self) -> dict[str, float]:
@@ -126,14 +126,14 @@ class TrainingLoop:
         predictions = self._folder.predictions(self.state.step)
         scores = self._plan.evaluator.evaluate(self.trainer.model, self._config.train, predictions)
         self._scores.add(scores)
-        return eval_metrics(scores)
+        return eval_metrics(scores, self._config.trained_tasks)
 
     def _record(self, metrics: dict[str, float], callbacks: Callbacks) -> None:
         if self._world.rank == 0:
             self._folder.metrics.append(self.state.step, metrics)
         callbacks.notify(lambda callback: callback.on_step(self.state, dict(metrics)))
         for sentence in self.task_weights.observe(metrics):
-            self._session.console.print(f"step {self.state.step}/{self._config.train.steps}  {sentence}")
+            self._session.console.print(f"step {self.state.step}/{self._config.train.last_step}  {sentence}")
 
     def _save(self, saver: Saver, eval_loss: float | None) -> None:
         state = {key: value for part in self._parts for key, value in part.state_dict().items()}
@@ -180,7 +180,7 @@ class TrainingLoop:
         )
 
     def _is_finished(self) -> bool:
-        return self.state.step >= self._config.train.steps or self.task_weights.is_done
+        return self.state.step >= self._config.train.last_step or self.task_weights.is_done
 
     def _is_due(self, every: int) -> bool:
         return self._is_finished() or (every > 0 and self.state.step % every == 0)

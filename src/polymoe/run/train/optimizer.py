@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from polymoe.config import TrainConfig
+from polymoe.evidence.findings import listing
 
 _DEFAULT_WARMUP_SHARE = 0.05
 
@@ -37,7 +38,7 @@ def build_optimizer(module: nn.Module, settings: TrainConfig) -> torch.optim.Ada
 
 def warmup_steps(settings: TrainConfig) -> int:
     given = settings.warmup_steps
-    return math.ceil(_DEFAULT_WARMUP_SHARE * settings.steps) if given is None else given
+    return math.ceil(_DEFAULT_WARMUP_SHARE * settings.last_step) if given is None else given
 
 
 def learning_rate(settings: TrainConfig, step: int) -> float:
@@ -45,6 +46,18 @@ def learning_rate(settings: TrainConfig, step: int) -> float:
     warmup = max(warmup_steps(settings), 1)
     if step <= warmup:
         return settings.lr * step / warmup
-    progress = (step - warmup) / (settings.steps - warmup)
+    progress = (step - warmup) / (settings.last_step - warmup)
     remaining = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
     return settings.lr * (1 - (1 - settings.final_lr_ratio) * (1 - remaining[settings.decay]))
+
+
+def describe_schedule(settings: TrainConfig, first: int) -> str:
+    """Says what the rate does from this step on."""
+    last, peak = settings.last_step, min(warmup_steps(settings), settings.last_step)
+    parts = [f"is {learning_rate(settings, first):.3g} at step {first:,}"]
+    if first < peak:
+        parts.append(f"rises to {learning_rate(settings, peak):.3g} at step {peak:,}")
+    if max(first, peak) < last:
+        shape = {"cosine": "falls along a cosine to", "linear": "falls linearly to", "constant": "stays at"}
+        parts.append(f"{shape[settings.decay]} {learning_rate(settings, last):.3g} by step {last:,}")
+    return f"The learning rate {listing(parts)}."

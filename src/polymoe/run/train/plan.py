@@ -12,22 +12,37 @@ from polymoe.run.model_spec import ModelSpec
 from polymoe.run.output.trackers import require_wandb
 from polymoe.run.placement import Placement
 from polymoe.run.session import Session
+from polymoe.run.train.batches import last_step
 from polymoe.run.train.monitoring import check_watch
 from polymoe.run.train.router_losses import check_correction, check_task_sets
 from polymoe.run.train.task_weights import check_balance, configured_method
+from polymoe.store.checkpoints import Checkpoint
 
 
 class TrainingPlan(NamedTuple):
-    config: Config
+    config: Config  # with the steps that its epochs come to
     placement: Placement
     spec: ModelSpec
     tasks: list[Task]
     evaluator: TaskEvaluator
     method: BalanceMethod
 
+    @property
+    def trained(self) -> list[Task]:
+        """Watched tasks come last, so these keep their ids."""
+        return [task for task in self.tasks if not task.is_watched]
+
+    def resuming(self, checkpoint: Checkpoint | None) -> "TrainingPlan":
+        if checkpoint is None:
+            return self
+        return self._replace(config=_with(self.config, steps=last_step(self.trained, self.config.train, checkpoint)))
+
     def with_microbatch(self, tokens: int) -> "TrainingPlan":
-        settings = self.config.train.model_copy(update={"microbatch_tokens": tokens})
-        return self._replace(config=self.config.model_copy(update={"train": settings}))
+        return self._replace(config=_with(self.config, microbatch_tokens=tokens))
+
+
+def _with(config: Config, **train: int) -> Config:
+    return config.model_copy(update={"train": config.train.model_copy(update=train)})
 
 
 def plan_training(session: Session, run_code: bool = True) -> TrainingPlan:
@@ -37,6 +52,8 @@ def plan_training(session: Session, run_code: bool = True) -> TrainingPlan:
     """
     config, spec = session.config, session.spec
     with session.together("checking the config"):
+        if not config.trained_tasks:
+            raise UserError("tasks: none has 'train', so all are only watched. Give one some, or use `polymoe eval`.")
         require_moe(spec.architecture)
         if spec.is_packed and config.model.lora is None:
             cause = "model.quantize" if config.model.quantize else f"the quantization_config of {config.model.path}"
@@ -49,9 +66,13 @@ def plan_training(session: Session, run_code: bool = True) -> TrainingPlan:
         check_correction(config.train, spec)
         if config.wandb.project is not None and session.world.rank == 0:
             require_wandb()
-        method = configured_method(config, run_code)
+        # Under epochs the steps are yet to be counted, but a mistake in the method need not wait for that.
+        method = configured_method(_with(config, steps=config.train.steps or 1), run_code)
     tasks = session.read_tasks()
     with session.together("checking the tasks"):
-        check_balance(config, tasks)
+        check_balance(config, trained := [task for task in tasks if not task.is_watched])
+        if config.train.epochs is not None:
+            config = _with(config, steps=last_step(trained, config.train))
+            method = configured_method(config) if config.balance.method == "score" else method
         evaluator = TaskEvaluator(config, spec, tasks, run_code)
     return TrainingPlan(config, session.placement, spec, tasks, evaluator, method)

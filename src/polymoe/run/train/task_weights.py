@@ -28,7 +28,7 @@ def configured_method(config: Config, run_code: bool = True) -> BalanceMethod:
     """For a method of the user's own, this runs its file. Without `run_code`, it gives a stand-in for estimates."""
     settings, key = config.balance, "balance.method"
     if ":" not in settings.method:
-        schedule = {"steps": config.train.steps} if settings.method == "score" else {}
+        schedule = {"steps": config.train.last_step} if settings.method == "score" else {}
         return build_method(settings.method, "balance.options", schedule | settings.options)
     if not run_code:
         return _stand_in(check_callable(settings.method, key), settings.method.rpartition(":")[2])
@@ -51,7 +51,7 @@ def _stand_in(source: ast.Module, name: str) -> BalanceMethod:
 
 
 def check_balance(config: Config, tasks: Sequence[Task]) -> None:
-    """Checks all that is known before any weights load."""
+    """Checks all that is known before any weights load. `tasks` are those that train."""
     settings = config.balance
     if (floor := settings.sampling.floor) is not None and floor * len(tasks) > 1:
         raise UserError(f"balance.sampling.floor: found {floor}, which {len(tasks)} tasks cannot all have. Lower it.")
@@ -79,11 +79,11 @@ class TaskWeights:
     """Every rank holds the same state, since all are given the same metrics."""
 
     def __init__(self, config: Config, method: BalanceMethod, monitor: Monitor) -> None:
-        self._settings, self._monitor, self._names = config.balance, monitor, list(config.tasks)
+        self._settings, self._monitor, self._names = config.balance, monitor, list(config.trained_tasks)
         self.balancer = Balancer(monitor, method, per_expert=config.balance.per_expert, seed=config.train.seed)
         self._targets = {name: task.target for name, task in config.tasks.items() if task.target}
         self._reached: list[str] = []
-        sampling, weights_T = config.balance.sampling, np.array([task.weight for task in config.tasks.values()])
+        sampling, weights_T = config.balance.sampling, np.array([config.tasks[name].weight for name in self._names])
         self._sampler = AdaptiveShares(weights_T / weights_T.max(), sampling.rate, sampling.sharpness)
         self.floor = _DEFAULT_FLOOR / len(weights_T) if sampling.floor is None else sampling.floor
         self._floor = self.floor if sampling.every else 0.0

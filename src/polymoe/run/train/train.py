@@ -39,6 +39,7 @@ from polymoe.run.output.console import TrainingProgress
 from polymoe.run.output.trackers import Trackers
 from polymoe.run.placement import reusing_memory
 from polymoe.run.session import Session, open_session
+from polymoe.run.train.batches import describe_epochs
 from polymoe.run.train.loop import TrainingLoop
 from polymoe.run.train.monitoring import balanced_scope, build_monitor, largest_step
 from polymoe.run.train.optimizer import warmup_steps
@@ -70,16 +71,18 @@ def run_training(
         if (device := plan.placement.device).type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
         with _shared_folder(session) as folder, keeping_random_state(device), torch.enable_grad():
-            plan = plan._replace(config=plan.config.model_copy(update={"output": folder.path}))
+            given = session.config.model_copy(update={"output": folder.path})
             with session.console.waiting("Checking the run folder"):
-                find = partial(find_resume, plan.config, plan.spec, plan.tasks, folder, read_weights=True)
+                find = partial(find_resume, given, plan.spec, plan.tasks, folder, read_weights=True)
                 resume = session.on_first_rank("finding the last checkpoint", find)
-            session.console.print(summarize(plan.tasks, plan.spec.tokenizer))
-            room = _require_room(session, plan, resume.checkpoint if resume else None, host_share)
+            checkpoint = resume.checkpoint if resume else None
+            plan = plan._replace(config=plan.config.model_copy(update={"output": folder.path})).resuming(checkpoint)
+            session.console.print(summarize(plan.tasks, plan.spec.tokenizer, by_epochs=given.train.epochs is not None))
+            room = _require_room(session, plan, checkpoint, host_share)
             with _naming_full_memory(plan, folder, room.parts, is_loading=True):
                 loop = _build_loop(session, plan, folder, resume, room)
             provenance = session.on_first_rank(
-                "preparing the run folder", partial(_prepare_folder, plan, folder, resume, loop)
+                "preparing the run folder", partial(_prepare_folder, given, plan, folder, resume, loop)
             )
             with _naming_full_memory(plan, folder, room.parts, is_loading=False):
                 return _run(session, loop, folder, provenance, callbacks)
@@ -136,7 +139,7 @@ def _build_loop(
     model = session.load_model(names, SavedModel(folder, checkpoint, spec) if checkpoint else None, prepare)
     monitor, mode = build_monitor(
         model,
-        names,
+        list(config.trained_tasks),
         config.monitor,
         tokens=largest_step(config.train, tasks),
         seed=config.train.seed,
@@ -154,8 +157,10 @@ def _build_loop(
         say(note)
     if note := describe_sharing(model, config.train):
         say(note)
+    if config.train.epochs is not None:
+        say(describe_epochs(config.train))
     if resume:
-        say("\n".join([f"Resuming after step {resume.checkpoint.step}.", *resume.notes]))
+        say("\n".join([f"Resuming after step {resume.checkpoint.step}.", *resume.remarks(config.train)]))
     return loop
 
 
@@ -191,7 +196,9 @@ def _naming_full_memory(
     return naming_full_memory("loading the model" if is_loading else "training", plan.placement.device, fix)
 
 
-def _prepare_folder(plan: TrainingPlan, folder: RunFolder, resume: Resume | None, loop: TrainingLoop) -> Provenance:
+def _prepare_folder(
+    given: Config, plan: TrainingPlan, folder: RunFolder, resume: Resume | None, loop: TrainingLoop
+) -> Provenance:
     """Writes the model's definition and the settings for people to read, and returns what checkpoints keep of them."""
     config, model = plan.config, loop.trainer.model
     if resume is None:
@@ -204,9 +211,9 @@ def _prepare_folder(plan: TrainingPlan, folder: RunFolder, resume: Resume | None
         "layout": layout(plan.placement),
         "moves_correction_bias": bool(config.train.correction_rate),
     }
-    settings = (resume.settings.continued(config) if resume else Settings.given(config)).resolving(_came_to(plan, loop))
+    settings = (resume.settings.continued(given) if resume else Settings.given(given)).resolving(_came_to(plan, loop))
     write_text(folder.config, dump_yaml(settings.config), is_run_config)
-    folder.note(defaults=settings.defaults)
+    folder.note(defaults=settings.defaults, steps=config.train.last_step)
     return Provenance(asdict(settings), state)
 
 

@@ -42,7 +42,7 @@ def is_versioned(path: Path) -> bool:
 
 
 def is_manifest(path: Path) -> bool:
-    return is_versioned(path) and json.loads(path.read_bytes()).keys() <= {"format", "model", "defaults"}
+    return is_versioned(path) and json.loads(path.read_bytes()).keys() <= {"format", "model", "defaults", "steps"}
 
 
 def is_run_config(path: Path) -> bool:

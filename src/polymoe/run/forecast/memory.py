@@ -56,7 +56,7 @@ class MemoryEstimate:
     def __init__(self, plan: TrainingPlan) -> None:
         placement, skeleton, config = plan.placement, plan.spec.skeleton(), plan.config
         self._config, self._placement, self._model, self._ranks = config, placement, skeleton, placement.ranks
-        self._tasks, self._uses_gradients = plan.tasks, plan.method.uses_gradients
+        self._tasks, self._trained, self._uses_gradients = plan.tasks, plan.trained, plan.method.uses_gradients
         self._text, self._blocks = skeleton.config.get_text_config(), find_blocks(skeleton)
         self._routed = {weight for block in self._blocks for weight in block.experts.module.parameters()}
         self._learning = [weight for weight in skeleton.parameters() if weight.requires_grad]
@@ -127,7 +127,7 @@ class MemoryEstimate:
 
     def _microbatch(self) -> list[MemoryPart]:
         config, limit = self._config, self.microbatch_tokens
-        longest = max(int(task.train.lengths.max()) for task in self._tasks)
+        longest = max(int(task.train.lengths.max()) for task in self._trained)
         share = math.ceil(config.train.tokens_per_step / self._ranks)
         tokens = max(min(limit, share if self._on_cpu else standard_width(share)), longest)
         together = min(tokens, limit)
@@ -170,7 +170,7 @@ class MemoryEstimate:
 
     def _task_gradients(self) -> list[MemoryPart]:
         config, settings = self._config, self._config.monitor
-        step = StepSize(len(self._tasks), largest_step(config.train, self._tasks), self.choices)
+        step = StepSize(len(self._trained), largest_step(config.train, self._trained), self.choices)
         catalog = Catalog(self._model, settings.watch, (), balanced_scope(config.balance, self._uses_gradients))
         balanced, others = choose_modes(catalog, step, settings, config.balance)
         advice = "set monitor.mode=sketch" if settings.mode == "exact" else "lower monitor.memory_gib"
@@ -186,8 +186,8 @@ class MemoryEstimate:
 
     def _evidence(self, catalog: Catalog) -> MemoryPart:
         """It grows with the square of the tasks: a sum for each pair, each group or expert, and each block of steps."""
-        every, pairs = self._config.monitor.every, math.comb(len(self._tasks) + 1, 2)
-        blocks = min(self._config.train.steps // every, MAX_BLOCKS) if every else 0
+        every, pairs = self._config.monitor.every, math.comb(len(self._trained) + 1, 2)
+        blocks = min(self._config.train.last_step // every, MAX_BLOCKS) if every else 0
         cells = [group.num_cells for group in catalog.groups]
         kept = FP32 * blocks * sum(cells) * pairs
         # A checkpoint and the report take a copy, and intervals are worked out for one group at a time.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -107,18 +108,25 @@ def load_tokenizer(model: ModelConfig) -> Any:
 
 
 def add_tokens(tokenizer: Any, texts: Sequence[str]) -> list[int]:
-    """Returns their ids. They are not special, so that they are found in any text and stay in decoded answers."""
-    added = {token.content for token in tokenizer.added_tokens_decoder.values()}
-    if lacking := [AddedToken(text, normalized=False) for text in dict.fromkeys(texts) if text not in added]:
-        tokenizer.add_tokens(lacking)
-    ids = [tokenizer.convert_tokens_to_ids(text) for text in texts]
-    for text, token in zip(texts, ids, strict=True):
+    """Returns their ids. They are not special, so that they are found in any text and stay in decoded answers.
+
+    What is one token already is left alone: as an added token, a word would cut up the longer words that hold it.
+    """
+    ids = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    for text in texts:
+        if len(spelt := tokenizer.encode(text, add_special_tokens=False)) == 1 and decode(spelt) == text:
+            ids.setdefault(text, spelt[0])
+    if lacking := [text for text in dict.fromkeys(texts) if text not in ids]:
+        tokenizer.add_tokens([AddedToken(text, normalized=False) for text in lacking])
+    for text in lacking:
+        ids[text] = tokenizer.convert_tokens_to_ids(text)
         # A byte-level tokenizer takes some letters in a token's name for the names of bytes.
-        if (decoded := tokenizer.decode([token], clean_up_tokenization_spaces=False)).strip() != text.strip():
+        if (decoded := decode([ids[text]])).strip() != text.strip():
             raise UserError(
                 f"model.new_tokens: this tokenizer would decode {text!r} as {decoded!r}. Spell the token in ASCII."
             )
-    return ids
+    return [ids[text] for text in texts]
 
 
 def _require_exists(key: str, source: str) -> None:

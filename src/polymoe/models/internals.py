@@ -36,6 +36,11 @@ def build_skeleton(architecture: Any, model_class: Any = None) -> Any:
         return model_class._from_config(config, attn_implementation="eager", experts_implementation="eager")
 
 
+def declare_tied(module: Any, *names: str) -> None:
+    """`save_pretrained` refuses weights that are another module's too, unless it may leave them out."""
+    module._tied_weights_keys = {name: name for name in names}
+
+
 def needs_fp32(model: Any, name: str) -> bool:
     """Tells whether the family keeps this tensor in fp32 whatever the model's dtype."""
     return any(part in name for part in model._keep_in_fp32_modules_strict or ())

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from polymoe.config import ModelConfig
+from polymoe.errors import UserError
 from polymoe.models.architecture import add_tokens, load_tokenizer
 from polymoe.models.lora import add_token_rows, has_lora, layers_with_rows, set_trained_rows
 
@@ -47,6 +48,13 @@ def grow_vocabulary(model: Any, size: int) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if size <= len(embedding.weight):
         return
+    own = {id(weight) for part in (embedding, head) for weight in part.parameters()}
+    for name, table in (*model.named_parameters(), *model.named_buffers()):
+        if table.shape[:1] == embedding.weight.shape[:1] and id(table) not in own:
+            raise UserError(
+                f"model.new_tokens: they need {size - len(table)} more rows than the model has, and polymoe cannot add "
+                f"any to {name}. Name fewer tokens."
+            )
     is_tied = head.weight is embedding.weight
     embedding.weight, embedding.num_embeddings = _grown(embedding.weight, size), size
     head.weight, head.out_features = embedding.weight if is_tied else _grown(head.weight, size), size

@@ -5,7 +5,7 @@ adapter only as a change to their weight, so there a call draws one mask for eac
 token then loses inputs with the same chance, and tokens that meet the same matrix in one call lose the same ones.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,8 @@ from polymoe.kernels import LoraFactors
 from polymoe.kernels.linear import linear
 from polymoe.kernels.packed import PackedWeight
 from polymoe.nn.local_experts import LocalExperts
+
+UPDATE = "polymoe_lora_update"
 
 
 class LoraAdapter(nn.Module):
@@ -97,11 +99,22 @@ def add_to_embeddings(embedding: Any, args: tuple[Tensor], output: Tensor) -> Te
     return output + (embedding.lora(args[0]) * getattr(embedding, "embed_scale", 1)).to(output.dtype)
 
 
+class Update(NamedTuple):
+    """An adapted weight's node in autograd's graph has this under `UPDATE`, so that the monitor can find its factors."""
+
+    adapter: LoraAdapter
+    mask: Tensor | None
+
+
 def with_adapted_weight(router: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs a module that multiplies by its `weight` in code of its own, with the update added to that."""
-    weight, (a, b, scale) = router.weight, router.lora.masked(router.lora.draw_mask())
+    weight, mask = router.weight, router.lora.draw_mask()
+    a, b, scale = router.lora.masked(mask)
     with torch.autocast("cpu" if a.is_meta else a.device.type, enabled=False):
-        vars(router)["weight"] = torch.addmm(weight.to(a.dtype), b, a, alpha=scale).to(weight.dtype)
+        adapted = torch.addmm(weight.to(a.dtype), b, a, alpha=scale)
+    if not torch.compiler.is_compiling() and adapted.grad_fn is not None:
+        adapted.grad_fn.metadata[UPDATE] = Update(router.lora, mask)
+    vars(router)["weight"] = adapted.to(weight.dtype)
     try:
         return type(router).forward(router, *args, **kwargs)
     finally:

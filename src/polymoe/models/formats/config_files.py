@@ -69,6 +69,12 @@ def set_dtype(config: _Json, name: str) -> None:
         config["dtype"] = name
 
 
+def set_vocabulary(config: _Json, size: int) -> None:
+    text = config.get("text_config") or config
+    for section in (text, config) if "vocab_size" in config else (text,):
+        section["vocab_size"] = size
+
+
 def set_untied(config: _Json) -> None:
     parsed = parse(config)
     if any(getattr(part, "tie_word_embeddings", False) for part in (parsed, parsed.get_text_config())):

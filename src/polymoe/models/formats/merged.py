@@ -53,6 +53,8 @@ def export_merged(module: Any, origin: RunOrigin, folder: Path, dtype: torch.dty
         module.config.architectures = [type(module).__name__]
         config = module.config.to_dict() if obstacle else json.loads(module.config.to_json_string())
         configs.disclaim_prediction_layers(config)
+    elif origin.settings.new_tokens:
+        configs.set_vocabulary(config, module.config.get_text_config().vocab_size)
     _update_config(config, module, dtype, origin.end_tokens)
 
     dtypes = _stored_dtypes(module, dtype, shards.fp32_weights() if shards else set())

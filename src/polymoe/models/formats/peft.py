@@ -18,7 +18,8 @@ from polymoe.models.formats.base_checkpoint import RunOrigin
 from polymoe.models.formats.export_check import ExpectedLogits, UncheckedExport, load_stock
 from polymoe.models.formats.stored_names import expert_naming
 from polymoe.models.internals import build_skeleton
-from polymoe.models.lora import layers_with_rows, trained_rows, trained_tokens
+from polymoe.models.lora import layers_with_adapters, layers_with_rows, trained_rows, trained_tokens
+from polymoe.models.new_tokens import grow_vocabulary
 from polymoe.models.streaming import edit
 from polymoe.nn.block import find_blocks, is_experts, stacked_weights
 from polymoe.nn.local_experts import local_experts
@@ -27,6 +28,7 @@ from polymoe.parallel.gradients import is_sharded
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX, _ROWS = "base_model.model.", ".token_adapter.trainable_tokens_delta"
+_TABLE, _TABLE_A, _TABLE_B = ".base_layer.weight", ".lora_embedding_A", ".lora_embedding_B"
 # In these families vLLM looks for an adapter on each expert, under the checkpoint's names, and PEFT fuses them as it
 # loads. The names are those of the block, and of the gate, up and down projections.
 _ONE_BY_ONE = {
@@ -50,6 +52,7 @@ def export_adapter(
 ) -> UncheckedExport:
     """`module` is in fp32, and its adapters are rounded in place. `architecture` is the base's whole config."""
     source, notes = origin.base_path, []
+    embedding, head = module.get_input_embeddings(), module.get_output_embeddings()
     if len(layers_with_rows(module)) > 1 and getattr(architecture, "tie_word_embeddings", False):
         raise adapter_refusal(f"PEFT would tie the trained rows of the head, since the config of {source} says tied")
     for adapter in (part for part in module.modules() if isinstance(part, LoraAdapter)):
@@ -64,6 +67,10 @@ def export_adapter(
         notes.append(f"Load its base as {type(base).__name__}: AutoModelForCausalLM gives only the text model.")
     if layers_with_rows(module):
         notes.append("vLLM refuses an adapter with trained token rows. To serve it there, export it merged.")
+    if hasattr(embedding, "lora") and head.weight is embedding.weight:
+        notes.append("PEFT's merge_and_unload adds a tied head's update twice. For a merged model, export it merged.")
+    if (size := len(embedding.weight)) > architecture.get_text_config().vocab_size:
+        notes.append(f"Call resize_token_embeddings({size}) on its base first, as AutoPeftModelForCausalLM does.")
     logits = ExpectedLogits(module)
     _save_adapter(module, folder, base, source, dtype, to_serve=True)
     origin.write_side_files(folder, with_processor=True)
@@ -72,6 +79,7 @@ def export_adapter(
 
     def check() -> None:
         stock = load_stock(str(source), base_class, origin.is_packed, origin.settings.quantize)
+        grow_vocabulary(stock, size)
         _apply_adapter(stock, folder)
         logits.check(stock)
 
@@ -96,10 +104,19 @@ def _save_adapter(
         raise UserError(
             "save_lora: this rank has only a part of the adapters. Gather them as docs/reference/python.md shows."
         )
-    in_base = _names_in(base, model)
-    linears = {name: module.lora for name, module in model.named_modules() if isinstance(module, LoraLinear)}
-    factors: dict[str, tuple[Tensor, Tensor]] = {in_base(name): (lora.a, lora.b) for name, lora in linears.items()}
-    modules, parameters = [in_base(name) for name in linears], []
+    in_base, modules, parameters = _names_in(base, model), list[str](), list[str]()
+    factors: dict[str, tuple[Tensor, Tensor]] = {}
+    tensors: dict[str, Tensor] = {}
+    matrices = {in_base(name): layer for name, layer in layers_with_adapters(model).items()}
+    for name, layer in matrices.items():
+        if isinstance(layer, nn.Embedding):  # to PEFT, tokens are the inputs
+            tensors |= {name + _TABLE_A: layer.lora.b.T, name + _TABLE_B: layer.lora.a.T}
+        else:
+            factors[name] = layer.lora.a, layer.lora.b
+        if isinstance(layer, nn.Embedding | LoraLinear):
+            modules.append(name)
+        else:
+            parameters.append(f"{name}.weight")
     naming = _ONE_BY_ONE.get(str(expert_naming(getattr(getattr(base, "config", None), "model_type", None))))
     for name, experts in (block.experts for block in find_blocks(model) if hasattr(block.experts.module, "lora")):
         # vLLM silently skips experts that are not under the checkpoint's name for the block.
@@ -121,18 +138,25 @@ def _save_adapter(
         "target_modules": modules,
         "target_parameters": parameters or None,
     }
-    tensors = {
-        f"{name}.lora_{letter}.weight": factor
-        for name, pair in factors.items()
-        for letter, factor in zip("AB", pair, strict=True)
-    }
-    if with_rows := layers_with_rows(model):
-        config["trainable_token_indices"] = {in_base(name): trained_tokens(model) for name in with_rows}
+    # PEFT refuses any dropout once it adapts a parameter, as it does for experts and routers.
+    if all(isinstance(part, LoraLinear | nn.Embedding) for part in model.modules() if hasattr(part, "lora")):
+        config["lora_dropout"] = max(layer.lora.dropout for layer in matrices.values())
+    if len({layer.weight for layer in matrices.values()}) < len(matrices):
+        config["ensure_weight_tying"] = True
+    for name, (a, b) in factors.items():
+        tensors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
     copies = {
         _PREFIX + key: tensor.detach().to("cpu", dtype, copy=True).contiguous() for key, tensor in tensors.items()
     }
     # These replace the base's rows, so rounding them would lose the change.
-    copies |= {_PREFIX + in_base(name) + _ROWS: trained_rows(layer).cpu() for name, layer in with_rows.items()}
+    for name, layer in ((in_base(name), layer) for name, layer in layers_with_rows(model).items()):
+        rows_TH, tokens = trained_rows(layer).cpu(), trained_tokens(model)
+        if name in matrices:  # PEFT trains no rows of a layer that has an adapter, but loads its whole weight
+            table_VH = layer.weight.detach().to("cpu", rows_TH.dtype)
+            copies[_PREFIX + name + _TABLE] = table_VH.index_copy(0, torch.tensor(tokens), rows_TH)
+        else:
+            config.setdefault("trainable_token_indices", {})[name] = tokens
+            copies[_PREFIX + name + _ROWS] = rows_TH
     folder.mkdir(parents=True, exist_ok=True)
     save_file(copies, folder / _WEIGHTS, metadata={"format": "pt"})
     (folder / _CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
@@ -171,15 +195,18 @@ def _apply_adapter(base: Any, folder: Path) -> None:
     """Merges the files into a stock model by PEFT's rules."""
     config, tensors = json.loads((folder / _CONFIG).read_bytes()), load_file(folder / _WEIGHTS)
     rank, scale = config["r"], config["lora_alpha"] / config["r"]
-    for key, tensor in tensors.items():
-        name = key.removeprefix(_PREFIX)
-        if name.endswith(_ROWS):
-            name = name.removesuffix(_ROWS)
-            base.get_submodule(name).weight[config["trainable_token_indices"][name]] = tensor.float()
-        elif name.endswith(".lora_A.weight"):
-            a, b = tensor.float(), tensors[key.replace(".lora_A.", ".lora_B.")].float()
-            weight, view = _adapted_weight(base, name.removesuffix(".lora_A.weight"))
-            edit(weight, partial(_add_update, view, a, b, rank, scale))
+    tensors = {key.removeprefix(_PREFIX): tensor.float() for key, tensor in tensors.items()}
+    for name, tokens in config.get("trainable_token_indices", {}).items():
+        base.get_submodule(name).weight[tokens] = tensors[name + _ROWS]
+    for name in (key.removesuffix(_TABLE) for key in tensors if key.endswith(_TABLE)):
+        base.get_submodule(name).weight.copy_(tensors[name + _TABLE])
+    for key, a in tensors.items():
+        if key.endswith(_TABLE_A) and not config.get("ensure_weight_tying"):  # or else the head's update is its own
+            name = key.removesuffix(_TABLE_A)
+            _add_update(torch.t, a, tensors[name + _TABLE_B], rank, scale, base.get_submodule(name).weight)
+        elif key.endswith(".lora_A.weight"):
+            weight, view = _adapted_weight(base, key.removesuffix(".lora_A.weight"))
+            edit(weight, partial(_add_update, view, a, tensors[key.replace(".lora_A.", ".lora_B.")], rank, scale))
 
 
 def _add_update(view: _View, a: Tensor, b: Tensor, rank: int, scale: float, weight: Tensor) -> None:

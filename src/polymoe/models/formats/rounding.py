@@ -22,7 +22,8 @@ class Rounding:
     def __init__(self, module: Any) -> None:
         self._updates = {weight: adapter.squared_norm() for weight, adapter in adapted_weights(module).items()}
         for layer in layers_with_rows(module).values():
-            self._updates[layer.weight] = float(layer.token_rows.weight.detach().square().sum())
+            of_rows = float(layer.token_rows.weight.detach().square().sum())
+            self._updates[layer.weight] = self._updates.get(layer.weight, 0) + of_rows
         self._errors: dict[Tensor, float] = {}
 
     def apply(self, module: Any, dtypes: Mapping[str, torch.dtype]) -> None:

@@ -1,6 +1,13 @@
 """LoRA on a transformers MoE: where adapters go, adding and merging them, and the rows of tokens that train too."""
 
-from polymoe.models.lora.adapters import adapted_weights, add_lora, has_lora, merge_lora, require_kernel
+from polymoe.models.lora.adapters import (
+    adapted_weights,
+    add_lora,
+    has_lora,
+    layers_with_adapters,
+    merge_lora,
+    require_kernel,
+)
 from polymoe.models.lora.targets import adaptable_weights
 from polymoe.models.lora.token_rows import (
     ROWS,
@@ -19,6 +26,7 @@ __all__ = [
     "add_lora",
     "add_token_rows",
     "has_lora",
+    "layers_with_adapters",
     "layers_with_rows",
     "merge_lora",
     "require_kernel",

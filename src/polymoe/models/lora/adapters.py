@@ -11,7 +11,7 @@ from polymoe.config.model import LoraTarget
 from polymoe.errors import UserError
 from polymoe.kernels.packed import PackedWeight
 from polymoe.models.architecture import require_blocks
-from polymoe.models.internals import register
+from polymoe.models.internals import declare_tied, register
 from polymoe.models.lora.targets import find_targets
 from polymoe.models.lora.token_rows import merge_token_rows
 from polymoe.models.streaming import edit, widen_stack
@@ -61,7 +61,6 @@ def add_lora(
     for block in blocks:
         switch_to_kernel(block.experts.module)
     hooks = [model.register_load_state_dict_pre_hook(_restore_adapter_names)]
-    by_weight: dict[Tensor, LoraAdapter] = {}
     module: Any
     for name, module in (item for modules in found.values() for item in modules.items()):
         is_training = module.training
@@ -81,11 +80,18 @@ def add_lora(
             module.lora = LoraAdapter(module.weight, rank, alpha, dropout)
             module.forward = partial(with_adapted_weight, module)
         module.lora.train(is_training)
-        if isinstance(module.lora, LoraAdapter):  # a tied head stays tied
-            first = by_weight.setdefault(module.weight, module.lora)
-            module.lora.a, module.lora.b = first.a, first.b
+    _tie_adapters(model)
     setattr(model, _HOOKS, hooks)
     return model
+
+
+def _tie_adapters(model: nn.Module) -> None:
+    """A head that is tied to the embedding shares its factors, and so stays tied when they are merged."""
+    by_weight: dict[Tensor, LoraAdapter] = {}
+    for layer in layers_with_adapters(model).values():
+        if (first := by_weight.setdefault(layer.weight, layer.lora)) is not layer.lora:
+            layer.lora.a, layer.lora.b = first.a, first.b
+            declare_tied(layer.lora, "a", "b")
 
 
 def _check_arguments(rank: int, alpha: float, targets: Collection[str], layers: Any, dropout: float) -> None:
@@ -141,8 +147,13 @@ def adapted_weights(model: nn.Module) -> dict[Tensor, LoraAdapter]:
     return _adapted_matrices(model) | {getattr(experts, key): experts.lora[key] for experts, key in stacks}
 
 
-def _adapted_matrices(model: Any) -> dict[Tensor, LoraAdapter]:
-    return {part.weight: part.lora for part in model.modules() if isinstance(getattr(part, "lora", None), LoraAdapter)}
+def _adapted_matrices(model: nn.Module) -> dict[Tensor, LoraAdapter]:
+    return {layer.weight: layer.lora for layer in layers_with_adapters(model).values()}
+
+
+def layers_with_adapters(model: nn.Module) -> dict[str, Any]:
+    """Finds the linear layers, routers and embeddings that have one. Experts have theirs by the name of each weight."""
+    return {name: part for name, part in model.named_modules() if isinstance(getattr(part, "lora", None), LoraAdapter)}
 
 
 def has_lora(model: nn.Module) -> bool:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from polymoe.nn.lora import UPDATE, Update
+
 _VIEWS = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "Alias")
 _FSDP_INPUTS = "RegisterPostBackwardFunction"  # hands all of a sharded module's inputs on, in their order
 _GATHERS = ("IndexBackward0", "IndexSelectBackward0", "GatherBackward0")
@@ -60,6 +62,7 @@ class LinearUse(NamedTuple):
     node: Any  # its incoming gradient is that of the product
     weight: Tensor
     bias: Tensor | None
+    update: Update | None  # if LoRA's was added to the weight, in which case `weight` is its `a`
 
 
 def only_linear_use(x: Tensor, outputs: Iterable[Tensor], weights: Collection[Tensor]) -> LinearUse | None:
@@ -83,14 +86,23 @@ def only_linear_use(x: Tensor, outputs: Iterable[Tensor], weights: Collection[Te
         return None
     weight, bias = _cast_weight(next(_inputs(transposed))), _cast_weight(added[0][0]) if added else None
     is_scaled = bool(added) and (node._saved_alpha, node._saved_beta) != (1, 1)
-    if weight is None or is_scaled or weight.shape[1:] != x.shape[-1:] or not set(weights) <= {weight, bias}:
+    if weight is None or is_scaled or weight.shape[1:] != x.shape[-1:]:
         return None
-    return LinearUse(node, weight, bias) if bias is None or bias.shape == weight.shape[:1] else None
+    if (update := _before_casts(next(_inputs(transposed))).metadata.get(UPDATE)) is not None:
+        return LinearUse(node, weight, None, update) if set(weights) <= set(update.adapter.parameters()) else None
+    is_plain = set(weights) <= {weight, bias} and (bias is None or bias.shape == weight.shape[:1])
+    return LinearUse(node, weight, bias, None) if is_plain else None
+
+
+def _before_casts(node: Any) -> Any:
+    while node is not None and node.name() == "ToCopyBackward0":
+        node = next(_inputs(node))
+    return node
 
 
 def _cast_weight(node: Any) -> Tensor | None:
-    while node is not None and node.name() == "ToCopyBackward0":
-        node = next(_inputs(node))
+    if (node := _before_casts(node)) is not None and UPDATE in node.metadata:
+        return node.metadata[UPDATE].adapter.a
     return getattr(node, "variable", None)
 
 

@@ -226,8 +226,9 @@ class Tracer:
         """A router's logits are those of a linear layer, whose factors spare it the replay."""
         if (halves := self.labels.of(x.shape)) is None or (use := only_linear_use(x, outputs, weights)) is None:
             return False
-        listen = partial(attribute_linear_use, self.accumulator, use.weight, use.bias, weights, x.detach(), halves)
-        use.node.register_prehook(partial(tell, self._listener(listen)))
+        node, use = use.node, use._replace(node=None)  # the node holds its listener, which must not hold the node
+        listen = partial(attribute_linear_use, self.accumulator, use, weights, x.detach(), halves)
+        node.register_prehook(partial(tell, self._listener(listen)))
         return True
 
     def _attribute_layer(

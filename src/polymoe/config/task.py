@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, ValidationInfo, model_validator
 
 from polymoe.config.section import NonEmptyText, Section, as_list, beside_config
+from polymoe.errors import brief
 
 _HUB_NAME = re.compile(r"[\w-]+(/[\w-]+)?")
 
@@ -26,8 +27,13 @@ class HubSource(Section):
 def _read_source(value: Any, info: ValidationInfo) -> Any:
     if isinstance(value, dict | HubSource):
         return HubSource.model_validate(value)
-    if not isinstance(value, str | Path):
-        raise ValueError(f"found {value!r}. Give a file, a hub data set's name, or {{hub: NAME, split: SPLIT}}.")
+    if isinstance(value, list | tuple) and value and all(isinstance(item, str | Path) and item for item in value):
+        return [beside_config(item, info) for item in value]
+    if not (isinstance(value, str | Path) and value):
+        raise ValueError(
+            f"found {brief(value)}. Give a file, a folder, a pattern or a list of those; or a hub data set's name, or "
+            "{hub: NAME, split: SPLIT}."
+        )
     path = beside_config(value, info)
     if isinstance(value, str) and _HUB_NAME.fullmatch(value) and not path.exists():
         return HubSource(hub=value)
@@ -67,7 +73,7 @@ def name_in_file(text: str, info: ValidationInfo) -> str:
     return f"{beside_config(file, info)}:{name}"
 
 
-Source = Annotated[Path | HubSource, BeforeValidator(_read_source)]
+Source = Annotated[Path | list[Path] | HubSource, BeforeValidator(_read_source)]
 
 
 class GenerateConfig(Section):
@@ -86,18 +92,21 @@ class GenerateConfig(Section):
 
 class TaskConfig(Section):
     train: Source | None = None
-    """The training records: a file, a hub data set's name, or a section that names one. Without them, the task is
-    [only watched](../guides/evaluate.md#watch-a-task)."""
+    """The training records: a [file, folder, pattern or list](data.md#sources), a hub data set's name, or a section
+    that names one. Without them, the task is [only watched](../guides/evaluate.md#watch-a-task)."""
     eval: Source | None = None
     """The records for evaluation, given like `train`. Default: held out."""
     holdout: float = Field(0.05, ge=0, lt=1)
     """Without `eval`, the share of the distinct records that is [held out](data.md#the-holdout)."""
+    max_examples: PositiveInt | None = None
+    """Trains on a [sample](data.md#a-part-of-a-source) of this many examples, and holds out in proportion. It limits a
+    watched task's eval examples. Default: all."""
     weight: PositiveFloat = 1.0
     """The task's relative share of sampled examples. With `train.epochs`, it multiplies how often each is seen."""
     target: dict[NonEmptyText, float] | None = Field(None, min_length=1)
     """Eval scores at which the task [leaves training](task-balancing.md#goals), such as `{loss: 0.5}`."""
 
-    format: Literal["jsonl", "json", "csv", "tsv", "parquet", "text"] | None = None
+    format: Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "text"] | None = None
     """The files' [format](data.md#formats). Default: by extension."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] = "utf-8-sig"
     """Any that Python knows, such as `cp1252` or `utf-16`. It is never guessed. The default is UTF-8, with or without a
@@ -111,6 +120,8 @@ class TaskConfig(Section):
     """A [template](data.md#from-record-to-example) for what the model is given. It needs `response`."""
     response: str | None = None
     """A template for the answer. The loss is on this part."""
+    system: NonEmptyText | None = None
+    """A [system prompt](chats.md#the-system-prompt) for each example that has none of its own. It is no template."""
     chat: bool = True
     """Whether a prompt and response go through the tokenizer's chat template, where it has one."""
     text: str | None = None
@@ -139,9 +150,7 @@ class TaskConfig(Section):
         if self.is_watched and self.eval is None:
             raise ValueError("has no records. Give 'train', or only 'eval' to watch the task without training it.")
         if self.is_watched and (key := "target" if self.target else "weight" if self.weight != 1 else None):
-            raise ValueError(
-                f"has a {key!r}, but without 'train' it is only watched. Add that, or remove the key."
-            )
+            raise ValueError(f"has a {key!r}, but without 'train' it is only watched. Add that, or remove the key.")
         return self
 
     @model_validator(mode="after")
@@ -151,4 +160,6 @@ class TaskConfig(Section):
         kinds = [key for key in ("prompt", "text", "messages") if getattr(self, key) is not None]
         if len(kinds) > 1:
             raise ValueError(f"found both {kinds[0]!r} and {kinds[1]!r}. A task has one kind of example: keep one.")
+        if self.system is not None and self.text is not None:
+            raise ValueError("found both 'system' and 'text', but a document has no system prompt. Put it into 'text'.")
         return self

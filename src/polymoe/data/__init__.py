@@ -1,23 +1,44 @@
-"""Task files to packed, task-labelled batches. docs/reference/data.md gives the rules."""
+"""Task files to packed, task-labelled batches. docs/reference/data.md gives the rules.
 
-from polymoe.data.batch import IGNORE, Batch
-from polymoe.data.mixture import EpochMixture, Mixture, Sample
-from polymoe.data.packing import deal, microbatches
-from polymoe.data.summary import summarize
-from polymoe.data.tasks import Task, prepare_tasks
-from polymoe.data.token_store import Example, TokenStore
+Names are imported on first use, so that `polymoe.data.check` finds a mistake in a file without waiting for torch.
+"""
 
-__all__ = [
-    "IGNORE",
-    "Batch",
-    "EpochMixture",
-    "Example",
-    "Mixture",
-    "Sample",
-    "Task",
-    "TokenStore",
-    "deal",
-    "microbatches",
-    "prepare_tasks",
-    "summarize",
-]
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from polymoe.data.batch import IGNORE as IGNORE
+    from polymoe.data.batch import Batch as Batch
+    from polymoe.data.mixture import EpochMixture as EpochMixture
+    from polymoe.data.mixture import Mixture as Mixture
+    from polymoe.data.mixture import Sample as Sample
+    from polymoe.data.packing import deal as deal
+    from polymoe.data.packing import microbatches as microbatches
+    from polymoe.data.summary import summarize as summarize
+    from polymoe.data.tasks import Task as Task
+    from polymoe.data.tasks import prepare_tasks as prepare_tasks
+    from polymoe.data.token_store import Example as Example
+    from polymoe.data.token_store import TokenStore as TokenStore
+
+_HOMES = {
+    "IGNORE": "batch",
+    "Batch": "batch",
+    "EpochMixture": "mixture",
+    "Mixture": "mixture",
+    "Sample": "mixture",
+    "deal": "packing",
+    "microbatches": "packing",
+    "summarize": "summary",
+    "Task": "tasks",
+    "prepare_tasks": "tasks",
+    "Example": "token_store",
+    "TokenStore": "token_store",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'polymoe.data' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"polymoe.data.{_HOMES[name]}"), name)
+    return value

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from polymoe.config import TaskConfig
-from polymoe.data.chat import Chat, ChatTemplate, chat_examples, is_answer
+from polymoe.data.chat import Chat, ChatTemplate, chat_examples
 from polymoe.data.codec import AddedTokens, TextCodec
 from polymoe.data.examples import Content, Pair, RawExample
 from polymoe.data.records import short_hash
@@ -65,20 +65,24 @@ class Encoder:
 
     def encode(self, raw_examples: Iterable[RawExample]) -> Iterator[Encoded]:
         for batch in _batches(raw_examples):
-            contents = [self.content(raw) for raw in batch]
-            contents = ["" if isinstance(c, Chat) and not any(map(is_answer, c.messages)) else c for c in contents]
+            contents = [self._own_content(raw) for raw in batch]
+            contents = ["" if raw.is_empty else content for raw, content in zip(batch, contents, strict=True)]
             documents = self._documents([c for c in contents if isinstance(c, str) and c])
-            pairs = self._pairs([c for c in contents if isinstance(c, Pair)])
-            chats = self._chats([c for c in contents if isinstance(c, Chat)])
+            answered = self._answered([c for c in contents if not isinstance(c, str)])
             for raw, content in zip(batch, contents, strict=True):
                 if not content:
                     yield Encoded(None, raw.group, raw.group)
                 elif isinstance(content, str):
                     yield from self._pieces(next(documents), raw.group)
                 else:
-                    yield self._limited(next(pairs if isinstance(content, Pair) else chats), raw)
+                    yield self._limited(*next(answered), raw)
 
     def content(self, raw: RawExample) -> Content:
+        """This is what the model sees, in training and when it generates."""
+        content = self._own_content(raw)
+        return content if isinstance(content, str) else self._with_system(content)
+
+    def _own_content(self, raw: RawExample) -> Content:
         """The result has the special tokens in its cells settled, and is a chat where the template applies."""
         if isinstance(raw.content, Chat) and not self._uses_template:
             self.check(raw)
@@ -87,6 +91,19 @@ class Encoder:
             turns = [{"role": "user", "content": content.prompt}, {"role": "assistant", "content": content.response}]
             return Chat(raw.place, turns)
         return content
+
+    def _with_system(self, content: Pair | Chat) -> Pair | Chat:
+        if (system := self._task.system) is None:
+            return content
+        if isinstance(content, Pair):
+            return content._replace(prompt=f"{system.rstrip()}\n\n{content.prompt}")
+        messages = content.messages
+        if messages and messages[0]["role"] in ("system", "developer"):
+            if messages[0]["content"].strip():
+                return content
+            messages = messages[1:]
+        place = f"{content.place} with {self._key}.system"
+        return content._replace(place=place, messages=[{"role": "system", "content": system}, *messages])
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -123,6 +140,21 @@ class Encoder:
         for ids in self.text_codec.tokenize_whole(texts):
             yield np.array(self.text_codec.with_eos(ids))
 
+    def _answered(self, contents: list[Pair | Chat]) -> Iterator[tuple[UncutExample, int]]:
+        """Yields each example with a hash of its prompt.
+
+        That leaves out the task's system prompt, or tasks that have different ones would not know a shared question.
+        """
+        own = list(self._uncut(contents))
+        seen = own if self._task.system is None else self._uncut(list(map(self._with_system, contents)))
+        for whole, bare in zip(seen, own, strict=True):
+            yield whole, short_hash(bare.example.tokens[: bare.prompt_length].tobytes())
+
+    def _uncut(self, contents: list[Pair | Chat]) -> Iterator[UncutExample]:
+        pairs = self._pairs([c for c in contents if isinstance(c, Pair)])
+        chats = self._chats([c for c in contents if isinstance(c, Chat)])
+        return (next(pairs if isinstance(content, Pair) else chats) for content in contents)
+
     def _pairs(self, pairs: list[Pair]) -> Iterator[UncutExample]:
         codec = self.text_codec
         prompts = codec.tokenize_whole([pair.prompt for pair in pairs])
@@ -145,8 +177,8 @@ class Encoder:
             ends = {len(piece) - 1: int(piece[-1])} if start + len(piece) == len(tokens) else {}
             yield Encoded(Example(piece, np.arange(len(piece)) > 0, ends), group, whole)
 
-    def _limited(self, whole: UncutExample, raw: RawExample) -> Encoded:
-        example, prompt = whole.example, short_hash(whole.example.tokens[: whole.prompt_length].tobytes())
+    def _limited(self, whole: UncutExample, prompt: int, raw: RawExample) -> Encoded:
+        example = whole.example
         if self.context and len(example) > self.context:
             raise UserError(
                 f"{raw.place}: has {len(example):,} tokens, but the model's context is {self.context:,}. "

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from polymoe.config import TaskConfig
 from polymoe.data import records
-from polymoe.data.chat.messages import Chat, Message, holds_messages, read_chat, read_history, read_messages
+from polymoe.data.chat.messages import Chat, Message, holds_messages, is_answer, read_chat, read_history, read_messages
 from polymoe.data.records import Record, as_json, listing, plain_name, short_hash, too_long, utf8
 from polymoe.errors import UserError
 
@@ -18,6 +18,7 @@ _PART = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _MESSAGES = ("messages", "conversations", "conversation")
 # Beside any other column, `text` may well be a prompt whose answer lies in that column.
 _METADATA = {"id", "url", "title", "source", "date", "timestamp", "language", "meta", "metadata"}
+_BRACES = re.compile(r"\{([^{}]*)\}")
 _DOUBLE_BRACES = re.compile(r"\{\{([^{}]*)\}\}")
 _Rewrite = Callable[[Any], Any]
 
@@ -39,6 +40,11 @@ class RawExample(NamedTuple):
     group: int  # a hash of them
     # This gives the content again, with the cells passed through a function. The task's templates stay as they are.
     rewritten: Callable[[_Rewrite], Content]
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has nothing to train on."""
+        return not any(map(is_answer, self.content.messages)) if isinstance(self.content, Chat) else not self.content
 
 
 class ColumnTemplate:
@@ -69,6 +75,7 @@ class ExampleBuilder:
         """Records that are not answered need no response."""
         self._task, self._key, self._is_answered = task, key, is_answered
         self._messages = task.messages
+        utf8(task.system or "", f"{key}.system")
         names = [name for name in ("prompt", "response", "text") if getattr(task, name) is not None]
         self._templates = [ColumnTemplate(getattr(task, name), f"{key}.{name}") for name in names]
         self._read: Callable[[Record], RawExample] | None
@@ -87,7 +94,14 @@ class ExampleBuilder:
         self._use(*self._templates)
 
     def check(self, record: Record) -> None:
-        """Refuses a fixed prompt or response that was meant as a column, such as "question" or "{{ question }}"."""
+        """Refuses a fixed text that was meant as a column, such as the prompt "question" or "{{ question }}"."""
+        if self._task.system is not None:
+            meant = {plain_name(word) for word in _BRACES.findall(self._task.system)} - {""}
+            if column := next((column for column in record.values if plain_name(column) in meant), None):
+                raise UserError(
+                    f"{self._key}.system: found {{{column}}}, but this is no template, so the column would not be "
+                    "filled in. Use the column in 'prompt', or remove the braces."
+                )
         for name, template in zip(("prompt", "response"), self._templates, strict=False):
             if template.columns:
                 continue
@@ -102,6 +116,11 @@ class ExampleBuilder:
     def build(self, record: Record) -> RawExample:
         if self._read is None:
             self._read = self._infer_layout(record)
+            if self._task.system is not None and self.layout(record) == "text":
+                raise UserError(
+                    f"{self._key}.system: {record.place} is a document, which has no system prompt. Remove the key, "
+                    'or write it into a template, as in text: "Notes: {text}".'
+                )
         return self._read(record)
 
     def layout(self, record: Record) -> str:

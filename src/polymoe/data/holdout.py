@@ -154,13 +154,13 @@ def _choose(
     candidates = {name: _Candidates.of(stores[name].row_groups, clusters[name], shares[name]) for name in stores}
     barred, picks = _sorted(each.indispensable() for each in candidates.values()), {}
     for name, store in stores.items():
-        picks[name], kept = candidates.pop(name).pick(barred), store.kept_rows
+        picks[name], kept = candidates.pop(name).pick(barred), store.usable_rows
         # Dropped records take part, so that the split does not move with seq_len, unless that empties a side.
         if not 0 < _among(clusters[name][kept], picks[name]).sum() < len(kept):
             picks[name] = _Candidates.of(store.row_groups[kept], clusters[name][kept], shares[name]).pick(barred)
     chosen = _sorted(picks.values())
     for name, store in stores.items():
-        names = clusters[name][store.kept_rows]
+        names = clusters[name][store.usable_rows]
         if _among(names, chosen).all():  # by the picks of several tasks
             chosen = chosen[chosen != names.max()]
     return chosen, [name for name, picked in picks.items() if not len(picked)]
@@ -169,20 +169,20 @@ def _choose(
 def _has_separable_prompts(store: TokenStore, share: float) -> bool:
     """Otherwise the task has one prompt or a few, which are instructions or labels that both sides need."""
     counts = _prompt_counts(store)
-    return len(counts) > 1 and counts.min() <= max(min(share * len(store), MAX_HELD_OUT_RECORDS), _MOST_ANSWERS)
+    return len(counts) > 1 and counts.min() <= max(min(share * counts.sum(), MAX_HELD_OUT_RECORDS), _MOST_ANSWERS)
 
 
 def _prompt_counts(store: TokenStore) -> np.ndarray:
-    return _runs(_sorted([store.row_prompts[store.kept_rows]]))[1]
+    return _runs(_sorted([store.row_prompts[store.usable_rows]]))[1]
 
 
 def _hashes(store: TokenStore, by_prompt: bool) -> Iterable[np.ndarray]:
     """Yields all hashes by which another record could be related to one of the store's examples."""
-    groups = _sorted([store.row_groups[store.kept_rows]])
+    groups = _sorted([store.row_groups[store.usable_rows]])
     yield groups
     yield store.record_keys["cells"][_among(store.record_keys["group"], groups)]
     if by_prompt:
-        yield store.row_prompts[store.kept_rows]
+        yield store.row_prompts[store.usable_rows]
 
 
 def _related(store: TokenStore, hashes: np.ndarray, by_prompt: bool) -> np.ndarray:

@@ -11,7 +11,7 @@ from polymoe.config import TaskConfig
 from polymoe.data.chat import Chat, ChatTemplate, Reply, ReplyFormat, is_answer
 from polymoe.data.encode import Encoder
 from polymoe.data.examples import ExampleBuilder, RawExample, cell_text
-from polymoe.data.readers import open_source, read_prompts_file
+from polymoe.data.readers import open_prompts, open_source
 from polymoe.data.records import Record
 from polymoe.data.token_store import TokenStore
 from polymoe.errors import UserError, suggest
@@ -70,7 +70,7 @@ def eval_prompts(
             if isinstance(raw.content, str) and raw.content:
                 raise UserError(f"{key}.generate: the task has documents, which have no answer to score. Remove it.")
             if number in wanted:
-                items.append(_prompt(encoder, record, raw, is_answered=True))
+                items.append(make_prompt(encoder, record, raw, is_answered=True))
     return Prompts(name, items, encoder)
 
 
@@ -106,7 +106,7 @@ def read_prompts(
     return fitting[0].read()
 
 
-def _prompt(encoder: Encoder, record: Record, raw: RawExample, *, is_answered: bool) -> Prompt:
+def make_prompt(encoder: Encoder, record: Record, raw: RawExample, *, is_answered: bool) -> Prompt:
     """The prompt asks for the example's last answer, or if it is not answered, for what comes next."""
     encoder.check(raw)
     content, reply_format = encoder.content(raw), None
@@ -143,10 +143,11 @@ class _PromptsFile:
 
     def __init__(self, path: Path, name: str, task: TaskConfig, encoder: Encoder) -> None:
         self._path, self.name, self._task, self._encoder = path, name, task, encoder
-        self.style = task.model_dump(exclude={"train", "eval", "holdout", "weight", "response"})
+        self.style = task.model_dump(exclude={"train", "eval", "holdout", "weight", "max_examples", "response"})
         self._builder = ExampleBuilder(task, f"tasks.{name}", is_answered=False)
         self._columns = self._builder.columns
-        first = next(read_prompts_file(path, task, self._columns), None)
+        self._source = open_prompts(path, task, self._columns)
+        first = next(self._source.records(), None)
         if first is None:
             raise UserError(f"{path}: holds no records. Add some prompts.")
         self._prompt_for(first)
@@ -154,15 +155,16 @@ class _PromptsFile:
 
     def has_training_layout(self) -> bool:
         """A task that names no column reads any known layout, but a file unlike its data is hardly meant for it."""
-        if self._columns or not isinstance(self._task.train, Path):
+        if self._columns or not isinstance(self._task.train, Path | list):
             return True
         with suppress(UserError):  # predicting needs no training data
-            trained = next(open_source(self._task.train, self._task, "", ()).records(), None)
+            trained = next(open_source(self._task.train, self._task, f"tasks.{self.name}.train", ()).records(), None)
             return trained is None or self._builder.layout(trained) == self._layout
         return True
 
     def read(self) -> Prompts:
-        items = [self._prompt_for(record) for record in read_prompts_file(self._path, self._task, self._columns)]
+        self._source.verify_archives()
+        items = [self._prompt_for(record) for record in self._source.records()]
         if len(items) == 1 and self._is_document(only := items[0].record) and "\n" in cell_text(only, "text"):
             logger.warning("%s holds one prompt of several lines. Blank lines separate prompts.", self._path)
         return Prompts(self.name, items, self._encoder)
@@ -173,4 +175,5 @@ class _PromptsFile:
 
     def _prompt_for(self, record: Record) -> Prompt:
         values = {self._columns[0]: record.values["text"]} if self._is_document(record) else record.values
-        return _prompt(self._encoder, record, self._builder.build(Record(record.place, values)), is_answered=False)
+        raw = self._builder.build(Record(record.place, values))
+        return make_prompt(self._encoder, record, raw, is_answered=False)

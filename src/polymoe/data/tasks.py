@@ -1,29 +1,22 @@
 """The `tasks:` section of a config to token stores."""
 
-import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from polymoe.config import TaskConfig
-from polymoe.data.chat import Chat
+from polymoe.data.check import TaskSource, check_all, sides
 from polymoe.data.encode import Encoder
-from polymoe.data.examples import ExampleBuilder, RawExample
-from polymoe.data.holdout import Continuations, count_overlap, held_rows
-from polymoe.data.readers import open_source
-from polymoe.data.records import short_hash
-from polymoe.data.token_store import Encoded, RecordKey, TokenStore, cached_store, empty_store, tokenizer_digest
+from polymoe.data.holdout import count_overlap, held_rows
+from polymoe.data.sampling import TokenisedSource
+from polymoe.data.token_store import TokenStore, empty_store, tokenizer_digest
 from polymoe.errors import UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-_CHECKED_RECORDS = 16
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -55,86 +48,57 @@ def prepare_tasks(
     Without `seq_len` nothing is cut, and a prompt or chat that is longer than `context` is refused.
     With `eval_only`, a task that has an eval source gets an empty `train`, and its train source is not opened.
     """
-    # Every source is opened and sampled first, so that a mistake in the last task does not wait for the others.
-    opened = {}
-    for name, task in tasks.items():
-        key = f"tasks.{name}"
-        for side in ["train"] if task.eval is None else ["eval"] if eval_only or task.is_watched else ["train", "eval"]:
-            encoder = Encoder(tokenizer, task, key, stop_tokens=stop_tokens, seq_len=seq_len, context=context)
-            opened[name, side] = _TaskSource(task, key, side, encoder)
+    # Every source is checked first, so that a mistake in the last task does not wait for the others' tokens.
+    opened = {(name, side): TaskSource(tasks[name], name, side, cache) for name, side in sides(tasks, eval_only)}
+    encoders = {
+        name: Encoder(tokenizer, task, f"tasks.{name}", stop_tokens=stop_tokens, seq_len=seq_len, context=context)
+        for name, task in tasks.items()
+    }
+    for (name, _), source in opened.items():
+        for raw in source.first:
+            encoders[name].check(raw)
+    check_all(list(opened.values()))
     tokenizer_id = f"{tokenizer_digest(tokenizer)} {sorted(stop_tokens)}"
-    stores = {place: source.store(cache, tokenizer_id) for place, source in opened.items()}
+    tokenised = {place: TokenisedSource(source, encoders[place[0]], tokenizer_id) for place, source in opened.items()}
 
-    wholes = {name: store for (name, side), store in stores.items() if side == "train"}
-    held = held_rows(wholes, {name: task.holdout for name, task in tasks.items() if task.eval is None})
+    trained = {name: source for (name, side), source in tokenised.items() if side == "train"}
+    shares = {name: task.holdout if task.eval is None else 0 for name, task in tasks.items()}
+    held = _hold_out(trained, shares)
 
     prepared = []
     for name, task in tasks.items():
-        train = held_out = empty_store()
-        if (whole := wholes.get(name)) is not None:
-            train, held_out = whole.view(~held[name]), whole.view(held[name])
+        train, held_out, whole = empty_store(), empty_store(), None
+        if name in trained:
+            (train, held_out), whole = trained[name].split(held[name], shares[name]), trained[name].store
             if not len(train):
                 raise UserError(
                     f"tasks.{name}.train: other tasks hold out all of its records for evaluation. Give those tasks "
                     "an 'eval' file, or this one more records."
                 )
-        if task.eval is None and task.holdout:
+        if shares[name]:
             evaluated, withheld = held_out.spread(max_eval_examples), 0
         else:
-            evaluated, withheld = stores.get((name, "eval"), empty_store()).head(max_eval_examples), len(held_out)
+            evaluated = _evaluated(tokenised.get((name, "eval")), task, max_eval_examples)
+            withheld = len(held_out.usable_rows)
         sources = {side: opened[name, side].content for side in ("train", "eval") if (name, side) in opened}
         prepared.append(Task(name, task.weight, train, evaluated, whole, sources, withheld, is_watched=task.is_watched))
     overlaps = count_overlap([task.eval for task in prepared], [task.train for task in prepared])
     return [replace(task, num_overlapping=count) for task, count in zip(prepared, overlaps, strict=True)]
 
 
-class _TaskSource:
-    """A task's train or eval source. Creating it makes the cheap checks, and `store` tokenises it."""
+def _hold_out(sources: Mapping[str, TokenisedSource], shares: Mapping[str, float]) -> dict[str, np.ndarray]:
+    """A sample is drawn from what the holdout leaves, and its tokens may show the holdout new relations."""
+    while True:
+        held = held_rows({name: source.store for name, source in sources.items()}, shares)
+        if not sum(source.extend(held[name], shares[name]) for name, source in sources.items()):
+            return held
 
-    def __init__(self, task: TaskConfig, key: str, side: str, encoder: Encoder) -> None:
-        self._task, self._key, self._encoder = task, f"{key}.{side}", encoder
-        self._builder = ExampleBuilder(task, key)
-        self._source = open_source(getattr(task, side), task, self._key, self._builder.columns)
-        first_records = list(islice(self._source.records(), _CHECKED_RECORDS))
-        if not first_records:
-            raise UserError(f"{self._key}: {self._source.name} holds no records. Add some, or remove the task.")
-        for record in first_records:
-            self._builder.check(record)
-            self._encoder.check(self._builder.build(record))
 
-    @cached_property
-    def content(self) -> str:
-        return self._source.digest()
-
-    def store(self, cache: Path, tokenizer_id: str) -> TokenStore:
-        settings = self._task.model_dump(mode="json", exclude={"train", "eval", "holdout", "weight", "generate"})
-        seq_len, context = self._encoder.seq_len, self._encoder.context
-        store = cached_store(cache, [self.content, settings, tokenizer_id, seq_len, context], self._encode)
-        if not len(store):
-            cut = f" in its first {seq_len} tokens. Raise train.seq_len if the prompts are longer than that"
-            raise UserError(
-                f"{self._key}: none of the {store.num_dropped:,} records of {self._source.name} has a target"
-                f"{cut if seq_len else ''}. Check that the responses, texts or assistant turns are not empty."
-            )
-        return store
-
-    def _encode(self) -> Iterator[Encoded | RecordKey]:
-        logger.info("Tokenising %s", self._source.name)
-        record_keys, continuations = list[RecordKey](), Continuations()
-
-        def raw_examples() -> Iterator[RawExample]:
-            for record in self._source.records():
-                raw = self._builder.build(record)
-                record_keys.append(RecordKey(raw.group, short_hash(repr(list(record.values.values())).encode())))
-                if isinstance(raw.content, Chat):
-                    continuations.add(raw.content, raw.group)
-                yield raw
-
-        for encoded in self._encoder.encode(raw_examples()):
-            yield encoded
-            yield from record_keys
-            record_keys.clear()
-        yield from continuations.record_keys()
-        # Otherwise the new tokens would be cached under the old content's name.
-        if self._source.digest() != self.content:
-            raise UserError(f"{self._key}: {self._source.name} changed while it was read. Run again once it is whole.")
+def _evaluated(source: TokenisedSource | None, task: TaskConfig, most: int | None) -> TokenStore:
+    if source is None:
+        return empty_store()
+    if not (task.is_watched and task.max_examples):
+        return source.store.head(most)
+    while source.extend(none_held := np.zeros(len(source.store.row_groups), bool), 0):
+        pass
+    return source.split(none_held, 0)[0].spread(most)

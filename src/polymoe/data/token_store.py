@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 # Raise this whenever the files below, or the way a record becomes tokens, change.
 FORMAT_VERSION = 4
 
-# One row per example. A dropped record keeps a row of length 0, so that every view can count its own.
+# One row per example. A dropped record keeps a row of length 0, so that every view can count its own. A record that
+# was not tokenised has one of length -1, so that it takes part in the holdout.
 _ROW = np.dtype(
     [
         ("start", "<i8"),
@@ -84,6 +85,7 @@ class Encoded(NamedTuple):
     prompt: int  # a hash of the tokens that the last answer follows, or of a whole document's
     truncated: bool = False
     unseen_reasoning: int = 0  # earlier turns whose reasoning the chat template leaves out
+    is_skipped: bool = False  # it has no example only because it was not tokenised
 
 
 class RecordKey(NamedTuple):
@@ -109,7 +111,7 @@ class TokenStore:
         self.num_tokens = int(self.lengths.sum(dtype=np.int64))
         self.num_targets = int(rows["targets"].sum(dtype=np.int64, where=members))
         self.num_truncated = int(rows["truncated"].sum(where=members))
-        self.num_dropped = int(members.sum()) - len(self.kept_rows)
+        self.num_dropped = int((members & (rows["length"] == 0)).sum())
         self.num_unseen_reasoning = int(rows["unseen_reasoning"].sum(where=members))
         self.max_token_id = int(rows["max_id"].max(initial=-1, where=members))
 
@@ -157,6 +159,34 @@ class TokenStore:
     def row_prompts(self) -> np.ndarray:
         return self._rows["prompt"]
 
+    @property
+    def row_lengths(self) -> np.ndarray:
+        return self._rows["length"]
+
+    @property
+    def usable_rows(self) -> np.ndarray:
+        """These are the kept rows, and those of records that were not tokenised."""
+        return np.flatnonzero(self._members & (self.row_lengths != 0))
+
+    def filled_in(self, sample: "TokenStore") -> tuple[Self, np.ndarray]:
+        """Puts the examples of `sample` in the place of their skipped records, and gives each row's record number.
+
+        This store has a row for each record, and the groups of `sample` are numbers of those.
+        """
+        numbers, is_left = sample.row_groups.astype(np.intp), np.ones(len(self._rows), bool)
+        is_left[numbers] = False
+        rows = np.concatenate([sample._rows, self._rows[is_left]])
+        rows["group"][: len(numbers)] = self.row_groups[numbers]
+        # A skipped record has a hash of its prompt's text. Where the tokens of that text are known, theirs counts.
+        texts, first = np.unique(self.row_prompts[numbers], return_index=True)
+        prompts = rows["prompt"][len(numbers) :]
+        is_known = np.isin(prompts, texts)
+        prompts[is_known] = sample.row_prompts[first[np.searchsorted(texts, prompts[is_known])]]
+        records = np.concatenate([numbers, np.flatnonzero(is_left)])
+        order = records.argsort(kind="stable")
+        arrays = sample._tokens, sample._is_target, sample._ends, rows[order], self.record_keys
+        return type(self)(arrays, sample._digest), records[order]
+
     def head(self, count: int | None) -> Self:
         """The first `count` examples; None means all."""
         return self if count is None or count >= len(self) else self.view(self._members[: self.kept_rows[count]])
@@ -189,8 +219,8 @@ def write_store(folder: Path, items: Iterable[Encoded | RecordKey]) -> None:
             if isinstance(item, RecordKey):
                 record_keys.write(struct.pack("<QQ", *item))
                 continue
-            example, group, prompt, truncated, unseen_reasoning = item
-            row = (start, group, prompt, 0, 0, -1, False, 0)
+            example, group, prompt, truncated, unseen_reasoning, is_skipped = item
+            row = (start, group, prompt, -int(is_skipped), 0, -1, False, 0)
             if example is not None:
                 targets = int(np.count_nonzero(example.is_target))
                 max_id = max([example.tokens.max(), *example.ends.values()])
@@ -227,7 +257,7 @@ def _map(path: Path, dtype: np.dtype) -> np.ndarray:
 
 def cached_store(cache: Path, identity: Any, encode: Callable[[], Iterable[Encoded | RecordKey]]) -> TokenStore:
     """`identity` holds, as JSON values, everything that the result of `encode` depends on."""
-    entry = cache / f"tokens-v{FORMAT_VERSION}" / _digest(identity)[:32]
+    entry = cache / f"tokens-v{FORMAT_VERSION}" / json_digest(identity)[:32]
     if (store := open_store(entry)) is not None:
         return store
     try:
@@ -254,10 +284,10 @@ def tokenizer_digest(tokenizer: "PreTrainedTokenizerBase") -> str:
     probe = tokenizer("A probe: 1 é 字\n")["input_ids"]
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = tokenizer.get_vocab() if backend is None else backend.to_str()
-    return _digest(
+    return json_digest(
         [rules, probe, tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
     )
 
 
-def _digest(value: Any) -> str:
+def json_digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -108,8 +108,6 @@ def test_a_missing_file_suggests_its_neighbour(write, prepare, tmp_path):
     write("train.csv", CSV)
     with pytest.raises(UserError, match=r"tasks.t.eval: .*trian.csv does not exist. Did you mean 'train.csv'"):
         prepare(tmp_path / "train.csv", eval=tmp_path / "trian.csv", **PAIR)
-    with pytest.raises(UserError, match="is a folder"):
-        prepare(tmp_path, **PAIR)
 
 
 @pytest.mark.parametrize(("key", "value"), [("encoding", "utf-9"), ("encoding", "hex"), ("delimiter", "tab")])

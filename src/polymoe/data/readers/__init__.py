@@ -1,5 +1,6 @@
-"""A file or a hub data set to a stream of records."""
+"""Files or a hub data set to a stream of records."""
 
-from polymoe.data.readers.source import open_source, read_prompts_file
+from polymoe.data.readers.files import files_on_disk, find_files
+from polymoe.data.readers.source import Source, open_prompts, open_source
 
-__all__ = ["open_source", "read_prompts_file"]
+__all__ = ["Source", "files_on_disk", "find_files", "open_prompts", "open_source"]

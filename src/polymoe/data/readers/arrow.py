@@ -1,13 +1,15 @@
-"""Parquet files and hub data sets, which both arrive as Arrow batches."""
+"""Parquet files, Arrow files and hub data sets, which all arrive as Arrow batches."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+import json
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
 from polymoe.config import HubSource
+from polymoe.data.readers.data_file import DataFile
 from polymoe.data.records import Record, as_json, decode, listing, not_json, repeated
 from polymoe.errors import UserError
 
@@ -15,20 +17,58 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 _BATCH_ROWS = 256
+_ARROW_MARK = b"ARROW1"
 
 
-def read_parquet(path: Path) -> Iterator[Record]:
-    import pyarrow as pa
+def read_parquet(file: DataFile) -> Generator[Record]:
     import pyarrow.parquet as pq
 
-    try:
-        # Without a buffer size, a whole row group is read at once.
-        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            if names := repeated(file.schema_arrow.names):
-                raise UserError(f"{path}: the column {names[0]!r} appears twice. Rename one.")
-            yield from _records(file.iter_batches(_BATCH_ROWS), str(path))
-    except (pa.ArrowException, OSError, UnicodeError, OverflowError) as error:
-        raise UserError(f"{path}: not a readable Parquet file ({_one_line(error)}). Export it again.") from None
+    # Without a buffer size, a whole row group is read at once.
+    with _opened(file, "Parquet") as stream, pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False) as table:
+        _refuse_repeated(file, table.schema_arrow.names)
+        yield from _records(table.iter_batches(_BATCH_ROWS), str(file))
+
+
+def read_arrow(file: DataFile) -> Generator[Record]:
+    """Reads a shard of `save_to_disk` as the hub's data set would be read, or an Arrow file of random access."""
+    import pyarrow as pa
+
+    with _opened(file, "Arrow") as stream:
+        is_random_access = stream.read(len(_ARROW_MARK)) == _ARROW_MARK
+        stream.seek(0)
+        reader = pa.ipc.open_file(stream) if is_random_access else pa.ipc.open_stream(stream)
+        _refuse_repeated(file, reader.schema.names)
+
+        def batches() -> Iterator[Any]:
+            for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_random_access else reader:
+                batch.validate(full=True)  # Arrow trusts a file's offsets, and would crash on a wrong one
+                yield from (batch.slice(start, _BATCH_ROWS) for start in range(0, len(batch), _BATCH_ROWS))
+
+        yield from _with_label_names(_records(batches(), str(file)), _class_labels(reader.schema))
+
+
+@contextmanager
+def _opened(file: DataFile, kind: str) -> Iterator[IO[bytes]]:
+    import pyarrow as pa
+
+    with file.open(seekable=True) as stream:
+        try:
+            yield stream
+        except (pa.ArrowException, OSError, UnicodeError, OverflowError, MemoryError) as error:
+            raise UserError(f"{file}: not a readable {kind} file ({_one_line(error)}). Export it again.") from None
+
+
+def _refuse_repeated(file: DataFile, columns: Sequence[str]) -> None:
+    if names := repeated(columns):
+        raise UserError(f"{file}: the column {names[0]!r} appears twice. Rename one.")
+
+
+def _class_labels(schema: Any) -> dict[str, list[str]]:
+    with suppress(ValueError, LookupError, TypeError, AttributeError):  # only `datasets` writes this metadata
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        kinds = {column: kind for column in schema.names if isinstance(kind := features.get(column), dict)}
+        return {column: kind["names"] for column, kind in kinds.items() if kind.get("_type") == "ClassLabel"}
+    return {}
 
 
 def load_hub(source: HubSource, key: str, splits: Sequence[str]) -> "Dataset":
@@ -54,13 +94,18 @@ def load_hub(source: HubSource, key: str, splits: Sequence[str]) -> "Dataset":
 
 
 def read_hub(dataset: "Dataset", name: str) -> Iterator[Record]:
-    """Class labels become their names, since the number means nothing to a language model."""
     import datasets
 
     labels = {column: kind.names for column, kind in dataset.features.items() if isinstance(kind, datasets.ClassLabel)}
-    for record in _records(dataset.with_format("arrow").iter(_BATCH_ROWS), name):
+    yield from _with_label_names(_records(dataset.with_format("arrow").iter(_BATCH_ROWS), name), labels)
+
+
+def _with_label_names(records: Iterable[Record], labels: Mapping[str, Sequence[str]]) -> Iterator[Record]:
+    """The number of a class means nothing to a language model."""
+    for record in records:
         for column, names in labels.items():
-            number = record.values[column]
+            if (number := record.values[column]) is not None and number >= len(names):
+                raise UserError(f"{record.place}: found {number} in column {column!r}, which is no label. Repair it.")
             record.values[column] = None if number is None or number < 0 else names[number]
         yield record
 

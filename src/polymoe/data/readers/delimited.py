@@ -2,10 +2,10 @@
 
 import re
 import reprlib
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Generator, Iterable, Iterator, Sequence
 
 from polymoe.config import TaskConfig
+from polymoe.data.readers.data_file import DataFile
 from polymoe.data.readers.dialect import Row, TableFormat, find_table_format, read_rows
 from polymoe.data.readers.text import ReaderSettingError
 from polymoe.data.records import Record, listing, plain_name, repeated
@@ -17,7 +17,7 @@ _TOTAL = re.compile(r"(grand )?totals?:?")
 _AMOUNT = re.compile(r"[\d\s.,'%$€£¥+-]+")
 
 
-def read_delimited(path: Path, task: TaskConfig, wanted: Sequence[str], *, is_csv: bool) -> Iterator[Record]:
+def read_delimited(path: DataFile, task: TaskConfig, wanted: Sequence[str], *, is_csv: bool) -> Generator[Record]:
     if (table := find_table_format(path, task, wanted, is_csv=is_csv)) is None:
         return
     names = _column_names(path, table.header, wanted, is_setting=task.columns is not None)
@@ -36,7 +36,7 @@ def read_delimited(path: Path, task: TaskConfig, wanted: Sequence[str], *, is_cs
             yield Record(place, dict(zip(names, row.cells, strict=False)))
 
 
-def _column_names(path: Path, header: Row, wanted: Sequence[str], *, is_setting: bool) -> list[str]:
+def _column_names(path: DataFile, header: Row, wanted: Sequence[str], *, is_setting: bool) -> list[str]:
     names = list(header.cells)
     while names and not names[-1].strip():
         names.pop()
@@ -107,7 +107,7 @@ def _is_header(place: str, row: Row, names: list[str]) -> bool:
     return found == names
 
 
-def _refusing_quoted_cells(path: Path, rows: Iterable[Row], columns: int) -> Iterator[Row]:
+def _refusing_quoted_cells(path: DataFile, rows: Iterable[Row], columns: int) -> Iterator[Row]:
     """Passes the rows on, unless their quotes look like a program's and not an author's."""
     around_comma, has_bare_marks = None, False
     for index, row in enumerate(rows):
@@ -129,7 +129,7 @@ def _refusing_quoted_cells(path: Path, rows: Iterable[Row], columns: int) -> Ite
         raise _quoted_cell_error(path, *around_comma)
 
 
-def _quoted_cell_error(path: Path, line: int, cell: str) -> UserError:
+def _quoted_cell_error(path: DataFile, line: int, cell: str) -> UserError:
     return ReaderSettingError(
         f"{path}, line {line}: the cell {reprlib.repr(cell)} is quoted as in CSV. To remove such quotes, set "
         "'format: csv' and 'delimiter: \"\\t\"'; to keep them as text, set 'format: tsv'."

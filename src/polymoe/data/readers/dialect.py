@@ -5,11 +5,11 @@ import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 from polymoe.config import TaskConfig
 from polymoe.data import records
+from polymoe.data.readers.data_file import DataFile
 from polymoe.data.readers.text import ReaderSettingError, open_text
 from polymoe.data.records import missing_column, plain_name, too_long
 from polymoe.errors import UserError
@@ -55,7 +55,7 @@ class BrokenRowError(UserError):
     """The row cannot be parsed in this dialect, though it may be in another."""
 
 
-def find_table_format(path: Path, task: TaskConfig, wanted: Sequence[str], *, is_csv: bool) -> TableFormat | None:
+def find_table_format(path: DataFile, task: TaskConfig, wanted: Sequence[str], *, is_csv: bool) -> TableFormat | None:
     """Returns None if the file has no rows."""
     with open_text(path, task.encoding) as file:
         hint = _EXCEL_HINT.fullmatch(next(iter(file), (1, ""))[1])
@@ -79,7 +79,7 @@ def find_table_format(path: Path, task: TaskConfig, wanted: Sequence[str], *, is
     return TableFormat(dialects[0], first)
 
 
-def read_rows(path: Path, encoding: str, dialect: Dialect) -> Generator[Row]:
+def read_rows(path: DataFile, encoding: str, dialect: Dialect) -> Generator[Row]:
     """Yields the rows that are not empty, each with the line on which it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), records.MAX_RECORD_CHARS))
     line, size, follows_empty_row = 1, 0, False
@@ -114,7 +114,7 @@ def read_rows(path: Path, encoding: str, dialect: Dialect) -> Generator[Row]:
 class _FileHead(NamedTuple):
     """This is as much of the file as titles, a header and one more row can take."""
 
-    path: Path
+    path: DataFile
     encoding: str
     skipped_lines: int
 

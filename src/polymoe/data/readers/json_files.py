@@ -3,11 +3,11 @@
 import json
 import re
 import reprlib
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Generator
 from typing import Any
 
 from polymoe.data import records
+from polymoe.data.readers.data_file import DataFile
 from polymoe.data.readers.text import ReaderSettingError, TextFile, open_text
 from polymoe.data.records import BYTE_ORDER_MARK, Record, decode, decode_at, not_json, too_long
 from polymoe.errors import UserError
@@ -16,7 +16,7 @@ _SPACE = re.compile(rf"[\s{BYTE_ORDER_MARK}]*")
 _OPEN_STRING = re.compile(r'"(?:[^"\\]++|\\.?)*+')
 
 
-def read_jsonl(path: Path, encoding: str) -> Iterator[Record]:
+def read_jsonl(path: DataFile, encoding: str) -> Generator[Record]:
     fix = "Each line holds one JSON object; for an array or indented objects, set 'format: json'."
     with open_text(path, encoding) as file:
         for number, line in file:
@@ -29,7 +29,7 @@ def read_jsonl(path: Path, encoding: str) -> Iterator[Record]:
                 yield _record(place, value, fix, ReaderSettingError)
 
 
-def read_json(path: Path, encoding: str) -> Iterator[Record]:
+def read_json(path: DataFile, encoding: str) -> Generator[Record]:
     """Reads an array of objects, or objects one after another, as in JSON Lines saved under a .json name."""
     with open_text(path, encoding) as file:
         cursor = _Cursor(file, path)
@@ -50,7 +50,7 @@ def read_json(path: Path, encoding: str) -> Iterator[Record]:
 class _Cursor:
     """A window on the file that reaches at least one whole record ahead."""
 
-    def __init__(self, file: TextFile, path: Path) -> None:
+    def __init__(self, file: TextFile, path: DataFile) -> None:
         self._file, self._path = file, path
         self._text, self._position, self._line, self._has_more = "", 0, 1, True
 

@@ -1,32 +1,46 @@
-"""Picks the reader for a task's `train` or `eval` setting, or for a file of unlabelled prompts."""
+"""A task's `train` or `eval` setting, or the unlabelled prompts of `predict`, to records."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+import hashlib
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from polymoe.config import HubSource, TaskConfig
-from polymoe.data.readers.arrow import hub_digest, load_hub, read_hub, read_parquet
+from polymoe.data.readers.arrow import hub_digest, load_hub, read_arrow, read_hub, read_parquet
+from polymoe.data.readers.data_file import DataFile
 from polymoe.data.readers.delimited import read_delimited
+from polymoe.data.readers.files import FORMATS, find_files
 from polymoe.data.readers.json_files import read_json, read_jsonl
 from polymoe.data.readers.text import ReaderSettingError, read_documents
-from polymoe.data.records import Record, plain_name
-from polymoe.errors import UserError, suggest
-from polymoe.store.files import file_digest
-
-_FORMATS = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".parquet": "parquet",
-    ".txt": "text",
-    ".md": "text",
-}
-_MISSING_FIX = "Check the path, which is relative to the config file; for a hub data set, write {hub: NAME}."
+from polymoe.data.records import Record, listing, plain_name
+from polymoe.errors import UserError
 
 _READER_KEYS = ("format", "encoding", "delimiter", "columns")
+
+_FIRST_RECORDS = 100
+_FIRST_BYTES = 16 << 20
+# A record of JSON has these only if it needs them.
+_OPTIONAL = {"system", "tools", "functions", "input", "history", "chat_template_kwargs"}
+
+
+@dataclass(frozen=True)
+class Shard:
+    file: DataFile
+    format: str
+    records: Callable[[], Generator[Record]]
+
+    @contextmanager
+    def first_records(self) -> Iterator[list[Record]]:
+        """If they fail the caller's checks or the reader's, a damaged archive is blamed first."""
+        try:
+            with closing(self.records()) as records:
+                first = list(islice(records, _FIRST_RECORDS))
+            yield first
+        except UserError:
+            self.file.verify(_FIRST_BYTES)
+            raise
 
 
 @dataclass(frozen=True)
@@ -35,56 +49,118 @@ class Source:
     records: Callable[[], Iterator[Record]]
     # The digest names the content and its format, never its location.
     digest: Callable[[], str]
+    shards: Sequence[Shard] = ()  # a hub data set has none
+
+    def check_shards(self, check: Callable[[Record], object] = lambda _: None) -> None:
+        """Reads the first records of each file, which must pass `check`.
+
+        The files' columns differ if all these records of one have a column that none of another has.
+        """
+        required: dict[str, tuple[Shard, Record]] = {}
+        layouts: dict[frozenset[str], tuple[Shard, Record]] = {}
+        for shard in self.shards:
+            with shard.first_records() as records:
+                if columns := [set(map(plain_name, record.values)) - {""} for record in records]:
+                    optional = _OPTIONAL if shard.format in ("jsonl", "json") else set()
+                    for column in sorted(set.intersection(*columns) - optional):
+                        required.setdefault(column, (shard, records[0]))
+                    layouts.setdefault(frozenset().union(*columns), (shard, records[0]))
+                for present, (lacking, record) in layouts.items():
+                    if column := next((column for column in required if column not in present), None):
+                        having, other = required[column]
+                        raise UserError(
+                            f"{lacking.file}: has the columns {listing(record.values)}, but {having.file} has "
+                            f"{listing(other.values)}. Give all files of a source the same columns, or "
+                            "make a task of each kind."
+                        )
+                for record in records:
+                    check(record)
+
+    def verify_archives(self) -> None:
+        for shard in self.shards:
+            shard.file.verify()
 
 
-def open_source(location: Path | HubSource, task: TaskConfig, key: str, wanted: Sequence[str]) -> Source:
+def open_source(location: Path | list[Path] | HubSource, task: TaskConfig, key: str, wanted: Sequence[str]) -> Source:
     """`key` is the setting, such as "tasks.math.eval". `wanted` are the columns by which a header row is known."""
     if isinstance(location, HubSource):
         dataset = load_hub(location, key, splits=["validation", "test"] if key.endswith(".eval") else ["train"])
         name = f"{location.hub} ({dataset.split})"
         return Source(name, lambda: read_hub(dataset, name), lambda: hub_digest(dataset))
 
-    _check_file(location, key)
-    file_format = task.format or _FORMATS.get(location.suffix.lower())
-    if file_format is None:
-        raise ReaderSettingError(
-            f"{key}: cannot tell the format of {location} from its name. Unpack it if it is compressed, "
-            f"or set 'format' to one of {', '.join(dict.fromkeys(_FORMATS.values()))}."
-        )
-    readers: dict[str, Callable[[], Iterator[Record]]] = {
-        "jsonl": lambda: read_jsonl(location, task.encoding),
-        "json": lambda: read_json(location, task.encoding),
-        "csv": lambda: read_delimited(location, task, wanted, is_csv=True),
-        "tsv": lambda: read_delimited(location, task, wanted, is_csv=False),
-        "parquet": lambda: read_parquet(location),
-        "text": lambda: read_documents(location, task.encoding),
-    }
-    return Source(str(location), readers[file_format], lambda: f"{file_format}:{file_digest(location)}")
+    shards = [_shard(file, task, key, wanted) for file in find_files(location, key, task.format is not None)]
+
+    def records() -> Iterator[Record]:
+        for shard in shards:
+            yield from shard.records()
+
+    def digest() -> str:
+        each = [f"{'compressed ' * (s.file.plain_path != s.file.path)}{s.format}:{s.file.digest()}" for s in shards]
+        return each[0] if len(each) == 1 else f"files:{hashlib.sha256(' '.join(each).encode()).hexdigest()}"
+
+    more = len(shards) - 1
+    name = f"{shards[0].file}" + f" with {more:,} more file{'s' * (more > 1)}" * bool(more)
+    return Source(name, records, digest, shards)
 
 
-def read_prompts_file(path: Path, task: TaskConfig, wanted: Sequence[str]) -> Iterator[Record]:
-    """`wanted` are the prompt's columns."""
-    if any(isinstance(file, Path) and file.suffix.lower() == path.suffix.lower() for file in (task.train, task.eval)):
-        yield from _read(path, _with_fitting_columns(path, task, wanted), wanted)
-        return
+def open_prompts(path: Path, task: TaskConfig, wanted: Sequence[str]) -> Source:
+    """`wanted` are the prompt's columns. The task's settings apply to files with the extension of its own."""
+    if _extensions(path, "PROMPTS", task) & (
+        _extensions(task.train, ".train", task) | _extensions(task.eval, "", task)
+    ):
+        source = open_source(path, _with_fitting_columns(path, task, wanted), "PROMPTS", wanted)
+        source.check_shards()
+        return source
     defaults = {key: TaskConfig.model_fields[key].default for key in _READER_KEYS}
+    with _without_settings():
+        source = open_source(path, task.model_copy(update=defaults), "PROMPTS", wanted)
+        source.check_shards()
+
+    def records() -> Iterator[Record]:
+        with _without_settings():
+            yield from source.records()
+
+    return Source(source.name, records, source.digest, source.shards)
+
+
+def _extensions(location: Path | list[Path] | HubSource | None, key: str, task: TaskConfig) -> set[str]:
+    """Predicting needs no training data, so a source that is not there goes by its name."""
+    if location is None or isinstance(location, HubSource):
+        return set()
     try:
-        yield from _read(path, task.model_copy(update=defaults), wanted)
+        files = find_files(location, key, task.format is not None)
+    except UserError:
+        files = list(map(DataFile, [location] if isinstance(location, Path) else location))
+    return {file.extension for file in files}
+
+
+@contextmanager
+def _without_settings() -> Iterator[None]:
+    try:
+        yield
     except ReaderSettingError as error:
         raise UserError(f"{error} A task's settings apply only to prompts with the extension of its files.") from None
 
 
-def _check_file(path: Path, key: str) -> None:
-    try:
-        if path.is_file():
-            path.open("rb").close()
-            return
-        if path.exists():
-            raise UserError(f"{key}: {path} is a folder or a pipe. Give one regular file.")
-        others = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
-    except OSError as error:
-        raise UserError(f"{key}: cannot read {path} ({error.strerror}). Check the path and its permissions.") from None
-    raise UserError(f"{key}: {path} does not exist. {suggest(path.name, others, _MISSING_FIX)}")
+def _shard(file: DataFile, task: TaskConfig, key: str, wanted: Sequence[str]) -> Shard:
+    if not file.on_disk.is_file():
+        found = "a pipe or a device" if file.on_disk.exists() else "a link to nothing"
+        raise UserError(f"{key}: {file} is {found}. Give a regular file.")
+    if (file_format := task.format or FORMATS.get(file.extension)) is None:
+        raise ReaderSettingError(
+            f"{key}: cannot tell the format of {file} from its name. Unpack it if it is an archive other than gz, "
+            f"bz2, xz, zst or zip, or set 'format' to one of {', '.join(dict.fromkeys(FORMATS.values()))}."
+        )
+    readers: dict[str, Callable[[], Generator[Record]]] = {
+        "jsonl": lambda: read_jsonl(file, task.encoding),
+        "json": lambda: read_json(file, task.encoding),
+        "csv": lambda: read_delimited(file, task, wanted, is_csv=True),
+        "tsv": lambda: read_delimited(file, task, wanted, is_csv=False),
+        "parquet": lambda: read_parquet(file),
+        "arrow": lambda: read_arrow(file),
+        "text": lambda: read_documents(file, task.encoding),
+    }
+    return Shard(file, file_format, readers[file_format])
 
 
 def _with_fitting_columns(path: Path, task: TaskConfig, wanted: Sequence[str]) -> TaskConfig:
@@ -93,11 +169,7 @@ def _with_fitting_columns(path: Path, task: TaskConfig, wanted: Sequence[str]) -
         return task
     for settings in (task.model_copy(update={"columns": None}), task):
         with suppress(UserError):
-            next(_read(path, settings, wanted), None)
+            next(open_source(path, settings, "PROMPTS", wanted).records(), None)
             return settings
     used = [column for column in task.columns if plain_name(column) in map(plain_name, wanted)]
     return task.model_copy(update={"columns": used or task.columns})
-
-
-def _read(path: Path, settings: TaskConfig, wanted: Sequence[str]) -> Iterator[Record]:
-    return open_source(path, settings, "PROMPTS", wanted).records()

@@ -1,11 +1,12 @@
 """Files as lines of text, and plain text as documents."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from io import TextIOWrapper
 from typing import TextIO
 
 from polymoe.data import records
+from polymoe.data.readers.data_file import DataFile
 from polymoe.data.records import BYTE_ORDER_MARK, Record, too_long
 from polymoe.errors import UserError
 
@@ -19,7 +20,7 @@ class ReaderSettingError(UserError):
 class TextFile:
     """Counts the lines read, so that a decoding error can name its own."""
 
-    def __init__(self, file: TextIO, path: Path) -> None:
+    def __init__(self, file: TextIO, path: DataFile) -> None:
         self._file, self._path = file, path
         self.line = 1
 
@@ -47,10 +48,10 @@ class TextFile:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[TextFile]:
+def open_text(path: DataFile, encoding: str) -> Iterator[TextFile]:
     """All kinds of line end are read as a line feed."""
     try:
-        with path.open(encoding=encoding) as file:
+        with path.open() as stream, TextIOWrapper(stream, encoding) as file:
             text = TextFile(file, path)
             yield text
     except UnicodeError as error:
@@ -58,11 +59,9 @@ def open_text(path: Path, encoding: str) -> Iterator[TextFile]:
         raise ReaderSettingError(
             f"{path}, line {line}: not {encoding.removesuffix('-sig')} text. {_ENCODING_FIX}"
         ) from None
-    except OSError as error:
-        raise UserError(f"{path}: cannot read the file ({error.strerror}). Check it and try again.") from None
 
 
-def read_documents(path: Path, encoding: str) -> Iterator[Record]:
+def read_documents(path: DataFile, encoding: str) -> Generator[Record]:
     """Blank lines separate documents. Each is a record with the one column `text`."""
     lines: list[str] = []
     place, size = "", 0

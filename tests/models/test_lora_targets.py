@@ -46,7 +46,8 @@ def all_targets(model):
 
 def assert_as_in_peft(model, base, folder):
     """Saving the gradients in the adapters' place names them as PEFT does."""
-    assert not torch.allclose(ours := logits(model), logits(base), atol=1e-2)
+    ours = logits(model)
+    assert not torch.allclose(ours, logits(base), atol=1e-2)
     polymoe.save_lora(model, folder / "adapter")
     peft = PeftModel.from_pretrained(base, folder / "adapter", is_trainable=True).eval()
     torch.testing.assert_close(theirs := logits(peft), ours, rtol=1e-4, atol=1e-4)

@@ -107,6 +107,7 @@ def load_model(
         if packed_weights(module):
             _guard_packed(module)
         if (new_tokens := new_tokens or NewTokens.read(model)) is not None:
+            new_tokens = new_tokens.with_those_beyond(len(module.get_input_embeddings().weight))
             grow_vocabulary(module, new_tokens.size)
         if model.lora is not None:
             _add_adapters(module, model.lora, has_new_routers=bool(model.upcycle or model.moe))

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from polymoe.config import ModelConfig
 from polymoe.errors import UserError
 from polymoe.models.architecture import add_tokens, load_tokenizer
 from polymoe.models.lora import add_token_rows, has_lora, layers_with_rows, set_trained_rows
+from polymoe.models.lora.targets import has_plain_embedding
 
 # A new row starts this far along the way from the mean row to the mean of its pieces. Its logit is then as far between
 # theirs, so even where those pieces are certain, its chance is below the square root of 1 / vocabulary.
@@ -40,6 +41,16 @@ class NewTokens:
         pieces = {token: old for token, old in zip(ids, spelt, strict=True) if token >= size_before}
         seeds = {token: zlib.crc32(text.encode()) for token, text in zip(ids, texts, strict=True)}
         return cls(ids, pieces, seeds, size_before, len(tokenizer))
+
+    def with_those_beyond(self, rows: int) -> "NewTokens":
+        """A tokenizer may have had tokens that its model has no rows for. They get some now, and so are new too."""
+        beyond = range(rows, self.size_before)
+        return replace(
+            self,
+            ids=sorted({*self.ids, *beyond}),
+            pieces={token: [] for token in beyond} | self.pieces,
+            seeds={token: token for token in beyond} | self.seeds,
+        )
 
 
 @torch.no_grad()
@@ -78,6 +89,11 @@ def start_new_tokens(model: Any, tokens: NewTokens, fill: bool) -> None:
     """
     fresh = list(tokens.pieces) if fill else []
     if has_lora(model):
+        if not has_plain_embedding(model):
+            raise UserError(
+                f"model.new_tokens: the embedding of {type(model).__name__} is no plain table, so its rows cannot "
+                "train beside adapters. Remove the tokens, or remove model.lora."
+            )
         add_token_rows(model, tokens.ids)
         for layer in layers_with_rows(model).values() if fresh else ():
             set_trained_rows(layer, fresh, _first_rows(layer.weight, tokens))

@@ -100,7 +100,7 @@ def add_to_embeddings(embedding: Any, args: tuple[Tensor], output: Tensor) -> Te
 
 
 class Update(NamedTuple):
-    """An adapted weight's node in autograd's graph has this under `UPDATE`, so that the monitor can find its factors."""
+    """An adapted weight's node in autograd's graph has this under `UPDATE`, where the monitor finds its factors."""
 
     adapter: LoraAdapter
     mask: Tensor | None

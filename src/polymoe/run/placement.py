@@ -15,6 +15,7 @@ from polymoe.config import ParallelConfig, TrainConfig
 from polymoe.errors import UserError
 from polymoe.kernels import triton_backend
 from polymoe.kernels.interface import describe_backend
+from polymoe.models.internals import blamed_on
 from polymoe.models.language_model import LanguageModel
 from polymoe.models.norms import fuse_norms
 from polymoe.models.precision import (
@@ -72,8 +73,11 @@ class Placement:
         return cls(device, parallel, settings.seed, settings.backend, world, ranks)
 
     def check(self, spec: ModelSpec) -> None:
-        if self.parallel.experts > 1:
-            check_splittable(spec.skeleton(), self.parallel.experts, "parallel.experts")
+        # Building it also finds the targets, layers and new tokens that do not suit the model.
+        if self.parallel.experts > 1 or spec.settings.lora or spec.settings.new_tokens:
+            with blamed_on("model", "Correct the model's settings."):
+                skeleton = spec.skeleton()
+            check_splittable(skeleton, self.parallel.experts, "parallel.experts")
         if self.parallel.shard and self.ranks > self.parallel.experts and spec.is_packed:
             require_sharding_of_codes("parallel.shard")
 

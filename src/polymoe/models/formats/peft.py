@@ -18,7 +18,7 @@ from polymoe.models.formats.base_checkpoint import RunOrigin
 from polymoe.models.formats.export_check import ExpectedLogits, UncheckedExport, load_stock
 from polymoe.models.formats.stored_names import expert_naming
 from polymoe.models.internals import build_skeleton
-from polymoe.models.lora import layers_with_adapters, layers_with_rows, trained_rows, trained_tokens
+from polymoe.models.lora import has_lora, layers_with_adapters, layers_with_rows, trained_rows, trained_tokens
 from polymoe.models.new_tokens import grow_vocabulary
 from polymoe.models.streaming import edit
 from polymoe.nn.block import find_blocks, is_experts, stacked_weights
@@ -35,6 +35,8 @@ _ONE_BY_ONE = {
     "mixtral": ("block_sparse_moe", "w1", "w3", "w2"),
     "qwen2_moe": ("mlp", "gate_proj", "up_proj", "down_proj"),
 }
+# PEFT loads Laguna's shared expert only under its name in checkpoints: transformers' renaming garbles the model's own.
+_SHARED, _SHARED_IN_LAGUNA = ".shared_experts.", ".shared_expert."
 _ONE_EXPERT = re.compile(r"(.+)\.\w+\.experts\.(\d+)\.(\w+)")
 
 # It shows the adapted part of a weight as [out, in], or as [experts, out, in].
@@ -65,8 +67,11 @@ def export_adapter(
     if base_class not in (None, type(module)):
         base = build_skeleton(architecture, base_class)
         notes.append(f"Load its base as {type(base).__name__}: AutoModelForCausalLM gives only the text model.")
+    routers = [block.router.module for block in find_blocks(module) if block.router is not None]
     if layers_with_rows(module):
         notes.append("vLLM refuses an adapter with trained token rows. To serve it there, export it merged.")
+    elif any(map(has_lora, (embedding, *routers))):
+        notes.append("vLLM may skip or refuse adapters on routers and embeddings. To serve it there, export it merged.")
     if hasattr(embedding, "lora") and head.weight is embedding.weight:
         notes.append("PEFT's merge_and_unload adds a tied head's update twice. For a merged model, export it merged.")
     if (size := len(embedding.weight)) > architecture.get_text_config().vocab_size:
@@ -105,6 +110,7 @@ def _save_adapter(
             "save_lora: this rank has only a part of the adapters. Gather them as docs/reference/python.md shows."
         )
     in_base, modules, parameters = _names_in(base, model), list[str](), list[str]()
+    family = getattr(getattr(base, "config", None), "model_type", None)
     factors: dict[str, tuple[Tensor, Tensor]] = {}
     tensors: dict[str, Tensor] = {}
     matrices = {in_base(name): layer for name, layer in layers_with_adapters(model).items()}
@@ -112,12 +118,13 @@ def _save_adapter(
         if isinstance(layer, nn.Embedding):  # to PEFT, tokens are the inputs
             tensors |= {name + _TABLE_A: layer.lora.b.T, name + _TABLE_B: layer.lora.a.T}
         else:
-            factors[name] = layer.lora.a, layer.lora.b
+            stored = name.replace(_SHARED, _SHARED_IN_LAGUNA) if family == "laguna" else name
+            factors[stored] = layer.lora.a, layer.lora.b
         if isinstance(layer, nn.Embedding | LoraLinear):
             modules.append(name)
         else:
             parameters.append(f"{name}.weight")
-    naming = _ONE_BY_ONE.get(str(expert_naming(getattr(getattr(base, "config", None), "model_type", None))))
+    naming = _ONE_BY_ONE.get(str(expert_naming(family)))
     for name, experts in (block.experts for block in find_blocks(model) if hasattr(block.experts.module, "lora")):
         # vLLM silently skips experts that are not under the checkpoint's name for the block.
         place = re.sub(r"mlp(?=\.experts$)", naming[0], in_base(name)) if naming else in_base(name)
@@ -224,6 +231,7 @@ def _adapted_weight(base: Any, name: str) -> tuple[Tensor, _View]:
         if place == 3:
             return experts.down_proj, lambda weight: weight[int(number)]
         return experts.gate_up_proj, lambda weight: weight[int(number)].chunk(2)[place - 1]
+    name = name.replace(_SHARED_IN_LAGUNA, _SHARED) if base.config.model_type == "laguna" else name
     module = base.get_submodule(name.removesuffix(".base_layer"))
     if not is_experts(module):
         return module.weight, lambda weight: weight

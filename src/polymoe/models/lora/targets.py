@@ -111,12 +111,18 @@ def _routers(_: nn.Module, blocks: Sequence[Block]) -> Modules:
         if getattr(getattr(router, "weight", None), "ndim", None) == 2:
             found[name] = router
         else:
-            found |= {key: part for key, part in router.named_modules(prefix=name) if type(part) is nn.Linear}
+            found |= {key: part for key, part in router.named_modules(prefix=name) if isinstance(part, nn.Linear)}
     return found
 
 
+def has_plain_embedding(model: Any) -> bool:
+    """An update is added to the embedding's output, which equals adding it to the rows unless they are normalised."""
+    embedding = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else None
+    return isinstance(embedding, nn.Embedding) and not any("Norm" in type(m).__name__ for m in embedding.modules())
+
+
 def _embeddings(model: Any, _: Sequence[Block]) -> Modules:
-    if not hasattr(model, "get_input_embeddings") or not isinstance(model.get_input_embeddings(), nn.Embedding):
+    if not has_plain_embedding(model):
         return {}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     parts = [embedding, head] if type(head) is nn.Linear else [embedding]
@@ -129,5 +135,5 @@ _TARGETS: dict[str, tuple[Callable[[Any, Sequence[Block]], Modules], str]] = {
     "experts": (_experts, "routed experts"),
     "mlp": (_mlp, "dense blocks or shared experts"),
     "router": (_routers, "routers with a matrix"),
-    "embeddings": (_embeddings, "embedding of tokens"),
+    "embeddings": (_embeddings, "embedding that is a plain table"),
 }

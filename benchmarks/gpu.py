@@ -23,7 +23,7 @@ TESTED = r"cuda\.is_available|needs_cuda|needs_triton|BACKENDS|OWN_BACKWARD|on_d
 SELECTIONS = ("(cuda or triton) and not (grouped_mm or loop)", "cuda and (grouped_mm or loop)")
 JOBS = ("transformers", "pydantic", "datasets")
 PARTS = {  # with the packages that each needs
-    "tests": ("pytest", "hypothesis", *JOBS),
+    "tests": ("pytest", "hypothesis", "torchjd", *JOBS),
     "demo": (*JOBS, "typer"),
     **dict.fromkeys(("G1", "G2", "G3"), ("transformers", "peft")),
     "step": ("transformers",),

@@ -28,7 +28,10 @@ from polymoe.config import MonitorConfig, TrainConfig
 from polymoe.data import Example, Sample
 from polymoe.data.batch import collate
 from polymoe.data.packing import fewest_rows
+from polymoe.kernels.quantize import quantize
 from polymoe.models.language_model import WithoutCudnnAttention
+from polymoe.nn.block import expert_stacks
+from polymoe.nn.packed_experts import set_frozen_weight
 from polymoe.run.placement import Placement
 from polymoe.run.precision import Precision
 from polymoe.run.train.batches import local_microbatches
@@ -90,13 +93,16 @@ def with_peft(sizes, cudnn, compiled=False):
     return model, prepare
 
 
-def with_polymoe(sizes, backend="auto", graphs=True, every=0):
+def with_polymoe(sizes, backend="auto", graphs=True, every=0, packed=None):
     """The step of `polymoe train`. Its monitor counts the routing, and measures gradients if `every` is 1."""
     polymoe.register()
     schedule = {"steps": 10**6, "lr": LR, "warmup_steps": 0, "decay": "constant"}
     settings = TrainConfig(**schedule, balance_coefficient=0, backend=backend, tokens_per_step=max(SIZES))
     placement = replace(Placement.choose(settings), precision=Precision(True, torch.bfloat16))
-    model = placement.place(polymoe.add_lora(base_model(sizes, "polymoe"), RANK), TASKS)
+    base = base_model(sizes, "polymoe")
+    for experts, side in expert_stacks(base).values() if packed else ():
+        set_frozen_weight(experts, side.attribute, quantize(side.matrix.detach(), packed))
+    model = placement.place(polymoe.add_lora(base, RANK), TASKS)
     monitor, _ = build_monitor(model, TASKS, MonitorConfig(every=every), tokens=SIZES[0], seed=0)
     trainer = Trainer(model, settings, TASKS, monitor, say=lambda _: None, spare_bytes=2**35 * graphs)
 
@@ -121,6 +127,8 @@ VARIANTS = {
     "polymoe, a measured step": partial(with_polymoe, every=1),
     "polymoe, grouped_mm": partial(with_polymoe, backend="grouped_mm"),
     "polymoe, loop": partial(with_polymoe, backend="loop"),
+    "polymoe, experts in int4": partial(with_polymoe, packed="int4"),
+    "polymoe, experts in fp8": partial(with_polymoe, packed="fp8"),
 }
 
 

@@ -125,6 +125,19 @@ def test_every_code_widens_exactly_under_any_scale(dtypes, kind):
                 assert_equal(weight.widen(dtype), decode(weight, dtype))
 
 
+@pytest.mark.parametrize(("backend", "device"), [each for each in BACKENDS if "triton" in str(each)])
+@pytest.mark.parametrize("kind", FORMATS)
+def test_triton_widens_exactly(backend, device, kind):
+    from polymoe.kernels.triton_backend.widen import widen
+
+    torch.manual_seed(0)
+    # The interpreter cuts bf16 off instead of rounding it.
+    for dtype in [torch.float32, torch.float16] + [torch.bfloat16] * (device == "cuda"):
+        for scale_dtype, group in zip(SCALE_DTYPES, (24, 32, 128, 32), strict=True):
+            weight = random_weight((3, 7, 141), kind, group, scale_dtype, padding=group // 32, device=device)[1:]
+            assert_equal(widen(weight.mT, dtype).cpu(), decode(weight, dtype).mT)
+
+
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize("tokens", [1, 20])
 def test_products_see_every_code_rounded_once(dtypes, kind, tokens):

@@ -114,10 +114,10 @@ class PackedWeight:
                 self[first : first + step]._widen_in_pieces(out[first : first + step])
 
     def _values(self) -> Tensor:
-        values = F.embedding(self.codes.int(), _table(self.format, self.device)).flatten(-2)[..., : self.size_in]
+        values = F.embedding(self.codes.int(), byte_values(self.format, self.device)).flatten(-2)[..., : self.size_in]
         scales, whole = self.scales.detach(), self.size_in // self.group
         if scales.dtype == torch.uint8:
-            scales = F.embedding(scales.int(), _table("exponent", self.device))[..., 0]
+            scales = F.embedding(scales.int(), byte_values("exponent", self.device))[..., 0]
         parts = [(values[..., : whole * self.group].unflatten(-1, (whole, self.group)), slice(whole))]
         if self.size_in % self.group:
             parts.append((values[..., None, whole * self.group :], slice(whole, None)))
@@ -163,7 +163,7 @@ def few_at_a_time(weight: Operand) -> list[slice]:
 
 
 @cache
-def _table(format: Format | Literal["exponent"], device: torch.device) -> Tensor:
+def byte_values(format: Format | Literal["exponent"], device: torch.device) -> Tensor:
     """Returns the values that each byte holds, as [256, codes in a byte]. Not every device has 8-bit floats."""
     byte = torch.arange(256, device="cpu")
     if format in ("fp8", "exponent"):

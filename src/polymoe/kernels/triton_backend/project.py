@@ -12,11 +12,12 @@ from torch import Tensor
 
 from polymoe.kernels.activations import NAMED, WITH_GATE, Activation
 from polymoe.kernels.memory import is_transposed
-from polymoe.kernels.packed import Operand, few_at_a_time, values_of
+from polymoe.kernels.packed import Operand, PackedWeight, Transposed, few_at_a_time
 from polymoe.kernels.triton_backend import Rows
 from polymoe.kernels.triton_backend.blocks import add_inner_products, halves, place_in_bands, row_starts, wrapped
 from polymoe.kernels.triton_backend.row_tables import RowTables
 from polymoe.kernels.triton_backend.tiles import Tile, fitted, launch, side_for
+from polymoe.kernels.triton_backend.widen import widen
 
 _RANK_STEP = 32
 # The derivative is taken in strips of this many columns. Wider ones spill registers.
@@ -71,15 +72,13 @@ class Product(NamedTuple):
     def _fitted(self, tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
         return fitted(tiles, None, *self.weight.shape[1:])
 
-    def _widened(self, span: slice) -> "Product":
+    def _widened(self, weight: PackedWeight | Transposed, span: slice) -> "Product":
         """Returns the product of these experts alone. The other experts' tiles get no rows."""
         expert_T, start_T, end_T = self.tables.table.unbind(dim=1)
         end_T = torch.where((expert_T >= span.start) & (expert_T < span.stop), end_T, start_T)
         tables = self.tables._replace(table=torch.stack([expert_T - span.start, start_T, end_T], dim=1))
         expand, bias = (None if tensor is None else tensor[span] for tensor in (self.expand, self.bias))
-        return Product(
-            tables, self.rows, values_of(self.weight[span], self.rows.values.dtype), self.low_RL, expand, bias
-        )
+        return Product(tables, self.rows, widen(weight[span], self.rows.values.dtype), self.low_RL, expand, bias)
 
     def _launch(
         self,
@@ -96,7 +95,7 @@ class Product(NamedTuple):
         if not isinstance(self.weight, Tensor):
             tensors = out, scale_R, pre_RP, grad_pre_RP, shares
             for span in few_at_a_time(self.weight):
-                self._widened(span)._launch(epilogue, tiles, *tensors, factor, **constants)
+                self._widened(self.weight, span)._launch(epilogue, tiles, *tensors, factor, **constants)
             return
         (_, size_out, size_in), table = self.weight.shape, self.tables.table
         weight, expand, bias = (

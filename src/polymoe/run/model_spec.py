@@ -12,6 +12,7 @@ from polymoe.errors import UserError, suggest
 from polymoe.models.architecture import is_packed, load_architecture, load_stop_tokens, load_tokenizer
 from polymoe.models.generation import position_limit
 from polymoe.models.loading import load_model
+from polymoe.models.new_tokens import NewTokens
 from polymoe.models.upcycling import layer_settings
 
 
@@ -22,13 +23,19 @@ class ModelSpec:
     tokenizer: Any
     seed: int
     stop_tokens: frozenset[int]
+    new_tokens: NewTokens | None = None
 
     @classmethod
     def read(cls, settings: ModelConfig, seed: int, generation: str | None = None) -> "ModelSpec":
         """`generation` is the folder of the generation config, if that is not the model's own."""
         architecture, own = load_architecture(settings), None if settings.from_scratch else settings.path
         stop_tokens = load_stop_tokens(generation or own, architecture)
-        return cls(settings, architecture, load_tokenizer(settings), seed, stop_tokens)
+        return cls(settings, architecture, load_tokenizer(settings), seed, stop_tokens, NewTokens.read(settings))
+
+    @property
+    def vocab_size(self) -> int:
+        """Returns that of the built model, which new tokens may have made larger than its architecture says."""
+        return max(self.architecture.get_text_config().vocab_size, self.new_tokens.size if self.new_tokens else 0)
 
     @property
     def context(self) -> int | None:
@@ -51,7 +58,8 @@ class ModelSpec:
         return not (self.is_packed or self.settings.from_scratch or layer_settings(self.architecture))
 
     def build(self, dtype: torch.dtype, **options: Any) -> Any:
-        return load_model(self.settings, self.architecture, dtype=dtype, seed=self.seed, **options)
+        options |= {"dtype": dtype, "seed": self.seed, "new_tokens": self.new_tokens}
+        return load_model(self.settings, self.architecture, **options)
 
     def skeleton(self) -> Any:
         with torch.device("meta"):
@@ -78,7 +86,7 @@ class ModelSpec:
             eval_only=eval_only,
             stop_tokens=self.stop_tokens,
         )
-        vocab_size, positions = self.architecture.get_text_config().vocab_size, position_limit(self.architecture)
+        vocab_size, positions = self.vocab_size, position_limit(self.architecture)
         for task in tasks:
             if (largest := max(task.train.max_token_id, task.eval.max_token_id)) >= vocab_size:
                 raise UserError(

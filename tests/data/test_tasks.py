@@ -184,3 +184,17 @@ def test_an_unwritable_cache_names_its_setting(write, prepare):
     write("cache", "a file in the way")
     with pytest.raises(UserError, match=r"cache: cannot write to .* set 'cache'"):
         prepare(write("a.txt", "text"))
+
+
+@pytest.mark.parametrize("eval_only", [False, True])
+def test_a_watched_task_has_only_eval_examples(write, prepare, eval_only):
+    task = prepare(None, eval=write("e.csv", numbered(3)), holdout=0.05, eval_only=eval_only, **PAIR)
+    assert (task.is_watched, len(task.train), numbers(task.eval), list(task.sources)) == (True, 0, [0, 1, 2], ["eval"])
+
+
+def test_a_shared_question_is_known_under_another_system_prompt(write, tmp_path):
+    config = {
+        "a": TaskConfig(train=write("a.csv", numbered(9)), system="One.", holdout=0, **PAIR),
+        "b": TaskConfig(eval=write("b.csv", "q,a\n3,y\n77,y\n"), system="Two.", **PAIR),
+    }
+    assert prepare_tasks(config, byte_tokenizer(CHATML), cache=tmp_path / "cache")[1].num_overlapping == 1

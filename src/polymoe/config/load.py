@@ -22,9 +22,11 @@ _BARE = object()
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
 
-# YAML would read the braces and colons of a template as a mapping, and the shell has taken its quotes.
-_BARE_TEMPLATE = re.compile(
-    r"tasks\.[^=]+\.(prompt|response|text|generate\.answer_pattern)=(?!\s*([\"'|>]|(~|null|Null|NULL|)\s*\Z))"
+# YAML would read the braces and colons of a template as a mapping, and a pattern's first star as an alias. The shell
+# has taken their quotes.
+_BARE_TEXT = re.compile(
+    r"tasks\.[^=]+\.(prompt|response|system|text|generate\.answer_pattern)=(?!\s*([\"'|>]|(~|null|Null|NULL|)\s*\Z))"
+    r"|tasks\.[^=]+\.(train|eval)=\*"
 )
 
 
@@ -98,7 +100,7 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
     if not (key and equals) or "://" in key:
         raise UserError(f"{override!r} is not an override. Write key=value, such as train.lr=1e-4.")
     section, last = locate(values, key, override)
-    section[last] = text if _BARE_TEMPLATE.match(override) else parse_yaml(text, override, _BARE)
+    section[last] = text if _BARE_TEXT.match(override) else parse_yaml(text, override, _BARE)
 
 
 def locate(values: dict[str, Any], key: str, place: str) -> tuple[dict[str, Any], str]:

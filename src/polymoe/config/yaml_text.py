@@ -27,7 +27,7 @@ _SCALARS = {
     "merge": r"<<",
 }
 # The text of these settings may well hold a "#": an order's number, a heading, GSM8K's "####".
-_TEXT_KEYS = frozenset({"prompt", "response", "text", "answer_pattern", "stop", "delimiter"})
+_TEXT_KEYS = frozenset({"prompt", "response", "system", "text", "answer_pattern", "stop", "delimiter"})
 _COMMENT = re.compile(r"([ \t]+)(#.*)")
 _COLUMN = re.compile(r"\{[^{}]+\}")
 _LINE_END = re.compile("\r\n|[\r\n\x85\u2028\u2029]")

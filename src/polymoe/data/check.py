@@ -33,8 +33,8 @@ def check_sources(tasks: Mapping[str, TaskConfig], cache: Path, eval_only: bool 
 
 
 def check_prompts(path: Path) -> None:
-    """This is as much as can be known before a task is chosen for them."""
-    for file in find_files(path, "PROMPTS", has_format=True):
+    """This is as much as can be known before a task is chosen, whose `format` says which files of a folder count."""
+    for file in [] if path.is_dir() else find_files(path, "PROMPTS", has_format=True):
         file.verify()
 
 

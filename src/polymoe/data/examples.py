@@ -63,6 +63,7 @@ class ColumnTemplate:
                     "Write {column} for a column, and {{ or }} for a brace."
                 )
             self.columns.append(part[1])
+        self.is_one_column = len(self.columns) == 1 and not self.fill({self.columns[0]: ""})
 
     def fill(self, cells: dict[str, str]) -> str:
         return _PART.sub(lambda part: part[0][0] if part[1] is None else cells[part[1]], self._text)
@@ -190,7 +191,7 @@ class ExampleBuilder:
 
     def _holds_messages(self, record: Record, template: ColumnTemplate) -> bool:
         """The template must be nothing but that column. Among other words, a list of messages is a text."""
-        if len(template.columns) != 1 or template.fill({template.columns[0]: ""}):
+        if not template.is_one_column:
             return False
         cell = record.cell(template.columns[0])
         # Beside a plain prompt, JSON text may well be the very answer to learn.

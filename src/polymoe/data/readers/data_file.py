@@ -38,7 +38,7 @@ def _zstd(stored: IO[bytes]) -> Any:
 _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
     ".bz2": lambda stored: _strict(bz2.BZ2File(stored)),
-    ".xz": lambda stored: _strict(lzma.LZMAFile(stored)),
+    ".xz": lambda stored: _strict(lzma.LZMAFile(stored)),  # noqa: SIM115
     ".zst": _zstd,
     ".zstd": _zstd,
 }

@@ -118,7 +118,7 @@ class _Finder:
                 f"{self._key}: {root} holds no data file; found {listing((f.path.name for f in everything), 5)}. "
                 f"Check the path, or set 'format' if the files end in none of {', '.join(FORMATS)}."
             )
-        kinds = {FORMATS[file.extension]: file for file in reversed(files) if file.extension in FORMATS}
+        kinds = {FORMATS.get(file.extension, file.extension): file for file in reversed(files)}
         if len(kinds) > 1:
             one, other, *_ = reversed(kinds.values())
             raise UserError(f"{self._key}: {root} holds several formats, such as {one} and {other}. {_NAME_THEM}")

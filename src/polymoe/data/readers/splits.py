@@ -27,8 +27,10 @@ _SPLIT_WORDS = {
 _WORD = re.compile(r"[Hh](?:old|eld)[-_ ]?[Oo]ut|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _HUB_SHARD = re.compile(r"(.+?)-\d{5}-of-\d{5}.*")
 _ABOUT_THE_DATA = re.compile(
-    r"(readme([-_.][a-z]+)?|licen[cs]e|copying|notice|changelog|citation)\.(md|txt|rst|cff)"
-    r"|readme|licen[cs]e|copying|notice|(dataset_infos?|dataset_dict|dataset-metadata)\.json|dummy_data\.zip",
+    r"(readme([-_.][a-z]+)?|licen[cs]e|copying|notice|changelog|citation|data(set)?_?card)\.(md|txt|rst|cff)"
+    r"|readme|licen[cs]e|copying|notice|dummy_data\.zip|_success|_(common_)?metadata"
+    r"|(dataset[-_]?)?(meta(data)?|manifest)\.\w+"
+    r"|(dataset_infos?|dataset_dict|datapackage|croissant|config|info|schema|stats|statistics)\.json",
     re.IGNORECASE,
 )
 _CARD = re.compile(r"---\s*\n(.*?)\n---", re.DOTALL)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from polymoe.config import Config, ModelConfig, TaskConfig
 from polymoe.config.yaml_text import parse_yaml
 from polymoe.data import Task
-from polymoe.data.readers import open_source
+from polymoe.data.readers import find_files, open_source
 from polymoe.data.records import plain_name
 from polymoe.data.token_store import tokenizer_digest
 from polymoe.errors import UserError
@@ -184,8 +185,10 @@ class Format1Data:
                 return True
             patterns.append("(?i:messages)")
         misread = re.compile("|".join(patterns) or "(?!)")
-        with getattr(settings, source).open(encoding=settings.encoding, errors="replace") as file:
-            return any(map(misread.search, file))
+        # Its digest has a plain format, so it is one file, though a list or a folder may name it today.
+        (file,) = find_files(getattr(settings, source), f"tasks.{self.task.name}.{source}", settings.format is not None)
+        with file.open() as stream, TextIOWrapper(stream, settings.encoding, errors="replace") as lines:
+            return any(map(misread.search, lines))
 
     def _kind(self, source: str) -> str:
         return self.task.sources[source].partition(":")[0]

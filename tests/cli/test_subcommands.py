@@ -1,3 +1,4 @@
+import gzip
 import json
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 import polymoe
 from polymoe.run import model_spec
 from tests.helpers.projects import SUMS, At, Project, stop_at
+from tests.helpers.texts import jsonl
 from tests.helpers.tiny import tiny_model
 
 
@@ -140,6 +142,26 @@ def test_a_mistake_gets_one_message_before_weights_load(project, command, monkey
     assert (status, output, error.count("\n")) == (2, "", 1)
     assert [part for part in expected if part not in error] == []
     assert not (project.folder / "run").exists()
+
+
+@pytest.mark.parametrize("subcommand", ["train", "eval", "inspect", "tune", "predict"])
+def test_a_mistake_in_a_file_does_not_wait_for_torch(project, subcommand):
+    with (project.folder / "sums_eval.jsonl").open("a") as file:
+        file.write(jsonl(*SUMS) + '{"q": ')
+    (prompts := project.folder / "prompts.jsonl.gz").write_bytes(gzip.compress(jsonl(*SUMS).encode())[:-9])
+    others = {"tune": ["tune.space={train.lr: [0.1, 0.2]}"], "predict": [prompts, project.folder / "out.jsonl"]}
+    arguments = [sys.executable, "-X", "importtime", "-m", "polymoe", subcommand, project.config]
+    done = subprocess.run(arguments + others.get(subcommand, []), capture_output=True, text=True, check=False)
+    *imports, error = done.stderr.splitlines()
+    assert (done.returncode, done.stdout) == (2, "")
+    assert ("prompts.jsonl.gz" if subcommand == "predict" else "sums_eval.jsonl, line 26") in error
+    assert not {"torch", "transformers"} & {line.split()[-1] for line in imports}
+
+
+def test_predictions_never_replace_a_file_that_a_pattern_names(project, command):
+    files = project.folder / "sums.jsonl", project.folder / "sums_eval.jsonl"
+    error = command("predict", project.config, *files, "tasks.sums.eval=sums_*.jsonl")[2]
+    assert "is an input" in error
 
 
 def test_a_folder_that_is_no_run_is_named(project, command):

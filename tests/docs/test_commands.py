@@ -1,7 +1,9 @@
 """Runs the manual's commands as they are written, but on a tiny model and for two steps."""
 
+import io
 import json
 import runpy
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -85,6 +87,19 @@ def test_the_readme_fine_tunes(command):
         if words[0] == "polymoe" and words[1] != "demo":
             assert command(*words[1:])[0] == 0
     assert_trained("my-model")
+
+
+def test_the_guide_chats(command, monkeypatch):
+    write_data()
+    write_config(FINE_TUNE, "config.yaml")
+    assert (
+        command("train", "config.yaml", "output=runs/first")[0] == command("export", "runs/first", "my-model")[0] == 0
+    )
+    for _, *words in commands("docs/guides/chat.md"):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"lime?"), encoding="utf-8"))
+        arguments = ["model" if "granite" in word else word for word in takewhile("<".__ne__, words)]
+        status, answer, error = command(*arguments, "--max-new-tokens", 2)
+        assert (status, answer[-1:]) == (0, "\n"), error
 
 
 def test_the_guide_fine_tunes(follow):

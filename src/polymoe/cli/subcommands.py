@@ -83,6 +83,7 @@ def train_command(
     settings = load_config(config, overrides or ())
     if is_dry_run and (ray is not None or is_rank()):
         raise UserError("--dry-run: it plans for this host alone. Run it with --nproc, without --ray or torchrun.")
+    _check_data(settings)
     if is_dry_run:
         from polymoe.run.forecast.dry_run import dry_run
 
@@ -112,6 +113,7 @@ def eval_command(
     """Print each task's eval loss, and the scores of those that generate."""
     _require_run(best, checkpoint)
     settings = load_config(config, overrides or ())
+    _check_data(settings, eval_only=True)
     scores = _on_ranks(nproc, "polymoe.run.evaluate.commands:evaluate_config", settings, checkpoint, best, predictions)
     if scores is not None and json:
         print(to_json({"tasks": scores}))
@@ -135,9 +137,36 @@ def predict_command(
     """Answer unlabelled prompts with greedy decoding."""
     _require_run(best, checkpoint)
     settings = load_config(config, overrides or ())
+    _check_data(prompts.absolute())
     arguments = prompts.absolute(), out, task, checkpoint, best
     if (count := _on_ranks(nproc, "polymoe.run.evaluate.commands:predict_file", settings, *arguments)) is not None:
         print(f"Wrote {count:,} prediction{'s' * (count != 1)} to {out}")
+
+
+@app.command("chat")
+def chat_command(
+    model: Annotated[str, typer.Argument(metavar="MODEL_OR_RUN", help="A hub name, a model, a run or an export.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.device=cpu.")
+    ] = None,
+    system: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The system prompt. By default, the one that a run trained with.")
+    ] = None,
+    task: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Ask with this task's system prompt, prompt and experts.")
+    ] = None,
+    think: Annotated[
+        bool | None, typer.Option(help="Switch reasoning on or off, if the chat template can.", show_default=False)
+    ] = None,
+    best: Best = False,
+    max_new_tokens: Annotated[int | None, typer.Option(metavar="N", min=1, help="The longest answer.")] = None,
+) -> None:
+    """Talk to a model. Each line is a message, also from a pipe."""
+    if is_rank():
+        raise UserError("chat: runs in one process, but RANK and WORLD_SIZE are set. Start it without torchrun.")
+    from polymoe.cli.chat import chat
+
+    chat(model, overrides or (), system=system, task=task, think=think, best=best, max_new_tokens=max_new_tokens)
 
 
 @app.command("inspect")
@@ -150,7 +179,9 @@ def inspect_command(
 ) -> None:
     """Show where the tasks conflict and which experts they use, without training."""
     _require_run(best, checkpoint)
-    _on_ranks(nproc, "polymoe.run.inspect:inspect", load_config(config, overrides or ()), checkpoint, best)
+    settings = load_config(config, overrides or ())
+    _check_data(settings)
+    _on_ranks(nproc, "polymoe.run.inspect:inspect", settings, checkpoint, best)
 
 
 @app.command("tune")
@@ -167,6 +198,7 @@ def tune_command(
     if ray is not None and not debug:
         require("ray", "ray", "--ray")  # first, since this extra includes the other
     require("optuna", "tune", "tune")
+    _check_data(spec.config)
     from polymoe.tune.search import debug_trial, search
 
     if debug:
@@ -206,6 +238,21 @@ def export_command(
             f"No transformers class computes this model, because of {obstacle}. Load it with polymoe.load, or as a "
             "config's model.path."
         )
+
+
+def _check_data(data: Config | Path, eval_only: bool = False) -> None:
+    """Reads a config's tasks or a file of prompts, so that a mistake in them does not wait for torch to be imported."""
+    if is_rank():  # those read their files once they have met, and so fail together
+        return
+    from rich.console import Console
+
+    from polymoe.data.check import check_prompts, check_sources
+
+    with Console(stderr=True).status("Checking the data"):
+        if isinstance(data, Path):
+            check_prompts(data)
+        else:
+            check_sources(data.tasks, data.cache, eval_only)
 
 
 def _on_ranks(nproc: int, function: str, config: Config, *args: Any) -> Any:

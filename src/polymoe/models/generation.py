@@ -1,14 +1,16 @@
-"""Greedy decoding in batches. transformers' `generate` supplies each family's cache."""
+"""Greedy decoding in batches, and sampling for a chat. transformers' `generate` supplies each family's cache."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from inspect import signature
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
+from transformers import DynamicCache, GenerationConfig, StoppingCriteria, StoppingCriteriaList
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.generation.utils import ALL_CACHE_NAMES
 
 from polymoe.kernels import RowContext
 from polymoe.kernels.devices import free_gpu_bytes
@@ -18,6 +20,14 @@ from polymoe.nn.block import expert_stacks
 from polymoe.nn.context import AttachedContexts
 
 Tokens = list[int]
+
+_CACHE = ALL_CACHE_NAMES[0]  # the name of `generate`'s argument and result differs between supported releases
+# A generation config's other settings cannot stream, as beams cannot, or would make transformers fetch code.
+_SAMPLING = (
+    *("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"),
+    *("repetition_penalty", "no_repeat_ngram_size", "min_new_tokens"),
+    *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"),
+)
 
 
 def position_limit(architecture: Any) -> int | None:
@@ -54,9 +64,49 @@ def generate(
             indices = list(group)
             for batch in (indices[start : start + batch_size] for start in range(0, len(indices), batch_size)):
                 rows = _PromptBatch([prompts[index] for index in batch], is_finished, model.device)
-                _decode(model, rows, task, budget)
+                _decode(model, rows, task, max_new_tokens=budget, do_sample=False)
                 results |= zip(batch, rows.written, strict=True)
     return [results[index] for index in range(len(prompts))]
+
+
+class Sampler:
+    """Continues one prompt at a time, as the model's generation config says. What a prompt has in common with the one
+    before and its answer is not computed again."""
+
+    def __init__(self, model: LanguageModel, ends: Collection[int]) -> None:
+        self._model, own = model, model.module.generation_config
+        self._settings = {key: value for key in _SAMPLING if (value := getattr(own, key, None)) is not None}
+        self._settings["do_sample"] = bool(own.do_sample) and own.temperature != 0
+        self._settings |= {"eos_token_id": sorted(ends) or None, "pad_token_id": min(ends, default=None)}
+        self._cache: Any = None
+        self._cached: Tokens = []
+        # Some rotary tables change with the text's length, and so would the keys of its start.
+        rope = str(getattr(model.module.config.get_text_config(), "rope_parameters", ""))
+        self._may_reuse = model.obstacles_to_sharing[False] is None and not ("dynamic" in rope or "longrope" in rope)
+
+    def write(self, prompt: Tokens, max_new_tokens: int, is_finished: Callable[[Tokens], bool]) -> Tokens:
+        """`is_finished` gets all that has been written, after each token. The model is asked as its first task."""
+        rows, cache = _PromptBatch([prompt], is_finished, self._model.device), self._take_cache(prompt)
+        settings = self._settings | {"max_new_tokens": max_new_tokens, "return_dict_in_generate": True}
+        with _experts_cast_once(self._model):
+            result = _decode(self._model, rows, 0, cache, **settings)
+        if self._may_reuse:
+            self._cache, self._cached = result.get(_CACHE), (prompt + rows.written[0])[:-1]
+        return rows.written[0]
+
+    def _take_cache(self, prompt: Tokens) -> Any:
+        cache, self._cache = self._cache, None
+        if type(cache) is not DynamicCache:
+            return None
+        pairs = zip(self._cached, prompt[:-1], strict=False)
+        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        kinds, surplus = set(map(type, cache.layers)), len(self._cached) - shared
+        # A sliding window has dropped the keys that going back would need.
+        if not shared or not kinds <= ({DynamicLayer} if surplus else {DynamicLayer, DynamicSlidingWindowLayer}):
+            return None
+        if surplus:
+            cache.crop(-surplus)
+        return cache
 
 
 @contextmanager
@@ -98,17 +148,18 @@ class _PromptBatch(StoppingCriteria):
         return ~is_open_B
 
 
-def _decode(model: LanguageModel, rows: _PromptBatch, task: int, budget: int) -> None:
+def _decode(model: LanguageModel, rows: _PromptBatch, task: int, cache: Any = None, **settings: Any) -> Any:
     # `generate` fills in whatever it is not told from the model's generation config, such as a repetition penalty.
     saved, model.module.generation_config = model.module.generation_config, GenerationConfig()
     try:
         with _labelling(model, rows, task):
-            model.module.generate(
+            return model.module.generate(
                 input_ids=rows.prompts_BS,
                 attention_mask=rows.is_real_BS.long(),
-                generation_config=GenerationConfig(do_sample=False, num_beams=1, use_cache=True, max_new_tokens=budget),
+                generation_config=GenerationConfig(num_beams=1, use_cache=True, **settings),
                 stopping_criteria=StoppingCriteriaList([rows]),
                 synced_gpus=False,  # the caller keeps the ranks in step
+                **({} if cache is None else {_CACHE: cache}),
             )
     finally:
         model.module.generation_config = saved

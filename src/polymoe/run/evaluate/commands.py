@@ -13,6 +13,7 @@ from typing import Any
 from polymoe.config import Config, GenerateConfig
 from polymoe.data.chat import Reply
 from polymoe.data.prompts import Prompt, read_prompts
+from polymoe.data.readers import files_on_disk
 from polymoe.errors import UserError
 from polymoe.models.language_model import LanguageModel
 from polymoe.run.evaluate.predictions import Predictor, find_answer, write_predictions
@@ -76,8 +77,8 @@ def _load_model(session: Session, tasks: Sequence[str]) -> LanguageModel:
 
 def _require_writable(out: Path, config: Config, *inputs: Path) -> None:
     """This comes first, so that hours of generation are not lost to a typing mistake."""
-    data = [source for task in config.tasks.values() for source in (task.train, task.eval) if isinstance(source, Path)]
-    if out.resolve() in {path.resolve() for path in (*inputs, *data)}:
+    sources = [*inputs, *(source for task in config.tasks.values() for source in (task.train, task.eval))]
+    if out.resolve() in {path.resolve() for source in sources for path in files_on_disk(source)}:
         raise UserError(f"{out}: is an input, which the predictions would overwrite. Choose another file.")
     make_folder(out.parent)
     if out.exists() and not out.is_file():

@@ -97,7 +97,7 @@ class Predictor:
         self._stop_tokens = prompts.end_tokens | {special[stop] for stop in settings.stop if stop in special}
         self._stop_texts = [stop for stop in settings.stop if stop not in special]
 
-        limit, vocab_size = position_limit(spec.architecture), spec.architecture.get_text_config().vocab_size
+        limit, vocab_size = position_limit(spec.architecture), spec.vocab_size
         for record, tokens, *_ in self.prompts:
             if limit and len(tokens) >= limit:
                 raise UserError(f"{record.place}: {len(tokens)} tokens fill the model's {limit} positions. Shorten it.")

@@ -1,0 +1,1 @@
+"""`polymoe chat`: a conversation with a model, a run or an export."""

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from polymoe.config import load_config
 from polymoe.errors import UserError
-from polymoe.models.architecture import load_architecture
+from polymoe.models.architecture import load_architecture, load_stop_tokens
 from polymoe.models.fingerprints import architecture_changes, architecture_values
 from polymoe.models.formats.config_files import is_of_training
 from polymoe.models.formats.export_check import ExportMismatch
@@ -18,7 +17,8 @@ from polymoe.models.formats.merged import export_merged
 from polymoe.models.formats.peft import adapter_refusal, export_adapter
 from polymoe.models.upcycling import layer_settings
 from polymoe.run.checkpoint.origin import read_origin
-from polymoe.run.checkpoint.saved_model import SavedModel, find_base
+from polymoe.run.checkpoint.saved_model import SavedModel
+from polymoe.run.start.from_adapter import note_base
 from polymoe.store.files import filling, naming_full_disk
 
 
@@ -32,22 +32,22 @@ def export(run: Path, folder: Path, *, adapter: bool = False, best: bool = False
     saved, folder, dtype = SavedModel.open(run, best), folder.resolve(), torch.bfloat16 if bf16 else torch.float32
     if adapter:
         _require_adapter(saved, run)
-    config, notes = load_config(saved.folder.config), []
-    base_path = None if config.model.from_scratch else find_base(str(config.model.path), config.output, saved.folder)
+    (settings, base_path), notes = saved.started_with(), []
     with naming_full_disk(folder), filling(folder) as draft:
-        origin = read_origin(saved.folder.model, saved.spec, config.model, base_path)
-        if origin.base is None and not config.model.from_scratch:
-            notes.append(f"The base, {config.model.path}, is gone or changed, so this has only what trained.")
-        if adapter and (new := sorted(set(origin.end_tokens) - saved.spec.stop_tokens)):
+        origin = read_origin(saved.folder.model, saved.spec, settings, base_path)
+        if origin.base is None and not settings.from_scratch:
+            notes.append(f"The base, {settings.path}, is gone or changed, so this has only what trained.")
+        if adapter and (new := sorted(set(origin.end_tokens) - load_stop_tokens(base_path, saved.spec.architecture))):
             notes.append(
                 f"The base does not stop at {', '.join(origin.tokenizer.convert_ids_to_tokens(new))}. Generate with "
                 "the adapter's own generation_config.json, as docs/guides/export.md shows."
             )
-        notes += _packing_notes(config.model.quantize, adapter) if origin.is_packed else []
+        notes += _packing_notes(settings.quantize, adapter) if origin.is_packed else []
         load = partial(saved.load, torch.float32, streamed=origin.is_packed)
         try:
             if adapter:
                 written = export_adapter(load(), saved.spec.architecture, origin, draft, dtype)
+                note_base(draft, saved.spec.settings)
             else:
                 written = export_merged(load(), origin, draft, dtype)
             gc.collect()  # the trained model refers to itself, and must go before the check loads another

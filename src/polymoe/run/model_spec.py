@@ -14,6 +14,7 @@ from polymoe.models.generation import position_limit
 from polymoe.models.loading import load_model
 from polymoe.models.new_tokens import NewTokens
 from polymoe.models.upcycling import layer_settings
+from polymoe.run.start.record import Start
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class ModelSpec:
     seed: int
     stop_tokens: frozenset[int]
     new_tokens: NewTokens | None = None
+    start: Start | None = None  # if `model.path` is a run or an adapter, whose base `settings` then describe
 
     @classmethod
     def read(cls, settings: ModelConfig, seed: int, generation: str | None = None) -> "ModelSpec":

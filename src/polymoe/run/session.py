@@ -16,7 +16,6 @@ from polymoe.models.language_model import LanguageModel
 from polymoe.ranks.collectives import Ranks
 from polymoe.ranks.failures import failing_together, naming_lost_ranks, on_first_rank
 from polymoe.ranks.group import RankInfo, environment_store, process_group
-from polymoe.run.checkpoint.provenance import require_same_weights
 from polymoe.run.checkpoint.saved_model import SavedModel
 from polymoe.run.checkpoint.settings import Settings, saved_settings
 from polymoe.run.config_changes import require_same_config_on_all_ranks, require_same_data_on_all_ranks
@@ -26,6 +25,7 @@ from polymoe.run.model_spec import ModelSpec
 from polymoe.run.output.console import RunConsole, open_console
 from polymoe.run.placement import Placement
 from polymoe.run.precision import choose_precision
+from polymoe.run.start.opening import open_model
 from polymoe.store.files import naming_full_disk
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class Session:
     The tasks and the model come on request, so that a command can make its quicker checks first.
     """
 
-    config: Config  # with the defaults that its run has kept
+    config: Config  # with the defaults that its run has kept, and what it takes over from its start
     world: Ranks
     console: RunConsole
     placement: Placement
@@ -68,18 +68,30 @@ class Session:
         before it is placed.
         """
         with self.console.waiting():
-            if (saved := resumed or self.saved) is None:
-                prepare(module := self.placement.build(self.spec))
-                return self.placement.place(module, tasks)
-            # The ranks that read the same copy of the checkpoint share the work of verifying it.
-            copy = None if resumed else (host_key(), saved.checkpoint.path)
-            copies = self.world.gather(copy, "the other ranks' checkpoints")
-            readers = [rank for rank, other in enumerate(copies) if other == copy]
-            with self.together("verifying the checkpoint"):
-                saved.checkpoint.verify_contents(readers.index(self.world.rank), len(readers))
-                if not resumed and self.world.rank == readers[0]:
-                    require_same_weights(saved.spec, saved.checkpoint)
-            return saved.place(self.placement, tasks)
+            if resumed is not None:
+                self._verify(None, resumed.checkpoint.verify_contents)
+            elif self.saved is not None:
+                self._verify((host_key(), self.saved.checkpoint.path), self.saved.verify)
+            if (saved := resumed or self.saved) is not None:
+                return saved.place(self.placement, tasks)
+            prepare(module := self._build())
+            return self.placement.place(module, tasks)
+
+    def _build(self) -> Any:
+        if (start := self.spec.start) is None or start.source is None:
+            return self.placement.build(self.spec)
+        self._verify((host_key(), start.path), start.source.verify)
+        module = self.placement.build(self.spec, blank=self.spec.settings.lora is None)
+        with self.together("loading the starting point"):
+            start.source.fill(module)
+        return module
+
+    def _verify(self, copy: object, verify: Callable[[int, int], None]) -> None:
+        """The ranks that read the same copy of the files share the work."""
+        copies = self.world.gather(copy, "the other ranks' checkpoints")
+        readers = [rank for rank, other in enumerate(copies) if other == copy]
+        with self.together("verifying the checkpoint"):
+            verify(readers.index(self.world.rank), len(readers))
 
 
 @contextmanager
@@ -112,7 +124,7 @@ def open_session(
             if warning := unused_gpu_warning(config.train.device):
                 console.warn(warning)
             saved = None if run is None else SavedModel.open(run, best)
-            spec = saved.spec if saved else ModelSpec.read(config.model, config.train.seed)
+            config, spec = (config, saved.spec) if saved else open_model(config, resumes=training)
             placement.check(spec)
             of_run = None if saved is None else Settings.read(saved.folder, saved.checkpoint, config)
             if of_run is not None:  # the tasks are read as the checkpoint's run read them
@@ -120,6 +132,11 @@ def open_session(
         require_same_config_on_all_ranks(config, world)
         if len(set(steps := world.gather(saved and saved.checkpoint.step, "the other ranks' checkpoints"))) > 1:
             raise UserError(f"--checkpoint: the ranks have found the steps {steps}. Give every host the same run.")
+        if len(set(world.gather(spec.start and spec.start.digest, "the other ranks' starting points"))) > 1:
+            raise UserError(
+                "model.path: the ranks have found different weights there. Give every host the same files, and wait "
+                "for a run that still trains."
+            )
         asked, trained_in = config.train.precision, of_run.precision if of_run else None
         precision = choose_precision(
             asked, placement.device, spec, world, gradients=training or gradients, trained_in=trained_in

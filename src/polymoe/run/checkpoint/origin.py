@@ -7,6 +7,7 @@ Format 1 has no such folder, so for its runs both are worked out from what there
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,14 +34,19 @@ _FOLDER, _RECORD = "origin", "origin.json"
 
 def save_origin(model_folder: Path, spec: ModelSpec, tasks: Sequence[Task]) -> None:
     (folder := model_folder / _FOLDER).mkdir()
-    record: dict[str, Any] = {"end_tokens": sorted({token for task in tasks for token in task.train.end_tokens})}
-    if spec.settings.lora is None and not spec.settings.from_scratch:
+    end_tokens, base = list[int](), None
+    if spec.start is not None and spec.start.source is not None:
+        end_tokens, base = spec.start.source.origin()
+    elif spec.settings.lora is None and not spec.settings.from_scratch:
         base = BaseCheckpoint.read(source := str(spec.settings.path))
-        for path in base.side_files:
-            shutil.copyfile(path, folder / path.name)
         trained = StoredNames(build_skeleton(spec.architecture), base.names).weights
         digests = tensor_digests({name: tensor for name, tensor in read_weights(source).items() if name not in trained})
-        record["base"] = {"shards": base.shards, "wide": base.in_fp32, "digests": digests}
+        base = replace(base, digests=digests)
+    record: dict[str, Any] = {"end_tokens": sorted(set(end_tokens).union(*(task.train.end_tokens for task in tasks)))}
+    if base is not None:
+        for path in base.side_files:
+            shutil.copyfile(path, folder / path.name)
+        record["base"] = {"shards": base.shards, "wide": base.in_fp32, "digests": base.digests}
     write_versioned(folder / _RECORD, record)
 
 

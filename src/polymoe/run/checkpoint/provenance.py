@@ -16,7 +16,7 @@ from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.folder import RunFolder, file_digests
 
 RESTORE = "Restore it to resume, or choose another output to start a new run."
-_FIX = "Restore that model, or choose another output."
+_FIX = "Restore that model, or start afresh from the present one, with another output."
 
 
 def describe_base(spec: ModelSpec, folder: RunFolder, checkpoint: Checkpoint | None) -> dict[str, Any]:
@@ -29,6 +29,7 @@ def describe_base(spec: ModelSpec, folder: RunFolder, checkpoint: Checkpoint | N
         "weights": weights_digest(str(spec.settings.path)) if has_frozen_base(spec.settings) else None,
         "sample": weights_sample(str(spec.settings.path)) if is_new_full_run else None,
         "files": file_digests(folder.model),
+        **({"start": spec.start.record()} if spec.start else {}),
     }
 
 
@@ -47,7 +48,9 @@ def require_same_model_files(folder: RunFolder, checkpoint: Checkpoint) -> None:
 
 
 def require_same_architecture(spec: ModelSpec, folder: RunFolder, checkpoint: Checkpoint) -> None:
-    """`spec` is read from the config's `model.path`."""
+    """`spec` is read from the base. A full run that began from another run has none, and goes by its own folder."""
+    if spec.start is not None and not has_frozen_base(spec.settings):
+        return
     new = architecture_values(spec.architecture)
     if "base" in checkpoint.state:
         old = json.loads(checkpoint.state["base"]["architecture"])
@@ -60,8 +63,8 @@ def require_same_architecture(spec: ModelSpec, folder: RunFolder, checkpoint: Ch
             new = architecture_values(spec.architecture.get_text_config())
     for key, before, now in architecture_changes(old, new, all_keys):
         raise UserError(
-            f"model.path: its config.json has {key} {now!r}, but the run in {folder.path} was started with {before!r}. "
-            + _FIX
+            f"model.path: {spec.settings.path} is another model now: its config.json has {key} {now!r}, but the run "
+            f"in {folder.path} was started with {before!r}. {_FIX}"
         )
 
 
@@ -79,12 +82,13 @@ def require_same_weights(spec: ModelSpec, checkpoint: Checkpoint) -> None:
     """Reads all of a frozen base, so one process of a host is enough."""
     digest = checkpoint.state.get("base", {}).get("weights")
     if digest is not None and digest != weights_digest(str(spec.settings.path)):
-        raise other_weights_error(checkpoint)
+        raise other_weights_error(spec, checkpoint)
 
 
-def other_weights_error(checkpoint: Checkpoint) -> UserError:
+def other_weights_error(spec: ModelSpec, checkpoint: Checkpoint) -> UserError:
     return UserError(
-        f"model.path: the weights differ from those that the adapters in {checkpoint.path} were trained on. {_FIX}"
+        f"model.path: the weights differ between {spec.settings.path} and the model that the adapters in "
+        f"{checkpoint.path} were trained on. {_FIX}"
     )
 
 

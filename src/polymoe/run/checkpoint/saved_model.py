@@ -1,7 +1,7 @@
 """The model's part of a run folder: its definition, and the weights that a checkpoint holds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from polymoe.config import load_config
+from polymoe.config import ModelConfig, load_config
 from polymoe.data import Task
 from polymoe.errors import UserError
 from polymoe.models.fingerprints import frozen_fingerprint
@@ -31,8 +31,11 @@ from polymoe.run.checkpoint.tensor_files import load_tensors, stored_shapes
 from polymoe.run.config_changes import moved_along
 from polymoe.run.model_spec import ModelSpec
 from polymoe.run.placement import Placement
+from polymoe.run.start.record import Start, is_start
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.folder import RunFolder
+
+_NAMED_TOKENS = 20
 
 
 def model_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -54,7 +57,7 @@ def optimizer_tensors(model: LanguageModel, optimizer: torch.optim.Optimizer) ->
     return {key: t for key, t in model.parallel.state_dict(optimizer).items() if key.startswith("optimizer.")}
 
 
-def _shares(module: nn.Module) -> dict[str, LocalExperts]:
+def expert_shares(module: nn.Module) -> dict[str, LocalExperts]:
     """Returns the part that this rank has of each stack of experts. Experts in a list keep their names instead."""
     return {
         f"model.{place}.{name}": share
@@ -83,15 +86,23 @@ def learn_untrained_tokens(module: Any, tokenizer: Any, tasks: Sequence[Task]) -
 
 
 def describe_token_rows(module: Any, tokenizer: Any) -> str | None:
-    names = ", ".join(tokenizer.convert_ids_to_tokens(trained_tokens(module)))
-    return f"The base never learnt {names}, so these rows of the embedding and the head train too." if names else None
+    if not (tokens := trained_tokens(module)):
+        return None
+    names = ", ".join(map(str, tokenizer.convert_ids_to_tokens(tokens[:_NAMED_TOKENS])))
+    others = f" and {len(tokens) - _NAMED_TOKENS:,} more tokens" if len(tokens) > _NAMED_TOKENS else ""
+    return f"The base never learnt {names}{others}, so these rows of the embedding and the head train too."
 
 
-def find_base(path: str, old_output: Path, folder: RunFolder) -> str | None:
-    for candidate in (path, moved_along(path, old_output, folder.path)):
-        if not Path(candidate).is_absolute() or Path(candidate).exists():
-            return candidate
-    return None
+def _started_with(folder: RunFolder, start: Start | None) -> tuple[ModelConfig, str | None]:
+    config = load_config(folder.config)
+    settings, output = (start.settings, start.output) if start else (config.model, config.output)
+    if settings.from_scratch:
+        return settings, None
+    places = [str(settings.path), moved_along(str(settings.path), output, folder.path)]
+    # The config names the source, unless a user has put the base's new place there.
+    if start and (path := str(config.model.path)) != start.path and not is_start(path):
+        places.insert(0, path)
+    return settings, next((place for place in places if not Path(place).is_absolute() or Path(place).exists()), None)
 
 
 @dataclass(frozen=True)
@@ -107,31 +118,41 @@ class SavedModel:
         folder = RunFolder(run.absolute())
         checkpoint = folder.checkpoint(best)
         require_unedited(folder)
-        config = load_config(folder.config)
+        settings, base = _started_with(folder, start := Start.read(checkpoint))
         in_folder: dict[str, Any] = {"tokenizer": str(folder.model)}
-        if not has_frozen_base(config.model):
+        if not has_frozen_base(settings):
             in_folder |= {"path": str(folder.model / "config.json"), "config": {}}
-        elif (base := find_base(str(config.model.path), config.output, folder)) is not None:
+        elif base is not None:
             in_folder["path"] = base
         else:
             raise UserError(
-                f"{folder.config}: the adapters' base, {config.model.path}, is gone. Set model.path there to its new "
-                "place."
+                f"{folder.config}: the adapters' base, {settings.path}, is gone. Set model.path there to its new place."
             )
-        spec = ModelSpec.read(config.model.model_copy(update=in_folder), config.train.seed, str(folder.model))
-        if has_frozen_base(config.model):
+        seed = load_config(folder.config).train.seed if start is None or start.base_seed is None else start.base_seed
+        spec = replace(ModelSpec.read(settings.model_copy(update=in_folder), seed, str(folder.model)), start=start)
+        if has_frozen_base(settings):
             require_same_architecture(spec, folder, checkpoint)
         return cls(folder, checkpoint, spec)
 
+    def started_with(self) -> tuple[ModelConfig, str | None]:
+        """Returns the `model` section, as if it had named the base itself, and where that base is now."""
+        return _started_with(self.folder, self.spec.start)
+
     @property
     def moves_correction_bias(self) -> bool:
-        return self.checkpoint.state["moves_correction_bias"]
+        start = self.spec.start
+        return self.checkpoint.state["moves_correction_bias"] or (start is not None and start.has_moved_biases)
+
+    def verify(self, part: int = 0, parts: int = 1) -> None:
+        """Reads every byte, also of a frozen base. Processes that see the same files may each take a part."""
+        self.checkpoint.verify_contents(part, parts)
+        if part == 0:
+            require_same_weights(self.spec, self.checkpoint)
 
     def load(self, dtype: torch.dtype, streamed: bool = False) -> Any:
         """Returns the whole model, on the CPU of this process alone. `streamed` is for a packed base."""
-        self.checkpoint.verify_contents()
-        require_same_weights(self.spec, self.checkpoint)
-        module = self._adapt(self.spec.build(dtype, blank=self.spec.settings.lora is None, streamed=streamed))
+        self.verify()
+        module = self.adapt(self.spec.build(dtype, blank=self.spec.settings.lora is None, streamed=streamed))
         if has_lora(module) and not streamed:  # a run on a packed base always has the digest of its files
             self._require_base(frozen_fingerprint(module))
         load_tensors(model_tensors(module), self.checkpoint)
@@ -142,13 +163,10 @@ class SavedModel:
         is_full = self.spec.settings.lora is None
         module = placement.build(self.spec, blank=is_full)
         with failing_together(placement.world, "loading the checkpoint"):
-            self._adapt(module)
+            self.adapt(module)
             if is_full:  # before placing, which tries the model out
-                load_tensors(model_tensors(module), self.checkpoint, _shares(module))
-                # A family's constructor may freeze a weight that `from_pretrained` lets train.
-                stored = stored_shapes(self.checkpoint)
-                for name, weight in module.named_parameters():
-                    weight.requires_grad_(f"optimizer.{name}.step" in stored)
+                load_tensors(model_tensors(module), self.checkpoint, expert_shares(module))
+                self.mark_trained(module)
         model = placement.place(module, tasks)
         if not is_full:
             with failing_together(placement.world, "loading the adapters"):
@@ -158,9 +176,15 @@ class SavedModel:
 
     def _require_base(self, fingerprint: str) -> None:
         if fingerprint != self.checkpoint.state["frozen_weights"]:
-            raise other_weights_error(self.checkpoint)
+            raise other_weights_error(self.spec, self.checkpoint)
 
-    def _adapt(self, module: Any) -> Any:
+    def mark_trained(self, module: Any) -> None:
+        """A family's constructor may freeze a weight that `from_pretrained` lets a full run train."""
+        stored = stored_shapes(self.checkpoint)
+        for name, weight in module.named_parameters():
+            weight.requires_grad_(f"optimizer.{name}.step" in stored)
+
+    def adapt(self, module: Any) -> Any:
         """Gives a newly built model the parts that the checkpoint has."""
         module.generation_config = GenerationConfig.from_pretrained(self.folder.model)
         if self.moves_correction_bias:

@@ -7,14 +7,15 @@ from tests.helpers.projects import stop_at
 from tests.run.jobs import steady_project, stored
 
 LORA = "model.lora.rank=8", "train.lr=0.01"
+EVERYWHERE = *LORA, "model.lora.targets=[attention, experts, mlp, router, embeddings]", "model.new_tokens=grows"
 _SHORT = "train.steps=3", "train.lr=0.002", "eval.every=0", "monitor.every=2", "tasks.sums.generate.max_new_tokens=3"
 _LAYERS = "experts: 4, shared_expert_size: 8, correction_bias: true, z_coefficient: 1, orthogonality_coefficient: 0.1"
 # Each has the monitor and an evaluation with generation, and Granite's a load-balancing loss.
 JOBS = {
     "lora": ("granitemoe", *LORA, "monitor.mode=exact", "train.microbatch_tokens=auto"),
-    "lora-sketched-recomputed": ("granitemoe", *LORA, "monitor.mode=sketch", "train.recompute=true"),
+    "lora-sketched-recomputed": ("qwen2_moe", *EVERYWHERE, "monitor.mode=sketch", "train.recompute=true"),
     "lora-pcgrad-sketched": ("granitemoe", *LORA, "balance={method: pcgrad, mode: sketch}"),
-    "lora-int4": ("granitemoe", *LORA, "model.quantize=int4"),
+    "lora-int4": ("granitemoeshared", *EVERYWHERE, "model.quantize=int4", "monitor.watch=['']"),
     "full-watched": ("granitemoe", "monitor.mode=exact", "monitor.watch=['']"),
     "full-pcgrad": ("granitemoe", "balance={method: pcgrad, mode: exact}"),
     "full-per-expert": ("deepseek_v3", "balance={method: upgrad, per_expert: true}", "train.correction_rate=0.01"),

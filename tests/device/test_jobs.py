@@ -8,10 +8,19 @@ from polymoe.run.evaluate.commands import evaluate_config, predict_file
 from polymoe.run.export import export
 from polymoe.run.inspect import inspect
 from tests.device.devices import SIMULATED, cases_on_devices, on_devices
-from tests.device.jobs import JOBS, LORA, assert_follows, assert_repeats, train_in_two_parts, trained_on_the_cpu
+from tests.device.jobs import (
+    EVERYWHERE,
+    JOBS,
+    LORA,
+    assert_follows,
+    assert_repeats,
+    train_in_two_parts,
+    trained_on_the_cpu,
+)
 from tests.helpers.projects import Project
 from tests.helpers.simulated import DEVICE, on_simulated_device
 from tests.helpers.tiny import MOE_FAMILIES
+from tests.run.jobs import steady_project, stored
 
 
 @cases_on_devices(
@@ -45,20 +54,29 @@ def test_each_family_follows_the_cpu_in_bf16(tmp_path, family, device):
     assert_follows(project)
 
 
-def train_whole_and_in_parts(project, *settings):
-    state = torch.get_device_module(DEVICE).get_rng_state()
+def train_whole_and_in_parts(project, device, *settings):
+    state, settings = torch.get_device_module(device).get_rng_state(), (*settings, f"train.device={device}")
     project.train(*settings, "monitor.every=0", f"output={project.folder / 'whole'}")
     train_in_two_parts(project, *settings, "monitor={every: 1, watch: ['']}", "train.recompute=true", "eval.every=1")
-    assert torch.equal(state, torch.get_device_module(DEVICE).get_rng_state())
+    assert torch.equal(state, torch.get_device_module(device).get_rng_state())
 
 
 @pytest.mark.slow
 def test_dropout_on_the_device_does_not_depend_on_resuming_measuring_or_recomputing(tmp_path):
     project = Project(tmp_path)
-    on_simulated_device(
-        train_whole_and_in_parts, project, "train.steps=3", f"train.device={DEVICE}", "train.precision=fp32"
-    )
+    on_simulated_device(train_whole_and_in_parts, project, DEVICE, "train.steps=3", "train.precision=fp32")
     torch.testing.assert_close(project.weights(), project.weights("whole"), rtol=1e-3, atol=1e-4)
+
+
+@cases_on_devices("family", ["qwen2_moe"], ["native"], {})
+def test_the_adapters_dropout_does_not_depend_on_those_either(tmp_path, family, device):
+    """Another mask would change the gradients by about their own size."""
+    project = steady_project(tmp_path, family, hidden_size=32, moe_intermediate_size=16, initializer_range=0.05)
+    settings = *EVERYWHERE, "model.lora.dropout=0.5", "train.steps=2", "train.lr=0.002", "train.precision=bf16"
+    device.call(train_whole_and_in_parts, project, device.name, *settings)
+    expected, found = (stored(project, run) for run in ("whole", "run"))
+    for name in (name for name in expected if name.endswith(".b.exp_avg")):
+        assert (found[name] - expected[name]).norm() <= 0.1 * expected[name].norm(), name
 
 
 def use_the_run(project, device, *settings):

@@ -8,7 +8,8 @@ from polymoe.kernels import interface
 from polymoe.models.lora import add_token_rows
 from polymoe.monitor.capture.replay import Replay
 from tests.helpers.tiny import randomize, tiny_model
-from tests.monitor.oracle import Text, assert_grams
+from tests.kernels.cases import TRITON_DEVICE, needs_triton
+from tests.monitor.oracle import Text, assert_grams, measure, task_gradients
 
 TARGETS = ["attention", "experts", "mlp", "router", "embeddings"]
 # Everything that trains, and each module in which something does.
@@ -22,11 +23,12 @@ def adapted(family, dropout, targets=TARGETS, **changes):
     return model.train()
 
 
-def assert_measured(model, **options):
+def assert_measured(model, text=None):
+    text = text or Text()
     torch.manual_seed(5)
-    result = Text().measure(model, watch=WATCH, **options)
+    result = text.measure(model, watch=WATCH)
     torch.manual_seed(5)
-    assert_grams(model, result, Text().gradients(model))
+    assert_grams(model, result, text.gradients(model))
 
 
 @pytest.mark.parametrize("dropout", [0, 0.3])
@@ -47,6 +49,26 @@ def test_all_adapters_are_measured_without_a_replay(family, changes, dropout, mo
 def test_dropout_on_the_kernels_other_backends(backend, monkeypatch):
     monkeypatch.setattr(interface, "choose_backend", lambda *_: backend)
     assert_measured(adapted("qwen2_moe", 0.3))
+
+
+@pytest.mark.slow
+@needs_triton
+@pytest.mark.parametrize("device", [TRITON_DEVICE])  # which puts "cuda" into its name on a GPU
+def test_dropout_on_the_triton_backend(device, monkeypatch):
+    monkeypatch.setattr(interface, "choose_backend", lambda *_: "triton")
+    assert_measured(adapted("mixtral", 0.3, ["experts"], num_hidden_layers=1).to(device), Text((0, 1, 2), 3, 0, device))
+
+
+def test_the_router_of_polymoes_own_layer():
+    model = torch.nn.Sequential(polymoe.MoE(8, expert_size=4, num_experts=4, top_k=2, shared_expert_size=4))
+    randomize(polymoe.add_lora(model, 2, targets=["experts", "mlp", "router"], dropout=0.3), ".b")
+    x, task_ids = torch.randn(3, 5, 8), torch.arange(3)
+
+    def losses():
+        torch.manual_seed(5)
+        return model(x).square().sum((1, 2))
+
+    assert_grams(model, measure(model, lambda: losses().sum(), task_ids), task_gradients(model, losses))
 
 
 def test_a_replayed_router_drops_the_same_inputs(monkeypatch):

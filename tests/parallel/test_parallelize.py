@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import polymoe
+from polymoe.models.lora import add_token_rows
 from polymoe.parallel.exchange.overlap import KINDS
 from tests.helpers.ranks import run_ranks
 from tests.helpers.tiny import MOE_FAMILIES, VOCAB, randomize, tiny_model
@@ -83,6 +84,25 @@ def test_transformers_families_match_their_eager_experts():
 )
 def test_transformers_with_lora_sharding_and_recomputation(ranks, settings):
     run_ranks(ranks, families, ["qwen2_moe", "gpt_oss"], **settings)
+
+
+def with_all_adapters(family, layers):
+    model = tiny_model(family, tie_word_embeddings=family == "granitemoeshared").train()
+    polymoe.add_lora(model, rank=2, targets=["attention", "experts", "mlp", "router", "embeddings"], layers=layers)
+    add_token_rows(model, language_batches(0, 0)[0][0, :3].tolist())
+    randomize(model, (".b", "token_rows.weight"))
+    return model
+
+
+def all_adapters():
+    for family, layers in (("granitemoeshared", None), ("qwen2_moe", [1])):
+        for settings in ({"experts": 2, "overlap": list(KINDS)}, {"shard": True}, {"experts": 2, "shard": True}):
+            assert_parity(partial(with_all_adapters, family, layers), language_batches, language_loss, **settings)
+
+
+@pytest.mark.slow
+def test_every_lora_target_and_trained_rows_match_one_process():
+    run_ranks(2, all_adapters)
 
 
 def lopsided(frozen_inputs=False, frozen_experts=False):

@@ -58,7 +58,7 @@ def assert_exports_as_trained(project, adapter=True):
     ("family", "changes", "settings"),
     [
         ("qwen2_moe", {"mlp_only_layers": [0]}, [lora(), NEW_TOKENS]),
-        ("granitemoe", {}, [lora("experts, router", layers=[1]), NEW_TOKENS]),
+        slow("granitemoe", {}, [lora("experts, router", layers=[1]), NEW_TOKENS]),
         slow("granitemoeshared", {"tie_word_embeddings": True}, [lora(), NEW_TOKENS]),
         slow("granitemoe", {"vocab_size": VOCAB + 3}, [lora(WITHOUT_MLP), NEW_TOKENS]),
         slow("granitemoe", {}, [lora("embeddings")]),
@@ -99,9 +99,8 @@ def test_a_text_model_within_a_multimodal_one_exports(tmp_path):
         torch.testing.assert_close(logits(model), expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", slow("granitemoe")])
-def test_a_new_token_is_learnt_and_no_other_row_changes(tmp_path, family):
-    project = steady_project(tmp_path, family)
+def test_a_new_token_is_learnt_and_no_other_row_changes(tmp_path):
+    project = steady_project(tmp_path, "qwen3_moe")
     (tmp_path / "one.jsonl").write_text(jsonl({"q": "<ask>", "a": "<order><end>"}))
     task = "tasks={t: {train: one.jsonl, eval: one.jsonl, prompt: '{q}', response: '{a}'}}"
     settings = "train.steps=30", "train.lr=0.03", "train.tokens_per_step=4", "checkpoint.every=0"
@@ -161,6 +160,7 @@ def assert_same_training(project, first, second):
     torch.testing.assert_close(stored(project, first), stored(project, second), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_dropout_does_not_depend_on_resuming_measuring_or_recomputing_and_is_off_in_evaluation(tmp_path):
     project = steady_project(tmp_path, "qwen2_moe")
     summary = project.train(*DROPOUT, "output=plain")

@@ -41,7 +41,7 @@ class LoraConfig(Section):
     layers: list[NonNegativeInt] | None = Field(default=None, min_length=1)
     """The numbers of the layers that get adapters, from 0. The embeddings are in no layer. Default: all."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
-    """The chance that an input of an adapter is dropped in training. Examples then share no prefixes."""
+    """The chance that an input of an adapter is dropped in training. It rules out shared prefixes and CUDA graphs."""
 
 
 class MoeConfig(Section):

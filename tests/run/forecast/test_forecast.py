@@ -26,7 +26,7 @@ from polymoe.run.train.plan import plan_training
 from tests.helpers.projects import SUMS, At, Project, stop_at
 from tests.helpers.ranks import run_ranks
 from tests.helpers.texts import jsonl
-from tests.helpers.tiny import MOE_FAMILIES, tiny_config, tiny_model
+from tests.helpers.tiny import MOE_FAMILIES, VOCAB, some_tokens, tiny_config, tiny_model
 from tests.run.jobs import stored
 from tests.run.test_packed import packed_project
 
@@ -119,6 +119,36 @@ def test_the_state_and_the_checkpoint_are_estimated_exactly(project, lora):
         )
     saved = sum(tensor.nbytes for name, tensor in stored(project, "run").items() if not name.endswith(".step"))
     assert forecast.disk.checkpoint == forecast.demands[0].least / 2 == saved
+
+
+def test_new_tokens_and_a_tied_heads_adapter_are_counted_once(project):
+    settings = "model.lora={rank: 2, targets: [embeddings]}", "model.new_tokens=[<a>, <b>]"
+    base, found = sizes(forecast_of(project, "model.lora.rank=2")), sizes(forecast_of(project, *settings))
+    assert found["Frozen weights"] - base["Frozen weights"] == 4 * 2 * 16
+    assert found["Trained weights"] == 4 * (2 * (VOCAB + 2 + 16) + 2 * 16)
+
+
+def kept_for_backward(module, tokens):
+    kept = {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        module.train().base_model(tokens)
+    return sum(kept[place] for place in kept.keys() - {weight.data_ptr() for weight in module.parameters()})
+
+
+def test_the_estimate_counts_what_dropout_keeps(project):
+    estimated, kept = [], []
+    for chance in (0, 0.1):
+        plan = plan_of(load_config(project.config, [f"model.lora.dropout={chance}"]))
+        estimate = MemoryEstimate(plan)
+        copies = sum(part.size for part in estimate.parts() if "dropout" in part.name)
+        estimated.append(estimate.passes.packed(22, 11) + copies)
+        kept.append(kept_for_backward(plan.spec.build(torch.float32), some_tokens()))
+    assert 1 <= (estimated[1] - estimated[0]) / (kept[1] - kept[0]) < 2.5  # it adds a layer for backward
 
 
 def test_splitting_and_sharding_divide_the_state(project):

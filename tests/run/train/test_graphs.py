@@ -87,7 +87,7 @@ everywhere = pytest.mark.parametrize("call", [simulated, pytest.param(on_cuda, m
 def build(device, family="granitemoe", lora=True, spare_bytes=AMPLE, **settings):
     module = tiny_model(family, hidden_size=32, tie_word_embeddings=not lora)
     if lora:
-        randomize(polymoe.add_lora(module, 4), "b")
+        randomize(polymoe.add_lora(module, 4, **{} if lora is True else lora), "b")
     settings = {"device": device, "balance_coefficient": 0.5, "microbatch_tokens": 128, "lr": 0.01} | settings
     placement = Placement.choose(settings := TrainConfig(**settings))
     model = replace(placement, precision=Precision(True, torch.float32)).place(module, TASKS)
@@ -142,7 +142,16 @@ def compare(device, family, lora):
 
 
 @everywhere
-@pytest.mark.parametrize(("family", "lora"), [("granitemoe", True), ("gpt_oss", False), ("glm4_moe", True)])
+@pytest.mark.parametrize(
+    ("family", "lora"),
+    [
+        ("granitemoe", True),
+        ("gpt_oss", False),
+        ("glm4_moe", True),
+        pytest.param("qwen2_moe", {"targets": ["mlp", "router", "embeddings"]}, marks=pytest.mark.slow),
+        pytest.param("granitemoe", {"targets": ["experts", "router"], "layers": [1]}, marks=pytest.mark.slow),
+    ],
+)
 def test_replayed_steps_give_the_same_losses_counts_and_gradients(call, family, lora):
     replays, without = call(compare, family, lora)
     assert replays >= 10
@@ -197,6 +206,12 @@ def replays_of(device, options):
 @pytest.mark.parametrize("options", [{"backend": "loop"}, {"spare_bytes": 1000}, {"recompute": True}], ids=str)
 def test_a_pass_that_waits_or_does_not_fit_runs_as_usual(call, options):
     assert call(replays_of, options) == 0
+
+
+@pytest.mark.slow
+@everywhere
+def test_a_pass_in_which_adapters_drop_inputs_runs_as_usual(call):
+    assert call(replays_of, {"lora": {"targets": ["experts"], "dropout": 0.1}}) == 0
 
 
 def test_attention_on_tiles_runs_as_usual():

@@ -17,6 +17,7 @@ from polymoe.monitor.budget import StepSize
 from polymoe.monitor.catalog import Catalog
 from polymoe.monitor.gram.factors import SCRATCH_VALUES
 from polymoe.nn.block import expert_stacks, find_blocks
+from polymoe.nn.lora import LoraAdapter
 from polymoe.nn.packed_experts import packed_weights
 from polymoe.run.forecast.passes import FP32, PassEstimate
 from polymoe.run.forecast.resources import shares_host
@@ -147,10 +148,13 @@ class MemoryEstimate:
         is_cast = placement.precision.bf16 and not (self._on_cpu and cpu.is_compiled(torch.bfloat16))
         copies = torch.bfloat16.itemsize * self._split(self._learning) if is_cast else 0
         layers = self._text.num_hidden_layers if config.train.recompute else 1
+        adapters = (part for part in self._model.modules() if isinstance(part, LoraAdapter) and part.dropout)
+        masked = FP32 * self._split(adapter.a for adapter in adapters if adapter.a in self._routed)
         widened = [weight[few_at_a_time(weight)[0]].shape.numel() for weight in packed_weights(self._model)]
         return [
             MemoryPart("One gradient, before it is added", FP32 * max(self._split([w]) for w in self._learning), []),
             MemoryPart("bf16 copies", copies / layers, _recomputing(config)),
+            MemoryPart("Experts' adapters after dropout", masked / layers, _recomputing(config)),
             MemoryPart("Widened experts", 0 if self._on_cpu else _WIDENING_BYTES * max(widened, default=0), []),
             MemoryPart("Gathered weights", self._gathered() if self._is_sharded else 0, ["raise parallel.experts"]),
             MemoryPart("NCCL's buffers", _NCCL_BYTES if self._ranks > 1 and not self._shares_host else 0, []),

@@ -13,6 +13,7 @@ from polymoe.kernels.interface import choose_backend
 from polymoe.models.upcycling import polymoe_layers
 from polymoe.nn.attention.tiled import tile_size
 from polymoe.nn.block import Block, find_blocks, stacked_weights
+from polymoe.nn.lora import LoraLinear
 from polymoe.nn.probing import has_only_masked_layers
 from polymoe.run.placement import Placement
 from polymoe.run.train.loss import chunk_targets
@@ -108,6 +109,9 @@ class PassEstimate:
         outputs = sum(m.out_features for m in body.modules() if isinstance(m, nn.Linear))
         by_norm = self._width if self._on_cpu and self._width < FP32 else 2 * FP32
         dense = text.num_hidden_layers * 2 * by_norm * text.hidden_size
+        # Under dropout an adapter keeps an input of its own, and a mask, which a CPU holds in fp32.
+        dropped = sum(m.in_features for m in body.modules() if isinstance(m, LoraLinear) and m.lora.dropout)
+        dense += dropped * (self._width + (FP32 if self._on_cpu else 1))
         return dense + self._width * (outputs + sum(map(self._kept_by_experts, self._blocks)))
 
     def _kept_by_experts(self, block: Block) -> float:

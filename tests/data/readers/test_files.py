@@ -74,6 +74,14 @@ def test_patterns(found):
     assert found("[1].csv 1.csv", "[1].csv") == "[1].csv"
 
 
+@pytest.mark.parametrize("held", ["held.csv", "test.csv"])
+@pytest.mark.parametrize("source", ["", "*.csv"])
+def test_a_folder_or_a_pattern_leaves_out_the_tasks_eval_files(write, prepare, held, source):
+    folder = write("data/part.csv", "q,a\n1,x\n").parent
+    task = prepare(folder / source, eval=write(f"data/{held}", "q,a\n2,y\n"), **PAIR)
+    assert marked(task.train) == ["1«x<eos>»"]
+
+
 def test_a_card_declares_the_splits(write, found):
     splits = "  - {split: train, path: a*}\n  - {split: test, path: [b.csv]}"
     write("data/README.md", f"---\nconfigs:\n- config_name: default\n  data_files:\n{splits}\n---\n")

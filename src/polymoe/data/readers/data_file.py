@@ -6,6 +6,7 @@ import gzip
 import hashlib
 import io
 import lzma
+import os
 import shutil
 import weakref
 import zlib
@@ -58,6 +59,11 @@ class DataFile:
     @property
     def on_disk(self) -> Path:
         return self.path if self.archive is None else Path(str(self.archive.filename))
+
+    @property
+    def identity(self) -> tuple[Path, str]:
+        """It is the same for every link to the file."""
+        return Path(os.path.realpath(self.on_disk)), self.member
 
     @property
     def plain_path(self) -> Path:

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from polymoe.config import HubSource
 from polymoe.data.readers.data_file import DataFile, zip_members
-from polymoe.data.readers.splits import TEST, TRAIN, VALIDATION, Splits, is_about_the_data, without_leftovers
+from polymoe.data.readers.splits import NAME_THEM, TEST, TRAIN, VALIDATION, Splits, is_about_the_data, without_leftovers
 from polymoe.data.records import listing
 from polymoe.errors import UserError, suggest
 
@@ -30,16 +30,20 @@ FORMATS = {
 _UNREADABLE = {".7z", ".br", ".lz4", ".lzma", ".rar", ".tar", ".tgz", ".part", ".crdownload"}
 _PATTERN = re.compile(r"[*?]|\[.+\]")
 _MISSING_FIX = "Check the path, which is relative to the config file; for a hub data set, write {hub: NAME}."
-_NAME_THEM = "Name the files that you mean, with a list or a pattern."
 
 
-def find_files(location: Path | Sequence[Path], key: str, has_format: bool = False) -> list[DataFile]:
-    """`key` is the setting, such as "tasks.math.train". With `has_format`, extensions do not tell what is data."""
-    finder, found = _Finder(key, has_format), dict[tuple[Path, str], DataFile]()
+def find_files(
+    location: Path | Sequence[Path], key: str, has_format: bool = False, evaluated: Iterable[DataFile] = ()
+) -> list[DataFile]:
+    """`key` is the setting, such as "tasks.math.train". With `has_format`, extensions do not tell what is data.
+
+    A folder or a pattern leaves out the `evaluated` files, unless it has no others.
+    """
+    finder, found = _Finder(key, has_format, evaluated), dict[tuple[Path, str], DataFile]()
     try:
         for path in [location] if isinstance(location, Path) else location:
             for file in finder.files(path):
-                found.setdefault((file.on_disk.resolve(), file.member), file)
+                found.setdefault(file.identity, file)
     except OSError as error:
         raise UserError(
             f"{key}: cannot read {error.filename} ({error.strerror}). Check the path and its permissions."
@@ -59,8 +63,8 @@ def files_on_disk(location: Path | Sequence[Path] | HubSource | None) -> list[Pa
 
 
 class _Finder:
-    def __init__(self, key: str, has_format: bool) -> None:
-        self._key, self._has_format = key, has_format
+    def __init__(self, key: str, has_format: bool, evaluated: Iterable[DataFile]) -> None:
+        self._key, self._has_format, self._evaluated = key, has_format, {file.identity for file in evaluated}
         self._wanted = [TRAIN] if key.endswith(".train") else [VALIDATION, TEST]
 
     def files(self, path: Path) -> list[DataFile]:
@@ -98,6 +102,9 @@ class _Finder:
         known = FORMATS.keys() | _UNREADABLE
         return [file for file in files if self._has_format or file.extension in known or file.plain_path != file.path]
 
+    def _not_evaluated(self, files: list[DataFile]) -> list[DataFile]:
+        return [file for file in files if file.identity not in self._evaluated] or files
+
     def _of_archive(self, root: Path, pattern: str) -> list[DataFile]:
         members = _visible_members(root)
         if not pattern:
@@ -113,7 +120,8 @@ class _Finder:
         return self._of_pattern(root, pattern, matches, names)
 
     def _of_folder(self, root: Path, everything: Sequence[DataFile]) -> list[DataFile]:
-        if not (files := Splits(root, everything).choose(self._data_among(everything), self._wanted, self._key)):
+        files = self._not_evaluated(self._data_among(everything))
+        if not (files := Splits(root, everything).choose(files, self._wanted, self._key)):
             raise UserError(
                 f"{self._key}: {root} holds no data file; found {listing((f.path.name for f in everything), 5)}. "
                 f"Check the path, or set 'format' if the files end in none of {', '.join(FORMATS)}."
@@ -121,11 +129,11 @@ class _Finder:
         kinds = {FORMATS.get(file.extension, file.extension): file for file in reversed(files)}
         if len(kinds) > 1:
             one, other, *_ = reversed(kinds.values())
-            raise UserError(f"{self._key}: {root} holds several formats, such as {one} and {other}. {_NAME_THEM}")
+            raise UserError(f"{self._key}: {root} holds several formats, such as {one} and {other}. {NAME_THEM}")
         return self._without_copies(files)
 
     def _of_pattern(self, root: Path, pattern: str, files: list[DataFile], names: Iterable[str]) -> list[DataFile]:
-        if not (files := [file for file in files if not is_about_the_data(file)]):
+        if not (files := self._not_evaluated([file for file in files if not is_about_the_data(file)])):
             raise UserError(
                 f"{self._key}: the pattern {root / pattern} matches no data file; {root} holds "
                 f"{listing(sorted(names), 5)}. Correct the pattern, which is relative to the config file."
@@ -148,7 +156,7 @@ class _Finder:
             first = seen.setdefault(unpacked, file)
             # Archives that are shards of one set may give their members one name.
             if first.path != file.path and None in (first.archive, file.archive):
-                raise UserError(f"{self._key}: {first} and {file} seem to be copies of one file. {_NAME_THEM}")
+                raise UserError(f"{self._key}: {first} and {file} seem to be copies of one file. {NAME_THEM}")
         return files
 
 

@@ -66,8 +66,8 @@ class Source:
                         required.setdefault(column, (shard, records[0]))
                     layouts.setdefault(frozenset().union(*columns), (shard, records[0]))
                 for present, (lacking, record) in layouts.items():
-                    if column := next((column for column in required if column not in present), None):
-                        having, other = required[column]
+                    if absent := next((column for column in required if column not in present), None):
+                        having, other = required[absent]
                         raise UserError(
                             f"{lacking.file}: has the columns {listing(record.values)}, but {having.file} has "
                             f"{listing(other.values)}. Give all files of a source the same columns, or "
@@ -88,7 +88,8 @@ def open_source(location: Path | list[Path] | HubSource, task: TaskConfig, key: 
         name = f"{location.hub} ({dataset.split})"
         return Source(name, lambda: read_hub(dataset, name), lambda: hub_digest(dataset))
 
-    shards = [_shard(file, task, key, wanted) for file in find_files(location, key, task.format is not None)]
+    evaluated = _files_at_hand(task.eval, ".eval", task) if key.endswith(".train") else []
+    shards = [_shard(file, task, key, wanted) for file in find_files(location, key, task.format is not None, evaluated)]
 
     def records() -> Iterator[Record]:
         for shard in shards:
@@ -105,9 +106,8 @@ def open_source(location: Path | list[Path] | HubSource, task: TaskConfig, key: 
 
 def open_prompts(path: Path, task: TaskConfig, wanted: Sequence[str]) -> Source:
     """`wanted` are the prompt's columns. The task's settings apply to files with the extension of its own."""
-    if _extensions(path, "PROMPTS", task) & (
-        _extensions(task.train, ".train", task) | _extensions(task.eval, "", task)
-    ):
+    own = [*_files_at_hand(task.train, ".train", task), *_files_at_hand(task.eval, ".eval", task)]
+    if {file.extension for file in own} & {file.extension for file in _files_at_hand(path, "PROMPTS", task)}:
         source = open_source(path, _with_fitting_columns(path, task, wanted), "PROMPTS", wanted)
         source.check_shards()
         return source
@@ -123,15 +123,14 @@ def open_prompts(path: Path, task: TaskConfig, wanted: Sequence[str]) -> Source:
     return Source(source.name, records, source.digest, source.shards)
 
 
-def _extensions(location: Path | list[Path] | HubSource | None, key: str, task: TaskConfig) -> set[str]:
-    """Predicting needs no training data, so a source that is not there goes by its name."""
+def _files_at_hand(location: Path | list[Path] | HubSource | None, key: str, task: TaskConfig) -> list[DataFile]:
+    """A source that is not there goes by its name. It may not be needed, and gets its message where it is opened."""
     if location is None or isinstance(location, HubSource):
-        return set()
+        return []
     try:
-        files = find_files(location, key, task.format is not None)
+        return find_files(location, key, task.format is not None)
     except UserError:
-        files = list(map(DataFile, [location] if isinstance(location, Path) else location))
-    return {file.extension for file in files}
+        return list(map(DataFile, [location] if isinstance(location, Path) else location))
 
 
 @contextmanager

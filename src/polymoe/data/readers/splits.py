@@ -18,6 +18,7 @@ from polymoe.data.readers.data_file import DataFile
 from polymoe.errors import UserError
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
+NAME_THEM = "Name the files that you mean, with a list or a pattern."
 
 _SPLIT_WORDS = {
     TRAIN: re.compile(r"train(ing)?(set|data)?"),
@@ -70,15 +71,14 @@ class Splits:
         unnamed = by_split.pop(None, [])
         if not by_split:
             return unnamed
-        fix = "Name the files that you mean, with a list or a pattern."
         if not (chosen := next((by_split[split] for split in wanted if split in by_split), None)):
             found = ", ".join(f"{split} ({self._short(each[0])})" for split, each in by_split.items())
-            raise UserError(f"{key}: {self._root} has no {' or '.join(wanted)} split; found {found}. {fix}")
+            raise UserError(f"{key}: {self._root} has no {' or '.join(wanted)} split; found {found}. {NAME_THEM}")
         # One of another format is no shard, but something like a list of labels.
         if stray := next((file for file in unnamed if file.extension == chosen[0].extension), None):
             raise UserError(
                 f"{key}: in {self._root}, {self._short(chosen[0])} is named for a split, but {self._short(stray)} is "
-                f"not. {fix}"
+                f"not. {NAME_THEM}"
             )
         if other := next((file for file in chosen if self._place(file) != self._place(chosen[0])), None):
             raise UserError(

@@ -16,7 +16,7 @@ import torch
 from polymoe.config import Config, ModelConfig, TaskConfig
 from polymoe.config.yaml_text import parse_yaml
 from polymoe.data import Task
-from polymoe.data.readers import find_files, open_source
+from polymoe.data.readers import open_source
 from polymoe.data.records import plain_name
 from polymoe.data.token_store import tokenizer_digest
 from polymoe.errors import UserError
@@ -186,8 +186,8 @@ class Format1Data:
             patterns.append("(?i:messages)")
         misread = re.compile("|".join(patterns) or "(?!)")
         # Its digest has a plain format, so it is one file, though a list or a folder may name it today.
-        (file,) = find_files(getattr(settings, source), f"tasks.{self.task.name}.{source}", settings.format is not None)
-        with file.open() as stream, TextIOWrapper(stream, settings.encoding, errors="replace") as lines:
+        (shard,) = open_source(getattr(settings, source), settings, f"tasks.{self.task.name}.{source}", []).shards
+        with shard.file.open() as stream, TextIOWrapper(stream, settings.encoding, errors="replace") as lines:
             return any(map(misread.search, lines))
 
     def _kind(self, source: str) -> str:

@@ -65,6 +65,8 @@ def inspect(config: Config, run: Path | None = None, best: bool = False) -> Path
                 f"{type(model.module).__name__.removeprefix('FSDP')} on {session.placement}: "
                 f"{sum(map(_tokens, steps)):,} tokens in {len(steps)} steps."
             )
+            if spec.start and not saved:
+                session.console.print(spec.start.description)
             if watched := [task.name for task in tasks if task.is_watched]:
                 session.console.print(f"Not trained, and so inspected on eval examples: {', '.join(watched)}.")
             monitor, size = _build_monitor(session, model, tokens := max(map(_tokens, steps)))

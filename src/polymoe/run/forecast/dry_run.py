@@ -35,6 +35,8 @@ def dry_run(config: Config, ranks: int) -> None:
         say(summarize(plan.tasks, plan.spec.tokenizer, by_epochs=config.train.epochs is not None))
         say("")
         say(plan.placement.describe(plan.spec.skeleton()))
+        if plan.spec.start and not resume:
+            say(plan.spec.start.description)
         for message in _plan(forecast):
             say(message)
         if refusal := forecast.refusal():

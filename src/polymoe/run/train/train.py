@@ -151,6 +151,8 @@ def _build_loop(
 
     model.parallel.reshard()
     say(plan.placement.describe(model.module, model.parallel.whole))
+    if spec.start and not resume:
+        say(spec.start.description)
     say(room.description)
     say(mode)
     if note := describe_token_rows(model.module, spec.tokenizer):

@@ -8,13 +8,14 @@ import torch
 import torch.nn.functional as F
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import polymoe
 from polymoe.models.lora import adaptable_weights, adapted_weights
+from polymoe.models.new_tokens import NewTokens, start_new_tokens
 from polymoe.nn.lora import LoraLinear
 from polymoe.nn.probing import draws_in_training
-from tests.helpers.tiny import MOE_FAMILIES, randomize, some_tokens, tiny_model
+from tests.helpers.tiny import MOE_FAMILIES, randomize, some_tokens, tiny_config, tiny_model
 
 TARGETS = ["attention", "experts", "mlp", "router", "embeddings"]
 # Their routers differ, and so do their dense parts. The first has a tied head.
@@ -84,6 +85,31 @@ def test_each_choice_equals_peft_and_the_merged_model(family, choice, tmp_path):
 def test_all_targets_of_each_family_equal_peft(family, tmp_path):
     base = tiny_model(family, "eager")
     assert_as_in_peft(adapted(tiny_model(family), targets=all_targets(base)), base, tmp_path)
+
+
+def other_family(family, **changes):
+    """Takes the sizes of a family that the helpers know."""
+    known, own = vars(tiny_config("qwen2_moe", head_dim=8, n_routed_experts=4)), vars(AutoConfig.for_model(family))
+    sizes = {key: value for key, value in known.items() if key in own and isinstance(value, int)}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **sizes | {"pad_token_id": None, "initializer_range": 0.2} | changes)
+    return AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
+
+
+@pytest.mark.parametrize(("family", "target"), [("laguna", "mlp"), ("ergo", "router")])
+def test_a_renamed_shared_expert_and_a_router_with_its_own_linear_layer_equal_peft(family, target, tmp_path):
+    polymoe.save_lora(model := adapted(other_family(family), targets=[target]), tmp_path)
+    peft = PeftModel.from_pretrained(other_family(family), tmp_path)
+    torch.testing.assert_close(logits(peft), logits(model), rtol=1e-4, atol=1e-4)
+
+
+def test_an_embedding_that_normalises_its_rows_is_refused():
+    model = tiny_model("mixtral")
+    model.model.embed_tokens.norm = torch.nn.RMSNorm(16)
+    with pytest.raises(polymoe.UserError, match="has no embedding that is a plain table"):
+        polymoe.add_lora(model, targets=["embeddings"])
+    with pytest.raises(polymoe.UserError, match="is no plain table"):
+        start_new_tokens(polymoe.add_lora(model), NewTokens([3], {}, {}, 4, 4), fill=True)
 
 
 def test_targets_and_layers_reach_these_weights_and_no_others():

@@ -44,5 +44,6 @@ def inline_code(name):
 def commands(name):
     """The words of each command in a page's shell blocks. A command goes on after a backslash, or inside quotes."""
     text = "".join(blocks(name, "sh")).replace("\\\n", " ")
+    text = re.sub(r" < \S+$", "", text, flags=re.MULTILINE)  # its input is no argument
     lines = re.findall(r"(?:#.*|'[^']*'|.)+", text)
     return [words for line in lines if (words := shlex.split(line, comments=True))]

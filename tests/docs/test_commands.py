@@ -3,7 +3,6 @@
 import io
 import json
 import runpy
-from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -97,7 +96,7 @@ def test_the_guide_chats(command, monkeypatch):
     )
     for _, *words in commands("docs/guides/chat.md"):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"lime?"), encoding="utf-8"))
-        arguments = ["model" if "granite" in word else word for word in takewhile("<".__ne__, words)]
+        arguments = ["model" if "granite" in word else word for word in words]
         status, answer, error = command(*arguments, "--max-new-tokens", 2)
         assert (status, answer[-1:]) == (0, "\n"), error
 

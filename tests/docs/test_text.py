@@ -111,7 +111,7 @@ def test_commands_parse(name):
 
 
 def flags_of(command):
-    return {flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")}
+    return {flag for each in command.params for flag in (*each.opts, *each.secondary_opts) if flag.startswith("--")}
 
 
 def test_the_reference_has_every_flag():

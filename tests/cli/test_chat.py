@@ -232,6 +232,7 @@ def test_mistakes_get_one_message(tmp_path, chat):
     model = save_model(tmp_path / "model")
     for arguments, message in (
         ([tmp_path / "none"], "does not exist"),
+        ([model / "config.json"], "is a file"),
         ([model, "--best"], "is not a run folder"),
         ([model, "--task", "sums"], "Use --system"),
         ([model, "--think"], "no chat template with a switch"),

@@ -138,6 +138,9 @@ def _switch_reasoning_as_trained(conversation: Conversation, task: TaskConfig, n
 
 def _config(source: str, overrides: Sequence[str], is_run: bool) -> Config:
     """A config needs a task, whose records nothing here reads."""
+    if not Path(source).is_dir() and (Path(source).exists() or source.startswith((".", "/"))):
+        found = "is a file" if Path(source).exists() else "does not exist"
+        raise UserError(f"{source}: {found}. Give a hub name, or the folder of a model, a run or an export.")
     allowed = _SETTINGS if is_run else _SETTINGS + _MODEL_SETTINGS
     for override in overrides:
         if override.partition("=")[0] not in allowed:

@@ -21,7 +21,7 @@ from polymoe.config import Config
 from polymoe.errors import UserError
 from polymoe.ranks.launch import RankFailed
 from polymoe.tune.ray_train import Cluster
-from polymoe.tune.spec import SearchSpec
+from polymoe.tune.spec import SearchSpec, as_json
 from polymoe.tune.study import Study, open_study
 
 # Tune insists on some resource. A CPU would be idle, and missing for the ranks.
@@ -93,7 +93,7 @@ class _StudySearcher(_NotPickled, Searcher):
             return Searcher.FINISHED
         number, config = trial
         # It goes as text, since Tune would search any dictionary for its own kinds of ranges.
-        return {"number": number, "settings": config.model_dump_json()}
+        return {"number": number, "settings": as_json(config)}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         """`_StudyScheduler` and `_DriverCrashes` record it."""

@@ -29,9 +29,12 @@ def search(spec: SearchSpec, ray_address: str | None) -> None:
 
     with open_study(spec) as study, ExitStack() as stack:
         is_new = _require_same_search(study)
-        run_trials = _prepare(spec, ray_address, stack) if study.has_work() else lambda: None
+        start, run_trials = None, lambda: None
+        if study.has_work():
+            _require_same_start(study, start := _start(spec))
+            run_trials = _prepare(spec, ray_address, stack)
         if is_new:
-            study.begin(_definition(spec))
+            study.begin(_definition(spec) | ({"start": start} if start else {}))
             _require_same_search(study)  # another process may have begun it meanwhile
         with following(spec):
             run_trials()
@@ -61,15 +64,15 @@ def _prepare(spec: SearchSpec, ray_address: str | None, stack: ExitStack) -> Cal
 
 def _check_space(spec: SearchSpec) -> None:
     """Checks what the schema cannot know."""
-    from polymoe.models.architecture import load_architecture
     from polymoe.run.output.trackers import require_wandb
+    from polymoe.run.start.opening import open_model
 
     if spec.config.wandb.project is not None:
         require_wandb()
     for key, dimension in spec.settings.space.items():
         if key.startswith("model.config."):
             try:
-                architecture = load_architecture(spec.corner(key, dimension.corners[0]).model)
+                architecture = open_model(spec.corner(key, dimension.corners[0]))[1].architecture
             except UserError as error:
                 raise UserError(f"tune.space: {error}") from None
             default = getattr(type(architecture)(), key.removeprefix("model.config."), None)
@@ -122,7 +125,6 @@ def _comparable(definition: dict[str, Any]) -> dict[str, Any]:
         files |= {f"tasks.{name}.train": task.train, f"tasks.{name}.eval": task.eval}
         files[f"tasks.{name}.generate.metric"] = task.generate and task.generate.metric
         scoring[name] = task.generate and task.generate.model_dump(mode="json", exclude={"metric", "batch_size"})
-    names = {key: Path(str(file)).name if Path(str(file)).is_absolute() else str(file) for key, file in files.items()}
     return {
         **config.model_dump(mode="json"),
         "tune": {key: definition[key] for key in ("space", "objective", "prune_after")},
@@ -131,8 +133,36 @@ def _comparable(definition: dict[str, Any]) -> dict[str, Any]:
         "the value of eval.every": config.eval.every,
         **{f"the section tasks.{name}.generate": section for name, section in scoring.items()},
         "the order of tasks": list(config.tasks),
-        **{f"the name of {key}": name for key, name in names.items()},
+        **{f"the name of {key}": _name(file) for key, file in files.items()},
     }
+
+
+def _name(place: Any) -> str:
+    if isinstance(place, list):
+        return ", ".join(map(_name, place))
+    return Path(str(place)).name if Path(str(place)).is_absolute() else str(place)
+
+
+def _start(spec: SearchSpec) -> dict[str, str] | None:
+    """Identifies the run or adapter that the trials begin with, if it is one for all."""
+    from polymoe.run.start.opening import open_model
+    from polymoe.run.start.record import is_start
+
+    model, is_searched = spec.config.model, not {"model", "model.path"}.isdisjoint(spec.settings.space)
+    if is_searched or model.from_scratch or not is_start(str(model.path)):
+        return None
+    start = open_model(spec.config)[1].start
+    return start and {"digest": start.digest, "description": start.description}
+
+
+def _require_same_start(study: Study, start: dict[str, str] | None) -> None:
+    """Scores compare only among trials that began with the same weights."""
+    begun = (study.definition() or {}).get("start")
+    if begun and begun["digest"] != (start or {}).get("digest"):
+        raise UserError(
+            f"model.path: is gone or has changed since the search began. {begun['description']} Restore that to "
+            "resume, or choose another output to start a new search."
+        )
 
 
 def _require_same_search(study: Study) -> bool:

@@ -50,7 +50,10 @@ class SearchSpec:
         for key, value in values.items():
             section, name = locate(settings, key, prefix + key)
             section[name] = copy.deepcopy(value)
-        return keeping_left_out(self.config, checked(Config, settings, self.config_folder, prefix))
+        config = keeping_left_out(self.config, checked(Config, settings, self.config_folder, prefix))
+        if (lora := config.model.lora) is not None:  # a drawn value that is the default must not yield to a source's
+            lora.model_fields_set.update(key for key in dict(lora) if f"model.lora.{key}" in values)
+        return config
 
     def trial_config(self, number: int, values: Values) -> Config:
         fixed = {"output": str(self.folder.trial(number).path), "checkpoint.keep": 1}
@@ -103,6 +106,13 @@ class SearchSpec:
             raise UserError(f"{prefix}{key}: found a range, but this setting is no number. Give a list of choices.")
         kind = int if all(isinstance(value, int) for value in corners) else float
         return dimension.model_copy(update={"low": kind(corners[0]), "high": kind(corners[1])})
+
+
+def as_json(config: Config) -> str:
+    """The keys that `model.lora` leaves out stay so, since a run or an adapter in `model.path` fills them in."""
+    lora = config.model.lora
+    left_out = set() if lora is None else dict(lora).keys() - lora.model_fields_set
+    return config.model_dump_json(exclude={"model": {"lora": left_out}} if left_out else None)
 
 
 def _read(config: Config, key: str) -> Any:

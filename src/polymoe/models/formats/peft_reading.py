@@ -170,8 +170,10 @@ class AdapterTensors:
             self._add_matrix(name, weight, a, b)
         elif match := _ONE_EXPERT.search(name):
             self._add_expert(name, weight, int(match[1]), match[2], a, b)
-        else:
-            self._add_stack(name, weight.rpartition(".")[0], a, b)
+        elif _WRAPPERS.sub("", name).endswith(".experts"):
+            self._add_of_experts(name, weight.rpartition(".")[0], a, b)
+        else:  # in transformers 4, Granite had a module for each stack
+            self._add_stack(f"{name}.weight", weight, a, b, self._settings.flips_own_module)
 
     def _add_matrix(self, name: str, weight: str, a: Tensor, b: Tensor) -> None:
         is_parameter = any(_targets(target, f"{name}.weight") for target in self._settings.target_parameters or ())
@@ -199,7 +201,7 @@ class AdapterTensors:
         first = 0 if other is None or torch.equal(other, a) else len(other)
         parts.append(_Part(a, b, self._settings.scale(name), expert, slice(start, start + size), first))
 
-    def _add_stack(self, name: str, place: str, a: Tensor, b: Tensor) -> None:
+    def _add_of_experts(self, name: str, place: str, a: Tensor, b: Tensor) -> None:
         """PEFT wraps the experts once for each targeted parameter, the last one outermost."""
         experts, theirs = self._skeleton.get_submodule(place), _WRAPPERS.sub("", name)
         # polymoe's exports name the block as checkpoints do in their tensors, and as the model does in their targets.
@@ -216,9 +218,11 @@ class AdapterTensors:
         attribute = targeted[-1 - depth]
         if (weight := f"{place}.{attribute}") not in self._stacks:
             raise unsupported(self._source, f"adapts {weight}")
-        key, shape = f"{theirs}.{attribute}", self._stacks[weight][1].matrix.shape
+        self._add_stack(f"{theirs}.{attribute}", weight, a, b, self._is_flipped(theirs, place, targeted))
+
+    def _add_stack(self, key: str, weight: str, a: Tensor, b: Tensor, is_flipped: bool) -> None:
+        shape = self._stacks[weight][1].matrix.shape
         count, rank, matrix = shape[0], self._settings.rank(key), shape[1:]
-        is_flipped = self._is_flipped(theirs, place, targeted)
         self._require_shapes(key, a, b, count * rank, torch.Size(matrix[::-1]) if is_flipped else matrix)
         a, b = a.unflatten(0, (count, rank)), b.unflatten(1, (rank, count)).permute(2, 0, 1)
         a, b = (b.mT, a.mT) if is_flipped else (a, b)

@@ -79,10 +79,18 @@ class AdapterSettings(BaseModel):
     def flips(self, is_transposed: bool) -> bool:
         """Tells whether this version of PEFT took a stack's outputs for its inputs, and so trained the transpose.
 
-        A config without a version is polymoe's, or from before transformers had stacks that PEFT got wrong.
+        A config without a version is polymoe's, or from before transformers had experts modules that PEFT got wrong.
         """
-        version = tuple(map(int, re.findall(r"\d+", self.peft_version or "")[:3]))
-        return version == (0, 19, 0) or ((0,) < version < (0, 19, 0) and not is_transposed)
+        return self._version == (0, 19, 0) or ((0,) < self._version < (0, 19, 0) and not is_transposed)
+
+    @property
+    def flips_own_module(self) -> bool:
+        """Tells the same of a stack that was a module's only weight."""
+        return self._version < (0, 19, 1)
+
+    @property
+    def _version(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.peft_version or "")[:3]))
 
 
 def find_file(source: str, name: str) -> Path | None:

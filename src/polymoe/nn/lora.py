@@ -5,7 +5,7 @@ adapter only as a change to their weight, so there a call draws one mask for eac
 token then loses inputs with the same chance, and tokens that meet the same matrix in one call lose the same ones.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -113,7 +113,7 @@ def with_adapted_weight(router: Any, *args: Any, **kwargs: Any) -> Any:
     with torch.autocast("cpu" if a.is_meta else a.device.type, enabled=False):
         adapted = torch.addmm(weight.to(a.dtype), b, a, alpha=scale)
     if not torch.compiler.is_compiling() and adapted.grad_fn is not None:
-        adapted.grad_fn.metadata[UPDATE] = Update(router.lora, mask)
+        cast(Any, adapted.grad_fn).metadata[UPDATE] = Update(router.lora, mask)
     vars(router)["weight"] = adapted.to(weight.dtype)
     try:
         return type(router).forward(router, *args, **kwargs)

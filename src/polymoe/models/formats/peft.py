@@ -115,11 +115,11 @@ def _save_adapter(
     tensors: dict[str, Tensor] = {}
     matrices = {in_base(name): layer for name, layer in layers_with_adapters(model).items()}
     for name, layer in matrices.items():
+        a, b = layer.lora.a, layer.lora.b
         if isinstance(layer, nn.Embedding):  # to PEFT, tokens are the inputs
-            tensors |= {name + _TABLE_A: layer.lora.b.T, name + _TABLE_B: layer.lora.a.T}
+            tensors |= {name + _TABLE_A: b.T, name + _TABLE_B: a.T}
         else:
-            stored = name.replace(_SHARED, _SHARED_IN_LAGUNA) if family == "laguna" else name
-            factors[stored] = layer.lora.a, layer.lora.b
+            factors[name.replace(_SHARED, _SHARED_IN_LAGUNA) if family == "laguna" else name] = a, b
         if isinstance(layer, nn.Embedding | LoraLinear):
             modules.append(name)
         else:

@@ -31,7 +31,8 @@ def find_targets(
 
 def adaptable_weights(model: nn.Module) -> dict[str, tuple[str, int | None]]:
     """Returns the target and the layer of each weight that can have an adapter. The model has none yet."""
-    stack, weights = _layer_stack(blocks := find_blocks(model)) or "", {}
+    stack = _layer_stack(blocks := find_blocks(model)) or ""
+    weights: dict[str, tuple[str, int | None]] = {}
     for target, (find, _) in _TARGETS.items():
         for name, module in find(model, blocks).items():
             keys = [side.attribute for side in stacked_weights(module)] if target == "experts" else ["weight"]

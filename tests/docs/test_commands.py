@@ -79,7 +79,8 @@ def test_the_walkthrough_ends_in_a_model_that_takes_its_request(follow):
     assert written.shape[1] > prompt["input_ids"].shape[1]
 
 
-def test_the_readme_fine_tunes(command):
+def test_the_readme_fine_tunes(command, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b""), encoding="utf-8"))
     write_data()
     write_config("README.md", "config.yaml")
     for words in commands("README.md"):
@@ -109,10 +110,10 @@ def test_the_guide_fine_tunes(follow):
     assert_trained("my-model")
 
 
-@pytest.mark.parametrize("guide", ["evaluate", "export", "monitor", "resume"])
+@pytest.mark.parametrize("guide", ["evaluate", "export", "monitor", "resume", "go-on"])
 def test_a_guide_goes_on_from_a_run(guide, follow, command):
     write_data()
     write_config(FINE_TUNE, "config.yaml")
-    for run in ("first", "second"):
+    for run in ["first"] if guide == "go-on" else ["first", "second"]:
         assert command("train", "config.yaml", f"output=runs/{run}")[0] == 0
     follow(f"docs/guides/{guide}.md")

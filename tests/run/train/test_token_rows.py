@@ -43,6 +43,9 @@ def test_a_row_is_untrained_if_it_is_like_another_the_mean_or_zero():
     head = model.lm_head.weight.add_(0.2)
     head[1], head[2], head[3] = head[200] + 1e-3, head.mean(0), 0
     assert untrained_tokens(model, range(8)) == [1, 2, 3]
+    # Behind a norm, a change to the embedding's output is no change to its rows, and could not be exported.
+    model.get_input_embeddings().add_module("norm", torch.nn.RMSNorm(head.shape[1]))
+    assert untrained_tokens(model, range(8)) == []
 
 
 def test_the_model_learns_to_stop_and_both_exports_do(tmp_path):

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from polymoe.models.lora.targets import has_plain_embedding
+
 ROWS = "token_rows"
 # As a share of a typical row's distance from the mean row. The chat tokens of SmolLM2-135M are within 0.03 of another
 # row. In its instruct model they are 0.17 away, and those of Granite 3.1 instruct at least 0.07 from any such point.
@@ -21,7 +23,7 @@ _CHUNK_ROWS = 4096
 def untrained_tokens(model: Any, candidates: Collection[int]) -> list[int]:
     """Finds those whose row in the head hardly differs from another token's, from the mean row or from zero."""
     head_VH, tokens = model.get_output_embeddings().weight, sorted(candidates)
-    if not tokens:
+    if not tokens or not has_plain_embedding(model):
         return []
     chunks, rows_TH = head_VH.split(_CHUNK_ROWS), head_VH[tokens].float()
     mean_H = sum(chunk.float().sum(0) for chunk in chunks) / len(head_VH)

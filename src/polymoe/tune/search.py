@@ -152,7 +152,7 @@ def _start(spec: SearchSpec) -> dict[str, str] | None:
     if is_searched or model.from_scratch or not is_start(str(model.path)):
         return None
     start = open_model(spec.config)[1].start
-    return start and {"digest": start.digest, "description": start.description}
+    return None if start is None else {"digest": start.digest, "description": start.description}
 
 
 def _require_same_start(study: Study, start: dict[str, str] | None) -> None:

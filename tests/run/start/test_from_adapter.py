@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 
 from polymoe.run.export import export
-from tests.helpers.bases import edit_json, edit_weights, read_json, stock
+from tests.helpers.bases import edit_json, edit_weights, make_multimodal, read_json, stock
 from tests.helpers.ranks import run_ranks
 from tests.helpers.texts import CHATML, byte_tokenizer
 from tests.helpers.tiny import VOCAB, tiny_model
@@ -171,6 +171,15 @@ def test_an_export_goes_on_as_its_run_would(tmp_path, family, settings):
     export(tmp_path / "run", tmp_path / "adapter", adapter=True)
     assert at_start(project, FROM)[0].lora == at_start(project, "model.path=run")[0].lora
     assert_goes_on(project, trained(project), "model.new_tokens=oak")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4"])
+def test_an_export_for_a_multimodal_class_fits_its_text_model(project, family):
+    make_multimodal(project, family)
+    project.train(*QUICK, "model.lora.rank=2")
+    export(project.folder / "run", project.folder / "adapter", adapter=True)
+    assert_same_logits(at_start(project, FROM)[1], trained(project))
 
 
 @pytest.mark.slow

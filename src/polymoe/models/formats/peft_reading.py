@@ -168,10 +168,10 @@ class AdapterTensors:
             raise self._misfit(f"it adapts {name}, which that model lacks")
         if weight not in self._stacks:
             self._add_matrix(name, weight, a, b)
-        elif match := _ONE_EXPERT.search(name):
-            self._add_expert(name, weight, int(match[1]), match[2], a, b)
         elif _WRAPPERS.sub("", name).endswith(".experts"):
             self._add_of_experts(name, weight.rpartition(".")[0], a, b)
+        elif match := _ONE_EXPERT.search(name):
+            self._add_expert(name, weight, int(match[1]), match[2], a, b)
         else:  # in transformers 4, Granite had a module for each stack
             self._add_stack(f"{name}.weight", weight, a, b, self._settings.flips_own_module)
 

@@ -46,11 +46,15 @@ def from_adapter(config: Config) -> ModelSpec:
             skeleton = load_model(settings, architecture, dtype=torch.float32, seed=0, blank=True)
         require_blocks(skeleton, "model.path")
     except UserError as error:
-        raise UserError(f"{error} That model is the base of the adapter {path}.") from error
-    # Without a tokenizer of its own, the adapter's rows may be those of the config's new tokens.
-    tokenizer = load_tokenizer(settings.model_copy(update={"new_tokens": [] if own_tokenizer else asked.new_tokens}))
+        reason = str(error).removeprefix("model.path: ")
+        raise UserError(
+            f"model.path: cannot use {base}, which the adapter {path} names as its base: {reason}"
+        ) from error
+    # With another tokenizer than its own, the adapter's rows may be those of the config's new tokens.
+    named = [] if settings.tokenizer == path else asked.new_tokens
+    tokenizer = load_tokenizer(settings.model_copy(update={"new_tokens": named}))
     tensors = AdapterTensors(path, adapter, base, skeleton, len(tokenizer))
-    new_tokens = tokenizer.convert_ids_to_tokens(tensors.new_tokens)
+    new_tokens = [*named, *tokenizer.convert_ids_to_tokens(tensors.new_tokens)]
     found = {"lora": tensors.lora, "quantize": noted.get("quantize"), "new_tokens": new_tokens}
     require_room_for(settings := settings.model_copy(update=found), asked)
 

@@ -56,7 +56,8 @@ def _require_same_function(old: ModelSpec, asked: ModelConfig) -> None:
     if not asked.config:
         return
     new = load_architecture(old.settings.model_copy(update={"config": old.settings.config | asked.config}))
-    for key, before, now in architecture_changes(*map(architecture_values, (old.architecture, new)), all_keys=True):
+    changes = architecture_changes(architecture_values(old.architecture), architecture_values(new), all_keys=True)
+    for key, before, now in changes:
         if not is_of_training(key.rpartition(".")[2]):
             raise UserError(
                 f"model.config.{key}: found {now!r}, but {asked.path} was trained with {before!r}. Remove it, or "

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import polymoe
 from polymoe.models.lora import adaptable_weights, adapted_weights
 from polymoe.models.new_tokens import NewTokens, start_new_tokens
+from polymoe.models.precision import keep_norms_and_routers_in_fp32
 from polymoe.nn.lora import LoraLinear
 from polymoe.nn.probing import draws_in_training
 from tests.helpers.tiny import MOE_FAMILIES, randomize, some_tokens, tiny_config, tiny_model
@@ -120,21 +121,21 @@ def test_targets_and_layers_reach_these_weights_and_no_others():
     assert sum(weight.requires_grad for weight in model.parameters()) == 2 * len(names)
 
 
-def test_all_adapters_load_back_from_save_pretrained_as_trainer_does_it(tmp_path):
-    targets = all_targets(tiny_model("mixtral"))
-    model, fresh = adapted(tiny_model("mixtral"), targets=targets), tiny_model("mixtral")
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "nemotron_h", "laguna", "ergo"])
+def test_all_adapters_load_back_from_save_pretrained_as_trainer_does_it(family, tmp_path):
+    """The first has a tied head. The others save a block, the body, a shared expert and all modules under old names."""
+    fresh = tiny_model(family) if family in MOE_FAMILIES else other_family(family)
+    model = adapted(copy.deepcopy(fresh), targets=(targets := all_targets(fresh)))
     model.save_pretrained(tmp_path)
     polymoe.add_lora(fresh, rank=3, alpha=5, targets=targets)
     fresh.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
     assert torch.equal(logits(fresh), logits(model))
 
 
-def test_a_tied_model_with_adapters_can_be_saved_whole(tmp_path):
-    model, fresh = adapted(tiny_model("granitemoe"), targets=["embeddings"]), tiny_model("granitemoe")
-    model.save_pretrained(tmp_path)
-    polymoe.add_lora(fresh, rank=3, alpha=5, targets=["embeddings"])
-    fresh.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
-    assert torch.equal(logits(fresh), logits(model))
+def test_a_router_merges_also_after_a_job_has_prepared_it_for_bf16():
+    keep_norms_and_routers_in_fp32(model := adapted(tiny_model("mixtral"), targets=["router"]))
+    expected = logits(model)
+    torch.testing.assert_close(logits(polymoe.merge_lora(model)), expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -108,6 +108,8 @@ class Update(NamedTuple):
 
 def with_adapted_weight(router: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs a module that multiplies by its `weight` in code of its own, with the update added to that."""
+    if not hasattr(router, "lora"):  # it was merged, and a wrapper from later on still calls this
+        return type(router).forward(router, *args, **kwargs)
     weight, mask = router.weight, router.lora.draw_mask()
     a, b, scale = router.lora.masked(mask)
     with torch.autocast("cpu" if a.is_meta else a.device.type, enabled=False):

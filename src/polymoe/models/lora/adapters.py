@@ -1,16 +1,17 @@
 """Adds adapters to a model, and merges them back."""
 
-import re
 from collections.abc import Collection
 from functools import partial
 from typing import Any, TypeVar, get_args
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from polymoe.config.model import LoraTarget
 from polymoe.errors import UserError
 from polymoe.kernels.packed import PackedWeight
 from polymoe.models.architecture import require_blocks
+from polymoe.models.formats.stored_names import StoredNames
 from polymoe.models.internals import declare_tied, register
 from polymoe.models.lora.targets import find_targets
 from polymoe.models.lora.token_rows import merge_token_rows
@@ -25,7 +26,6 @@ from polymoe.parallel.parallelize import parallel_of
 _Model = TypeVar("_Model", bound=nn.Module)
 
 _HOOKS = "polymoe_lora_hooks"
-_BLOCK_NAME = re.compile(r"\w+(?=\.(?:experts|gate|router)\.lora\.)")
 
 
 def add_lora(
@@ -161,12 +161,13 @@ def has_lora(model: nn.Module) -> bool:
 
 
 def _restore_adapter_names(model: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    """`save_pretrained` gives some families' blocks their old names, and `Trainer` resumes without changing them
+    """`save_pretrained` gives some families' modules their old names, and `Trainer` resumes without changing them
     back, which would leave the adapters in them at zero."""
-    current = {_BLOCK_NAME.sub("*", name): name for name, _ in model.named_parameters(prefix.removesuffix("."))}
-    for saved in list(state):
-        if (name := current.get(_BLOCK_NAME.sub("*", saved), saved)) not in state:
-            state[name] = state.pop(saved)
+    if isinstance(model, PreTrainedModel):
+        names = StoredNames(model, [key.removeprefix(prefix) for key in state if ".lora." in key])
+        for saved, (name, *_others) in names.weights.items():
+            if prefix + name not in state:
+                state[prefix + name] = state.pop(prefix + saved)
 
 
 def require_kernel(experts: Any, _: object) -> None:

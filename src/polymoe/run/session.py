@@ -124,7 +124,7 @@ def open_session(
             if warning := unused_gpu_warning(config.train.device):
                 console.warn(warning)
             saved = None if run is None else SavedModel.open(run, best)
-            config, spec = (config, saved.spec) if saved else open_model(config, resumes=training)
+            config, spec = (config, saved.spec) if saved else open_model(config, training)
             placement.check(spec)
             of_run = None if saved is None else Settings.read(saved.folder, saved.checkpoint, config)
             if of_run is not None:  # the tasks are read as the checkpoint's run read them

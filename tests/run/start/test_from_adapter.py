@@ -242,6 +242,53 @@ def test_an_export_knows_its_base_from_one_of_the_same_shape(project, command):
     assert "the weights differ between" in refusal(command, project, "model.path=run")
 
 
+def test_another_tokenizer_must_have_the_adapters_tokens_in_their_rows(tmp_path, command):
+    """In a spare row, nothing else tells that a token is missing, or that another has its place."""
+    project, tokenizer = steady_project(tmp_path, vocab_size=VOCAB + 3), byte_tokenizer()
+    source = write_adapter(project, **ATTENTION, trainable_token_indices=[VOCAB])
+    tokenizer.add_tokens(["grows"])
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    other = FROM, "model.tokenizer=model"
+    for tokens in ("[]", "[oak, grows]"):
+        assert f"where 'grows' is number {VOCAB}" in refusal(command, project, *other, f"model.new_tokens={tokens}")
+    assert_same_logits(at_start(project, *other, "model.new_tokens=grows")[1], source)
+    (tmp_path / "adapter/tokenizer.json").write_text("{")
+    assert_same_logits(at_start(project, *other)[1], source)
+
+
+def test_a_head_that_only_the_config_ties_has_its_own_factors(tmp_path, command):
+    project = steady_project(tmp_path)
+    edit_weights(project, lambda weights: weights.update({"lm_head.weight": torch.randn(VOCAB, 16)}))
+    source = write_adapter(project, target_modules=["embed_tokens", "lm_head"])
+    assert_same_logits(at_start(project, FROM)[1], source)
+    write_adapter(project, **ATTENTION, trainable_token_indices=[5, 9])
+    assert "ties the embedding to the head, although they differ" in refusal(command, project, FROM)
+
+
+def test_a_base_that_has_an_adapter_in_its_folder_is_refused(project, command):
+    write_adapter(project, **ATTENTION)
+    shutil.copytree(project.folder / "adapter", project.folder / "model", dirs_exist_ok=True)
+    for source in (FROM, "model.path=model"):
+        assert "names as its base: it has an adapter too" in refusal(command, project, source)
+
+
+def test_a_job_does_not_turn_its_adapter_into_a_run(project, command):
+    write_adapter(project, **ATTENTION)
+    (project.folder / "link").symlink_to(folder := project.folder / "adapter")
+    before = sorted(folder.iterdir())
+    for output in ("adapter", "link"):
+        assert "is among the files of model.path" in refusal(command, project, FROM, f"output={output}")
+    assert sorted(folder.iterdir()) == before
+
+
+def test_a_model_or_an_adapter_with_a_run_json_is_no_run(project):
+    source = write_adapter(project, **ATTENTION)
+    for folder in ("model", "adapter"):
+        (project.folder / folder / "run.json").write_text("{}")
+    assert_same_logits(at_start(project)[1], stock(project.folder / "model"))
+    assert_same_logits(at_start(project, FROM)[1], source)
+
+
 def train_each(project, jobs):
     for settings in jobs:
         project.train(*settings)

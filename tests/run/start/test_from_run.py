@@ -130,7 +130,9 @@ def test_settings_that_would_lose_a_part_of_the_source_are_refused(project, comm
         ("model.config.num_experts_per_tok=1", "model.config.num_experts_per_tok: found 1"),
         ("model.upcycle={}", "model.upcycle:"),
         ("model.tokenizer=other", "model.tokenizer: has other tokens"),
-        ("output=run", "model.path: found"),
+        ("output=run", "To train that run for longer"),
+        ("output=run/model/next", "is among the files of model.path"),
+        ("output=run/checkpoints/step-00000009", "is among the files of model.path"),
     ):
         assert message in refusal(command, project, FROM, setting)
     tiny_model("granitemoe", hidden_size=32).save_pretrained(project.folder / "model")

@@ -87,7 +87,7 @@ class AdapterTensors:
         for key in sorted(tensors, key=lambda key: key.endswith(_ROWS)):
             (self._add_rows if key.endswith(_ROWS) else self._add_saved)(key, tensors[key])
         if self._weights[self._embedding] is self._weights[self._head]:
-            self._require_tied()
+            self._fit_to_tied_head()
         self.lora = self._least_settings()
         self._tokens = {token for rows in self._rows.values() for token in rows}
         self.new_tokens = sorted(token for token in self._tokens if token >= self._base_size)
@@ -122,6 +122,17 @@ class AdapterTensors:
         rank = max(part.first + part.a.shape[-2] for parts in self._updates.values() for part in parts)
         values = {"rank": rank, "alpha": settings.scale() * rank, "dropout": settings.lora_dropout, "targets": targets}
         return LoraConfig.model_validate(values | {"layers": None if is_everywhere else sorted(layers)})
+
+    def _fit_to_tied_head(self) -> None:
+        """A base whose files have another head is untied as it loads, but PEFT ties by what its config says."""
+        layers = self._embedding, self._head
+        has_rows = any(self._rows[name] for name in layers)
+        if not has_rows and self._updates.keys().isdisjoint(layers):
+            return
+        if torch.equal(*map(self._in_base, layers)):
+            self._require_tied()
+        elif has_rows or self._settings.ensure_weight_tying:
+            raise unsupported(self._source, f"ties the embedding to the head, although they differ in {self._base}")
 
     def _require_tied(self) -> None:
         """In polymoe, a head that is tied to the embedding stays so."""
@@ -253,15 +264,7 @@ class AdapterTensors:
         """PEFT saves some layers whole, also if they did not train. Only some tokens' rows may differ."""
         if (weight := self._weight(key)) is None:
             raise unsupported(self._source, f"has the tensor {key}")
-        stored = StoredTensors(self._base)
-        names, tensor = StoredNames(self._skeleton, stored.shapes), self._weights[weight]
-        name = next((name for name, (own, *_) in names.weights.items() if own == weight), None)
-        name = name or next(
-            (name for name, (own, *_) in names.weights.items() if self._weights.get(own) is tensor), None
-        )
-        if name is None or names.is_converted(name):
-            raise unsupported(self._source, f"has all of {weight}")
-        original = dict(stored.read([name], mapped=True))[name]
+        original = self._in_base(weight)
         if saved.shape[1:] != original.shape[1:]:
             raise self._misfit(f"its {key} is {list(saved.shape)}, not {list(original.shape)}")
         if weight in (self._embedding, self._head):
@@ -275,6 +278,18 @@ class AdapterTensors:
                 return
         if not torch.equal(saved, original.to(saved.dtype)):
             raise unsupported(self._source, f"has all of {weight}, with other values than {self._base} has")
+
+    def _in_base(self, weight: str) -> Tensor:
+        """Maps it from the base's files, which may have a tied weight under the other's name."""
+        stored = StoredTensors(self._base)
+        names = StoredNames(self._skeleton, stored.shapes)
+        same = {
+            own: name for name, (own, *_) in names.weights.items() if self._weights.get(own) is self._weights[weight]
+        }
+        name = same.get(weight) or next(iter(same.values()), None)
+        if name is None or names.is_converted(name):
+            raise unsupported(self._source, f"has all of {weight}")
+        return dict(stored.read([name], mapped=True))[name]
 
     def _require_shapes(self, name: str, a: Tensor, b: Tensor, rank: int, shape: torch.Size) -> None:
         if len(shape) != 2:

@@ -17,8 +17,8 @@ from polymoe.models.formats.peft_settings import AdapterSettings, find_file, mis
 from polymoe.models.internals import blamed_on
 from polymoe.models.loading import load_model
 from polymoe.run.model_spec import ModelSpec
-from polymoe.run.start.record import Start
-from polymoe.run.start.settings import on_base_of, require_room_for
+from polymoe.run.start.record import Start, is_adapter
+from polymoe.run.start.settings import on_base_of, require_room_for, require_same_tokens
 from polymoe.store.files import file_digest
 from polymoe.store.versioned import read_versioned, write_versioned
 
@@ -41,6 +41,8 @@ def from_adapter(config: Config) -> ModelSpec:
     settings = asked.model_copy(update=plain | {"lora": None, "upcycle": None, "quantize": None, "new_tokens": []})
 
     try:
+        if is_adapter(base):  # transformers would load that adapter with it
+            raise UserError("it has an adapter too. Keep the whole model in a folder of its own, and name that.")
         architecture = load_architecture(settings)
         with torch.device("meta"):
             skeleton = load_model(settings, architecture, dtype=torch.float32, seed=0, blank=True)
@@ -62,12 +64,22 @@ def from_adapter(config: Config) -> ModelSpec:
     with blamed_on(f"model.path: cannot read {path}", f"Restore its {GENERATION_CONFIG_NAME}."):
         sampling = GenerationConfig.from_pretrained(generation) if generation else None
     spec = ModelSpec.read(on_base_of(settings, asked), config.train.seed, generation)
+    if own_tokenizer and asked.tokenizer:
+        _require_tokens_of(path, spec)
     source = _AdapterSource(path, base, tensors, noted.get("sample"), sampling, spec.stop_tokens)
     if Path(base).is_absolute():  # a base on the hub may be yet to download
         source.verify(0, 1)
     description = f"The starting point is the adapter {path}, for {base}."
     start = Start(path, file_digest(tensors.file), description, spec.settings, config.output, source=source)
     return replace(spec, start=start)
+
+
+def _require_tokens_of(path: str, spec: ModelSpec) -> None:
+    try:
+        own = load_tokenizer(ModelConfig(path=path))
+    except UserError:  # model.tokenizer stands in for one that cannot be read
+        return
+    require_same_tokens(own, spec.tokenizer, path)
 
 
 @dataclass(frozen=True)

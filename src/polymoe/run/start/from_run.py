@@ -22,7 +22,7 @@ from polymoe.run.checkpoint.saved_model import SavedModel, expert_shares, model_
 from polymoe.run.checkpoint.tensor_files import load_tensors, stored_shapes
 from polymoe.run.model_spec import ModelSpec
 from polymoe.run.start.record import Start
-from polymoe.run.start.settings import on_base_of, require_room_for, scale_of
+from polymoe.run.start.settings import on_base_of, require_room_for, require_same_tokens, scale_of
 from polymoe.store.versioned import to_json
 
 
@@ -35,8 +35,8 @@ def from_run(config: Config) -> ModelSpec:
     is_drawn = settings.lora is not None and (settings.from_scratch or settings.upcycle is not None)
     seed = old.seed if is_drawn else config.train.seed
     spec = ModelSpec.read(on_base_of(old.settings, asked), seed, str(saved.folder.model))
-    if asked.tokenizer and not old.tokenizer.get_vocab().items() <= spec.tokenizer.get_vocab().items():
-        raise UserError(f"model.tokenizer: has other tokens than {path} was trained with. Remove the key.")
+    if asked.tokenizer:
+        require_same_tokens(old.tokenizer, spec.tokenizer, path)
 
     what = "all its weights" if settings.lora is None else f"its adapters for {base or 'a random base'}"
     start = Start(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from transformers.utils import ADAPTER_CONFIG_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from polymoe.config import ModelConfig
 from polymoe.models.formats.base_checkpoint import BaseCheckpoint
@@ -49,9 +49,16 @@ class Start:
 
 
 def is_run(path: str) -> bool:
-    return Path(path).is_absolute() and RunFolder(Path(path)).is_run()
+    """A model or an adapter stays one, also with a `run.json` in its folder."""
+    if not Path(path).is_absolute() or find_file(path, CONFIG_NAME) or is_adapter(path):
+        return False
+    return RunFolder(Path(path)).is_run()
+
+
+def is_adapter(path: str) -> bool:
+    return find_file(path, ADAPTER_CONFIG_NAME) is not None
 
 
 def is_start(path: str) -> bool:
     """Tells a run or an adapter from a model. `path` is absolute, or a hub name."""
-    return is_run(path) or find_file(path, ADAPTER_CONFIG_NAME) is not None
+    return is_run(path) or is_adapter(path)

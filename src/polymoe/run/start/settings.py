@@ -1,5 +1,7 @@
 """Joins a config's `model` section with that of its source, and refuses what would lose a part of the source."""
 
+from typing import Any
+
 from polymoe.config import LoraConfig, ModelConfig
 from polymoe.errors import UserError
 
@@ -29,6 +31,17 @@ def _lora(asked: LoraConfig | None, source: LoraConfig) -> LoraConfig:
     if asked is None or asked.alpha is None:  # so that the scale stays
         values["alpha"] = (source.alpha or source.rank) * (values["rank"] / source.rank)
     return LoraConfig(**values)
+
+
+def require_same_tokens(source: Any, tokenizer: Any, path: str) -> None:
+    """The job's tokenizer must give each token of the source's the row that it was trained in."""
+    theirs, own = source.get_vocab(), tokenizer.get_vocab()
+    if lost := [token for token, row in theirs.items() if own.get(token) != row]:
+        token = min(lost, key=theirs.get)
+        raise UserError(
+            f"model.tokenizer: has other tokens than {path} was trained with, where {token!r} is number "
+            f"{theirs[token]}. Remove the key."
+        )
 
 
 def require_room_for(source: ModelConfig, asked: ModelConfig) -> None:

@@ -6,9 +6,10 @@ import shutil
 import pytest
 
 from polymoe.config import Config, load_config
+from polymoe.tune.results import write_results
 from polymoe.tune.spec import as_json
 from tests.helpers.bases import QUICK
-from tests.tune.studies import RATES, spec_of, trials_of
+from tests.tune.studies import RATES, spec_of, study_of, trials_of
 
 EPOCHS = "train.steps=null", "train.epochs=1", "monitor.every=0"
 WATCHED = "tasks.watched={eval: sums_eval.jsonl, text: '{q}{q}'}"
@@ -43,3 +44,13 @@ def test_a_trial_leaves_to_its_source_only_what_neither_config_nor_space_gives(p
     config = spec.trial_config(0, {"model.lora.rank": 8})
     for one in (config, Config.model_validate(json.loads(as_json(config)))):
         assert one.model.lora.model_fields_set == {"rank", "dropout"}
+    spec = spec_of(project, "model.lora={}", "tune.space={model.lora: [{rank: 8}, {rank: 16}]}")
+    assert spec.trial_config(0, {"model.lora": {"rank": 8}}).model.lora.model_fields_set == {"rank"}
+
+
+def test_the_best_config_of_another_machines_trial_leaves_the_same_to_its_source(project):
+    with study_of(project, RATES, "model.lora.dropout=0.1") as study:
+        study.begin({})
+        study.finish(study.take().number, 8, {"eval/loss": 1.0}, pruned=False)
+        write_results(study)
+    assert load_config(project.folder / "run/best.yaml").model.lora.model_fields_set == {"dropout"}

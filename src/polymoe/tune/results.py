@@ -1,5 +1,6 @@
 """Follows a study and keeps its results up to date: `best.yaml`, its page, and the best trials' checkpoints."""
 
+import json
 import math
 import sys
 import threading
@@ -17,7 +18,7 @@ from polymoe.report.search_page import Objective, Trial, ranked, render_search, 
 from polymoe.run.output.console import plain_console
 from polymoe.store.files import atomic, write_text
 from polymoe.store.ownership import is_best_config, is_report
-from polymoe.tune.spec import SearchSpec
+from polymoe.tune.spec import SearchSpec, as_json
 from polymoe.tune.study import Study, open_study
 
 _BEST_SHARE, _FEWEST_TRIALS = 0.25, 4
@@ -104,7 +105,7 @@ def write_results(study: Study) -> None:
             config = load_config(stored) if stored.exists() else spec.configure(order[0].values)
             config = spec.like_first_trials(config, folder.trial(order[0].number)).model_copy(update=changes)
             heading = f"# Trial {order[0].number} of `polymoe tune`, which rewrites this file.\n"
-            write_text(folder.best, heading + dump_yaml(config.model_dump(mode="json")), is_best_config)
+            write_text(folder.best, heading + dump_yaml(json.loads(as_json(config))), is_best_config)
         kept = {trial.number for trial in order[: spec.settings.keep]}
         for trial in trials:
             if trial.state != "running" and trial.number not in kept:

@@ -52,7 +52,8 @@ class SearchSpec:
             section[name] = copy.deepcopy(value)
         config = keeping_left_out(self.config, checked(Config, settings, self.config_folder, prefix))
         if (lora := config.model.lora) is not None:  # a drawn value that is the default must not yield to a source's
-            lora.model_fields_set.update(key for key in dict(lora) if f"model.lora.{key}" in values)
+            whole = values.get("model.lora") or {}
+            lora.model_fields_set.update(key for key in dict(lora) if key in whole or f"model.lora.{key}" in values)
         return config
 
     def trial_config(self, number: int, values: Values) -> Config:

@@ -1,10 +1,12 @@
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 
 from polymoe.config import HubSource, TaskConfig
-from polymoe.data.check import TaskSource, check_prompts, check_sources
+from polymoe.data.check import check_prompts, check_sources
+from polymoe.data.task_source import TaskSource
 from polymoe.errors import UserError
 from tests.helpers.texts import PAIR
 
@@ -43,6 +45,29 @@ def test_it_opens_only_what_is_needed_and_at_hand(write, check, tmp_path):
     check(eval_only=True, train=tmp_path / "absent.csv", eval=path, **PAIR)
     with pytest.raises(UserError, match=r"tasks.t.eval: .* does not exist"):
         check(eval=tmp_path / "absent.csv", **PAIR)
+
+
+@pytest.mark.parametrize(
+    ("train", "evaluated", "task", "is_refused"),
+    [
+        (".", "b.csv", "watched", True),
+        ("*.csv", ["b.csv"], "watched", True),
+        ("a.csv", "*.csv", "t", True),
+        ("a.csv", ".", "t", True),
+        ("*.csv", "b.csv", "t", False),
+        ("*.csv", "*.csv", "t", False),
+        (["a.csv", "b.csv"], "b.csv", "watched", False),
+    ],
+)
+def test_no_folder_or_pattern_takes_in_a_file_of_the_other_side(write, tmp_path, train, evaluated, task, is_refused):
+    write("data/a.csv", TABLE)
+    folder = write("data/b.csv", TABLE).parent
+    tasks = {"t": {"train": train}}
+    tasks.setdefault(task, {})["eval"] = evaluated
+    tasks = {name: TaskConfig.model_validate(keys | PAIR, context={"folder": folder}) for name, keys in tasks.items()}
+    message = rf"tasks.t.train: includes .*[ab].csv, which tasks.{task}.eval evaluates"
+    with pytest.raises(UserError, match=message) if is_refused else nullcontext():
+        check_sources(tasks, tmp_path / "cache")
 
 
 def test_prompts(write, tmp_path):

@@ -7,9 +7,9 @@ from itertools import compress
 
 import numpy as np
 
-from polymoe.data.check import TaskSource
 from polymoe.data.encode import Encoder
 from polymoe.data.examples import RawExample
+from polymoe.data.task_source import TaskSource
 from polymoe.data.token_store import Encoded, TokenStore, cached_store
 from polymoe.errors import UserError
 

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from polymoe.config import TaskConfig
-from polymoe.data.check import TaskSource, check_all, sides
+from polymoe.data.check import check_all, sides
 from polymoe.data.encode import Encoder
 from polymoe.data.holdout import count_overlap, held_rows
 from polymoe.data.sampling import TokenisedSource
+from polymoe.data.task_source import TaskSource
 from polymoe.data.token_store import TokenStore, empty_store, tokenizer_digest
 from polymoe.errors import UserError
 

@@ -9,7 +9,7 @@ import torch
 
 from polymoe.config import Config, HubSource, TaskConfig, load_config
 from polymoe.data.chat import Reply
-from polymoe.data.check import TaskSource
+from polymoe.data.task_source import TaskSource
 from polymoe.errors import UserError, brief, suggest
 from polymoe.models.generation import Sampler, end_tokens
 from polymoe.models.language_model import LanguageModel

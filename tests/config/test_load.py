@@ -110,6 +110,13 @@ def test_a_bare_value_is_null(load):
     assert config.tune == {"a": [{"b": None}]}
 
 
+def test_a_run_has_200_steps_unless_it_has_epochs(load):
+    config = load("model: {path: a/b}\ntasks: {a: {train: a.txt}}")
+    by_epochs = load_config(config, ["train.epochs=2"])
+    lengths = [(each.train.steps, each.train.epochs) for each in (config, by_epochs, load_config(by_epochs))]
+    assert lengths == [(200, None), (None, 2), (None, 2)]
+
+
 def test_a_config_knows_what_was_left_out(load, tmp_path):
     config = load("model: {path: a/b, lora: }\ntasks: {a: {train: a.txt, generate: null}}\ntrain: {seed: 0}")
     given = {"model": {"path": "a/b"}, "tasks": {"a": {"train": tmp_path / "a.txt", "generate": None}}}

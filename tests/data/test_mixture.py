@@ -137,3 +137,8 @@ def test_tasks_are_spread_over_an_epoch_and_each_is_shuffled_anew(tasks):
 def test_epochs_that_come_to_nothing_or_to_no_end(tasks, epochs, message):
     with pytest.raises(UserError, match=message):
         EpochMixture(tasks, seed=0, tokens_per_step=1, epochs=epochs)
+
+
+def test_a_part_of_an_epoch_does_not_allow_a_weight_without_end(tasks):
+    with pytest.raises(UserError, match="so lower the weight"):
+        EpochMixture([replace(tasks[0], weight=20_000)], seed=0, tokens_per_step=1, epochs=0.01)

@@ -36,7 +36,9 @@ def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     Each section's `model_fields_set` has the keys that the user gave a value.
     """
     if isinstance(source, Config):
-        return keeping_left_out(source, load_config(source.model_dump(mode="json"), overrides))
+        # The default of `steps` depends on `epochs`, which an override may set.
+        left_out = None if "steps" in source.train.model_fields_set else {"train": {"steps"}}
+        return keeping_left_out(source, load_config(source.model_dump(mode="json", exclude=left_out), overrides))
     if isinstance(source, Mapping):
         values, folder, name = dict(source), Path.cwd(), "config"
     else:

@@ -116,8 +116,9 @@ class EpochMixture(Mixture):
         self._per_epoch = [task.weight * len(task.train) for task in tasks]
         for task, per_epoch in zip(tasks, self._per_epoch, strict=True):
             found = f"train.epochs: found {epochs:g}, and tasks.{task.name} has the weight {task.weight:g}"
-            if epochs * task.weight > MAX_REPEATS:
-                raise UserError(f"{found}. An example is seen at most {MAX_REPEATS:,} times, so lower one of them.")
+            if max(epochs, 1) * task.weight > MAX_REPEATS:  # an epoch is arranged whole
+                limit = f"An example is seen at most {MAX_REPEATS:,} times in a run or an epoch"
+                raise UserError(f"{found}. {limit}, so lower {'one of them' if epochs > 1 else 'the weight'}.")
             if epochs * per_epoch <= 0.5:
                 raise UserError(f"{found}, so none of its {len(task.train):,} examples would be seen. Raise one.")
         self._last_epoch, self._end = math.ceil(epochs), sum(self._taken_after(epochs))

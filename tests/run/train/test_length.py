@@ -108,6 +108,14 @@ def test_more_steps_take_the_rates_that_the_run_states(project, stop):
 
 
 @pytest.mark.slow
+def test_a_longer_run_has_the_same_examples(project):
+    project.train("train.steps=1")
+    for key, value in [("system", "Add."), ("max_examples", 5)]:
+        with pytest.raises(UserError, match=f"tasks.sums.{key}: found"):
+            project.train(f"tasks.sums.{key}={value}")
+
+
+@pytest.mark.slow
 def test_a_longer_run_that_saved_nothing_leaves_the_old_one_usable(project):
     project.train("train.steps=2")
     with pytest.raises(ZeroDivisionError):
@@ -130,6 +138,13 @@ def test_a_run_of_format_1_goes_on_also_after_a_start_that_saved_nothing(tmp_pat
     with pytest.raises(ZeroDivisionError):
         polymoe.train(config, callbacks=[Failing()], quiet=True)
     assert polymoe.train(config, quiet=True)["step"] == 9
+
+
+@pytest.mark.slow
+def test_a_run_of_format_1_keeps_its_warm_up(tmp_path, command):
+    unpack("format1-lora", tmp_path)
+    status, output, _ = command("train", tmp_path / "config.yaml", "train.steps=1000", "--dry-run")
+    assert (status, "along a cosine" in " ".join(output.split()), "rises" in output) == (0, True, False)
 
 
 @pytest.mark.parametrize(

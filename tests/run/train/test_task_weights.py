@@ -157,6 +157,8 @@ def test_the_run_finishes_when_all_tasks_are_at_their_targets(project):
     summaries = [project.train("eval.every=3", "checkpoint.every=0", *targets) for _ in range(2)]
     assert summaries[0] == summaries[1]
     assert (summaries[0]["status"], summaries[0]["step"], len(project.metrics())) == ("finished", 3, 4)
+    with pytest.raises(polymoe.UserError, match="has ended with every task at its target"):
+        project.train("eval.every=3", "train.steps=20", *targets)
 
 
 def test_a_score_can_be_a_target(project):

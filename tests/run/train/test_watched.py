@@ -42,6 +42,15 @@ def test_it_is_scored_and_has_no_say(tmp_path, method):
     assert "products is not trained, only watched." in (tmp_path / "run/report.html").read_text()
 
 
+@pytest.mark.parametrize("change", ["added", "removed"])
+def test_a_run_keeps_which_tasks_it_trains(tmp_path, change):
+    project = watch(Project(tmp_path, num_hidden_layers=1))
+    before, after = ("null", "products.jsonl") if change == "added" else ("products.jsonl", "null")
+    project.train("train.steps=1", "monitor.every=0", f"tasks.products.train={before}")
+    with pytest.raises(UserError, match=f"tasks.products.train: was {change}"):
+        project.train("monitor.every=0", f"tasks.products.train={after}")
+
+
 def test_inspect_compares_its_gradients_with_the_others_and_shows_the_time_left(tmp_path):
     project = watch(Project(tmp_path, num_hidden_layers=1))
     report = inspect(load_config(project.config, ["inspect.tokens=500"]))

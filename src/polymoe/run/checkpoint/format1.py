@@ -24,6 +24,7 @@ from polymoe.models.architecture import load_architecture, load_tokenizer
 from polymoe.models.routers import stated_balance_coefficient
 from polymoe.models.upcycling import layer_settings
 from polymoe.run.model_spec import ModelSpec
+from polymoe.run.train.optimizer import warmup_steps
 from polymoe.store.checkpoints import Checkpoint
 from polymoe.store.folder import RunFolder
 
@@ -70,6 +71,8 @@ def former_meanings(
     train: dict[str, Any] = {"balance_coefficient": stated_balance_coefficient(architecture)} if is_stated else {}
     if config.train.precision == "auto" and _ran_on_cpu(config.train.device, log):
         train["precision"] = "fp32"
+    if run is not None and config.train.warmup_steps is None:  # it stays if the run is made longer
+        train["warmup_steps"] = warmup_steps(config.train)
     return {"train": train, "tasks": {name: {"special_tokens": "keep"} for name in plain}}
 
 

@@ -54,6 +54,11 @@ def find_resume(
         require_same_architecture(spec, folder, checkpoint)
         notes = require_same_data(config, spec, tasks, folder, checkpoint)
         resume = Resume(checkpoint, settings, notes, _raised(settings.config["train"], config.train))
+        if resume.raised and len(checkpoint.state["balance"]["reached"]) == len(config.trained_tasks):
+            raise UserError(
+                f"{resume.raised}, but the run in {folder.path} has ended with every task at its target. Start a new "
+                "run with other targets, and this one as its model.path."
+            )
     folder.require_own_files(checkpoint)
     return resume
 
@@ -79,7 +84,8 @@ def require_unedited(folder: RunFolder) -> None:
 
 def _raised(started: dict[str, Any], now: TrainConfig) -> str | None:
     changes = differences(started, now.model_dump(), "train")
-    return next((f"{key} rose from {old:g} to {new:g}" for key, old, new in changes if is_raised(key, old, new)), None)
+    raised = (f"{key} rose from {old:,.10g} to {new:,.10g}" for key, old, new in changes if is_raised(key, old, new))
+    return next(raised, None)
 
 
 def _require_same_length(folder: RunFolder, checkpoint: Checkpoint, started: dict[str, Any], now: TrainConfig) -> None:
@@ -105,6 +111,10 @@ def _require_same_length(folder: RunFolder, checkpoint: Checkpoint, started: dic
 def _require_same_config(folder: RunFolder, checkpoint: Checkpoint, settings: Settings, config: Config) -> None:
     _require_same_length(folder, checkpoint, settings.config["train"], config.train)
     saved = load_config(folder.config)
+    for name, task in config.tasks.items():  # first, since watched tasks move to the end
+        if name in saved.tasks and task.is_watched != saved.tasks[name].is_watched:
+            change = "removed, but the run in {} trains" if task.is_watched else "added, but the run in {} only watches"
+            raise UserError(f"tasks.{name}.train: was {change.format(folder.path)} the task. {RESTORE}")
     if list(saved.tasks) != list(config.tasks):
         raise UserError(
             f"tasks: found {list(config.tasks)}, but the run in {folder.path} has {list(saved.tasks)}. {RESTORE}"

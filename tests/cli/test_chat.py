@@ -23,6 +23,7 @@ from tests.run.test_packed import packed_project
 
 LINES = ["What is 1+8?", "Und größer?", "[bold]Thanks[/bold]"]
 SHORT = "--max-new-tokens", 6
+ON_CPU = "train.device=cpu"  # where the stock answers are computed
 TRAINING = "train.seq_len=64", "train.steps=4", "monitor.every=0"
 
 
@@ -63,7 +64,7 @@ def chat(command, monkeypatch):
     def run(*arguments, data=None, status=0):
         data = "".join(f"{line}\n" for line in LINES).encode() if data is None else data
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data), encoding="utf-8"))
-        found, output, errors = command("chat", *arguments)
+        found, output, errors = command("chat", *arguments, ON_CPU)
         assert found == status, errors
         return output, errors
 
@@ -235,6 +236,7 @@ def test_mistakes_get_one_message(tmp_path, chat):
         ([model / "config.json"], "is a file"),
         ([model, "--best"], "is not a run folder"),
         ([model, "--task", "sums"], "Use --system"),
+        ([model, "--system", "gr\udcf6\udcdfer"], "--system: found"),
         ([model, "--think"], "no chat template with a switch"),
         ([model, "What is 1+8?"], "Messages come from standard input"),
         ([model, "train.lr=1"], "not a setting for a chat"),
@@ -250,7 +252,8 @@ def test_mistakes_get_one_message(tmp_path, chat):
 @pytest.mark.slow
 def test_a_pipe_is_answered_line_by_line_and_may_close(tmp_path):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen(polymoe_command("chat", save_model(tmp_path), *SHORT), **pipes, bufsize=0) as process:
+    arguments = polymoe_command("chat", save_model(tmp_path), ON_CPU, *SHORT)
+    with subprocess.Popen(arguments, **pipes, bufsize=0) as process:
         process.stdin.write(b"Hi\n")
         assert process.stdout.readline().decode() == stock_answers(tmp_path, ["Hi"])
         process.stdout.close()
@@ -264,7 +267,7 @@ def test_a_terminal_streams_stops_forgets_and_leaves(tmp_path):
     save_model(tmp_path, context=100_000)
     keyboard, terminal = os.openpty()
     streams, environment = dict.fromkeys(["stdin", "stdout", "stderr"], terminal), os.environ | {"TERM": "dumb"}
-    process = subprocess.Popen(polymoe_command("chat", tmp_path, SHORT[0], 90_000), **streams, env=environment)
+    process = subprocess.Popen(polymoe_command("chat", tmp_path, ON_CPU, SHORT[0], 90_000), **streams, env=environment)
 
     def read_until(pattern):
         text = ""

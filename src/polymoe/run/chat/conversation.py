@@ -10,7 +10,7 @@ from polymoe.data.chat.messages import REASONING, Message
 from polymoe.data.encode import Encoder
 from polymoe.data.examples import ColumnTemplate, ExampleBuilder, RawExample
 from polymoe.data.prompts import Prompt, Prompts, make_prompt
-from polymoe.data.records import Record
+from polymoe.data.records import Record, utf8
 from polymoe.errors import UserError
 from polymoe.run.chat.streaming import ReplyStream
 from polymoe.run.model_spec import ModelSpec
@@ -40,6 +40,7 @@ class Conversation:
         prompt = prompt if len(set(ColumnTemplate(prompt, _KEY).columns)) == 1 else "{text}"
         self._template = ColumnTemplate(prompt, _KEY)
         layout: Any = {"messages": "messages"} if self.has_turns else {"prompt": prompt, "response": "", "chat": False}
+        utf8(system or "", "--system")
         task = TaskConfig(train=Path(), system=system or None, special_tokens="text", **layout)
         self._builder = ExampleBuilder(task, _KEY, is_answered=False)
         self._encoder = Encoder(spec.tokenizer, task, _KEY, stop_tokens=spec.stop_tokens)

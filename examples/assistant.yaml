@@ -11,4 +11,5 @@ tasks:
   math: {eval: gsm8k/eval.jsonl, max_examples: 48, prompt: "{question}", response: "{answer}",
          generate: {max_new_tokens: 320, answer_pattern: '\d[\d,]*(?:\.\d+)?'}}   # the last number counts
 train: {epochs: 1, tokens_per_step: 1024, lr: 3e-4}
+eval: {every: 0}   # only before and after training
 output: runs/assistant

@@ -35,7 +35,7 @@ class LoraConfig(Section):
     """The rank of each adapter."""
     alpha: PositiveFloat | None = None
     """The update is scaled by `alpha / rank`. Default: the rank."""
-    targets: list[LoraTarget] = Field(["attention", "experts"], min_length=1)
+    targets: Annotated[list[LoraTarget], BeforeValidator(as_list)] = Field(["attention", "experts"], min_length=1)
     """[Which weights](../guides/fine-tune.md#what-lora-trains) get adapters. `mlp` is dense blocks and shared experts,
     and `embeddings` includes the head."""
     layers: list[NonNegativeInt] | None = Field(default=None, min_length=1)

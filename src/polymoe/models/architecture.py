@@ -26,7 +26,9 @@ def load_architecture(model: ModelConfig) -> Any:
     values: dict[str, Any] = {}
     if model.path is not None:
         _require_exists("model.path", model.path)
-        with blamed_on(f"model.path: cannot read {model.path}", "Give a hub name, a model's folder or a config.json."):
+        local = "" if Path(model.path).is_absolute() else ", which is no folder here, from the hub"
+        fix = "Give a hub name, a config.json, or the folder of a model, a run or an adapter."
+        with blamed_on(f"model.path: cannot read {model.path}{local}", fix):
             values, _ = PreTrainedConfig.get_config_dict(model.path)
             values = unwrap_config(values, model.path)
     if (section := model.upcycle or model.moe) is not None:

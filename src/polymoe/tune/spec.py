@@ -111,9 +111,9 @@ class SearchSpec:
 
 def as_json(config: Config) -> str:
     """The keys that `model.lora` leaves out stay so, since a run or an adapter in `model.path` fills them in."""
-    lora = config.model.lora
-    left_out = set() if lora is None else dict(lora).keys() - lora.model_fields_set
-    return config.model_dump_json(exclude={"model": {"lora": left_out}} if left_out else None)
+    if (lora := config.model.lora) is None:
+        return config.model_dump_json(exclude={"model": {"lora"} - config.model.model_fields_set})
+    return config.model_dump_json(exclude={"model": {"lora": dict(lora).keys() - lora.model_fields_set}})
 
 
 def _read(config: Config, key: str) -> Any:

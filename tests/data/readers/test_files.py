@@ -47,6 +47,7 @@ def test_a_folder_gives_the_data_of_its_split(found, names, train, evaluated):
     ("names", "source", "message"),
     [
         ("a.jsonl", "*.csv", r"tasks.t.train: the pattern .*\*.csv matches no data file; .* holds 'a.jsonl'"),
+        ("1.csv 2.csv", "{1,2}.csv", "has braces"),
         ("README.md", "", "holds no data file; found 'README.md'"),
         ("a.csv b.jsonl", "", "holds several formats"),
         ("a.csv b.csv.part", "", "holds several formats"),

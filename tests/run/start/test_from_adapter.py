@@ -159,7 +159,7 @@ def test_the_tokens_that_another_tool_added_come_with_its_tokenizer(tmp_path, fa
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("granitemoe", ["model.lora.rank=2", "model.new_tokens=grows"]),
+        ("granitemoe", ["model.lora={rank: 2, dropout: 0.1}", "model.new_tokens=grows"]),
         slow("qwen2_moe", [f"model.lora={{rank: 2, targets: {EVERYWHERE}}}", "model.new_tokens=[grows, e]"]),
         slow("granitemoe", ["model.lora={rank: 2, targets: [experts, embeddings]}"]),
         slow("mixtral", ["model.lora={rank: 2, layers: [1], targets: [experts, router]}"]),

@@ -124,6 +124,8 @@ def test_settings_that_would_lose_a_part_of_the_source_are_refused(project, comm
     tokenizer.save_pretrained(project.folder / "other")
     edit(project.folder / "other/tokenizer.json", '"q":', '"qq":')
     for setting, message in (
+        ("model.lora=null", "model.lora: is null, but"),
+        ("model.path=run/checkpoints/step-00000002", f"is a checkpoint. Give its run, {project.folder / 'run'},"),
         ("model.lora.rank=1", "model.lora.rank: found 1, but"),
         ("model.lora.targets=[attention]", "model.lora.targets: lacks 'experts'"),
         ("model.lora.layers=[0]", "has adapters in [1]"),

@@ -159,3 +159,14 @@ def test_a_run_of_format_1_keeps_its_warm_up(tmp_path, command):
 def test_a_length_that_is_unclear(project, settings, message):
     with pytest.raises(UserError, match=message):
         load_config(project.config, settings)
+
+
+@pytest.mark.parametrize("source", ["shards", "shards/**/*.jsonl"])
+def test_a_run_inside_its_data_folder_is_no_data(project, source):
+    (project.folder / "shards").mkdir()
+    (project.folder / "shards/0.jsonl").write_bytes((project.folder / "sums.jsonl").read_bytes())
+    settings = f"tasks.sums.train={source}", "monitor.every=0", "eval.every=0"
+    for steps in (1, 2):
+        assert project.train(*settings, "output=shards/run", f"train.steps={steps}")["step"] == steps
+    with pytest.raises(UserError, match="output: the task 'sums' looks for its data in"):
+        project.train(*settings, "output=shards")

@@ -14,6 +14,7 @@ from polymoe.data.readers.data_file import DataFile, zip_members
 from polymoe.data.readers.splits import NAME_THEM, TEST, TRAIN, VALIDATION, Splits, is_about_the_data, without_leftovers
 from polymoe.data.records import listing
 from polymoe.errors import UserError, suggest
+from polymoe.store.ownership import is_free, is_manifest
 
 FORMATS = {
     ".jsonl": "jsonl",
@@ -41,7 +42,7 @@ def find_files(
     """
     finder, found = _Finder(key, has_format, evaluated), dict[tuple[Path, str], DataFile]()
     try:
-        for path in [location] if isinstance(location, Path) else location:
+        for path in _paths(location):
             for file in finder.files(path):
                 found.setdefault(file.identity, file)
     except OSError as error:
@@ -54,12 +55,21 @@ def find_files(
 def files_on_disk(location: Path | Sequence[Path] | HubSource | None) -> list[Path]:
     """Returns whatever files a source names, of any split or kind. What does not exist is left out."""
     files: list[Path] = []
-    for path in [location] if isinstance(location, Path) else location if isinstance(location, Sequence) else []:
+    for path in _paths(location):
         with suppress(OSError):
             root, pattern = _root_and_pattern(path)
             for match in _matches(root, pattern) if pattern and root.is_dir() else [root]:
                 files += _walk(match) if match.is_dir() else [match]
     return files
+
+
+def is_read_from(location: Path | Sequence[Path] | HubSource | None, folder: Path) -> bool:
+    """Says whether a source is this folder, or a pattern that begins there."""
+    return any(_root_and_pattern(path)[0].resolve() == folder.resolve() for path in _paths(location))
+
+
+def _paths(location: Path | Sequence[Path] | HubSource | None) -> Sequence[Path]:
+    return [location] if isinstance(location, Path) else location if isinstance(location, Sequence) else []
 
 
 class _Finder:
@@ -75,6 +85,8 @@ class _Finder:
             return self._of_archive(root, pattern)
         if not pattern:
             return self._opened([root])
+        if re.search(r"\{.*(,|\.\.).*\}", pattern):
+            raise UserError(f"{self._key}: {path} has braces, which are no pattern here. Use * or [0-9], or a list.")
         if not _PATTERN.search(pattern):
             others = [other.name for other in root.iterdir()] if root.is_dir() else []
             raise UserError(
@@ -169,7 +181,8 @@ def _root_and_pattern(path: Path) -> tuple[Path, str]:
 def _matches(root: Path, pattern: str) -> list[Path]:
     # Unlike Path.glob, this leaves out hidden files, as a shell does.
     names = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207
-    return sorted((root / name for name in names), key=_natural_order)
+    outside = (name for name in names if not any(_is_run(root / part) for part in Path(name, "_").parents[:-1]))
+    return sorted((root / name for name in outside), key=_natural_order)
 
 
 def _walk(folder: Path) -> list[Path]:
@@ -181,7 +194,8 @@ def _walk(folder: Path) -> list[Path]:
             here = Path(place)
             # A link to a folder above would lead round and round.
             above = {each.resolve() for each in (here, *here.parents)}
-            folders[:] = [name for name in folders if not _is_hidden(name) and (here / name).resolve() not in above]
+            visible = (name for name in folders if not (_is_hidden(name) or _is_run(here / name)))
+            folders[:] = [name for name in visible if (here / name).resolve() not in above]
             yield from (here / name for name in names if not _is_hidden(name))
 
     return sorted(paths(), key=_natural_order)
@@ -194,6 +208,12 @@ def _visible_members(archive: Path) -> list[DataFile]:
 
 def _is_zip(path: Path) -> bool:
     return path.suffix.lower() == ".zip" and path.is_file()
+
+
+def _is_run(folder: Path) -> bool:
+    """A run's own log and metrics would otherwise join its data, and it could not resume."""
+    manifest = folder / "run.json"
+    return not is_free(manifest) and is_free(manifest, is_manifest)
 
 
 def _is_hidden(name: str) -> bool:

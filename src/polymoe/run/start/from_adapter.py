@@ -27,7 +27,9 @@ _BASE_FILE = "polymoe_base.json"
 
 
 def note_base(adapter: Path, settings: ModelConfig) -> None:
-    values = {"sample": weights_sample(str(settings.path)), "quantize": settings.quantize}
+    assert settings.lora is not None
+    dropout = settings.lora.dropout  # which PEFT's config cannot hold beside factors on experts
+    values = {"sample": weights_sample(str(settings.path)), "quantize": settings.quantize, "dropout": dropout}
     write_versioned(adapter / _BASE_FILE, values)
 
 
@@ -57,7 +59,8 @@ def from_adapter(config: Config) -> ModelSpec:
     tokenizer = load_tokenizer(settings.model_copy(update={"new_tokens": named}))
     tensors = AdapterTensors(path, adapter, base, skeleton, len(tokenizer))
     new_tokens = [*named, *tokenizer.convert_ids_to_tokens(tensors.new_tokens)]
-    found = {"lora": tensors.lora, "quantize": noted.get("quantize"), "new_tokens": new_tokens}
+    lora = tensors.lora.model_copy(update={"dropout": noted.get("dropout", tensors.lora.dropout)})
+    found = {"lora": lora, "quantize": noted.get("quantize"), "new_tokens": new_tokens}
     require_room_for(settings := settings.model_copy(update=found), asked)
 
     generation = path if find_file(path, GENERATION_CONFIG_NAME) else None
@@ -93,8 +96,7 @@ class _AdapterSource:
 
     def verify(self, part: int, parts: int) -> None:
         if part == 0 and self.sample is not None and weights_sample(self.base) not in (None, self.sample):
-            reason = f"its {_BASE_FILE} is of other weights (delete that file to use these all the same)"
-            raise misfit(self.path, self.base, reason)
+            raise misfit(self.path, self.base, f"the weights there differ from those that its {_BASE_FILE} notes")
 
     def fill(self, module: Any) -> None:
         self.tensors.fill(module)

@@ -27,6 +27,8 @@ def open_model(config: Config, training: bool = False) -> tuple[Config, ModelSpe
         if training and Path(path).is_absolute():
             _require_apart(config.output, Path(path))
         spec = from_run(config) if is_run(path) else from_adapter(config)
+    elif is_run(str(run := Path(path).parent.parent)) and Path(path).parent == RunFolder(run).checkpoints.folder:
+        raise UserError(f"model.path: {path} is a checkpoint. Give its run, {run}, whose last one is taken.")
     else:
         return config, ModelSpec.read(model, config.train.seed)
     return config.model_copy(update={"model": taken_over(model, spec.settings)}), spec

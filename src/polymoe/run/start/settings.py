@@ -56,6 +56,11 @@ def require_room_for(source: ModelConfig, asked: ModelConfig) -> None:
                 f"{export} Or remove model.{key}, to go on training them all."
             )
         return
+    if asked.lora is None and "lora" in asked.model_fields_set:
+        raise UserError(
+            f"model.lora: is null, but {path} has adapters. Remove the key to train those. To train all weights, "
+            "merge them into the base first, as `polymoe export` does, and give that model as model.path."
+        )
     if source.from_scratch and set(asked.new_tokens) - set(source.new_tokens):
         raise UserError(f"model.new_tokens: the base of {path} is random, and would be another with them. {export}")
     old, new, fix = source.lora, _lora(asked.lora, source.lora), "or leave the key out to take the source's."

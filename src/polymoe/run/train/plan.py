@@ -5,6 +5,7 @@ from typing import NamedTuple
 from polymoe.balance.methods import BalanceMethod
 from polymoe.config import Config
 from polymoe.data import Task
+from polymoe.data.readers import is_read_from
 from polymoe.errors import UserError
 from polymoe.models.architecture import require_moe
 from polymoe.run.evaluate.tasks import TaskEvaluator
@@ -53,7 +54,13 @@ def plan_training(session: Session, run_code: bool = True) -> TrainingPlan:
     config, spec = session.config, session.spec
     with session.together("checking the config"):
         if not config.trained_tasks:
-            raise UserError("tasks: none has 'train', so all are only watched. Give one some, or use `polymoe eval`.")
+            raise UserError("tasks: none has 'train', so all are only watched. Add it to one, or use `polymoe eval`.")
+        for name, task in config.tasks.items():
+            if is_read_from(task.train, config.output) or is_read_from(task.eval, config.output):
+                raise UserError(
+                    f"output: the task {name!r} looks for its data in {config.output}, and would find the run's own "
+                    "files there. Choose another folder, which may be inside that one."
+                )
         require_moe(spec.architecture)
         if spec.is_packed and config.model.lora is None:
             cause = "model.quantize" if config.model.quantize else f"the quantization_config of {config.model.path}"

@@ -53,7 +53,8 @@ def run_on_kernel(
     context: RowContext | None,
 ) -> Tensor:
     """Calls `polymoe.experts` with the module's weights, adapters and backend."""
-    (up, down), factors, masks = stacked_weights(module), {}, dict[str, Tensor]()
+    (up, down), factors = stacked_weights(module), {}
+    masks: dict[str, Tensor] = {}
     for name, side in (("gate_up", up), ("down", down)) if hasattr(module, "lora") else ():
         mask = (adapter := module.lora[side.attribute]).draw_mask()
         factors[f"{name}_lora"] = adapter.masked(mask)

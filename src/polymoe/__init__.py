@@ -1,7 +1,8 @@
 """Fast multi-task training for Mixture-of-Experts models. Importing this package patches nothing."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from polymoe import lazy
 
 if TYPE_CHECKING:
     from polymoe.balance.balancer import Balancer as Balancer
@@ -53,13 +54,7 @@ _HOMES = {
     "write_report": "report",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'polymoe' has no attribute {name!r}")
-    globals()[name] = value = getattr(import_module(f"polymoe.{_HOMES[name]}"), name)
-    return value
+__getattr__ = lazy.importing_on_use(globals(), _HOMES)
 
 
 def __dir__() -> list[str]:

@@ -3,8 +3,9 @@
 Names are imported on first use, so that `polymoe.data.check` finds a mistake in a file without waiting for torch.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from polymoe import lazy
 
 if TYPE_CHECKING:
     from polymoe.data.batch import IGNORE as IGNORE
@@ -35,10 +36,4 @@ _HOMES = {
     "TokenStore": "token_store",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'polymoe.data' has no attribute {name!r}")
-    globals()[name] = value = getattr(import_module(f"polymoe.data.{_HOMES[name]}"), name)
-    return value
+__getattr__ = lazy.importing_on_use(globals(), _HOMES)

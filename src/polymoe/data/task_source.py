@@ -33,9 +33,7 @@ class TaskSource:
         self.limit = task.max_examples if side == "train" or task.is_watched else None
         self.builder = ExampleBuilder(task, f"tasks.{name}")
         self.source = open_source(location, task, self.key, self.builder.columns)
-        self.settings = task.model_dump(
-            mode="json", exclude=_NOT_OF_RECORDS | ({"system"} if not task.system else set())
-        )
+        self.settings = task.model_dump(mode="json", exclude=_NOT_OF_RECORDS)
         try:
             self.first = []
             for record in list(islice(self.source.records(), _CHECKED_RECORDS)):

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from polymoe.data import IGNORE
 from polymoe.errors import UserError, suggest
 from polymoe.ranks.collectives import Ranks
 
 # In a packed row of the data, it has each token's task. In a batch, it has the tasks of each row's examples.
 KEY = "polymoe_tasks"
 _NO_EXAMPLE = -2
-_NO_LABEL = -100
 
 
 class BatchExamples(NamedTuple):
@@ -130,7 +130,7 @@ def _by_positions(examples: BatchExamples, batch: Mapping[str, Any]) -> Tensor |
     if is_flattened or len(is_start_BS) == len(examples.counts_R):
         counts_B = examples.counts_R.sum()[None] if is_flattened else examples.counts_R
         is_padding_BS = sequence_BS == counts_B[:, None]
-        if labels is None or labels.shape != is_start_BS.shape or (labels.cpu()[is_padding_BS] != _NO_LABEL).any():
+        if labels is None or labels.shape != is_start_BS.shape or (labels.cpu()[is_padding_BS] != IGNORE).any():
             is_padding_BS = torch.zeros_like(is_start_BS)
     is_start_BS &= ~is_padding_BS
     if is_start_BS.sum() != examples.ids_2X.shape[1] or not is_start_BS[:, 0].all():

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from polymoe.errors import UserError
 from polymoe.models.formats.base_checkpoint import RunOrigin
 from polymoe.models.formats.export_check import ExpectedLogits, UncheckedExport, load_stock
+from polymoe.models.formats.peft_settings import DELTA, PREFIX
 from polymoe.models.formats.stored_names import expert_naming
 from polymoe.models.internals import build_skeleton
 from polymoe.models.lora import has_lora, layers_with_adapters, layers_with_rows, trained_rows, trained_tokens
@@ -27,7 +28,6 @@ from polymoe.nn.lora import LoraAdapter, LoraLinear
 from polymoe.parallel.gradients import is_sharded
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_PREFIX, _ROWS = "base_model.model.", ".token_adapter.trainable_tokens_delta"
 _TABLE, _TABLE_A, _TABLE_B = ".base_layer.weight", ".lora_embedding_A", ".lora_embedding_B"
 # In these families vLLM looks for an adapter on each expert, under the checkpoint's names, and PEFT fuses them as it
 # loads. The names are those of the block, and of the gate, up and down projections.
@@ -152,18 +152,16 @@ def _save_adapter(
         config["ensure_weight_tying"] = True
     for name, (a, b) in factors.items():
         tensors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
-    copies = {
-        _PREFIX + key: tensor.detach().to("cpu", dtype, copy=True).contiguous() for key, tensor in tensors.items()
-    }
+    copies = {PREFIX + key: tensor.detach().to("cpu", dtype, copy=True).contiguous() for key, tensor in tensors.items()}
     # These replace the base's rows, so rounding them would lose the change.
     for name, layer in ((in_base(name), layer) for name, layer in layers_with_rows(model).items()):
         rows_TH, tokens = trained_rows(layer).cpu(), trained_tokens(model)
         if name in matrices:  # PEFT trains no rows of a layer that has an adapter, but loads its whole weight
             table_VH = layer.weight.detach().to("cpu", rows_TH.dtype)
-            copies[_PREFIX + name + _TABLE] = table_VH.index_copy(0, torch.tensor(tokens), rows_TH)
+            copies[PREFIX + name + _TABLE] = table_VH.index_copy(0, torch.tensor(tokens), rows_TH)
         else:
             config.setdefault("trainable_token_indices", {})[name] = tokens
-            copies[_PREFIX + name + _ROWS] = rows_TH
+            copies[PREFIX + name + DELTA] = rows_TH
     folder.mkdir(parents=True, exist_ok=True)
     save_file(copies, folder / _WEIGHTS, metadata={"format": "pt"})
     (folder / _CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
@@ -202,9 +200,9 @@ def _apply_adapter(base: Any, folder: Path) -> None:
     """Merges the files into a stock model by PEFT's rules."""
     config, tensors = json.loads((folder / _CONFIG).read_bytes()), load_file(folder / _WEIGHTS)
     rank, scale = config["r"], config["lora_alpha"] / config["r"]
-    tensors = {key.removeprefix(_PREFIX): tensor.float() for key, tensor in tensors.items()}
+    tensors = {key.removeprefix(PREFIX): tensor.float() for key, tensor in tensors.items()}
     for name, tokens in config.get("trainable_token_indices", {}).items():
-        base.get_submodule(name).weight[tokens] = tensors[name + _ROWS]
+        base.get_submodule(name).weight[tokens] = tensors[name + DELTA]
     for name in (key.removesuffix(_TABLE) for key in tensors if key.endswith(_TABLE)):
         base.get_submodule(name).weight.copy_(tensors[name + _TABLE])
     for key, a in tensors.items():

@@ -5,6 +5,7 @@ All is checked against a skeleton of the base, so that a misfit shows before wei
 
 import re
 from collections import defaultdict
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME
 
 from polymoe.config import LoraConfig
 from polymoe.errors import UserError
-from polymoe.models.formats.peft_settings import AdapterSettings, find_file, misfit, unsupported
+from polymoe.models.formats.peft_settings import DELTA, PREFIX, AdapterSettings, find_file, misfit, unsupported
 from polymoe.models.formats.stored_names import StoredNames
 from polymoe.models.formats.weight_files import StoredTensors
 from polymoe.models.internals import blamed_on
@@ -23,7 +24,6 @@ from polymoe.nn.block import expert_stacks
 from polymoe.nn.local_experts import local_experts
 from polymoe.nn.lora import LoraAdapter
 
-_PREFIX, _ROWS = "base_model.model.", ".token_adapter.trainable_tokens_delta"
 _FACTOR = re.compile(r"(.+)\.lora_(A\.weight|embedding_A)")
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter)(?=\.|$)")
 _ONE_EXPERT = re.compile(r"\.(\d+)\.(\w+)$")
@@ -84,8 +84,8 @@ class AdapterTensors:
         for name, (a, b) in self._pairs.items():
             self._add_pair(name, a, b)
         # The trained rows come last, since they replace those of a saved layer.
-        for key in sorted(tensors, key=lambda key: key.endswith(_ROWS)):
-            (self._add_rows if key.endswith(_ROWS) else self._add_saved)(key, tensors[key])
+        for key in sorted(tensors, key=lambda key: key.endswith(DELTA)):
+            (self._add_rows if key.endswith(DELTA) else self._add_saved)(key, tensors[key])
         if self._weights[self._embedding] is self._weights[self._head]:
             self._fit_to_tied_head()
         self.lora = self._least_settings()
@@ -160,10 +160,10 @@ class AdapterTensors:
             )
         self.file, fix = file, "It may be cut short or damaged, so download or restore it."
         with blamed_on(f"model.path: cannot read {file}", fix), safe_open(file, "pt") as opened:
-            return {key.removeprefix(_PREFIX): opened.get_tensor(key) for key in opened.offset_keys()}
+            return {key.removeprefix(PREFIX): opened.get_tensor(key) for key in opened.offset_keys()}
 
     def _spellings(self, key: str) -> list[str]:
-        key, decoder = _WRAPPERS.sub("", key.replace(_ROWS, ".weight")), self._embedding.rsplit(".", 2)[0]
+        key, decoder = _WRAPPERS.sub("", key.replace(DELTA, ".weight")), self._embedding.rsplit(".", 2)[0]
         names = [key, _DECODER.sub(f"{decoder}.", key), key.removeprefix("language_model.")]
         return names + [name.removesuffix("weight") + "down_proj" for name in names if name.endswith("experts.weight")]
 
@@ -248,7 +248,7 @@ class AdapterTensors:
         return self._settings.flips(self._skeleton.get_submodule(place).is_transposed)
 
     def _add_rows(self, key: str, rows: Tensor) -> None:
-        weight, layer, tokens = self._weight(key), key.removesuffix(_ROWS), self._settings.trainable_token_indices
+        weight, layer, tokens = self._weight(key), key.removesuffix(DELTA), self._settings.trainable_token_indices
         if isinstance(tokens, dict):
             tokens = next((own for name, own in tokens.items() if layer.endswith(name)), None)
         if weight not in (self._embedding, self._head) or not tokens:
@@ -279,10 +279,14 @@ class AdapterTensors:
         if not torch.equal(saved, original.to(saved.dtype)):
             raise unsupported(self._source, f"has all of {weight}, with other values than {self._base} has")
 
+    @cached_property
+    def _base_files(self) -> tuple[StoredTensors, StoredNames]:
+        stored = StoredTensors(self._base)
+        return stored, StoredNames(self._skeleton, stored.shapes)
+
     def _in_base(self, weight: str) -> Tensor:
         """Maps it from the base's files, which may have a tied weight under the other's name."""
-        stored = StoredTensors(self._base)
-        names = StoredNames(self._skeleton, stored.shapes)
+        stored, names = self._base_files
         same = {
             own: name for name, (own, *_) in names.weights.items() if self._weights.get(own) is self._weights[weight]
         }

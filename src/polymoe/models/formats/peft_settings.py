@@ -14,6 +14,9 @@ from polymoe.models.internals import blamed_on
 
 T = TypeVar("T")
 
+# Every tensor's name has the first, and that of trained token rows ends in the second.
+PREFIX, DELTA = "base_model.model.", ".token_adapter.trainable_tokens_delta"
+
 _MERGE_IT = "Merge it into its base with PEFT, and give that model instead."
 # With one of these, the model is more than its base plus the factors' product.
 _VARIANTS = (

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from polymoe.config import ModelConfig, load_config
+from polymoe.config import Config, ModelConfig, load_config
 from polymoe.data import Task
 from polymoe.errors import UserError
 from polymoe.models.fingerprints import frozen_fingerprint
@@ -93,8 +93,7 @@ def describe_token_rows(module: Any, tokenizer: Any) -> str | None:
     return f"The base never learnt {names}{others}, so these rows of the embedding and the head train too."
 
 
-def _started_with(folder: RunFolder, start: Start | None) -> tuple[ModelConfig, str | None]:
-    config = load_config(folder.config)
+def _started_with(folder: RunFolder, config: Config, start: Start | None) -> tuple[ModelConfig, str | None]:
     settings, output = (start.settings, start.output) if start else (config.model, config.output)
     if settings.from_scratch:
         return settings, None
@@ -118,7 +117,8 @@ class SavedModel:
         folder = RunFolder(run.absolute())
         checkpoint = folder.checkpoint(best)
         require_unedited(folder)
-        settings, base = _started_with(folder, start := Start.read(checkpoint))
+        config, start = load_config(folder.config), Start.read(checkpoint)
+        settings, base = _started_with(folder, config, start)
         in_folder: dict[str, Any] = {"tokenizer": str(folder.model)}
         if not has_frozen_base(settings):
             in_folder |= {"path": str(folder.model / "config.json"), "config": {}}
@@ -128,7 +128,7 @@ class SavedModel:
             raise UserError(
                 f"{folder.config}: the adapters' base, {settings.path}, is gone. Set model.path there to its new place."
             )
-        seed = load_config(folder.config).train.seed if start is None or start.base_seed is None else start.base_seed
+        seed = config.train.seed if start is None or start.base_seed is None else start.base_seed
         spec = replace(ModelSpec.read(settings.model_copy(update=in_folder), seed, str(folder.model)), start=start)
         if has_frozen_base(settings):
             require_same_architecture(spec, folder, checkpoint)
@@ -136,7 +136,7 @@ class SavedModel:
 
     def started_with(self) -> tuple[ModelConfig, str | None]:
         """Returns the `model` section, as if it had named the base itself, and where that base is now."""
-        return _started_with(self.folder, self.spec.start)
+        return _started_with(self.folder, load_config(self.folder.config), self.spec.start)
 
     @property
     def moves_correction_bias(self) -> bool:

@@ -34,12 +34,12 @@ def test_the_noise_floor_is_the_divergence_between_equal_tasks():
 
 
 def test_windows_hold_the_last_steps_in_bounded_memory():
-    windows, most_kept = RoutingWindows(1, 1), 0
+    windows, most_kept = RoutingWindows(1, 2, 1), 0
     for step in range(1, 23_457):
         windows.add(np.full((1, 2, 1), step))
         if step % 997 == 0:
             arrays = windows.arrays()
-            most_kept, windows = max(most_kept, len(arrays["totals"])), RoutingWindows(1, 1)
+            most_kept, windows = max(most_kept, len(arrays["totals"])), RoutingWindows(1, 2, 1)
             windows.restore(arrays)
             for size in (*WINDOWS, None):
                 steps, counts = windows.window(size)

@@ -9,6 +9,7 @@ import numpy as np
 from polymoe.errors import UserError, suggest
 from polymoe.evidence.history import History, spans
 from polymoe.evidence.intervals import FALSE_DISCOVERY_RATE, MIN_BLOCKS, VERDICTS, Cosines, decide, estimate_cosines
+from polymoe.evidence.prefix import WHOLE
 from polymoe.evidence.routing import WINDOWS, Routing
 from polymoe.evidence.sums import Array, Evidence
 
@@ -53,13 +54,32 @@ class Window(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
+class Prefix:
+    """Describes the leading tokens that tasks have in common, such as a system prompt.
+
+    A task's mean gradient g on all MoE layers is the sum of p, which arises at the prefix, and of its own tokens' part.
+    The `share` is ⟨p, g⟩ / ⟨g, g⟩, de-biased like a cosine: how much of g's length p supplies, along g. The own tokens
+    supply the rest. It is cut off at 0 and 1, which it passes only if the two parts oppose each other.
+    """
+
+    tokens: list[int]  # of each task: the mean length in its examples, rounded
+    share: Array  # [T]; NaN where a task shows no signal
+    whole: Comparison | None  # the first of the comparisons, with the prefix; None until a step has been measured
+
+
+@dataclass(frozen=True, eq=False)
 class Diagnosis:
+    """The comparisons and the tasks' routing are of the tasks' own tokens, unless it `includes_prefix`."""
+
     tasks: list[str]
     steps: int  # those whose gradients were measured
     examples: list[int]  # of each task, in those steps
     comparisons: list[Comparison]
     routing: dict[int | None, Window]  # by length, for the windows that the run has outgrown; None is the whole run
     layers: dict[str, int | None]  # each experts module's place among the MoE layers
+    prefix: Prefix | None = None  # None if no prefix was set apart
+    # The evidence was begun by a monitor that set no prefix apart, as in format 1. All figures are of whole examples.
+    includes_prefix: bool = False
 
     def of_kind(self, kind: str) -> list[Comparison]:
         return [comparison for comparison in self.comparisons if comparison.kind == kind]
@@ -98,7 +118,8 @@ def diagnose(history: History, single_experts: bool = True) -> Diagnosis:
     routing = {}
     for size in (*(size for size in WINDOWS if size < windows.num_steps), None):
         steps, counts_T2E = windows.window(size)
-        routing[size] = Window(steps, history.by_layer(counts_T2E))
+        prefix_counts_E = history.prefix.windows.window(size)[1] if history.prefix else None
+        routing[size] = Window(steps, history.by_layer(counts_T2E, prefix_counts_E))
     return Diagnosis(
         history.tasks,
         evidence.num_steps,
@@ -106,7 +127,16 @@ def diagnose(history: History, single_experts: bool = True) -> Diagnosis:
         [comparison for family in families if family for comparison in _compare(family, evidence)],
         routing,
         {group.name: group.layer for group in history.routed},
+        _prefix(history, families[0]),
+        history.includes_prefix,
     )
+
+
+def _prefix(history: History, subjects: Sequence[_Subject]) -> Prefix | None:
+    if (sums := history.prefix) is None:
+        return None
+    whole = _compare([subjects[0]._replace(cells=[WHOLE])], sums.evidence)[0] if subjects else None
+    return Prefix(sums.mean_tokens().round().astype(int).tolist(), sums.share(), whole)
 
 
 def _subjects(history: History) -> list[_Subject]:

@@ -16,9 +16,13 @@ _JUMPS = 10
 
 @dataclass(frozen=True, eq=False)
 class Routing:
-    """Describes one layer's choices. Entropies and divergences are in nats. A task without tokens has NaN."""
+    """Describes one layer's choices. Entropies and divergences are in nats. A task without tokens has NaN.
+
+    Tasks are described by their own tokens. The load, the imbalance and the idle experts include the common prefix.
+    """
 
     half_counts: Array  # [T, 2, E]
+    prefix_counts: Array | int = 0  # [E], of all tasks together
 
     @cached_property
     def counts(self) -> Array:
@@ -64,7 +68,7 @@ class Routing:
     @property
     def load(self) -> Array:
         """[E]: each expert's share of all choices."""
-        return _shares(self.counts.sum(axis=0))
+        return _shares(self.counts.sum(axis=0) + self.prefix_counts)
 
     @property
     def imbalance(self) -> float:
@@ -73,7 +77,7 @@ class Routing:
 
     @property
     def idle_experts(self) -> int:
-        return int((~self.counts.any(axis=0)).sum())
+        return int((self.counts.sum(axis=0) + self.prefix_counts == 0).sum())
 
 
 @np.errstate(invalid="ignore")
@@ -88,14 +92,14 @@ def _entropy(shares: Array) -> Array:
 class RoutingWindows:
     """Keeps a running total, and its values where a window may start. All layers' experts lie side by side."""
 
-    def __init__(self, num_tasks: int, num_experts: int) -> None:
+    def __init__(self, *shape: int) -> None:
         self.num_steps = 0
-        self._total_T2E = np.zeros((num_tasks, 2, num_experts), np.int64)
-        self._earlier = {0: self._total_T2E}
+        self._total = np.zeros(shape, np.int64)
+        self._earlier = {0: self._total}
 
-    def add(self, counts_T2E: Array) -> None:
+    def add(self, counts: Array) -> None:
         self.num_steps += 1
-        self._total_T2E = self._earlier[self.num_steps] = self._total_T2E + counts_T2E
+        self._total = self._earlier[self.num_steps] = self._total + counts
         self._earlier = {step: total for step, total in self._earlier.items() if self._may_start_window(step)}
 
     def _may_start_window(self, step: int) -> bool:
@@ -104,16 +108,16 @@ class RoutingWindows:
     def window(self, size: int | None) -> tuple[int, Array]:
         """Returns the number of steps that it covers, and their counts."""
         start = min(step for step in self._earlier if size is None or self.num_steps - step <= size)
-        return self.num_steps - start, self._total_T2E - self._earlier[start]
+        return self.num_steps - start, self._total - self._earlier[start]
 
     def arrays(self) -> dict[str, Array]:
-        totals = self._earlier | {self.num_steps: self._total_T2E}
+        totals = self._earlier | {self.num_steps: self._total}
         return {"steps": np.array(list(totals)), "totals": np.stack(list(totals.values()))}
 
     def restore(self, saved: Mapping[str, Array]) -> None:
         totals = dict(zip(saved["steps"].tolist(), saved["totals"].copy(), strict=True))
-        if saved["totals"].shape[1:] != self._total_T2E.shape:
+        if saved["totals"].shape[1:] != self._total.shape:
             raise ValueError("counts of another shape")
         self.num_steps = max(totals)
-        self._total_T2E = totals[self.num_steps]
+        self._total = totals[self.num_steps]
         self._earlier = {step: total for step, total in totals.items() if self._may_start_window(step)}

@@ -124,3 +124,12 @@ def _independent_products(
         products_CP += gram_CT2T2[:, first_P, left, second_P, right] * is_independent_P
         pairs_P += examples_T2[first_P, left] * examples_T2[second_P, right] * is_independent_P
     return products_CP, pairs_P
+
+
+def in_section(name: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """Names a part's arrays for the stored form. `section` takes them out again."""
+    return {f"{name}.{key}": array for key, array in arrays.items()}
+
+
+def section(name: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {key.removeprefix(f"{name}."): arrays[key] for key in arrays if key.startswith(f"{name}.")}

@@ -43,7 +43,7 @@ def evaluate_config(
         tokens = session.config.train.tokens_per_step * session.world.size
         with fitted_passes(session, "evaluating", [task.eval for task in tasks], tokens) as settings:
             session.console.print_to_log(f"A microbatch has up to {settings.microbatch_tokens:,} tokens.")
-            return evaluator.evaluate(model, settings, predictions)
+            return evaluator.evaluate(model, settings, predictions).scores
 
 
 def predict_file(

@@ -57,10 +57,14 @@ class Scorer:
         expected = prompt.reference.strip() if expected is None else expected
         return {"answer": answer, "expected": expected, "correct": answer == expected}
 
+    def correct(self, prompts: Sequence[Prompt], texts: list[str]) -> list[bool]:
+        """The list is empty if the user's metric replaces exact match."""
+        pairs = zip(prompts, texts, strict=True) if self._matches_exactly else ()
+        return [self.judge(prompt, text)["correct"] for prompt, text in pairs]
+
     def scores(self, prompts: Sequence[Prompt], texts: list[str]) -> dict[str, float]:
         scores = {}
-        if self._matches_exactly:
-            correct = [self.judge(prompt, text)["correct"] for prompt, text in zip(prompts, texts, strict=True)]
+        if correct := self.correct(prompts, texts):
             scores["exact_match"] = sum(correct) / len(correct)
         if self._metric is not None:
             found = self._metric(list(texts), [dict(prompt.record.values) for prompt in prompts])

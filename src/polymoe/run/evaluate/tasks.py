@@ -1,16 +1,22 @@
 """Each task's loss and other scores on its eval examples: before, during and after training, and for `polymoe eval`."""
 
+import hashlib
 from bisect import bisect_right
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from polymoe.config import Config, TrainConfig
 from polymoe.data import Sample, Task, TokenStore
 from polymoe.data.prompts import eval_prompts
+from polymoe.data.token_store import json_digest
 from polymoe.evaluation.evaluate import evaluate
+from polymoe.evidence.changes import ExampleScores, TaskExamples
 from polymoe.models.language_model import LanguageModel
 from polymoe.ranks.failures import on_first_rank
 from polymoe.run.evaluate.predictions import LOSS_KEYS, SHORTFALL_KEYS, Predictor, Scorer, write_predictions
@@ -25,13 +31,22 @@ _WINDOW = 2048
 # `loss`, the mean over targets or None; `examples`; `tokens`, which counts targets; and the scores of generation.
 TaskScore = dict[str, Any]
 Scores = dict[str, TaskScore]
+# Each example's summed loss, and its number of targets.
+_Losses = list[tuple[float, int]]
+
+
+class Evaluation(NamedTuple):
+    """`before.examples[task]["loss"].change_to(after.examples[task]["loss"])` has a paired interval."""
+
+    scores: Scores
+    examples: TaskExamples
 
 
 class TaskEvaluator:
     """Evaluates every task's loss, and the answers of those that have a `generate` section."""
 
     def __init__(self, config: Config, spec: ModelSpec, tasks: Sequence[Task], run_code: bool = True) -> None:
-        self._tasks = tasks
+        self._config, self._tasks = config, tasks
         self._generating: dict[int, tuple[Predictor, Scorer]] = {}
         for task_id, task in enumerate(tasks):
             source = config.tasks[task.name]
@@ -41,27 +56,49 @@ class TaskEvaluator:
                 self._generating[task_id] = Predictor(prompts, settings, spec), scorer
         self.generates = bool(self._generating)
 
-    def evaluate(self, model: LanguageModel, settings: TrainConfig, predictions: Path) -> Scores:
-        """All ranks call this together. Rank 0 writes the predictions file."""
-        losses = _task_losses(model, self._tasks, settings)
+    def evaluate(self, model: LanguageModel, settings: TrainConfig, predictions: Path) -> Evaluation:
+        """All ranks call this together, and each gets the whole result. Rank 0 writes the predictions file."""
+        losses, scores, examples = _task_losses(model, self._tasks, settings), Scores(), TaskExamples()
+        for task in self._tasks:
+            sums_N, targets_N = np.array(losses[task.name], np.float64).reshape(-1, 2).T
+            scores[task.name] = _score(losses[task.name]) | _shortfall(task.eval)
+            examples[task.name] = {"loss": ExampleScores(self._digests[task.name], sums_N, targets_N.astype(np.int32))}
+        for name, (generated, correct) in self._score_answers(model, predictions).items():
+            scores[name] |= generated
+            if correct:
+                examples[name]["exact_match"] = ExampleScores(self._answers_digest(name), np.array(correct))
+        return Evaluation(scores, examples)
+
+    def _score_answers(self, model: LanguageModel, predictions: Path) -> dict[str, tuple[TaskScore, list[bool]]]:
+        """Returns each generating task's scores, and which of its answers match exactly."""
         if not self.generates:
-            return losses
+            return {}
         answered = [(*parts, parts[0].generate(model, task_id)) for task_id, parts in self._generating.items()]
 
-        def score() -> Scores:
+        def score() -> dict[str, tuple[TaskScore, list[bool]]]:
             lines = (
                 predictor.line(prompt, reply) | {"reference": prompt.reference} | scorer.judge(prompt, reply.answer)
                 for predictor, scorer, replies in answered
                 for prompt, reply in zip(predictor.prompts, replies, strict=True)
             )
             write_predictions(predictions, lines)  # first, so that they outlast a faulty metric
-            return {
-                predictor.task: scorer.scores(predictor.prompts, [reply.answer for reply in replies])
-                for predictor, scorer, replies in answered
-            }
+            found = {}
+            for predictor, scorer, replies in answered:
+                prompts, texts = predictor.prompts, [reply.answer for reply in replies]
+                found[predictor.task] = scorer.scores(prompts, texts), scorer.correct(prompts, texts)
+            return found
 
-        generated = on_first_rank(model.parallel.mesh.world, "scoring the predictions", score)
-        return {name: loss | generated.get(name, {}) for name, loss in losses.items()}
+        return on_first_rank(model.parallel.mesh.world, "scoring the predictions", score)
+
+    @cached_property
+    def _digests(self) -> dict[str, str]:
+        return {task.name: _tokens_digest(task.eval) for task in self._tasks}
+
+    def _answers_digest(self, task: str) -> str:
+        """Answers that were cut or judged by other rules do not compare."""
+        settings = self._config.tasks[task].generate
+        assert settings is not None
+        return json_digest([self._digests[task], settings.max_new_tokens, settings.stop, settings.answer_pattern])
 
 
 class RunScores:
@@ -98,24 +135,30 @@ class RunScores:
         self.first, self.current = state["scores_before"], state["scores"]
 
 
-def _task_losses(model: LanguageModel, tasks: Sequence[Task], settings: TrainConfig) -> Scores:
+def _tokens_digest(store: TokenStore) -> str:
+    """Unlike the store's fingerprint, it leaves out the source's other records."""
+    digest = hashlib.sha256(store.lengths.tobytes())
+    for example in store:
+        digest.update(example.tokens.tobytes() + example.labels.tobytes() + example.is_target.tobytes())
+    return digest.hexdigest()
+
+
+def _task_losses(model: LanguageModel, tasks: Sequence[Task], settings: TrainConfig) -> dict[str, _Losses]:
     """Examples go by their numbers, counted through all tasks, and their tokens stay on disk."""
     starts = list(accumulate((len(task.eval) for task in tasks), initial=0))
 
-    def predict(numbers: list[int]) -> list[tuple[float, int]]:
+    def predict(numbers: list[int]) -> _Losses:
         owners = [bisect_right(starts, number) - 1 for number in numbers]
         samples = [Sample(t, n, tasks[t].eval[n - starts[t]]) for t, n in zip(owners, numbers, strict=True)]
         return _example_losses(model, samples, settings)
 
-    def metric(losses: list[tuple[float, int]], _: list[int]) -> Scores:
-        spans = zip(tasks, pairwise(starts), strict=True)
-        return {task.name: _score(losses[a:b]) | _shortfall(task.eval) for task, (a, b) in spans}
+    def metric(losses: _Losses, _: list[int]) -> dict[str, _Losses]:
+        return {task.name: losses[a:b] for task, (a, b) in zip(tasks, pairwise(starts), strict=True)}
 
     return evaluate(predict, range(starts[-1]), metric, batch_size=_WINDOW, model=model.module)
 
 
-def _example_losses(model: LanguageModel, samples: list[Sample], settings: TrainConfig) -> list[tuple[float, int]]:
-    """Returns each example's summed loss, and its number of targets."""
+def _example_losses(model: LanguageModel, samples: list[Sample], settings: TrainConfig) -> _Losses:
     sums = []
     for batch in eval_microbatches(samples, model, settings):
         ids, example_RW = batch.example_ids.unique(return_inverse=True)
@@ -127,7 +170,7 @@ def _example_losses(model: LanguageModel, samples: list[Sample], settings: Train
     return [by_id[sample.example_id] for sample in samples]
 
 
-def _score(losses: list[tuple[float, int]]) -> TaskScore:
+def _score(losses: _Losses) -> TaskScore:
     total, targets = sum(loss for loss, _ in losses), sum(targets for _, targets in losses)
     return {"loss": total / targets if targets else None, "examples": len(losses), "tokens": targets}
 

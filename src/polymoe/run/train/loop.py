@@ -124,7 +124,7 @@ class TrainingLoop:
 
     def _evaluate(self) -> dict[str, float]:
         predictions = self._folder.predictions(self.state.step)
-        scores = self._plan.evaluator.evaluate(self.trainer.model, self._config.train, predictions)
+        scores = self._plan.evaluator.evaluate(self.trainer.model, self._config.train, predictions).scores
         self._scores.add(scores)
         return eval_metrics(scores, self._config.trained_tasks)
 

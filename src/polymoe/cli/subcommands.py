@@ -11,6 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 from polymoe import __version__
+from polymoe.cli.streams import printing_to_stderr
 from polymoe.config import Config, load_config
 from polymoe.errors import UserError, hide_passwords, require
 from polymoe.ranks.launch import launch
@@ -21,6 +22,7 @@ ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file.
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.lr=1e-4.")]
 Best = Annotated[bool, typer.Option("--best", help="Use the checkpoint with the lowest eval loss, not the last.")]
 FromRun = Annotated[Path | None, typer.Option(metavar="RUN", help="Use this run's model.")]
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 Nproc = Annotated[int, typer.Option(metavar="N", min=1, help="Run N ranks on this host, one for each GPU.")]
 Ray = Annotated[
     str | None,
@@ -104,7 +106,7 @@ def eval_command(
     overrides: Overrides = None,
     checkpoint: FromRun = None,
     best: Best = False,
-    json: Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")] = False,
+    json: Json = False,
     predictions: Annotated[
         Path | None, typer.Option(metavar="FILE", help="By default, evaluation/predictions.jsonl in the output folder.")
     ] = None,
@@ -175,13 +177,20 @@ def inspect_command(
     overrides: Overrides = None,
     checkpoint: Annotated[Path | None, typer.Option(metavar="RUN", help="Inspect this run's model.")] = None,
     best: Best = False,
+    json: Json = False,
     nproc: Nproc = 1,
 ) -> None:
     """Show where the tasks conflict and which experts they use, without training."""
     _require_run(best, checkpoint)
     settings = load_config(config, overrides or ())
     _check_data(settings)
-    _on_ranks(nproc, "polymoe.run.inspect:inspect", settings, checkpoint, best)
+    if not json:
+        _on_ranks(nproc, "polymoe.run.inspect:inspect", settings, checkpoint, best)
+        return
+    with printing_to_stderr():
+        figures = _on_ranks(nproc, "polymoe.run.inspect:inspect_to_json", settings, checkpoint, best)
+    if figures is not None:
+        print(to_json(figures))
 
 
 @app.command("tune")

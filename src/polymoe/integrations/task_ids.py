@@ -69,15 +69,19 @@ class TaskCollator:
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> Any:
         hidden = self.column, KEY
         batch = self.collate([{key: value for key, value in row.items() if key not in hidden} for row in rows])
-        batch[KEY] = pad_sequence([self._tasks_in(row) for row in rows], batch_first=True, padding_value=_NO_EXAMPLE)
+        batch[KEY] = pad_sequence([self.tasks_in(row) for row in rows], batch_first=True, padding_value=_NO_EXAMPLE)
         return batch
 
-    def _tasks_in(self, row: Mapping[str, Any]) -> Tensor:
-        """A row that TRL has packed gives the lengths of its examples."""
-        starts = [0, *accumulate(map(int, row["seq_lengths"][:-1]))] if "seq_lengths" in row else [0]
+    def tasks_in(self, row: Mapping[str, Any]) -> Tensor:
+        starts = example_starts(row)
         if KEY in row:
             return torch.tensor([int(row[KEY][start]) for start in starts])
         return torch.tensor([task_number(self.tasks, row.get(self.column))] * len(starts))
+
+
+def example_starts(row: Mapping[str, Any]) -> list[int]:
+    """A row that TRL has packed gives the lengths of its examples."""
+    return [0, *accumulate(map(int, row["seq_lengths"][:-1]))] if "seq_lengths" in row else [0]
 
 
 def number_examples(world: Ranks, collated: Sequence[Tensor]) -> list[BatchExamples]:

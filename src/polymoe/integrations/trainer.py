@@ -12,6 +12,7 @@ from transformers import TrainerCallback
 from polymoe.config import MonitorConfig
 from polymoe.errors import UserError
 from polymoe.evidence.history import History
+from polymoe.integrations.prefix import find_prefix, text_of
 from polymoe.integrations.task_ids import (
     KEY,
     TaskCollator,
@@ -43,7 +44,7 @@ class MonitorCallback(TrainerCallback):
         column: of the training data, with each example's task.
         tasks: their names, by default the column's values.
         dataset: the training data as TRL's `SFTTrainer` got it. Only `packing=True` needs it, which drops the column.
-        options: for `polymoe.Monitor`. `every` defaults to that of `polymoe train`.
+        options: for `polymoe.Monitor`. `every` defaults to that of `polymoe train`, and `prefix` is found in the data.
     """
 
     def __init__(
@@ -67,8 +68,7 @@ class MonitorCallback(TrainerCallback):
             require_column(dataset, column)
         names = task_names(dataset if is_packed else trainer.train_dataset, column) if tasks is None else tasks
         options.setdefault("every", MonitorConfig().every)
-        self._new_monitor = lambda: Monitor(trainer.model, names, **options)
-        self.monitor = self._new_monitor()
+        self.monitor, self._options = Monitor(trainer.model, names, **options), options
         self._trainer, self._column = trainer, column
         self._folder = RunFolder(Path(trainer.args.output_dir) / "polymoe")
         self._line: dict[str, float] = {}
@@ -79,7 +79,7 @@ class MonitorCallback(TrainerCallback):
             trainer.train_dataset = packed_with_tasks(trainer, dataset, column, number_of)
         trainer._set_signature_columns_if_needed()  # or the column is dropped as unused
         trainer._signature_columns.append(KEY if is_packed else column)
-        trainer.data_collator = TaskCollator(trainer.data_collator, column, self.monitor.tasks)
+        trainer.data_collator = self._collator = TaskCollator(trainer.data_collator, column, self.monitor.tasks)
         trainer.train = partial(self._train, trainer.train)
         trainer.get_batch_samples = partial(self._get_batch_samples, trainer.get_batch_samples)
         trainer.training_step = partial(self._training_step, trainer.training_step)
@@ -99,7 +99,11 @@ class MonitorCallback(TrainerCallback):
             raise UserError("MonitorCallback: it was made but not added. Call trainer.add_callback(callback).")
         if (examples.ids_2X[0] < 0).any():
             raise UserError(f"MonitorCallback: an example has no {self._column!r} that is one of {self.monitor.tasks}.")
-        with self.monitor.record(*token_ids(examples, inputs)):
+        task_ids, example_ids = token_ids(examples, inputs)
+        text = None if self.monitor.history.prefix is None else text_of(inputs)
+        if text is not None and task_ids.ndim == 1:
+            task_ids = task_ids[:, None].expand(text.tokens.shape)
+        with self.monitor.record_text(task_ids, example_ids, text):
             return step(model, inputs, num_items_in_batch)
 
     def _train(self, train: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -111,6 +115,13 @@ class MonitorCallback(TrainerCallback):
         inputs.pop(KEY, None)
         return step(model, inputs, *args, **kwargs)
 
+    def _new_monitor(self) -> Monitor:
+        options = self._options
+        if "prefix" not in options:  # ranks may stream different data
+            prefix = self._world.broadcast(find_prefix(self._trainer, self._collator), "the tasks' common prefix")
+            options = options | {"prefix": prefix}
+        return Monitor(self._trainer.model, self.monitor.tasks, **options)
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.monitor, self._line, self._is_training = self._new_monitor(), {}, True
         step = state.global_step
@@ -121,7 +132,7 @@ class MonitorCallback(TrainerCallback):
         if (history := self._world.broadcast(history, "the monitor's saved evidence")) is not None:
             self.monitor.adopt(history)
         elif step:
-            self.monitor.adopt(History(self.monitor.tasks, self.monitor.history.groups, step))
+            self.monitor.history.step = step
             self._warn(f"{saved} is missing, so the monitor's evidence starts again.")
         if is_first:
             with self._folder.claimed():

@@ -15,6 +15,11 @@ class StepSize(NamedTuple):
     tasks: int
     tokens: int
     choices: int  # experts for each token
+    has_prefix: bool = False  # which has sums of its own, but adds no rows
+
+    @property
+    def halves(self) -> int:
+        return 2 * self.tasks * (1 + self.has_prefix)
 
 
 def kept_bytes(catalog: Catalog, step: StepSize, buckets: int | None, units: Collection[Unit]) -> int:
@@ -22,7 +27,7 @@ def kept_bytes(catalog: Catalog, step: StepSize, buckets: int | None, units: Col
     factored = {weight for module in catalog.traced for weight in known_weights(module)}
 
     def values(unit: Unit) -> float:
-        halves = 2 * step.tasks * (unit.num_cells if unit.local is None else unit.local.total)
+        halves = step.halves * (unit.num_cells if unit.local is None else unit.local.total)
         if buckets is not None and is_sketched(unit, buckets):
             return halves * buckets
         total = 0.0

@@ -11,6 +11,10 @@ from torch import Tensor
 from polymoe.errors import UserError
 from polymoe.evidence.sums import Array
 from polymoe.kernels.devices import to_device
+from polymoe.monitor.prefix import CommonPrefix, Text
+
+# It is found in each example's text, or has a length for each task.
+PrefixRule = CommonPrefix | Array
 
 
 class Packing(NamedTuple):
@@ -21,16 +25,27 @@ class Packing(NamedTuple):
 
 
 class ExampleSplit:
-    """Splits each task's examples of one step in two, and counts them."""
+    """Splits each task's examples of one step in two, and counts them and their prefixes' tokens.
 
-    def __init__(self, num_tasks: int, salt: int, rank: int = 0) -> None:
-        self.examples_T2 = np.zeros((num_tasks, 2), np.int64)
-        self._salt = salt
+    Routing counts always keep the prefix apart. Gradients do if the split `parts_prefix`.
+    """
+
+    def __init__(
+        self, num_tasks: int, salt: int, rank: int = 0, prefix: PrefixRule | None = None, parts_prefix: bool = False
+    ) -> None:
+        self.examples_T2, self.prefix_tokens_T = np.zeros((num_tasks, 2), np.int64), np.zeros(num_tasks, np.int64)
+        self._salt, self._prefix, self.parts_prefix = salt, prefix, parts_prefix
         self.first_half = rank % 2  # or ranks with one example each would fill only one half
 
     def label(
-        self, task_ids: Any, example_ids: Any, count: bool = True, packing: Packing | None = None
+        self,
+        task_ids: Any,
+        example_ids: Any,
+        is_outermost: bool = True,
+        packing: Packing | None = None,
+        text: Text | None = None,
     ) -> "MicrobatchLabels":
+        """The rows of an inner `record` have been counted already, and have no prefix."""
         num_tasks, task = len(self.examples_T2), _integers(task_ids, "task_ids")
         if task.ndim not in (1, 2):
             raise UserError(f"task_ids: found the shape {list(task.shape)}. Give [batch] or [batch, sequence].")
@@ -61,15 +76,31 @@ class ExampleSplit:
             half = (earlier + self.first_half) % 2
         else:
             half = half_by_id(examples[:, 1], self._salt)
-        if count:
+        if is_outermost:
             np.add.at(self.examples_T2, (task_X, half), 1)
         halves = np.full(task.shape, 2 * num_tasks)
         halves[is_real] = (2 * task_X + half)[of_start.ravel()][is_start.cumsum() - 1]
-        if sources is None:
-            return MicrobatchLabels(halves, padding=2 * num_tasks)
-        computed = np.empty((1, sources.max() + 1), halves.dtype)
-        computed[:, sources] = halves
-        return MicrobatchLabels(computed, 2 * num_tasks, occurrences=np.stack([sources, halves[0]]))
+        is_prefix = np.zeros(task.shape, bool)
+        if is_outermost and self._prefix is not None:
+            is_prefix[is_real] = self._find_prefix(self._prefix, task, is_start, text)
+            self.prefix_tokens_T += np.bincount(task[is_prefix], minlength=num_tasks)
+        return MicrobatchLabels(halves, 2 * num_tasks, is_prefix, self.parts_prefix, sources)
+
+    @staticmethod
+    def _find_prefix(rule: PrefixRule, task: Array, is_start_N: Array, text: Text | None) -> Array:
+        """N counts the tokens that are no padding."""
+        is_real, (start_X,) = task >= 0, np.nonzero(is_start_N)
+        task_X = task[is_real][start_X]
+        if not isinstance(rule, CommonPrefix):
+            if task.ndim == 1:
+                raise UserError("task_ids: found [batch], but the monitor has a prefix. Give [batch, sequence].")
+            length_X = rule[task_X]
+        elif text is None or not len(start_X):
+            length_X = np.zeros_like(start_X)
+        else:
+            examples = map(Text, *(np.split(values[is_real], start_X[1:]) for values in text))
+            length_X = np.array(list(map(rule.length, task_X, examples)))
+        return np.arange(len(is_start_N)) < (start_X + length_X)[is_start_N.cumsum() - 1]
 
 
 def half_by_id(ids: Array, salt: int) -> Array:
@@ -88,22 +119,33 @@ def _integers(ids: Any, name: str) -> Array:
 
 
 class MicrobatchLabels:
-    """Holds the half of each token or sample of one microbatch. The id `padding` follows the last half.
+    """Holds the half of each token or sample of one microbatch. The id `padding` follows all others.
 
-    Where examples share tokens, `occurrences` has a column for each token of the data: where it is computed, and its
-    own half.
+    `halves` and `is_prefix` are given for each token of the data, with `num_halves` for padding. Where examples share
+    tokens, `sources` says where each is computed. Routing is counted by ids of its own, in which all padding is
+    `num_halves` and all prefixes are the id after it.
     """
 
-    def __init__(self, halves: Array, padding: int, occurrences: Array | None = None) -> None:
-        self.shape, self.padding = halves.shape, padding
-        self._occurrences = None if occurrences is None else torch.from_numpy(occurrences)
-        self.shares_across_halves = occurrences is not None and bool(
-            (halves[0, occurrences[0]] != occurrences[1]).any()
-        )
+    def __init__(
+        self, halves: Array, num_halves: int, is_prefix: Array, parts_prefix: bool, sources: Array | None
+    ) -> None:
+        counted = np.where(is_prefix, num_halves + 1, halves)
+        self._occurrences, self.shares_across_halves = None, False
+        if sources is not None:
+            self._occurrences = torch.from_numpy(np.stack([sources, counted[0]]))
+            computed, all_prefix = np.empty((1, sources.max() + 1), halves.dtype), np.ones((1, sources.max() + 1), bool)
+            computed[:, sources] = halves
+            all_prefix[:, sources[~is_prefix[0]]] = False  # it may predict a target in only one of its examples
+            self.shares_across_halves = bool((computed[:, sources] != halves).any())
+            halves, counted, is_prefix = computed, computed, all_prefix
+        self._counted, self._num_halves = torch.from_numpy(counted).flatten(), num_halves
+        self.shape, self.padding = halves.shape, (padding := num_halves * (1 + parts_prefix))
+        halves = np.where(halves == num_halves, padding, halves)
         rows = halves.reshape(len(halves), math.prod(halves.shape[1:]))
         least, most = rows.min(axis=1, initial=padding), np.where(rows == padding, -1, rows).max(axis=1, initial=-1)
         self.mixes_tasks = bool((most // 2 > least // 2).any())
-        self._is_padding = torch.from_numpy(halves == padding).flatten()
+        if parts_prefix:  # what has one entry for a whole row stays with the own tokens
+            halves = halves + num_halves * is_prefix
         if halves.ndim == 2 and halves.size:
             # With shifted labels, the last pad on the left predicts the row's first token, and has its gradient.
             start = (halves != padding).argmax(axis=1, keepdims=True)
@@ -144,12 +186,13 @@ class MicrobatchLabels:
         return x.ndim == 2 and self.of_tokens(len(x)) is not None
 
     def for_experts(self, num_tokens: int, device: torch.device) -> tuple[Tensor, Tensor] | None:
-        """Returns `of_tokens` on the device, where all layers share one copy. A second tensor is for counting, in which
-        padding on the left belongs to no task either."""
+        """Returns `of_tokens` on the device, where all layers share one copy. A second tensor has the ids for counting,
+        in which padding on the left belongs to no task either."""
         key = num_tokens, device, num_tokens in self._flattened
         if key not in self._on_device and (half_N := self.of_tokens(num_tokens)) is not None:
-            is_whole = num_tokens == len(self._is_padding)
-            counted_N = half_N.masked_fill(self._is_padding, self.padding) if is_whole else half_N
+            counted_N = self._counted
+            if num_tokens != len(counted_N):  # the experts get other rows than the tokens, so none counts as prefix
+                counted_N = torch.where(half_N == self.padding, self._num_halves, half_N % self._num_halves)
             half_N, counted_N = to_device(torch.stack([half_N, counted_N]), device)
             self._on_device[key] = half_N, counted_N
         return self._on_device.get(key)
@@ -163,7 +206,7 @@ class MicrobatchLabels:
 
     def restart_at_each_task(self, position_ids: Tensor) -> bool:
         assert self._of_token is not None
-        task = self._of_token // 2
+        task = self._of_token % self._num_halves // 2
         changes = (task.diff() != 0) & (self._of_token[:, 1:] != self.padding)
         return not (changes & (position_ids.cpu().diff() == 1)).any()
 

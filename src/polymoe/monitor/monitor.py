@@ -16,10 +16,11 @@ from polymoe.evidence.history import History
 from polymoe.monitor.catalog import Catalog, Scope
 from polymoe.monitor.gram.accumulator import Buckets
 from polymoe.monitor.gram.across_ranks import StepCounts, require_same
-from polymoe.monitor.labels import Packing
+from polymoe.monitor.labels import Packing, PrefixRule
+from polymoe.monitor.prefix import CommonPrefix, Text
 from polymoe.monitor.refusals import leaks_when_packed
 from polymoe.monitor.result import StepResult
-from polymoe.monitor.step import MonitorStep, TracePlan, by_task, step_seeds
+from polymoe.monitor.step import MonitorStep, TracePlan, by_task, step_seeds, with_prefix
 from polymoe.monitor.task_gradients import TaskGradients
 from polymoe.ranks.collectives import Ranks
 
@@ -43,6 +44,8 @@ class Monitor:
         exact: keep whole gradients or their factors, instead of a sketch with `buckets` values for each expert.
         watch: names or patterns of more modules; "" is the whole model.
         watch_inputs: the same, for the gradient at a module's input.
+        prefix: how many leading tokens of each example are common to the tasks, as one number or one for each task.
+            The diagnosis and the routing leave them out, and `gram` does not.
         every: measure gradients on every so many steps; 0 is never. Routing is counted on all of them.
         seed: for the sketch's signs and the split into halves. No global generator is used.
     """
@@ -55,6 +58,7 @@ class Monitor:
         *,
         watch: Sequence[str] = (),
         watch_inputs: Sequence[str] = (),
+        prefix: int | Sequence[int] | CommonPrefix | None = None,
         buckets: int = 16_384,
         every: int = 1,
         seed: int = 0,
@@ -67,7 +71,8 @@ class Monitor:
                 raise UserError(f"Monitor: found {name}={value!r}. Give an integer from {least} up.")
         self.tasks, self.exact, self.buckets, self.every, self._seed = names, exact, buckets, every, seed
         self.model, self._watched, self.catalog = model, (watch, watch_inputs), Catalog(model, watch, watch_inputs)
-        self.history = History(names, self.catalog.groups)
+        self._prefix = _prefix_rule(prefix, len(names))
+        self.history = History(names, self.catalog.groups, has_prefix=self._prefix is not None)
         self._other_buckets: int | None = None
         self._leaks: dict[nn.Module, bool] = {}
         self._plan = TracePlan(self.catalog)
@@ -93,9 +98,11 @@ class Monitor:
         with self._current_step().record(task_ids, example_ids):
             yield
 
-    def record_packed(self, task_ids: Any, example_ids: Any, packing: Packing) -> AbstractContextManager[None]:
-        """This is `record` for the microbatches of a run, whose examples may share tokens. It is internal."""
-        return self._current_step().record(task_ids, example_ids, packing)
+    def record_text(
+        self, task_ids: Any, example_ids: Any, text: Text | None, packing: Packing | None = None
+    ) -> AbstractContextManager[None]:
+        """This is `record` with the text in which a `CommonPrefix` is found, and a run's packing. It is internal."""
+        return self._current_step().record(task_ids, example_ids, packing, text)
 
     def is_due(self, ahead: int = 0) -> bool:
         """Says whether the step that `finish` will end next, or a later one, is measured. It is internal."""
@@ -112,6 +119,8 @@ class Monitor:
         """
         if self._is_recording():
             raise UserError("record_losses: called inside `record`. Use one or the other.")
+        if self.history.prefix is not None:
+            raise UserError("record_losses: it cannot tell at which tokens a gradient arises. Leave out `prefix`.")
         if self.catalog.layout.sharded_modules:
             raise UserError("record_losses: sharded weights cannot be differentiated on their own. Use shard=False.")
         if self.catalog.layout.split and not losses:
@@ -140,30 +149,31 @@ class Monitor:
         world, history, counts = Ranks.world(), self.history, step.counts(weight_T)
         if world.size > 1:
             counts = self._sum_counts(world, counts, loss_scale)
-        examples_T2, counts_T2E, weight_T, shares_samples, has_refusal = counts
+        examples_T2, counts_T2E, prefix_counts_E, prefix_tokens_T, _, _, has_refusal = counts
         history.add_step(counts_T2E)
+        if history.prefix is not None:
+            history.prefix.add_step(prefix_counts_E, prefix_tokens_T, examples_T2.sum(axis=1))
 
         refusal, measured = step.measure(
             world, bool(examples_T2.any()) and (has_refusal or step.accumulator is not None)
         )
         halves = {group: measured[group] for group in history.groups} if measured and step.is_due else {}
-        if halves and examples_T2.any():
-            gram_CGG = torch.cat(list(halves.values())).double().numpy() / loss_scale**2
-            if np.isfinite(gram_CGG).all():
-                history.evidence.add(history.step, gram_CGG, examples_T2, weight_T, shares_samples)
+        overall_1SGSG = torch.cat([halves[g] for g in history.overall]).sum(dim=0, keepdim=True) if halves else None
+        if overall_1SGSG is not None and examples_T2.any():
+            self._add_evidence(torch.cat(list(halves.values())), overall_1SGSG[0], counts, loss_scale)
 
         grams = {
-            group: by_task(gram_CGG)[slice(None) if group.kind == "experts" else 0]
-            for group, gram_CGG in halves.items()
+            group: by_task(with_prefix(gram_CSGSG))[slice(None) if group.kind == "experts" else 0]
+            for group, gram_CSGSG in halves.items()
         }
-        layers = [gram for group, gram in grams.items() if group.kind == "layer"] or list(grams.values())[:1]
         result = StepResult(
             self.tasks,
             torch.from_numpy(examples_T2.any(axis=1)),
             {group.name: gram for group, gram in grams.items() if group.kind != "input"},
             {group.name: gram for group, gram in grams.items() if group.kind == "input"},
-            history.by_layer(counts_T2E),
-            torch.stack(layers).reshape(-1, len(self.tasks), len(self.tasks)).sum(dim=0) if layers else None,
+            history.by_layer(counts_T2E, prefix_counts_E),
+            None if overall_1SGSG is None else by_task(with_prefix(overall_1SGSG))[0],
+            None if overall_1SGSG is None else by_task(overall_1SGSG[:, 0, :, 0])[0],
             loss_scale,
         )
         if refusal:
@@ -181,22 +191,38 @@ class Monitor:
         return {name: torch.tensor(array) for name, array in self.history.arrays().items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        if missing := self.history.arrays().keys() - state.keys():
+        if missing := {key for key in self.history.arrays() if not key.startswith("prefix.")} - state.keys():
             raise UserError(f"Monitor: the state has no {min(missing)!r}. Give what `state_dict` returned.")
-        self.adopt(History.from_arrays({name: tensor.cpu().numpy() for name, tensor in state.items()}, "The state"))
+        history = History.from_arrays({name: tensor.cpu().numpy() for name, tensor in state.items()}, "The state")
+        if history.prefix is not None and self._prefix is None:
+            raise UserError("Monitor: the saved state leaves out a prefix. Give this monitor the same `prefix`.")
+        self.adopt(history)
 
     def adopt(self, history: History) -> None:
-        """Goes on from a history of the same tasks and groups, and drops any step that has begun."""
+        """Goes on from a history of the same tasks and groups, and drops any step that has begun.
+
+        If that history has set no prefix apart, neither will later steps: the two kinds of evidence must not mix.
+        """
         if history.tasks != self.tasks:
             raise UserError(f"Monitor: the saved state has the tasks {history.tasks}, not {self.tasks}.")
         if history.groups != self.history.groups:
             different = {group.name for group in set(history.groups) ^ set(self.history.groups)} or {"their order"}
             raise UserError(f"Monitor: the saved state watched other modules; they differ in {min(different)!r}.")
+        history.includes_prefix |= history.prefix is None and self._prefix is not None
         self.history, self._step = history, None
+
+    def _add_evidence(self, gram_CSGSG: Tensor, overall_SGSG: Tensor, counts: StepCounts, loss_scale: float) -> None:
+        history, examples_T2, weight_T = self.history, counts.examples_T2, counts.weight_T
+        own_CGG, overall = (gram.double().numpy() / loss_scale**2 for gram in (gram_CSGSG[:, 0, :, 0], overall_SGSG))
+        if np.isfinite(own_CGG).all() and np.isfinite(overall).all():
+            history.evidence.add(history.step, own_CGG, examples_T2, weight_T, counts.shares_samples)
+            if history.prefix is not None:
+                history.prefix.add_gradients(history.step, overall, examples_T2, weight_T)
 
     def _sum_counts(self, world: Ranks, counts: StepCounts, loss_scale: float) -> StepCounts:
         settings = {key: getattr(self, key) for key in ("tasks", "exact", "buckets", "every")}
         settings |= {"seed": self._seed, "step": self.history.step, "loss_scale": float(loss_scale)}
+        settings["prefix"] = self._prefix.tolist() if isinstance(self._prefix, np.ndarray) else bool(self._prefix)
         settings["watch"] = [(group.name, group.num_experts) for group in self.history.groups]
         if not self._has_compared_ranks:  # the size of every later message depends on the settings
             require_same(world, settings)
@@ -225,7 +251,8 @@ class Monitor:
             self.catalog.layout.check()
         size = None if self.exact else self.buckets
         plan, buckets = self._plan_for(scope, is_due), Buckets(size, self._other_buckets or size)
-        self._step = MonitorStep(plan, self.history, is_due, buckets, self._seed, self._is_leaky)
+        prefix = None if self.history.prefix is None else self._prefix
+        self._step = MonitorStep(plan, self.history, is_due, buckets, self._seed, self._is_leaky, prefix)
         return self._step
 
     def _current_step(self) -> MonitorStep:
@@ -238,6 +265,17 @@ class Monitor:
         if body not in self._leaks:
             self._leaks[body] = self.catalog.layout.probe(partial(leaks_when_packed, body))
         return self._leaks[body]
+
+
+def _prefix_rule(prefix: Any, num_tasks: int) -> PrefixRule | None:
+    if prefix is None or isinstance(prefix, CommonPrefix):
+        return prefix
+    length_T = np.asarray(prefix)
+    if length_T.dtype.kind not in "iu" or length_T.shape not in ((), (num_tasks,)) or (length_T < 0).any():
+        raise UserError(
+            f"Monitor: found prefix={prefix!r:.200}. Give a number of tokens, or a list with one for each task."
+        )
+    return np.broadcast_to(length_T.astype(np.int64), num_tasks) if length_T.any() else None
 
 
 class RunMonitor(Monitor):

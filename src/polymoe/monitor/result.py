@@ -29,7 +29,10 @@ def _conflict(gram: Tensor) -> Conflict:
 
 @dataclass(frozen=True, eq=False)
 class StepResult:
-    """Tensors are on the CPU. The Gram matrices are empty on a step that was not measured."""
+    """Tensors are on the CPU. The Gram matrices are empty on a step that was not measured.
+
+    They are of the whole gradient, except for `own_overall`.
+    """
 
     tasks: list[str]
     present: Tensor  # [T], bool
@@ -37,6 +40,7 @@ class StepResult:
     input_gram: dict[str, Tensor]
     routing: dict[str, Routing]
     overall: Tensor | None  # of all MoE layers together, or without any of the first group
+    own_overall: Tensor | None  # the same without the prefix
     loss_scale: float
 
     def conflict(self, name: str) -> Conflict:
@@ -56,8 +60,8 @@ class StepResult:
             metrics |= self._by_task("routing/entropy", np.mean([layer.entropy for layer in layers], axis=0).tolist())
             if (pairs := np.triu(present[:, None] & present, 1)).any():
                 metrics["routing/divergence"] = np.mean([layer.divergence[pairs] for layer in layers])
-        if self.overall is not None:
-            _, mean, most = _conflict(self.overall)
+        if self.overall is not None and self.own_overall is not None:
+            _, mean, most = _conflict(self.own_overall)
             metrics |= {"monitor/conflict_mean": mean.item(), "monitor/conflict_max": most.item()}
             metrics |= self._by_task("monitor/grad_norm", (self.overall.diagonal().sqrt() / self.loss_scale).tolist())
         return {key: float(value) for key, value in metrics.items() if np.isfinite(value)}

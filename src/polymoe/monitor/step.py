@@ -19,7 +19,8 @@ from polymoe.monitor.capture.tracer import Tracer
 from polymoe.monitor.catalog import Catalog
 from polymoe.monitor.gram.accumulator import Accumulator, Buckets
 from polymoe.monitor.gram.across_ranks import StepCounts
-from polymoe.monitor.labels import ExampleSplit, MicrobatchLabels, Packing
+from polymoe.monitor.labels import ExampleSplit, MicrobatchLabels, Packing, PrefixRule
+from polymoe.monitor.prefix import Text
 from polymoe.ranks.collectives import Ranks
 
 
@@ -44,17 +45,21 @@ class MonitorStep:
         buckets: Buckets,
         seed: int,
         is_leaky: Callable[[nn.Module], bool],
+        prefix: PrefixRule | None,
     ) -> None:
         self.catalog, self._gathered, self.is_due = plan.catalog, plan.gathered, is_due
         self._tasks, self._is_leaky = history.tasks, is_leaky
         num_tasks, is_traced = len(history.tasks), is_due or bool(plan.catalog.balanced)
         salt, sketch_seed = step_seeds(seed, history.step + 1)
-        self.split = ExampleSplit(num_tasks, salt, Ranks.world().rank)
+        # A balancer needs only the whole gradient, so a step that is not due keeps no more than without a prefix.
+        parts_prefix = is_due and history.prefix is not None
+        self.split = ExampleSplit(num_tasks, salt, Ranks.world().rank, prefix, parts_prefix)
         self._choices = ChoiceCounts(history.routed, 2 * num_tasks)
         self._refusals = list(plan.refusals if is_traced else ())
         self.accumulator: Accumulator | None = None
         if is_traced and not self._refusals:
-            self.accumulator = Accumulator(plan.catalog, 2 * num_tasks, buckets, sketch_seed, self._refusals)
+            num_halves = 2 * num_tasks * (1 + parts_prefix)
+            self.accumulator = Accumulator(plan.catalog, num_halves, buckets, sketch_seed, self._refusals)
         self.has_begun = False
         self._labels: list[MicrobatchLabels] = []  # of each open `record`, the innermost last
         self._loss_examples = 0  # given to `record_losses`
@@ -70,11 +75,13 @@ class MonitorStep:
         return self._measurement is not None
 
     @contextmanager
-    def record(self, task_ids: Any, example_ids: Any, packing: Packing | None = None) -> Iterator[None]:
+    def record(
+        self, task_ids: Any, example_ids: Any, packing: Packing | None = None, text: Text | None = None
+    ) -> Iterator[None]:
         self.has_begun, is_outermost = True, not self._labels
         with ExitStack() as stack:
             if not self.is_measured:
-                labels = self.split.label(task_ids, example_ids, is_outermost, packing)
+                labels = self.split.label(task_ids, example_ids, is_outermost, packing, text)
                 if self.accumulator is not None and labels.shares_across_halves:
                     raise RuntimeError("a measured step got a token that two halves share")
                 self._labels.append(labels)
@@ -113,16 +120,20 @@ class MonitorStep:
     def counts(self, weight_T: Array) -> StepCounts:
         """Gives this rank's counts."""
         shares_samples, has_refusal = self._loss_examples > 0, bool(self._refusals)
-        return StepCounts(self.split.examples_T2, self._choices.read(), weight_T, shares_samples, has_refusal)
+        split, choices = self.split, self._choices.read()
+        return StepCounts(split.examples_T2, *choices, split.prefix_tokens_T, weight_T, shares_samples, has_refusal)
 
     def measure(self, world: Ranks, may_refuse: bool, keep: bool = False) -> tuple[str | None, dict[Group, Tensor]]:
-        """Returns a refusal, or else each group's [C, G, G]. With `keep`, the gradients are not freed.
+        """Returns a refusal, or else each group's [C, S, G, S, G]. With `keep`, the gradients are not freed.
 
-        The first call is collective, and later ones repeat its result.
+        S has the own tokens and then, if it was set apart, the prefix. The first call is collective, and later ones
+        repeat its result.
         """
         if self._measurement is None:
             refusal = self._refusal(world) if may_refuse else None
             grams = {} if self.accumulator is None or refusal else self.accumulator.grams(world, keep)
+            shape = -1, self.split.examples_T2.size
+            grams = {group: gram.unflatten(2, shape).unflatten(1, shape) for group, gram in grams.items()}
             self._measurement, self.has_begun = (refusal, grams), True
         return self._measurement
 
@@ -173,6 +184,11 @@ def standing_refusals(catalog: Catalog) -> list[str]:
         if module in catalog.layout.split
         and (module not in catalog.kernel_slots or not catalog.traced_weights.isdisjoint(module.parameters()))
     ]
+
+
+def with_prefix(gram_CSGSG: Tensor) -> Tensor:
+    """Returns [C, G, G] for the whole gradient."""
+    return gram_CSGSG.sum(dim=(1, 3))
 
 
 def by_task(gram_CGG: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from polymoe.kernels.devices import keeping_random_state, to_device
 from polymoe.monitor.catalog import Catalog, Unit
 from polymoe.monitor.gram.batched_exact import BatchedExactSums
 from polymoe.monitor.gram.exact import ExactSums
-from polymoe.monitor.step import MonitorStep, by_task
+from polymoe.monitor.step import MonitorStep, by_task, with_prefix
 from polymoe.parallel.gradients import add_to_gradient
 from polymoe.ranks.collectives import Ranks
 
@@ -77,7 +77,8 @@ class TaskGradients:
         refusal, grams = step.measure(world, may_refuse=has_examples, keep=self._keep)
         if refusal:
             raise UserError(f"Balancing needs each task's gradient, which this step does not give. {refusal}")
-        return {group: grams[group].double() for group in step.catalog.balanced if has_examples}, examples_T2
+        whole = {group: with_prefix(grams[group].double()) for group in step.catalog.balanced if has_examples}
+        return whole, examples_T2
 
     @contextmanager
     def trial_pass(self) -> Iterator[None]:
@@ -111,6 +112,7 @@ class TaskGradients:
                 continue
             # Each piece of the sum is on one rank by now, so the ranks' parts add up like their gradients.
             holders, change_CG = layout.holders(unit.local is not None), change_CT.repeat_interleave(2, dim=1).float()
+            change_CG = change_CG.repeat(1, 1 + self._step.split.parts_prefix)
             sums, change_CG = accumulator.sums[unit], to_device(change_CG, unit.slots[0].weight.device)
             assert isinstance(sums, ExactSums | BatchedExactSums)
             for slot in unit.slots:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,21 +13,24 @@ from polymoe.config import Config, TrainConfig, dump_yaml
 from polymoe.config.balance import BalanceConfig
 from polymoe.data import Sample, Task, TokenStore
 from polymoe.errors import UserError
+from polymoe.evidence.diagnosis import Diagnosis, diagnose
 from polymoe.evidence.findings import findings
+from polymoe.evidence.history import History
 from polymoe.evidence.intervals import MIN_BLOCKS
-from polymoe.evidence.sums import MAX_BLOCKS
+from polymoe.evidence.sums import MAX_BLOCKS, Array
 from polymoe.models.architecture import require_moe
 from polymoe.models.language_model import LanguageModel
 from polymoe.monitor.budget import StepSize
 from polymoe.monitor.monitor import Monitor
 from polymoe.monitor.result import StepResult
 from polymoe.monitor.step import standing_refusals
+from polymoe.ranks.collectives import Ranks
 from polymoe.report.page import write_run_report
 from polymoe.run.forecast.fixed_weights import fitted_passes, load_within_memory
 from polymoe.run.placement import reusing_memory
 from polymoe.run.session import Session, open_session
 from polymoe.run.train.batches import local_microbatches
-from polymoe.run.train.monitoring import build_monitor, check_watch, choose_modes
+from polymoe.run.train.monitoring import build_monitor, check_watch, choose_modes, common_prefix
 from polymoe.run.train.step import ForwardBackward
 from polymoe.store.checkpoints import MONITOR_FILE
 from polymoe.store.files import atomic, discard, naming_full_disk, write_text
@@ -69,22 +73,61 @@ def inspect(config: Config, run: Path | None = None, best: bool = False) -> Path
                 session.console.print(spec.start.description)
             if watched := [task.name for task in tasks if task.is_watched]:
                 session.console.print(f"Not trained, and so inspected on eval examples: {', '.join(watched)}.")
-            monitor, size = _build_monitor(session, model, tokens := max(map(_tokens, steps)))
-            with fitted_passes(session, "inspecting", list(map(_inspected, tasks)), tokens, size) as settings:
+            stores, tokens = list(map(_inspected, tasks)), max(map(_tokens, steps))
+            monitor, size = _build_monitor(session, model, stores, tokens)
+            with fitted_passes(session, "inspecting", stores, tokens, size) as settings:
                 session.console.print(f"A microbatch has up to {settings.microbatch_tokens:,} tokens.")
                 _diagnose(session, model, monitor, settings, steps, folder)
     return folder.report
 
 
-def _build_monitor(session: Session, model: LanguageModel, tokens: int) -> tuple[Monitor, int]:
+def inspect_to_json(config: Config, run: Path | None = None, best: bool = False) -> dict[str, Any] | None:
+    """Inspects, and returns on rank 0 what `--json` prints."""
+    report = inspect(config, run, best)
+    if Ranks.world().rank > 0:
+        return None
+    return _figures(diagnose(History.load(report.parent / MONITOR_FILE), single_experts=False)) | {
+        "report": str(report)
+    }
+
+
+def _figures(diagnosis: Diagnosis) -> dict[str, Any]:
+    tasks, prefix = diagnosis.tasks, diagnosis.prefix
+    unknown_TT, zero_T = np.full((len(tasks),) * 2, np.nan), np.zeros(len(tasks), int)
+
+    def by_task(values: Array) -> dict[str, Any]:
+        return dict(zip(tasks, map(by_task, values) if values.ndim > 1 else values.tolist(), strict=True))
+
+    own = next(iter(diagnosis.of_kind("all")), None)
+    figures: dict[str, Any] = {}
+    for suffix, comparison in (("", own), ("_with_prefix", prefix.whole if own and prefix else own)):
+        for name in ("cosine", "low", "high", "verdict"):
+            values_TT = unknown_TT if comparison is None else getattr(comparison, name)
+            if name != "cosine":  # a task is not tested against itself
+                values_TT = np.where(np.eye(len(tasks), dtype=bool), None, values_TT)  # type: ignore[call-overload]
+            figures[name + suffix] = by_task(values_TT)
+    divergences = [layer.divergence for layer in diagnosis.routing[None].layers.values()]
+    return figures | {
+        "prefix_tokens": by_task(np.array(prefix.tokens) if prefix else zero_T),
+        "prefix_share": by_task((prefix.share if prefix else zero_T * 1.0) if own else unknown_TT[0]),
+        "routing_divergence": by_task(np.mean(divergences or [unknown_TT], axis=0)),
+        "examples": by_task(np.array(diagnosis.examples)),
+        "steps": diagnosis.steps,
+    }
+
+
+def _build_monitor(
+    session: Session, model: LanguageModel, stores: Sequence[TokenStore], tokens: int
+) -> tuple[Monitor, int]:
     """Also returns the bytes that it keeps in a step of so many tokens."""
     config = session.config
     every_step = config.monitor.model_copy(update={"every": 1})
-    monitor, mode = build_monitor(model, list(config.tasks), every_step, tokens=tokens, seed=config.train.seed)
+    prefix, seed = common_prefix(stores), config.train.seed
+    monitor, mode = build_monitor(model, list(config.tasks), every_step, tokens=tokens, seed=seed, prefix=prefix)
     for refusal in standing_refusals(monitor.catalog):
         raise UserError(refusal)
     session.console.print(mode)
-    step = StepSize(len(config.tasks), tokens, model.choices_per_token)
+    step = StepSize(len(config.tasks), tokens, model.choices_per_token, prefix is not None)
     return monitor, sum(part.size for part in choose_modes(monitor.catalog, step, every_step, BalanceConfig()))
 
 

@@ -32,8 +32,9 @@ class ChoiceCounts:
 
     def __init__(self, routed: Sequence[Group], num_halves: int) -> None:
         self._sizes, self._num_halves = {group.name: group.num_experts for group in routed}, num_halves
-        # A table for each layer, with and without gradients. Its borders take padding, and ids that are no expert's.
-        self._shape = 2, len(routed), num_halves + 1, max(self._sizes.values(), default=0) + 2
+        # A table for each layer, with and without gradients. Its last rows take padding and the prefix, and its outer
+        # columns the ids that are no expert's.
+        self._shape = 2, len(routed), num_halves + 2, max(self._sizes.values(), default=0) + 2
         self._numbers = {name: number for number, name in enumerate(self._sizes)}
         self._waiting: dict[tuple[MicrobatchLabels, Tensor, torch.Size], list[tuple[int, Tensor]]] = {}
         self._counts: dict[torch.device, Tensor] = {}
@@ -59,16 +60,16 @@ class ChoiceCounts:
             self._counts[device] = counts.scatter_add(0, key_V, key_V.new_ones(1).expand_as(key_V))
         self._waiting, self._num_waiting = {}, 0
 
-    def read(self) -> Array:
-        """Returns [T, 2, all layers' experts]."""
+    def read(self) -> tuple[Array, Array]:
+        """Returns [T, 2, E] for the tasks' own tokens and [E] for the prefix, with all layers' experts."""
         self._count()
         tables = sum((counts.cpu().numpy() for counts in self._counts.values()), np.zeros(math.prod(self._shape), int))
-        counts_GE = np.zeros((self._num_halves, sum(self._sizes.values())), np.int64)
+        counts_GE = np.zeros((self._num_halves + 2, sum(self._sizes.values())), np.int64)
         for layer, columns in enumerate(spans(self._sizes.values())):
             # A pass without gradients is a reference model's, unless it is the only one, as in reentrant checkpointing.
             table = tables.reshape(self._shape)[int((True, layer) in self._used), layer]
-            counts_GE[:, columns] = table[:-1, 1 : 1 + columns.stop - columns.start]
-        return counts_GE.reshape(self._num_halves // 2, 2, counts_GE.shape[1])
+            counts_GE[:, columns] = table[:, 1 : 1 + columns.stop - columns.start]
+        return counts_GE[:-2].reshape(self._num_halves // 2, 2, counts_GE.shape[1]), counts_GE[-1]
 
 
 @dataclass(frozen=True)

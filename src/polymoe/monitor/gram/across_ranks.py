@@ -126,6 +126,8 @@ def _unpack(message: Tensor, header_size: int, num_halves: int) -> Iterator[_Num
 class StepCounts(NamedTuple):
     examples_T2: Array
     counts_T2E: Array
+    prefix_counts_E: Array
+    prefix_tokens_T: Array
     weight_T: Array  # an example's factor in the loss
     shares_samples: bool  # between tasks, as in `record_losses`
     has_refusal: bool
@@ -135,16 +137,21 @@ class StepCounts(NamedTuple):
         examples_T, checksum_P = self.examples_T2.sum(axis=1), np.zeros(world.size)
         checksum_P[world.rank] = zlib.crc32(repr(settings).encode())
         weight_T = np.where(examples_T > 0, self.weight_T, 0) * examples_T
-        parts = [self.examples_T2, self.counts_T2E, weight_T, [self.shares_samples, self.has_refusal], checksum_P]
+        integers = self.examples_T2, self.counts_T2E, self.prefix_counts_E, self.prefix_tokens_T
+        parts = [*integers, weight_T, [self.shares_samples, self.has_refusal], checksum_P]
         message = torch.from_numpy(np.concatenate(parts, axis=None, dtype=np.float64))  # exact for any count
         totals = world.sum(message, "the monitor's counts").split([np.size(part) for part in parts])
-        examples, counts, weight_T, (shares_samples, has_refusal), checksum_P = (part.numpy() for part in totals)
+        *sums, weight_T, (shares_samples, has_refusal), checksum_P = (part.numpy() for part in totals)
         if (checksum_P != checksum_P[0]).any():
             require_same(world, settings)
-        examples_T2 = examples.astype(np.int64).reshape(-1, 2)
+        examples_T2, counts_T2E, prefix_counts_E, prefix_tokens_T = (
+            total.astype(np.int64).reshape(own.shape) for total, own in zip(sums, integers, strict=True)
+        )
         return StepCounts(
             examples_T2,
-            counts.astype(np.int64).reshape(self.counts_T2E.shape),
+            counts_T2E,
+            prefix_counts_E,
+            prefix_tokens_T,
             weight_T / examples_T2.sum(axis=1).clip(min=1),
             bool(shares_samples),
             bool(has_refusal),

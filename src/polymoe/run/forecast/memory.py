@@ -23,7 +23,7 @@ from polymoe.run.forecast.passes import FP32, PassEstimate
 from polymoe.run.forecast.resources import shares_host
 from polymoe.run.placement import Placement
 from polymoe.run.train.batches import microbatch_limit
-from polymoe.run.train.monitoring import balanced_scope, choose_modes, largest_step, less_to_keep
+from polymoe.run.train.monitoring import balanced_scope, choose_modes, common_prefix, largest_step, less_to_keep
 from polymoe.run.train.plan import TrainingPlan
 
 ACTIVATIONS = "Activations"
@@ -58,6 +58,7 @@ class MemoryEstimate:
         placement, skeleton, config = plan.placement, plan.spec.skeleton(), plan.config
         self._config, self._placement, self._model, self._ranks = config, placement, skeleton, placement.ranks
         self._tasks, self._trained, self._uses_gradients = plan.tasks, plan.trained, plan.method.uses_gradients
+        self._has_prefix = bool(config.monitor.every and common_prefix([task.train for task in self._trained]))
         self._text, self._blocks = skeleton.config.get_text_config(), find_blocks(skeleton)
         self._routed = {weight for block in self._blocks for weight in block.experts.module.parameters()}
         self._learning = [weight for weight in skeleton.parameters() if weight.requires_grad]
@@ -174,12 +175,12 @@ class MemoryEstimate:
 
     def _task_gradients(self) -> list[MemoryPart]:
         config, settings = self._config, self._config.monitor
-        step = StepSize(len(self._trained), largest_step(config.train, self._trained), self.choices)
+        step = StepSize(len(self._trained), largest_step(config.train, self._trained), self.choices, self._has_prefix)
         catalog = Catalog(self._model, settings.watch, (), balanced_scope(config.balance, self._uses_gradients))
         balanced, others = choose_modes(catalog, step, settings, config.balance)
         advice = "set monitor.mode=sketch" if settings.mode == "exact" else "lower monitor.memory_gib"
         # Off the CPU, a gradient by half is worked through in tiles.
-        largest = 2 * step.tasks * max(slot.shape.numel() for slot in catalog.slots.values())
+        largest = step.halves * max(slot.shape.numel() for slot in catalog.slots.values())
         has_tiles = not self._on_cpu and (settings.every or balanced.size)
         return [
             MemoryPart("Monitor's tiles", _TILES * FP32 * min(largest, SCRATCH_VALUES) if has_tiles else 0, []),
@@ -195,7 +196,8 @@ class MemoryEstimate:
         cells = [group.num_cells for group in catalog.groups]
         kept = FP32 * blocks * sum(cells) * pairs
         # A checkpoint and the report take a copy, and intervals are worked out for one group at a time.
-        working = pairs * (_GRAM_BYTES * sum(cells) + _INTERVAL_BYTES * blocks * (max(cells) + 4))
+        gram_bytes = _GRAM_BYTES * (1 + self._has_prefix) ** 2
+        working = pairs * (gram_bytes * sum(cells) + _INTERVAL_BYTES * blocks * (max(cells) + 4))
         return MemoryPart(
             "Monitor's evidence", 2 * kept + working if blocks else 0, ["set monitor.every=0"], kept, True
         )

@@ -4,14 +4,17 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from polymoe.config import MonitorConfig, TrainConfig
 from polymoe.config.balance import BalanceConfig
-from polymoe.data import Task
+from polymoe.data import Task, TokenStore
 from polymoe.errors import UserError, in_units
 from polymoe.models.language_model import LanguageModel
 from polymoe.monitor.budget import StepSize, kept_bytes, most_buckets
 from polymoe.monitor.catalog import Catalog, Scope, Unit, matching_modules
 from polymoe.monitor.monitor import Monitor, RunMonitor
+from polymoe.monitor.prefix import SAMPLE_SIZE, CommonPrefix, Text
 from polymoe.ranks.failures import failing_together
 from polymoe.run.forecast.resources import free_bytes
 from polymoe.run.model_spec import ModelSpec
@@ -41,6 +44,7 @@ def build_monitor(
     *,
     tokens: int,
     seed: int,
+    prefix: CommonPrefix | None = None,
     balance: BalanceConfig | None = None,
     uses_gradients: bool = False,
 ) -> tuple[Monitor, str]:
@@ -50,7 +54,8 @@ def build_monitor(
     """
     balance, module = balance or BalanceConfig(), model.module
     catalog = Catalog(module, settings.watch, (), balanced_scope(balance, uses_gradients))
-    balanced, others = choose_modes(catalog, StepSize(len(tasks), tokens, model.choices_per_token), settings, balance)
+    step = StepSize(len(tasks), tokens, model.choices_per_token, prefix is not None)
+    balanced, others = choose_modes(catalog, step, settings, balance)
     if catalog.scope is None:
         mode, when = others, "every step" if settings.every == 1 else f"every {settings.every} steps"
         sentence = f"The monitor measures {when} {mode}" if settings.every else "The monitor counts routing only."
@@ -66,6 +71,7 @@ def build_monitor(
         tasks,
         mode.exact,
         watch=settings.watch,
+        prefix=prefix,
         buckets=mode.buckets,
         every=settings.every,
         seed=seed,
@@ -76,24 +82,39 @@ def build_monitor(
     return monitor, sentence
 
 
+def common_prefix(stores: Sequence[TokenStore]) -> CommonPrefix | None:
+    """It goes by the tasks' examples alone, so it is the same on every rank, with any seed, and after a resume."""
+
+    def sample(store: TokenStore) -> list[Text]:
+        chosen = np.random.default_rng(0).choice(len(store), min(len(store), SAMPLE_SIZE), replace=False)
+        return [Text(example.tokens, np.roll(example.is_target, -1)) for example in map(store.__getitem__, chosen)]
+
+    return CommonPrefix.find(list(map(sample, stores)))
+
+
 def choose_modes(
     catalog: Catalog, step: StepSize, settings: MonitorConfig, balance: BalanceConfig
 ) -> tuple[GramMode, GramMode]:
     """Returns the modes of the weights that balancing needs, and of all others. Each goes by its own section.
 
-    The choice never depends on the machine, so that a run does the same on any.
+    The choice never depends on the machine, so that a run does the same on any. Nor does balancing's depend on the
+    prefix, which only adds to its size on the steps that the monitor measures.
     """
+    unsplit = step._replace(has_prefix=False)
+    largest = step if settings.every else unsplit
 
-    def choose(units: Collection[Unit], section: MonitorConfig | BalanceConfig, must_be_exact: bool) -> GramMode:
-        bytes_with = partial(kept_bytes, catalog, step, units=units)
+    def choose(
+        units: Collection[Unit], section: MonitorConfig | BalanceConfig, budgeted: StepSize, must_be_exact: bool
+    ) -> GramMode:
+        bytes_with, budgeted_with = (partial(kept_bytes, catalog, size, units=units) for size in (largest, budgeted))
         budget, exact_size = section.memory_gib * _GIB, bytes_with(None)
-        if must_be_exact or section.mode == "exact" or (section.mode == "auto" and exact_size <= budget):
+        if must_be_exact or section.mode == "exact" or (section.mode == "auto" and budgeted_with(None) <= budget):
             return GramMode(True, section.buckets, exact_size, exact_size)
-        buckets = most_buckets(bytes_with, section.buckets, budget)
+        buckets = most_buckets(budgeted_with, section.buckets, budget)
         return GramMode(False, buckets, bytes_with(buckets), exact_size)
 
     others = set(catalog.units) - catalog.balanced_units
-    return choose(catalog.balanced_units, balance, balance.per_expert), choose(others, settings, False)
+    return choose(catalog.balanced_units, balance, unsplit, balance.per_expert), choose(others, settings, step, False)
 
 
 def balanced_scope(settings: BalanceConfig, uses_gradients: bool) -> Scope | None:

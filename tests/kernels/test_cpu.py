@@ -12,7 +12,7 @@ from polymoe.kernels.activations import ClampedSwiGLU
 from polymoe.kernels.cpu import build, compiled, fallback, library
 from polymoe.kernels.cpu.attention import attention
 from polymoe.kernels.linear import linear
-from polymoe.nn.stacked_experts import _activation
+from polymoe.nn.stacked_experts import activation_of
 from tests.helpers.tiny import tiny_model
 from tests.kernels import instruction_sets
 from tests.kernels.cases import GATED, PLAIN, Case
@@ -323,8 +323,8 @@ def test_gpt_oss_activation_is_fused(dtypes, monkeypatch, width):
 
 def test_gpt_oss_gets_the_fused_activation_unless_its_gate_is_replaced():
     module = tiny_model("gpt_oss").model.layers[0].mlp.experts
-    fused, pre = _activation(module), torch.randn(5, 12)
+    fused, pre = activation_of(module), torch.randn(5, 12)
     assert isinstance(fused, ClampedSwiGLU)
     assert torch.equal(fused(pre), module._apply_gate(pre))
     module._apply_gate = torch.tanh
-    assert _activation(module) is torch.tanh
+    assert activation_of(module) is torch.tanh

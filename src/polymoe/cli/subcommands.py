@@ -249,6 +249,30 @@ def export_command(
         )
 
 
+@app.command("prune")
+def prune_command(
+    config: ConfigFile,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    overrides: Overrides = None,
+    keep: Annotated[
+        float, typer.Option(metavar="SHARE", help="The most to keep of the routed experts' weights.")
+    ] = 0.5,
+    checkpoint: Annotated[Path | None, typer.Option(metavar="RUN", help="Prune this run's model.")] = None,
+    best: Best = False,
+) -> None:
+    """Write a smaller model for the config's tasks, with fewer and narrower experts."""
+    if is_rank():
+        raise UserError("prune: runs in one process, but RANK and WORLD_SIZE are set. Start it without torchrun.")
+    if not 0 < keep <= 1:
+        raise UserError(f"--keep: found {keep:g}. Give a share above 0 and up to 1, such as 0.5 for half.")
+    _require_run(best, checkpoint)
+    settings = load_config(config, overrides or ())
+    _check_data(settings)
+    from polymoe.run.prune.prune import prune
+
+    prune(settings, folder, keep, checkpoint, best)
+
+
 def _check_data(data: Config | Path, eval_only: bool = False) -> None:
     """Reads a config's tasks or a file of prompts, so that a mistake in them does not wait for torch to be imported."""
     if is_rank():  # those read their files once they have met, and so fail together

@@ -142,6 +142,12 @@ class InspectConfig(Section):
     """The most that it reads."""
 
 
+class PruneConfig(Section):
+    tokens: PositiveInt = 32_768
+    """About how many training tokens the experts are scored on, with an even share for each task. The candidates are
+    checked on a quarter as many others."""
+
+
 class WandbConfig(Section):
     project: NonEmptyText | None = None
     """Also sends metrics and heatmaps to this project."""
@@ -188,11 +194,13 @@ class Config(Section):
     """How the model is [spread over the ranks](../guides/distributed.md)."""
     balance: BalanceConfig = BalanceConfig()
     """[Task balancing](task-balancing.md)."""
-    # These two are no part of a run, so they are not compared when it resumes.
+    # These three are no part of a run, so they are not compared when it resumes.
     tune: Any = Field(default=None, exclude=True, repr=False)  # see tune.py; it may hold a password
     """The [search](search.md). Only `polymoe tune` reads and checks it, and it is not stored with a run."""
     ray: RayConfig = Field(default=RayConfig(), exclude=True)
     """For jobs [with `--ray`](distributed.md#ray). It is not stored with a run."""
+    prune: PruneConfig = Field(default=PruneConfig(), exclude=True)
+    """For [`polymoe prune`](../guides/prune.md). It is not stored with a run."""
     output: ConfigPath = Path("runs/default")
     """The [run folder](runs.md#the-run-folder)."""
     cache: ConfigPath = Field(default_factory=_default_cache)

@@ -73,7 +73,7 @@ def load_model(
     """Builds the model on the CPU, with its base weights in `dtype`. The seed decides random weights and adapters.
 
     `part` says which of how many shares of the experts to keep. Random weights do not depend on it. With `streamed`,
-    packed experts are read only while they run. `new_tokens` spares reading the tokenizer again.
+    a checkpoint's experts are read only while they run. `new_tokens` spares reading the tokenizer again.
     """
     register()
     architecture = copy.deepcopy(architecture)
@@ -96,7 +96,7 @@ def load_model(
             module = AutoModelForCausalLM.from_config(architecture, **options | {"dtype": torch.float32})
             replace_feed_forwards(module, fill=True)
             _cast_weights(module, dtype)
-        elif packs and streamed:
+        elif streamed:
             module = load_streamed(path, architecture, options, model.quantize)
         elif packs:
             module = load_packed(path, architecture, options, model.quantize, part)

@@ -87,7 +87,7 @@ class _MaskingSink:
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    run, context = partial(run_on_kernel, module, _activation(module)), context_of(module)
+    run, context = partial(run_on_kernel, module, activation_of(module)), context_of(module)
     if not getattr(module, "has_post_expert_norm", False):
         return run(hidden_states, top_k_index, top_k_weights, context)
 
@@ -103,7 +103,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     return (y_NKH * weight_NK[..., None]).sum(dim=1).to(hidden_states.dtype)
 
 
-def _activation(module: Any) -> ActivationLike:
+def activation_of(module: Any) -> ActivationLike:
     """Returns a name if the kernel knows the function, else the module's code. No flag marks an overridden gate."""
     name = activation_name(getattr(module, "act_fn", None), module.has_gate)
     if not module.has_gate:

@@ -1,0 +1,139 @@
+"""`polymoe prune`: scores the experts, chooses a shape, writes the checkpoint, and compares it with the whole model."""
+
+import gc
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import numpy as np
+
+from polymoe.config import Config, ModelConfig, ParallelConfig, TrainConfig
+from polymoe.data import Task
+from polymoe.errors import UserError
+from polymoe.models.formats.export_check import ExportMismatch
+from polymoe.models.pruning.checkpoint import PrunedCheckpoint
+from polymoe.models.pruning.shapes import Prunable, Shape
+from polymoe.models.pruning.trial import Selection
+from polymoe.run.evaluate.tasks import Evaluation, TaskEvaluator
+from polymoe.run.forecast.fixed_weights import fitted_passes, load_within_memory
+from polymoe.run.placement import reusing_memory
+from polymoe.run.prune import source
+from polymoe.run.prune.choice import Checked, check, score_experts, try_shapes
+from polymoe.run.prune.samples import Samples, draw_samples
+from polymoe.run.prune.summary import Outcome, Pruning, candidates_table
+from polymoe.run.session import Session, open_session
+from polymoe.store.files import filling, naming_full_disk
+
+# The written model must have the loss of the candidate, up to this share of 1 + that loss. In bf16, rounding tips
+# tokens over to other experts. A tensor that is cut wrongly moves the loss far more.
+_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.1
+
+
+class _Job(NamedTuple):
+    tasks: Sequence[Task]
+    samples: Samples
+    evaluator: TaskEvaluator
+    scratch: Path
+
+
+class _Choice(NamedTuple):
+    evaluation: Evaluation  # of the whole model
+    whole: Checked
+    chosen: Checked
+    selections: list[Selection]
+
+
+def prune(config: Config, folder: Path, keep: float, run: Path | None = None, best: bool = False) -> Pruning:
+    """Prunes the config's model, or a checkpoint of `run`, to at most `keep` of its routed experts' weights."""
+    # It runs in one process. The result must still divide among the ranks that are to train it.
+    alone, multiple = config.model_copy(update={"parallel": ParallelConfig()}), config.parallel.experts
+    if not config.trained_tasks:
+        raise UserError("tasks: none has a 'train' source, and experts are scored on training data. Give one that.")
+    with (
+        open_session(alone, run, best) as session,
+        naming_full_disk(folder := folder.resolve()),
+        reusing_memory(),
+    ):
+        if (foreseen := source.foresee(session)) is not None:
+            foreseen.shapes_within(keep, multiple)
+        with filling(folder) as draft, TemporaryDirectory(dir=draft) as scratch:
+            tasks, config = session.read_tasks(), session.config
+            samples = draw_samples(tasks, config.prune.tokens, config.train.seed)
+            job = _Job(tasks, samples, TaskEvaluator(config, session.spec, tasks), Path(scratch))
+            try:
+                pruning = _prune(session, job, keep, multiple, draft)
+            except ExportMismatch as error:
+                raise UserError(f"{folder}: the model failed its check and was removed: {error}.") from error
+            pruning.save(draft)
+        pruning.show(session.console, folder)
+    return pruning
+
+
+def _prune(session: Session, job: _Job, keep: float, multiple: int, draft: Path) -> Pruning:
+    settings, notes = session.spec.settings, []
+    if source.needs_merge(session):
+        session.console.print("Merging the trained weights into their base.")
+        (merged := job.scratch / "whole").mkdir()
+        notes = source.merge(session, merged)
+        settings = ModelConfig(path=str(merged), new_tokens=settings.new_tokens)
+    prunable = source.prunable_of(settings)
+    shapes, checkpoint = prunable.shapes_within(keep, multiple), PrunedCheckpoint(str(settings.path), prunable)
+    if checkpoint.left_out:
+        notes.append("The layers for multi-token prediction are left out, since their experts cannot be scored.")
+
+    choice = _choose(source.on_model(session, settings), job, prunable, shapes, draft)
+    gc.collect()  # the whole model refers to itself, and must go before the pruned one loads
+    shape = choice.chosen.shape
+    session.console.print(f"Writing {shape} in each layer, and evaluating the result.")
+    size = checkpoint.write(draft, choice.selections)
+    written = settings.model_copy(update={"path": str(draft), "config": {}})
+    evaluation, checked = _measure_written(source.on_model(session, written), job, choice.chosen)
+    before = Outcome(prunable.skeleton, checkpoint.size, choice.whole, choice.evaluation)
+    after = Outcome(prunable.skeleton_of(shape), size, checked, evaluation)
+    return Pruning(job.tasks, before, after, choice.selections, notes)
+
+
+def _choose(session: Session, job: _Job, prunable: Prunable, shapes: Sequence[Shape], draft: Path) -> _Choice:
+    console, (scored, checked) = session.console, job.samples
+    model = load_within_memory(session, [task.name for task in job.tasks])
+    source.write_side_files(session.spec.settings, model.module.generation_config, draft)
+    family = type(model.module).__name__
+    console.print(f"Pruning {family} on {session.placement}: {len(model.blocks)} MoE layers with {prunable.whole}.")
+    for limit in prunable.limits():
+        console.print(limit)
+    with _passes(session, job) as settings:
+        console.print("Evaluating the whole model.")
+        before, started = job.evaluator.evaluate(model, settings, job.scratch / "whole.jsonl"), time.monotonic()
+        console.print(f"Scoring the experts on {sum(map(len, scored)):,} training examples.")
+        importance = score_experts(model, prunable.whole, scored, settings, console)
+        console.print(f"Trying shapes on {sum(map(len, checked)):,} other training examples.")
+        whole = check(model, prunable.whole, checked, settings)
+        tried = try_shapes(model, prunable, importance, shapes, checked, settings, console)
+    chosen = min(tried, key=lambda candidate: candidate.damage(whole))
+    console.print(candidates_table(job.tasks, whole, tried, chosen))
+    console.print(f"Scoring and choosing took {time.monotonic() - started:,.0f} s.")
+    return _Choice(before, whole, chosen, importance.select(prunable, chosen.shape))
+
+
+def _measure_written(session: Session, job: _Job, chosen: Checked) -> tuple[Evaluation, Checked]:
+    model = load_within_memory(session, [task.name for task in job.tasks])
+    with _passes(session, job) as settings:
+        checked = check(model, chosen.shape, job.samples.checked, settings)
+        # Under model.quantize, the units that are left fall into other groups, and are rounded anew.
+        is_rounded = session.placement.precision.bf16 or session.spec.settings.quantize is not None
+        tolerance = _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE
+        if not np.allclose(checked.losses, chosen.losses, tolerance, tolerance):
+            found, expected = np.mean(checked.losses), np.mean(chosen.losses)
+            raise ExportMismatch(
+                f"its loss is {found:.4f}, and that of the candidate was {expected:.4f}. polymoe does not know how "
+                f"{type(model.module).__name__} stores or uses its experts, so it cannot prune it"
+            )
+        return job.evaluator.evaluate(model, settings, job.scratch / "pruned.jsonl"), checked
+
+
+def _passes(session: Session, job: _Job) -> AbstractContextManager[TrainConfig]:
+    stores = [store for task in job.tasks for store in (task.train, task.eval)]
+    return fitted_passes(session, "pruning", stores, session.config.train.tokens_per_step)

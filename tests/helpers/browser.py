@@ -35,13 +35,13 @@ def start_browser():
 
 
 class Page:
-    def __init__(self, browser, path, width=1280):
+    def __init__(self, browser, path, width=1280, section=None):
         self.browser, self.address = browser, path.resolve().as_uri()
         browser.get("about:blank")
         self.resize(width)
         self.console()
         self.requests()
-        browser.get(self.address)
+        browser.get(self.address if section is None else f"{self.address}#{section}")
         self.wait_for("return document.body.classList.contains('ready')")
 
     def wait_for(self, script):
@@ -80,8 +80,8 @@ class Page:
     def figures(self):
         return set(self.each("figure", "element.id"))
 
-    def choose(self, figure, control, label):
-        selector = f"#{figure} select[name={control}]"
+    def choose(self, control, label, within="choices"):
+        selector = f"#{within} select[name={control}]"
         value = self.each(f"{selector} option", "element.value")[self.texts(f"{selector} option").index(label)]
         Select(self.find(selector)).select_by_value(value)
 
@@ -96,6 +96,10 @@ class Page:
 
     def tip(self):
         return self.texts("#tip:not([hidden]) div")
+
+    def top(self, selector):
+        """How far below the top of the window an element begins."""
+        return self.each(selector, "element.getBoundingClientRect().top")[0]
 
     def fits(self):
         return self.browser.execute_script("const d = document.documentElement; return d.scrollWidth <= d.clientWidth")

@@ -4,7 +4,10 @@ import numpy as np
 
 from benchmarks.large_run import moe_groups
 from polymoe.config import dump_yaml
-from polymoe.evidence.history import Group
+from polymoe.evidence.changes import ExampleScores
+from polymoe.evidence.evaluations import add_evaluation
+from polymoe.evidence.history import Group, History
+from polymoe.report.runs import read_runs
 from polymoe.store.checkpoints import MONITOR_FILE, write_record
 from polymoe.store.folder import RunFolder
 from polymoe.store.versioned import write_versioned
@@ -29,6 +32,20 @@ def small_history(tasks=TASKS, sizes=(8, 8, 6), steps=120, measured=32, seed=0):
         for _ in range(steps):
             history.windows.add(random.poisson(200 * shares_TE[: len(tasks), None].repeat(2, axis=1)))
     history.step = steps
+    return history
+
+
+def with_prefix():
+    """The own tokens of two tasks are unrelated. Their prefix gives both the same gradient, twice as long."""
+    random, history = np.random.default_rng(0), History(["a", "b"], [Group("l", "layer", 0)], has_prefix=True)
+    means_2TD, examples_T2 = np.stack([np.eye(2, 16), 2 * np.eye(16)[[2, 2]]]), np.full((2, 2), 4)
+    for step in range(1, 33):
+        halves = (means_2TD[:, :, None] + random.normal(size=(2, 2, 2, 16)) / 200).reshape(8, 16)
+        gram_2G2G = (halves @ halves.T).reshape(2, 4, 2, 4)
+        history.evidence.add(step, gram_2G2G[None, 0, :, 0], examples_T2)
+        history.prefix.add_gradients(step, gram_2G2G, examples_T2, 1.0)
+        history.prefix.add_step(np.zeros(0, int), np.full(2, 54 * 8), np.full(2, 8))
+        history.add_step(np.zeros((2, 2, 0), int))
     return history
 
 
@@ -83,6 +100,62 @@ def add_checkpoint(checkpoints, step, history):
 def write_summary(path, status, step, losses):
     tasks = {task: {"before": 2.0, "after": loss} for task, loss in losses.items()}
     write_versioned(RunFolder(path).summary, {"status": status, "step": step, "tasks": tasks})
+
+
+def scored_folder(
+    path,
+    losses,
+    *,
+    correct=None,
+    training=None,
+    shares=None,
+    examples=40,
+    noise=0.02,
+    digest="d",
+    history=None,
+    **config,
+):
+    """A finished run that was evaluated every 100 steps, where each task had these `losses` and so many `correct`.
+
+    A task's training loss falls, unless `training` has its ends. One that is not in `shares` is watched. With
+    `examples=None`, it is a run of a release that kept no scores of single examples.
+    """
+    folder, random = RunFolder(bare_folder(path, [])), np.random.default_rng(list(str(path.name).encode()))
+    shares, last = shares or dict.fromkeys(losses, 1 / len(losses)), 100 * (len(next(iter(losses.values()))) - 1)
+    size = examples or 40
+    counts, difficulty = np.arange(size) % 7 + 3, np.sin(np.arange(size)) / 4
+    for step in range(0, last + 1, 10):
+        line, scores = {}, {}
+        for task, share in shares.items() if step else ():
+            ends = (training or {}).get(task, (3, 1))
+            line |= {f"train/loss/{task}": np.interp(step, (0, last), ends), f"train/target_share/{task}": share}
+        for task, values in losses.items() if step % 100 == 0 else ():
+            spread = difficulty + random.normal(0, noise, size)
+            sums = counts * (values[step // 100] + spread - np.average(spread, weights=counts))
+            scores[task] = {"loss": ExampleScores(digest, sums, counts)}
+            if task in (correct or {}):
+                scores[task]["exact_match"] = ExampleScores(digest, np.arange(size) < correct[task][step // 100])
+            line |= {f"eval/{name}/{task}": each.mean for name, each in scores[task].items()}
+        folder.metrics.append(step, line)
+        if scores and examples:
+            add_evaluation(folder, step, scores, ())
+    tasks = {t: {"eval": "e.jsonl", "weight": 1.0} | ({"train": "t.jsonl"} if t in shares else {}) for t in losses}
+    defaults = {"tasks": tasks, "train": {"steps": last, "lr": 3e-4}, "eval": {"every": 100}, "monitor": {"every": 5}}
+    folder.config.write_text(dump_yaml(defaults | config), encoding="utf-8")
+    folder.note(steps=last)
+    if history is None:
+        folder.checkpoints.path(last).mkdir(parents=True)
+    else:
+        add_checkpoint(folder.checkpoints, last, history)
+    best = 100 * int(np.nan_to_num(np.mean([losses[task][1:] for task in shares], axis=0), nan=np.inf).argmin() + 1)
+    ends = {task: {"before": values[0], "after": values[-1]} for task, values in losses.items()}
+    write_versioned(folder.summary, {"status": "finished", "step": last, "best_step": best, "tasks": ends})
+    return path
+
+
+def read(path):
+    (run,) = read_runs([path])
+    return run
 
 
 def inspection_folder(path, history):

@@ -14,6 +14,7 @@ from tests.report.folders import (
     bare_folder,
     inspection_folder,
     moe_groups,
+    scored_folder,
     small_history,
     training_folder,
 )
@@ -50,7 +51,7 @@ def test_what_has_no_data_is_left_out_and_explained(show, tmp_path, options, fig
 
 def test_a_run_that_has_just_started(show, tmp_path):
     page = show(write_report([bare_folder(tmp_path, [], History(TASKS, moe_groups([4])))]))
-    assert page.texts("h2") == ["Findings"]
+    assert page.texts("h2") == ["What to do next", "Findings"]
     assert "no step recorded yet" in page.texts(".facts")[0]
 
 
@@ -58,7 +59,7 @@ def test_an_inspection_has_nothing_over_time(show, tmp_path, history):
     page = show(write_report([inspection_folder(tmp_path, history)]))
     assert page.figures() == ROUTING | EXPERTS | {"inspected-losses", "conflict-matrix", "norms"}
     assert page.rows("inspected-losses") == [[task, f"{t + 1}.00"] for t, task in enumerate(TASKS)]
-    assert page.texts("#frequency select[name=Window] option") == ["All 120 steps"]
+    assert page.texts("select[name=Window] option") == ["All steps"]
 
 
 def test_a_task_without_tokens_and_a_layer_that_fell_silent(show, tmp_path):
@@ -68,8 +69,9 @@ def test_a_task_without_tokens_and_a_layer_that_fell_silent(show, tmp_path):
         counts_T2E[0, :, 0 if step < 10 else 4 :] = 5
         history.windows.add(counts_T2E)
     page = show(write_report([bare_folder(tmp_path, [], history)]))
+    page.choose("Layer", "Layer 0")
     assert page.texts("#frequency .plot") == ["This layer routed no tokens in this window."]
-    page.choose("frequency", "Window", "All 150 steps")
+    page.choose("Window", "All steps")
     assert page.hover(page.cell("frequency", 1, 0)) == ["absent, expert 0", "no tokens"]
     assert page.hover(page.cell("divergence", 0, 1))[-1] == "not enough data"
 
@@ -83,20 +85,37 @@ def test_runs_stand_side_by_side(show, tmp_path, history):
     page = show(write_report(runs), width=1400)
     assert page.texts("#findings h4") == page.texts("#frequency h4") == ["a/run", "b/run", "old"]
     assert len(set(page.each("#frequency .panel", "element.offsetTop"))) == 1
-    assert page.rows("differences") == [["train.lr", "0.0001", "0.0003", "0.0001"]]
-    assert page.texts("#lowest") == [
-        "b/run ends with the lowest eval loss on 数学. old ends with the lowest eval loss on chat."
+    assert page.rows("differences")[-2:] == [
+        ["tasks.chat", "–", "trained", "trained"],
+        ["train.lr", "0.0001", "0.0003", "0.0001"],
     ]
+    verdict = "No winner. b/run and old kept no scores of single examples."
+    assert page.rows("scores-by-run")[-1] == ["chat", "loss", "–", "2.50", "1.00", verdict]
+    assert page.texts(".wins") == []
     assert page.texts("#loss-curves h5") == ["All tasks", *TASKS, "chat"]
     assert page.each("#loss-curves .chart", "element.querySelectorAll('polyline').length") == [3, 1, 1, 2, 1, 2]
     assert page.texts("#frequency .panel")[2].endswith("This run has no data for this figure.")
     assert len(set(page.texts("#frequency .ticks"))) == 1
 
-    chosen = "element.selectedOptions[0].textContent[0]"
-    page.choose("frequency", "Layer", "1: model.layers.2.mlp.experts")
-    assert page.each("#frequency select[name=Layer]", chosen) == ["1", "1"]
-    page.choose("frequency", "Layer", "2: model.layers.3.mlp.experts")
-    assert page.each("#frequency select[name=Layer]", chosen) == ["2", "1"]
+    page.choose("Layer", "Layer 1")
+    assert page.texts("#frequency .subject") == ["Layer 1. Last 100 steps."] * 2
+    page.choose("Pair", "数学 and chat")
+    assert page.texts("#expert-map .plot")[0] == "This run has no data for this choice."
+    assert page.texts("#expert-map .subject") == ["数学 and chat"]
+
+
+def test_one_table_has_every_task_and_its_winner(show, tmp_path):
+    tasks = [*TASKS, "e", "f", "g"]
+    runs = [
+        scored_folder(tmp_path / name, {task: [2, 1 + (t + r) % 2 / 2] for t, task in enumerate(tasks)})
+        for r, name in enumerate(["<i>x", "y"])
+    ]
+    page = show(write_report(runs), width=360)
+    winners = [(row[0], row[-1].partition(" is lowest.")[0]) for row in page.rows("scores-by-run")]
+    assert winners == [(task, "y" if t % 2 else "<i>x") for t, task in enumerate(tasks)]
+    assert page.each(".wins", "element.cellIndex") == [2 + t % 2 for t in range(7)]
+    assert page.texts("b, i") == []
+    assert page.fits()
 
 
 def test_the_page_works_with_every_detail_left_out(show, tmp_path, history, monkeypatch):
@@ -104,9 +123,11 @@ def test_the_page_works_with_every_detail_left_out(show, tmp_path, history, monk
     page = show(write_report([training_folder(tmp_path, history)]))
     assert len(page.figures()) == 15
     assert page.texts(".left-out")[0].count(";") == 3
-    assert page.texts("#expert-map option") == ["All pairs: conflicts", "All pairs: agreements"]
-    assert page.texts("#conflict-over-time select[name=Group] option") == ["All MoE layers together"]
-    assert page.texts("#load-map option") == ["Last 100 steps"]
+    assert page.texts("select[name=Window] option") == ["Last 100 steps"]
+    page.choose("Pair", f"{TASKS[0]} and {TASKS[1]}")
+    page.choose("Layer", "Layer 1")
+    assert page.texts("#expert-map .subject")[0] == "All pairs: how many are in conflict"
+    assert page.texts("#conflict-over-time .plot")[0].endswith("only for all layers together.")
 
 
 @pytest.fixture(scope="module")
@@ -124,11 +145,11 @@ def test_a_large_run_stays_under_10_mb(large_report, show):
     page = show(large_report)
     assert page.fits()
     assert page.texts(".left-out")[0].endswith("run: intervals on the map of single experts.")
-    assert len(page.texts("#frequency select[name=Window] option")) == 5
+    assert len(page.texts("select[name=Window] option")) == 5
     assert len(page.texts("#frequency [data-cell]")) == 26 * 128
-    page.choose("expert-map", "Pair", "a-task-with-a-name-24 and a-task-with-a-name-25")
-    name, _, cosine, _ = page.hover(page.cell("expert-map", 47, 127))
+    page.choose("Pair", "a-task-with-a-name-24 and a-task-with-a-name-25")
+    name, _, cosine, *_ = page.hover(page.cell("expert-map", 47, 127))
     assert name == "Expert 127 of model.layers.48.mlp.experts"
     assert abs(float(cosine.removeprefix("cosine ").replace("−", "-"))) <= 1
-    page.choose("entropy-over-time", "Task", "a-task-with-a-name-7")
+    page.choose("Task", "a-task-with-a-name-7")
     assert page.texts("#entropy-over-time .legend span") == ["a-task-with-a-name-7", "other tasks"]

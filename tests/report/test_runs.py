@@ -10,20 +10,15 @@ import pytest
 from polymoe.errors import UserError
 from polymoe.evidence.history import History
 from polymoe.report import write_report
-from polymoe.report.overview import facts, loss_findings, lowest_losses, summarize_losses, summarize_scores
+from polymoe.report.overview import conclude, facts, score_findings
 from polymoe.report.runs import MAX_POINTS, read_metrics, read_runs
 from polymoe.store.folder import RunFolder
 from polymoe.store.versioned import write_versioned
-from tests.report.folders import add_checkpoint, bare_folder, training_folder, write_summary
-
-
-def read(path):
-    (run,) = read_runs([path])
-    return run
+from tests.report.folders import add_checkpoint, bare_folder, read, scored_folder, training_folder, write_summary
 
 
 def sentences(path):
-    return [text for _, text in loss_findings(summarize_losses(read(path)))]
+    return [finding.fact for finding in score_findings(read(path), [])]
 
 
 def evaluated(path, **losses):
@@ -78,9 +73,11 @@ def test_mistaken_arguments_are_named(tmp_path):
         ("metrics.jsonl", "[1]\n", "metrics.jsonl, line 1: damaged"),
         ("metrics.jsonl", '{"step": 0}\n{"step": 1, "train/loss": "low"}\n', "metrics.jsonl, line 2: damaged"),
         ("checkpoints/step-00000002/monitor.npz", "PK", "monitor.npz: damaged"),
+        ("scores/step-00000000.npz", "PK", "step-00000000.npz: damaged. Delete it"),
     ],
 )
 def test_a_damaged_file_is_named_and_the_old_report_stays(tmp_path, history, name, content, message):
+    (tmp_path / "scores").mkdir()
     (training_folder(tmp_path, history, steps=2) / name).write_text(content)
     (tmp_path / "report.html").write_text("old")
     with pytest.raises(UserError, match=message):
@@ -135,15 +132,44 @@ def test_each_trend_gets_a_sentence(tmp_path):
 def test_a_step_without_a_task_counts_toward_its_share(tmp_path):
     both = {"step": 1, "train/target_share/a": 0.5, "train/target_share/b/c": 0.5}
     bare_folder(tmp_path, [both, {"step": 2, "train/target_share/a": 1}])
-    assert sentences(tmp_path) == ["Shares of the targets, and so of the training loss: a 75%, b/c 25%."]
+    assert sentences(tmp_path) == ["Shares of the targets, the tokens that the model learns to write: a 75%, b/c 25%."]
 
 
-def test_only_a_clear_lead_on_a_shared_task_counts(tmp_path):
-    first = evaluated(tmp_path / "x", a=(2, 1), b=(2, None), c=(2, 1.001), own=(2, 1))
-    second = evaluated(tmp_path / "y", a=(2, 1.1), b=(2, 3), c=(2, 1))
-    assert lowest_losses({run.name: summarize_losses(run) for run in read_runs([first, second])}) == (
-        "x ends with the lowest eval loss on a. y ends with the lowest eval loss on b. No run ends clearly lowest on c."
+@pytest.mark.parametrize("examples", [40, None])
+def test_a_loss_that_has_turned_is_not_called_better(tmp_path, examples):
+    scored_folder(tmp_path, {"a": [6.97, 4.13, 3.40, 6.50]}, examples=examples)
+    found = conclude(read(tmp_path)).findings
+    assert found[0][:2] == (
+        "rising",
+        "The eval loss of a was best at step 200, and has been rising since (6.97 to 3.40 to 6.50).",
     )
+    assert "better" not in [finding.topic for finding in found]
+
+
+@pytest.mark.parametrize(
+    ("options", "topic"),
+    [({}, "better"), ({"noise": 3}, "unclear"), ({"examples": 2}, "lower"), ({"examples": None}, "lower")],
+)
+def test_only_an_interval_that_leaves_out_0_makes_a_loss_better(tmp_path, options, topic):
+    assert conclude(read(scored_folder(tmp_path, {"a": [2, 1.9]}, **options))).findings[0].topic == topic
+
+
+@pytest.mark.parametrize(("correct", "follows"), [(None, "add tasks.w.generate."), ({"w": [9, 9]}, "its answers.")])
+def test_a_watched_tasks_lower_loss_may_be_only_style(tmp_path, correct, follows):
+    scored_folder(tmp_path, {"a": [2, 1], "w": [0.93, 0.72]}, shares={"a": 1}, correct=correct)
+    trained, watched, *_ = conclude(read(tmp_path)).findings
+    assert (trained.topic, watched.topic) == ("better", "lower")
+    assert watched.fact == "The eval loss fell on the watched task w (0.930 to 0.720)."
+    assert "may be only style" in watched.follows
+    assert watched.follows.endswith(follows)
+
+
+def test_scores_that_are_not_those_of_the_metrics_give_no_interval(tmp_path):
+    """An earlier release may have repeated the step."""
+    stale, run = scored_folder(tmp_path / "x", {"a": [2, 1.5]}), scored_folder(tmp_path / "y", {"a": [2, 1]})
+    assert read(run).trend("loss", "a").since().is_clear
+    RunFolder(stale).scores(100).replace(RunFolder(run).scores(100))
+    assert not read(run).trend("loss", "a").since().has_interval
 
 
 def test_long_curves_keep_their_ends_and_their_level(tmp_path):
@@ -167,12 +193,19 @@ def test_scores_of_generated_text_are_shown_before_and_after(tmp_path):
         {"step": 6},
     ]
     bare_folder(tmp_path, lines)
-    others = [("a/b", "dropped", 7, None), ("a/b", "<added>", None, 3)]
-    assert summarize_scores(read(tmp_path)) == [("a/b", "exact_match", 0.125, 0.25), *others]
+    found = [(trend.task, trend.name, trend.values) for trend in read(tmp_path).trends[1:]]
+    assert found == [
+        ("a/b", "exact_match", {0: 0.125, 5: 0.25}),
+        ("a/b", "dropped", {0: 7}),
+        ("a/b", "<added>", {5: 3}),
+    ]
 
     task = {"before": 2, "after": 1, "scores": {"exact_match": {"before": 0.125, "after": 0.625}}}
     write_versioned(RunFolder(tmp_path).summary, {"status": "stopped", "step": 6, "tasks": {"a/b": task}})
     table = write_report(tmp_path).read_text(encoding="utf-8").partition('id="scores"')[2].partition("</figure>")[0]
-    rows = ["exact_match", "0.125", "0.625", "dropped", "7.00", "–", "&lt;added&gt;", "–", "3.00"]
-    assert re.findall("<td[^>]*>(.*)</td>", table) == rows
+    assert re.findall("<td[^>]*>(.*)</td>", table) == [
+        *("exact_match", "0.125", "0.625", "+0.500", "none"),
+        *("dropped", "7.00", "–", "–", "none"),
+        *("&lt;added&gt;", "–", "3.00", "–", "none"),
+    ]
     assert 'id="scores"' not in write_report(evaluated(tmp_path / "plain", a=(2, 1))).read_text(encoding="utf-8")

@@ -4,15 +4,17 @@ import base64
 import json
 import zlib
 from collections.abc import Iterable, Sequence
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from polymoe.evidence.diagnosis import Comparison, Diagnosis, Window
-from polymoe.evidence.findings import CLEAR_DIVERGENCE, count
+from polymoe.evidence.findings import CLEAR_DIVERGENCE, headline, name_pair
 from polymoe.evidence.intervals import AGREEMENT, CONFLICT, MIN_BLOCKS, NO_CLEAR_EFFECT, NOT_ENOUGH_DATA, VERDICTS
 from polymoe.evidence.sums import Array
+from polymoe.evidence.wording import count, signed
 from polymoe.report.runs import LOSS_KEYS, MONITOR_KEYS, RunData
 
 # These stay apart under common colour blindness: scales after ColorBrewer, lines after Okabe and Ito.
@@ -56,6 +58,11 @@ class ExpertCell(NamedTuple):
     high: float
 
 
+class PrefixTables(NamedTuple):
+    tasks: list[tuple[str, int, float]]  # the name, the prefix's tokens, and its share of the gradient
+    pairs: list[tuple[str, str, str]]  # the names, and the cosine without the prefix and with it
+
+
 def build_payload(runs: Sequence[RunData]) -> dict[str, Any]:
     data = [_run_data(run) for run in runs]
     _trim(data)
@@ -68,7 +75,7 @@ def to_script_text(value: Any) -> str:
 
 
 def clearest_experts(diagnosis: Diagnosis) -> list[ExpertCell]:
-    """They are ranked by the end of the interval that is nearest zero, as the findings are."""
+    """They are ranked by the end of the interval that is nearest zero. One that reaches ±1 is mostly luck, and last."""
     found = []
     first, second = np.triu_indices(len(diagnosis.tasks), 1)
     for verdict, limit in _MAX_CLEAREST.items():
@@ -76,14 +83,37 @@ def clearest_experts(diagnosis: Diagnosis) -> list[ExpertCell]:
         for single in diagnosis.of_kind("experts"):
             experts, places = np.nonzero(_pairs(single.verdict_codes) == verdict)
             where = experts, first[places], second[places]
-            margins = np.minimum(np.abs(single.low[where]), np.abs(single.high[where]))
+            margins = _clearness(single.low[where], single.high[where])
             for best in np.argsort(-margins)[:limit]:
                 expert, one, other = cell = tuple(int(side[best]) for side in where)
                 figures = (float(values[cell]) for values in (single.cosine, single.low, single.high))
                 tasks = diagnosis.tasks[one], diagnosis.tasks[other]
                 cells.append(ExpertCell(VERDICTS[verdict], tasks, single.name, expert, *figures))
-        found += sorted(cells, key=lambda cell: -min(abs(cell.low), abs(cell.high)))[:limit]
+        found += sorted(cells, key=lambda cell: -float(_clearness(cell.low, cell.high)))[:limit]
     return found
+
+
+def _clearness(low: ArrayLike, high: ArrayLike) -> Array:
+    return np.minimum(np.abs(low), np.abs(high)) - (np.maximum(np.abs(low), np.abs(high)) >= 1)
+
+
+def prefix_tables(diagnosis: Diagnosis) -> PrefixTables | None:
+    if (prefix := diagnosis.prefix) is None or not any(prefix.tokens):
+        return None
+    if prefix.whole is None or diagnosis.steps < MIN_BLOCKS:
+        return PrefixTables([(*row, np.nan) for row in zip(diagnosis.tasks, prefix.tokens, strict=True)], [])
+
+    def cell(comparison: Comparison, pair: tuple[int, int]) -> str:
+        if comparison.verdict_codes[pair] == NOT_ENOUGH_DATA:
+            return VERDICTS[NOT_ENOUGH_DATA]
+        cosine, low, high = (signed(getattr(comparison, key)[pair]) for key in _INTERVAL)
+        return f"{cosine} ({low} to {high})"
+
+    pairs = combinations(range(len(diagnosis.tasks)), 2)
+    return PrefixTables(
+        list(zip(diagnosis.tasks, prefix.tokens, prefix.share.tolist(), strict=True)),
+        [(name_pair(diagnosis, pair), cell(headline(diagnosis), pair), cell(prefix.whole, pair)) for pair in pairs],
+    )
 
 
 def divergence_verdicts(divergence: Array, floor: Array) -> Array:
@@ -149,10 +179,10 @@ def _periods(groups: Sequence[Comparison]) -> dict[str, Any]:
     }
 
 
-def _pair_of_interest(diagnosis: Diagnosis, headline: Comparison) -> int:
+def _pair_of_interest(diagnosis: Diagnosis, whole: Comparison) -> int:
     """This is the pair with the most conflicts, and among equals the lowest cosine."""
     conflicts_P = np.vstack([_pairs(c.verdict_codes) == CONFLICT for c in diagnosis.comparisons]).sum(axis=0)
-    return int(np.lexsort((_pairs(headline.cosine), -conflicts_P))[0])
+    return int(np.lexsort((_pairs(whole.cosine), -conflicts_P))[0])
 
 
 def _experts(singles: Sequence[Comparison]) -> dict[str, Any]:

@@ -13,11 +13,12 @@ from matplotlib.font_manager import FontProperties, findfont, fontManager, get_f
 from matplotlib.textpath import text_to_path
 
 from polymoe.evidence.diagnosis import diagnose
-from polymoe.evidence.findings import count, describe
+from polymoe.evidence.findings import describe
 from polymoe.evidence.history import History
 from polymoe.evidence.intervals import NO_CLEAR_EFFECT, NOT_ENOUGH_DATA
 from polymoe.evidence.routing import WINDOWS, Routing
 from polymoe.evidence.sums import Array
+from polymoe.evidence.wording import count
 from polymoe.report.figures import SCALES, divergence_verdicts
 
 # All lengths are in pixels.
@@ -55,7 +56,7 @@ def heatmap_images(history: History) -> dict[str, Array]:
 def _divergence(layers: Sequence[Routing], labels: list[str], period: str) -> Array:
     divergence_TT = np.mean([layer.divergence for layer in layers], axis=0)
     verdicts_TT = divergence_verdicts(divergence_TT, np.mean([layer.noise_floor for layer in layers], axis=0))
-    norm = Normalize(0, np.nan_to_num(divergence_TT).max() or 1.0)
+    norm = PowerNorm(0.5, 0, np.log(2))  # the most there can be, so that a colour means the same in every run
     title = f"Routing divergence in nats, mean over layers, {period}"
     return _matrix(title, divergence_TT, verdicts_TT, ".3f", labels, "distance", norm)
 

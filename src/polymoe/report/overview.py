@@ -1,49 +1,47 @@
-"""The top of the page: what each run was, what it did to each task's loss and scores, and how runs differ."""
+"""The top of the page and the end of the console: what a run was, what to do next, and what it did to each task."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from polymoe.evidence.findings import Finding, count, findings, listing
-from polymoe.report.runs import Curve, RunData
+from polymoe.evidence.changes import Change
+from polymoe.evidence.findings import NOTHING_FOLLOWS, TOO_LITTLE_DATA, Finding, findings
+from polymoe.evidence.trends import Trend, is_sizeable
+from polymoe.evidence.wording import count, figure, listing, percent
+from polymoe.report.advice import Advice, advise, few_gradients
+from polymoe.report.runs import RunData
 
-# A smaller relative change is called none. Training losses are on different examples at each end, so they need more.
-_MIN_CHANGE = {"eval": 0.005, "training": 0.02}
+MAX_ADVICE = 5
+NO_ADVICE = "Nothing in these measurements calls for a change."
+# Training losses are on different examples at each end, so a smaller relative change is called none.
+_MIN_TRAINING_CHANGE = 0.02
 
-
-class LossChange(NamedTuple):
-    task: str | None  # None for all tasks together
-    source: str  # "eval" or "training"
-    before: float
-    after: float
-
-    @property
-    def relative(self) -> float:
-        """This is NaN if a loss is not finite, or the first is zero."""
-        return (self.after - self.before) / abs(self.before) if self.before else math.nan
-
-    @property
-    def trend(self) -> str:
-        if not math.isfinite(self.before + self.after):
-            return "unknown"
-        if abs(self.after - self.before) <= _MIN_CHANGE[self.source] * abs(self.before):
-            return "same"
-        return "better" if self.after < self.before else "worse"
+# The verb of each course that a score may take. Only one with an interval is called better or worse.
+_VERBS = {
+    "not finite": "was not finite",
+    "rising": "turned",
+    "worse": "rose",
+    "higher": "rose",
+    "better": "fell",
+    "lower": "fell",
+    "unclear": "did not clearly change",
+    "same": "hardly moved",
+}
 
 
-class LossSummary(NamedTuple):
-    changes: list[LossChange]
-    shares: dict[str, float]  # of a step's targets, on average
-    inspected: dict[str, float]
+class Conclusions(NamedTuple):
+    advice: list[Advice]
+    findings: list[Finding]
 
 
 class ScoreChange(NamedTuple):
-    task: str
-    name: str
-    before: float | None  # None if the run did not start with this score
-    after: float | None  # None until it is evaluated after a step
+    task: str | None  # None for all tasks together
+    name: str  # "eval loss", "training loss", or a score of generated text
+    change: Change
+    course: str  # a key of `_VERBS`
+    trend: Trend | None  # None for a training loss
 
 
 def facts(run: RunData) -> list[str]:
@@ -60,108 +58,91 @@ def facts(run: RunData) -> list[str]:
     return found
 
 
-def all_findings(run: RunData, losses: LossSummary) -> list[Finding]:
-    monitored = findings(run.diagnosis) if run.diagnosis else []
-    notes = [*_untrained(run), *_gaps(run)]
-    return [*loss_findings(losses), *monitored, *(Finding("note", text) for text in notes)]
+def conclude(run: RunData) -> Conclusions:
+    """Advice that is beyond the first few leads the findings."""
+    advice, gap = advise(run), few_gradients(run)
+    found = [_as_finding(each) for each in advice[MAX_ADVICE:]]
+    found += score_findings(run, advice)
+    for finding in findings(run.diagnosis) if run.diagnosis else ():
+        if finding.topic != TOO_LITTLE_DATA or gap is None:
+            found.append(finding)
+        elif gap not in advice:
+            found.append(_as_finding(gap))
+    return Conclusions(advice[:MAX_ADVICE], [*found, *(Finding("note", text, "") for text in _notes(run))])
 
 
-def differences(runs: Sequence[RunData]) -> dict[str, list[str]]:
-    """Returns each setting in which the runs differ, with every run's value."""
-    configured = [run.settings for run in runs if run.settings]
-    rows = {}
-    for key in dict.fromkeys(key for settings in configured for key in settings if key not in ("output", "cache")):
-        # The losses show which run lacks a task. A row for each of that task's settings would bury the rest.
-        compared = [s for s in configured if key in s] if key.startswith("tasks.") else configured
-        if any(settings.get(key) != compared[0].get(key) for settings in compared):
-            rows[key] = [str(run.settings.get(key, "–")) for run in runs]
-    return rows
+def loss_changes(run: RunData) -> list[ScoreChange]:
+    changes = [change for task in run.tasks if (change := _loss_change(run, task))]
+    return changes or [change for change in [_loss_change(run, None)] if change]
 
 
-def summarize_losses(run: RunData) -> LossSummary:
-    changes = [change for task in run.tasks if (change := _change(run, task))]
-    if not changes and (overall := _change(run, None)):
-        changes = [overall]
-    sums = {task: float(np.nansum(curve.values)) for task, curve in run.metrics.by_task("train/target_share").items()}
-    total = sum(sums.values())
-    inspected = {task: float(curve.values.mean()) for task, curve in run.metrics.by_task("inspect/loss").items()}
-    return LossSummary(changes, {task: part / total for task, part in sums.items() if total}, inspected)
+def generated_changes(run: RunData) -> list[ScoreChange]:
+    return [ScoreChange(t.task, t.name, t.since(), _course(t), t) for t in run.trends if t.name != "loss"]
 
 
-def summarize_scores(run: RunData) -> list[ScoreChange]:
-    by_step = {
-        key: dict(zip(curve.steps.tolist(), curve.values.tolist(), strict=True))
-        for key, curve in run.metrics.curves.items()
-        if key.startswith("eval/") and key.split("/")[1] != "loss"
-    }
-    # A run that was stopped between evaluations has its last one in the summary alone.
-    for key, value in run.summary.scores.items() if run.summary else ():
-        by_step.setdefault(key, {})[run.metrics.last_step] = value
-    scores = []
-    for key, values in by_step.items():
-        name, _, task = key.removeprefix("eval/").partition("/")  # only a task's name may have a slash
-        scores.append(ScoreChange(task, name, values.get(0), values[last] if (last := max(values)) else None))
-    return scores
+def inspected_losses(run: RunData) -> dict[str, float]:
+    return {task: float(curve.values.mean()) for task, curve in run.metrics.by_task("inspect/loss").items()}
 
 
-def lowest_losses(runs: Mapping[str, LossSummary]) -> str | None:
-    """Says which run ended lowest, on the tasks that several runs evaluated."""
-    finals: dict[str, dict[str, float]] = {}
-    for name, losses in runs.items():
-        for change in losses.changes:
-            if change.task is not None and change.source == "eval":
-                finals.setdefault(change.task, {})[name] = change.after if math.isfinite(change.after) else math.inf
-    wins: dict[str, list[str]] = {}
-    ties: list[str] = []
-    for task, by_run in finals.items():
-        if len(by_run) > 1:
-            best, second = sorted(by_run, key=by_run.__getitem__)[:2]
-            is_clear = by_run[second] - by_run[best] > _MIN_CHANGE["eval"] * abs(by_run[best])
-            (wins.setdefault(best, []) if is_clear else ties).append(task)
-    sentences = [f"{name} ends with the lowest eval loss on {listing(tasks)}." for name, tasks in wins.items()]
-    if ties:
-        sentences.append(f"No run ends clearly lowest on {listing(ties)}.")
-    return " ".join(sentences) or None
+def score_findings(run: RunData, advice: Sequence[Advice]) -> Iterator[Finding]:
+    changes = [*loss_changes(run), *(c for c in generated_changes(run) if c.name == "exact_match")]
+    changes = [c for c in changes if c.trend is None or len(c.trend.values) > 1]
+    for name in dict.fromkeys(change.name for change in changes):
+        for is_watched in (False, True):
+            alike = [c for c in changes if c.name == name and (c.task in run.watched) == is_watched]
+            for course in _VERBS:
+                if found := [change for change in alike if change.course == course]:
+                    follows = _follows(run, found, is_watched, advice)
+                    shown = "loss-curves" if course == "rising" else "before-and-after" if "loss" in name else "scores"
+                    yield Finding(course, _fact(found, len(alike), is_watched), follows, shown)
+    if len(run.shares) > 1:
+        is_starved = any(each.topic == "starved" for each in advice)
+        follows = "See the advice." if is_starved else "Nothing follows while each task learns enough."
+        yield Finding("targets", _shares(run.shares), follows, "before-and-after")
+    if inspected := inspected_losses(run):
+        ranked = sorted(inspected.items(), key=lambda item: -np.nan_to_num(item[1], nan=np.inf))
+        figures = listing([f"{figure(value)} on {task}" for task, value in ranked])
+        fact = f"No weight was changed. The mean loss, highest first, is {figures}."
+        yield Finding("loss", fact, NOTHING_FOLLOWS, "inspected-losses")
 
 
-def loss_findings(losses: LossSummary) -> Iterator[Finding]:
-    for source in _MIN_CHANGE:
-        yield from _trends([change for change in losses.changes if change.source == source], source)
-    if len(losses.shares) > 1:
-        yield Finding("targets", _shares(losses.shares))
-    if losses.inspected:
-        ranked = sorted(losses.inspected.items(), key=lambda item: -np.nan_to_num(item[1], nan=np.inf))
-        figures = listing([f"{loss(value)} on {task}" for task, value in ranked])
-        yield Finding("loss", f"No weight was changed. The mean loss, highest first, is {figures}.")
+def _as_finding(advice: Advice) -> Finding:
+    remedy = f"{advice.remedy} {advice.code}".strip()
+    return Finding(advice.topic, f"{advice.statement} {advice.evidence}", remedy, advice.figure)
 
 
-def loss(value: float) -> str:
-    if not math.isfinite(value):
+def _loss_change(run: RunData, task: str | None) -> ScoreChange | None:
+    trend = run.trend("loss", task)
+    if trend and len(trend.values) > 1:
+        return ScoreChange(task, "eval loss", trend.since(), _course(trend), trend)
+    trained = run.metrics.curves.get("train/loss" if task is None else f"train/loss/{task}")
+    if trained is None or len(trained.values) < 2:
+        return None
+    tenth = max(len(trained.values) // 10, 1)
+    change = Change(_mean(trained.values[:tenth]), _mean(trained.values[-tenth:]))
+    if not math.isfinite(change.difference):
+        course = "not finite"
+    elif abs(change.difference) <= _MIN_TRAINING_CHANGE * abs(change.before):
+        course = "same"
+    else:
+        course = "lower" if change.difference < 0 else "higher"
+    return ScoreChange(task, "training loss", change, course, None)
+
+
+def _course(trend: Trend) -> str:
+    change, is_loss = trend.since(), trend.name == "loss"
+    if not math.isfinite(change.difference):
         return "not finite"
-    return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:#.3g}".removesuffix(".").replace("-", "−")
-
-
-def percent(share: float) -> str:
-    return f"{share:.1%}" if share < 0.1 else f"{share:.0%}"
-
-
-def signed(value: float, spec: str = ".2f") -> str:
-    return f"{value:+{spec}}".replace("-", "−") if math.isfinite(value) else "–"
-
-
-def _change(run: RunData, task: str | None) -> LossChange | None:
-    suffix, nothing = "" if task is None else f"/{task}", Curve(np.empty(0), np.empty(0))
-    evaluated, trained = (run.metrics.curves.get(f"{stage}/loss{suffix}", nothing) for stage in ("eval", "train"))
-    values = evaluated.values.tolist()
-    # A run that was stopped between evaluations has its last one in the summary alone.
-    if values and run.summary and task in run.summary.losses and evaluated.steps[-1] != run.metrics.last_step:
-        values.append(run.summary.losses[task])
-    if len(values) > 1:
-        return LossChange(task, "eval", values[0], values[-1])
-    if len(trained.values) > 1:
-        tenth = max(len(trained.values) // 10, 1)
-        return LossChange(task, "training", _mean(trained.values[:tenth]), _mean(trained.values[-tenth:]))
-    return None
+    if is_loss and trend.has_turned:
+        return "rising"
+    if change.has_interval and not change.is_clear:
+        return "unclear"
+    if not (is_sizeable(change) if is_loss else change.difference):
+        return "same"
+    is_good = (change.difference < 0) == is_loss
+    if change.is_clear and not (is_good and is_loss and trend.is_watched):
+        return "better" if is_good else "worse"
+    return "lower" if change.difference < 0 else "higher"
 
 
 def _mean(values: np.ndarray) -> float:
@@ -170,33 +151,68 @@ def _mean(values: np.ndarray) -> float:
     return float(finite.mean()) if len(finite) else math.nan
 
 
-def _trends(changes: list[LossChange], source: str) -> Iterator[Finding]:
-    for trend, topic, verb in (
-        ("unknown", "worse", "was not finite"),
-        ("worse", "worse", "rose"),
-        ("better", "better", "fell"),
-        ("same", "loss", "hardly moved"),
+def _fact(found: Sequence[ScoreChange], total: int, is_watched: bool) -> str:
+    """All have the same score and course."""
+    found = sorted(found, key=lambda c: -np.nan_to_num(abs(c.change.difference) / (abs(c.change.before) or 1)))
+    first = found[0]
+    if first.course == "rising":
+        turns = [_turn(change.trend) for change in found if change.trend]
+        return f"The eval loss {'; that '.join(turns)}."
+    verb = _VERBS[first.course]
+    if first.course in ("better", "worse"):  # a higher score of generated text is better
+        verb = "rose" if first.change.difference > 0 else "fell"
+    if first.task is None:
+        return f"The {first.name} {verb} {_figures(first.change)}."
+    noun = "watched task" if is_watched else "task"
+    which = (
+        f"{'both' if total == 2 else f'all {total}'} {noun}s: "
+        if len(found) == total
+        else f"{len(found)} of {total} {noun}s: "
+    )
+    which = which if total > 1 else "the watched task " * is_watched
+    return f"The {first.name} {verb} on {which}{listing([f'{c.task} {_figures(c.change)}' for c in found])}."
+
+
+def _turn(trend: Trend) -> str:
+    since = [value for step, value in trend.values.items() if step >= trend.best]
+    figures = " to ".join(figure(trend.values[step]) for step in (trend.first, trend.best, trend.last))
+    whose, course = f"of {trend.task} " if trend.task else "", "rising" if since == sorted(since) else "higher"
+    return f"{whose}was best at step {trend.best:,}, and has been {course} since ({figures})"
+
+
+def _follows(run: RunData, found: Sequence[ScoreChange], is_watched: bool, advice: Sequence[Advice]) -> str:
+    name, course = found[0].name, found[0].course
+    if (
+        is_watched
+        and name == "eval loss"
+        and course in ("lower", "rising")
+        and any(c.change.difference < 0 for c in found)
     ):
-        found = sorted((c for c in changes if c.trend == trend), key=lambda c: -np.nan_to_num(abs(c.relative)))
-        if not found:
-            continue
-        if found[0].task is None:
-            yield Finding(topic, f"The {source} loss {verb} {_figures(found[0])}.")
-            continue
-        which = f"all {len(found)} tasks" if len(found) == len(changes) else f"{len(found)} of {len(changes)} tasks"
-        names = listing([f"{change.task} {_figures(change)}" for change in found])
-        yield Finding(topic, f"The {source} loss {verb} on {f'{which}: ' if len(changes) > 1 else ''}{names}.")
+        style = "A lower loss on a task that is not trained may be only style, and can hide a loss of skill."
+        if silent := [c.task for c in found if not any(t.task == c.task and t.name != "loss" for t in run.trends)]:
+            return f"{style} To score its answers, add {listing([f'tasks.{task}.generate' for task in silent])}."
+        return f"{style} Go by the scores of its answers."
+    if course == "unclear":
+        return "The interval of the change includes 0, so nothing follows. More eval examples would narrow it."
+    is_bad = course in ("not finite", "rising", "worse") or course == ("higher" if "loss" in name else "lower")
+    if is_bad and {c.task for c in found} & {task for each in advice for task in each.tasks}:
+        return "See the advice."
+    if name == "training loss":
+        return "It takes eval examples to say what follows."
+    if course != "same" and not all(c.change.has_interval for c in found):
+        return "Without an interval, this may be chance."
+    return "That is too little, or too unsteady, to act on." if is_bad else NOTHING_FOLLOWS
 
 
-def _figures(change: LossChange) -> str:
-    return f"({loss(change.before)} to {loss(change.after)})"
+def _figures(change: Change) -> str:
+    return f"({figure(change.before)} to {figure(change.after)})"
 
 
 def _shares(shares: dict[str, float]) -> str:
     ranked = [f"{task} {percent(share)}" for task, share in sorted(shares.items(), key=lambda item: -item[1])]
     if len(ranked) > 6:
         ranked = [*ranked[:3], f"and so on down to {ranked[-1]}"]
-    return f"Shares of the targets, and so of the training loss: {', '.join(ranked)}."
+    return f"Shares of the targets, the tokens that the model learns to write: {', '.join(ranked)}."
 
 
 def _progress(run: RunData) -> str:
@@ -212,22 +228,22 @@ def _progress(run: RunData) -> str:
     return count(step, "step")
 
 
-def _untrained(run: RunData) -> Iterator[str]:
+def _notes(run: RunData) -> Iterator[str]:
+    """Explains what the page lacks."""
     if watched := run.watched:
         names = f"{listing(watched)} {'is' if len(watched) == 1 else 'are'} not trained, only watched."
         if run.is_inspection:
             yield f"{names} The gradients of such a task are those of its eval examples."
         else:
             yield f"{names} Such a task has no gradients, and no say in the choice of the best checkpoint."
-
-
-def _gaps(run: RunData) -> Iterator[str]:
-    """Explains why parts of the page are missing."""
+    losses = [trend for trend in run.trends if trend.name == "loss"]
+    if any(len(trend.values) > 1 and not {trend.first, trend.last} <= trend.examples.keys() for trend in losses):
+        yield "Some changes have no interval, because the run lacks scores of single examples, as earlier releases' do."
+    if changed := [trend for trend in losses if trend.first > run.metrics.curves[f"eval/loss/{trend.task}"].steps[0]]:
+        names = listing([f"{trend.task} (from step {trend.first:,})" for trend in changed])
+        yield f"The eval examples changed during the run, so only later evaluations are compared for {names}."
     if run.diagnosis is None:
-        yield (
-            "This run has no monitor data, so its tasks cannot be compared. The monitor was off, or the run has no "
-            "checkpoint yet."
-        )
+        yield "This run has no monitor data, so its tasks cannot be compared. It has no checkpoint, or no monitor."
         return
     if len(run.diagnosis.tasks) == 1:
         trains = " that trains" if run.watched else ""

@@ -12,9 +12,12 @@ from jinja2 import Environment, FunctionLoader, StrictUndefined
 from polymoe import __version__
 from polymoe.errors import UserError
 from polymoe.evidence.findings import CLEAR_DIVERGENCE
-from polymoe.report import overview
-from polymoe.report.figures import build_payload, clearest_experts, to_script_text
-from polymoe.report.overview import all_findings, differences, facts, lowest_losses, summarize_losses, summarize_scores
+from polymoe.evidence.intervals import FALSE_DISCOVERY_RATE
+from polymoe.evidence.trends import interval
+from polymoe.evidence.wording import figure, percent, signed
+from polymoe.report.comparison import compare_scores, differences
+from polymoe.report.figures import build_payload, clearest_experts, prefix_tables, to_script_text
+from polymoe.report.overview import NO_ADVICE, conclude, facts, generated_changes, inspected_losses, loss_changes
 from polymoe.report.runs import MAX_POINTS, RunData, read_runs, run_of_monitor
 from polymoe.store.files import atomic, make_folder
 from polymoe.store.folder import RunFolder
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
     Source = str | Path | Monitor
 
 # They become one script, so each may use what those before it define.
-_SCRIPTS = ("unpack", "elements", "heatmap", "lines", "curves", "gradients", "routing", "main")
+_SCRIPTS = ("unpack", "elements", "choices", "heatmap", "lines", "curves", "gradients", "routing", "main")
 
 
 def write_report(runs: "Source | Sequence[Source]", output: str | Path | None = None) -> Path:
@@ -80,7 +83,9 @@ def _render(runs: Sequence[RunData]) -> str:
         _SCRIPTS,
         payload,
         runs=texts,
-        lowest=lowest_losses({text["name"]: text["losses"] for text in texts}),
+        compared=compare_scores(runs) if len(runs) > 1 else [],
+        no_advice=NO_ADVICE,
+        false_discoveries=FALSE_DISCOVERY_RATE,
         differences=differences(runs),
         clear_divergence=CLEAR_DIVERGENCE,
         max_points=MAX_POINTS,
@@ -92,7 +97,7 @@ def render_page(template: str, scripts: Sequence[str], payload: Any, **values: A
     environment = Environment(
         loader=FunctionLoader(_asset), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"loss": overview.loss, "percent": overview.percent, "signed": overview.signed}
+    environment.filters |= {"figure": figure, "percent": percent, "signed": signed, "interval": interval}
     return environment.get_template(template).render(
         payload=to_script_text(payload),
         script=script,
@@ -107,14 +112,16 @@ def render_page(template: str, scripts: Sequence[str], payload: Any, **values: A
 
 
 def _text(run: RunData, left_out: list[str]) -> dict[str, Any]:
-    losses = summarize_losses(run)
     return {
         "name": run.name,
         "facts": facts(run),
-        "findings": all_findings(run, losses),
-        "losses": losses,
+        **conclude(run)._asdict(),
+        "losses": loss_changes(run),
+        "shares": run.shares,
+        "inspected": inspected_losses(run),
         "watched": run.watched,
-        "scores": summarize_scores(run),
+        "scores": generated_changes(run),
+        "prefix": prefix_tables(run.diagnosis) if run.diagnosis else None,
         "clearest": clearest_experts(run.diagnosis) if run.diagnosis else [],
         "left_out": left_out,
     }

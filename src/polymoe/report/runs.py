@@ -1,9 +1,11 @@
 """Reads a run folder's config, metrics, summary and monitor data, without its lock."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +16,10 @@ from pydantic_core import from_json  # several times as fast as `json`, and a lo
 from polymoe.config.yaml_text import parse_yaml
 from polymoe.errors import UserError
 from polymoe.evidence.diagnosis import Diagnosis, diagnose
+from polymoe.evidence.evaluations import Evaluations, comparable, read_evaluations
 from polymoe.evidence.history import History
 from polymoe.evidence.sums import Array
+from polymoe.evidence.trends import Trend
 from polymoe.store.folder import RunFolder
 from polymoe.store.versioned import read_versioned
 
@@ -26,7 +30,7 @@ _ABSENT = np.inf
 
 LOSS_KEYS = ("train/loss", "eval/loss")
 MONITOR_KEYS = ("routing/", "monitor/grad_norm/", "balance/")
-_KEYS = (*LOSS_KEYS, *MONITOR_KEYS, "train/target_share/", "inspect/loss/", "eval/")
+_KEYS = (*LOSS_KEYS, *MONITOR_KEYS, "train/target_share/", "inspect/loss/", "inspect/tokens", "eval/")
 
 
 class Curve(NamedTuple):
@@ -65,34 +69,72 @@ class MetricCurves(NamedTuple):
 
 class RunSummary(NamedTuple):
     status: str
-    losses: dict[str, float]  # on the eval examples, at the last step
-    scores: dict[str, float]  # of generated text, by their keys in the metrics
+    scores: dict[str, float]  # on the eval examples at the last step, by their keys in the metrics
+    restarted: set[str]  # the tasks whose first eval examples were others than their last
+    best_step: int | None
 
 
 @dataclass(frozen=True, eq=False)
 class RunData:
     name: str
-    settings: dict[str, Any]  # the config, by dotted key
+    settings: dict[str, Any]  # the config by dotted key, with what each `auto` and each default came to
     metrics: MetricCurves
     summary: RunSummary | None  # None while the run goes on, after a crash, and where no summary is written
     is_inspection: bool
     diagnosis: Diagnosis | None
     monitor_step: int | None
     planned_steps: int | None = None
+    configured_tasks: Sequence[str] = ()
+    evaluations: Evaluations = field(default_factory=dict)
+    has_checkpoint: bool = False  # a search removes those of most trials
 
-    @property
+    def has_source(self, task: str, side: str) -> bool:
+        return any(f"tasks.{task}.{side}{end}" in self.settings for end in ("", ".hub"))
+
+    @cached_property
     def watched(self) -> list[str]:
         """Returns the tasks that the config does not train."""
+        tasks = self.configured_tasks
+        return [task for task in tasks if self.has_source(task, "eval") and not self.has_source(task, "train")]
 
-        def has(key: str) -> bool:
-            return key in self.settings or f"{key}.hub" in self.settings
-
-        return [task for task in self.tasks if has(f"tasks.{task}.eval") and not has(f"tasks.{task}.train")]
-
-    @property
+    @cached_property
     def tasks(self) -> list[str]:
         logged = [task for key in ("eval/loss", "train/loss", "inspect/loss") for task in self.metrics.by_task(key)]
         return list(dict.fromkeys([*(self.diagnosis.tasks if self.diagnosis else ()), *logged]))
+
+    @cached_property
+    def shares(self) -> dict[str, float]:
+        """Returns each task's share of a step's targets, on average."""
+        sums = {task: np.nansum(curve.values) for task, curve in self.metrics.by_task("train/target_share").items()}
+        return {task: float(part / total) for task, part in sums.items()} if (total := sum(sums.values())) else {}
+
+    @cached_property
+    def trends(self) -> list[Trend]:
+        """Returns one for each eval score of each task."""
+        keys = dict.fromkeys([*self.metrics.curves, *(self.summary.scores if self.summary else ())])
+        # Only a task's name may have a slash.
+        parts = (key.split("/", 2) for key in keys if key.startswith("eval/") and key.count("/") > 1)
+        return [trend for _, name, task in parts if (trend := self.trend(name, task))]
+
+    def trend(self, name: str, task: str | None) -> Trend | None:
+        """Without a task, it is that of the mean over the tasks."""
+        key = f"eval/{name}" if task is None else f"eval/{name}/{task}"
+        curve = self.metrics.curves.get(key)
+        values = dict(zip(curve.steps.astype(int).tolist(), curve.values.tolist(), strict=True)) if curve else {}
+        # A run that was stopped between evaluations has its last one in the summary alone.
+        if self.summary and key in self.summary.scores and (curve or name != "loss"):
+            values.setdefault(self.metrics.last_step or 0, self.summary.scores[key])
+        if not values:
+            return None
+        task = task or ""
+        examples = comparable(self.evaluations, task, name)
+        is_cut = any(name in each.get(task, {}) for step, each in self.evaluations.items() if step not in examples)
+        if is_cut or (self.summary and task in self.summary.restarted):
+            start = min([*examples, max(values)])
+            values = {step: value for step, value in values.items() if step >= start}
+        # An earlier release that resumes the run repeats steps, and leaves their files as they are.
+        examples = {s: each for s, each in examples.items() if math.isclose(each.mean, values.get(s, math.nan))}
+        return Trend(task, name, values, examples, task in self.watched)
 
 
 def read_runs(paths: Sequence[Path]) -> list[RunData]:
@@ -148,15 +190,32 @@ def _read(folder: RunFolder, name: str) -> RunData:
         # Before the metrics, so that in a live run it is never ahead of them.
         history = _history(folder)
         metrics = read_metrics(folder.metrics.path, _KEYS)
-        settings, summary = _settings(folder.config), _summary(folder.summary, metrics.last_step)
+        config, summary = _config(folder.config), _summary(folder.summary, metrics.last_step)
+        evaluations = {s: each for s, each in read_evaluations(folder).items() if s <= (metrics.last_step or 0)}
     except OSError as error:
         raise UserError(f"{error.filename or folder.path}: cannot be read ({error.strerror}).") from None
     is_inspection = bool(metrics.by_task("inspect/loss"))
     diagnosis = diagnose(history) if history else None
     if diagnosis and is_inspection:
         diagnosis = diagnosis.without_windows()
-    step, planned = history.step if history else None, folder.manifest().get("steps", settings.get("train.steps"))
-    return RunData(name, settings, metrics, summary, is_inspection, diagnosis, step, planned)
+    manifest, settings = folder.manifest(), dict(_flatten(config, ""))
+    for key, value in _flatten(manifest.get("defaults", {}) if config else {}, ""):
+        # A length in epochs has no default of steps.
+        if settings.get(key, "auto") == "auto" and key != "train.steps":
+            settings[key] = value
+    return RunData(
+        name,
+        settings,
+        metrics,
+        summary,
+        is_inspection,
+        diagnosis,
+        monitor_step=history.step if history else None,
+        planned_steps=manifest.get("steps", settings.get("train.steps")),
+        configured_tasks=list(map(str, config.get("tasks") or ())),
+        evaluations=evaluations,
+        has_checkpoint=folder.checkpoints.path(metrics.last_step or 0).exists(),
+    )
 
 
 def _history(folder: RunFolder) -> History | None:
@@ -171,14 +230,14 @@ def _history(folder: RunFolder) -> History | None:
         return load()
 
 
-def _settings(path: Path) -> dict[str, Any]:
+def _config(path: Path) -> dict[str, Any]:
     """The config is not validated, since another release may have written it."""
     if not path.exists():
         return {}
     config = parse_yaml(path.read_text(encoding="utf-8", errors="replace"), str(path))
     if not isinstance(config, dict):
         raise UserError(f"{path}: damaged. Restore it from a copy.")
-    return dict(_flatten(config, ""))
+    return config
 
 
 def _flatten(section: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -199,7 +258,9 @@ def _summary(path: Path, last_step: int | None) -> RunSummary | None:
             return None
         tasks = summary["tasks"].items()
         scores = {f"eval/{key}/{name}": score for name, task in tasks for key, score in task.get("scores", {}).items()}
-        return RunSummary(str(summary["status"]), _final_values(summary["tasks"]), _final_values(scores))
+        scores |= {f"eval/loss/{name}": task for name, task in tasks}
+        restarted = {name for name, task in tasks if task["before"] is None}
+        return RunSummary(str(summary["status"]), _final_values(scores), restarted, summary.get("best_step"))
     except (KeyError, TypeError, ValueError, AttributeError):
         raise UserError(f"{path}: damaged. {fix}") from None
 

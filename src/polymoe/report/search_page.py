@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from polymoe.evidence.findings import count
+from polymoe.evidence.wording import count
 from polymoe.report.figures import LINES
 from polymoe.report.page import render_page
 
@@ -17,7 +17,7 @@ State = Literal["running", "finished", "pruned", "failed"]
 # A study stores only the text of an error, and torch has no exception type for a failed allocation on the CPU.
 _OUT_OF_MEMORY = ("MemoryError", "out of memory", "allocate memory", "std::bad_alloc", "running low on memory")
 
-_SCRIPTS = ("unpack", "elements", "lines", "search", "main")
+_SCRIPTS = ("unpack", "elements", "choices", "lines", "search", "main")
 
 
 @dataclass(frozen=True)

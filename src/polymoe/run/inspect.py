@@ -14,7 +14,6 @@ from polymoe.config.balance import BalanceConfig
 from polymoe.data import Sample, Task, TokenStore
 from polymoe.errors import UserError
 from polymoe.evidence.diagnosis import Diagnosis, diagnose
-from polymoe.evidence.findings import findings
 from polymoe.evidence.history import History
 from polymoe.evidence.intervals import MIN_BLOCKS
 from polymoe.evidence.sums import MAX_BLOCKS, Array
@@ -159,9 +158,7 @@ def _diagnose(
             monitor.history.save(draft)
 
     def report() -> None:
-        diagnosis = write_run_report(folder).diagnosis
-        assert diagnosis is not None
-        console.show_findings([finding.text for finding in findings(diagnosis)], folder.report)
+        console.show_conclusions(write_run_report(folder), folder.report)
 
     session.on_first_rank("preparing the inspection's folder", clear_folder)
     torch.manual_seed(config.train.seed + session.world.rank)

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from polymoe.store.files import atomic, clear_drafts, discard, file_digest, make
 from polymoe.store.versioned import read_versioned, to_json, write_versioned
 
 _FORMAT = 2
-_PREDICTIONS = re.compile(r"step-(\d{8,})\.jsonl")
+_STEP = re.compile(r"step-(\d{8,})")
 # What format 1 wrote to `model`: two configs, and the files that a tokenizer saves.
 _FORMAT_1_MODEL_FILE = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|tekken)\.json"
@@ -48,6 +48,12 @@ class RunFolder:
 
     def predictions(self, step: int) -> Path:
         return self.path / "predictions" / f"step-{step:08}.jsonl"
+
+    def scores(self, step: int) -> Path:
+        return self.path / "scores" / f"step-{step:08}.npz"
+
+    def scored_steps(self) -> list[int]:
+        return _steps(self.scores)
 
     def manifest(self) -> dict[str, Any]:
         if not self._manifest.exists():
@@ -106,9 +112,8 @@ class RunFolder:
             self.report: ownership.is_report,
         }
         first_unscored = step + 1 if after and after.state["scores"] else step
-        for path in self.predictions(0).parent.glob("step-*"):
-            if (match := _PREDICTIONS.fullmatch(path.name)) and int(match[1]) >= first_unscored:
-                kinds[path] = ownership.is_predictions
+        for place, kind in ((self.predictions, ownership.is_predictions), (self.scores, ownership.is_scores)):
+            kinds |= {place(number): kind for number in _steps(place) if number >= first_unscored}
         for path, is_own in kinds.items():
             ownership.require_free(path, is_own)
         self.checkpoints.require_free_after(step)
@@ -238,6 +243,13 @@ class SearchFolder:
 
 def file_digests(folder: Path) -> dict[str, str]:
     return {name: file_digest(folder / name) for name in _files(folder)}
+
+
+def _steps(place: Callable[[int], Path]) -> list[int]:
+    """Returns the steps whose file exists, in order."""
+    paths = place(0).parent.glob("step-*")
+    found = ((int(match[1]), path) for path in paths if (match := _STEP.fullmatch(path.stem)))
+    return sorted(step for step, path in found if path == place(step))
 
 
 def _files(folder: Path) -> list[str]:

@@ -79,6 +79,10 @@ def is_evidence(path: Path) -> bool:
     return (head := _head(path)).startswith(b"PK") and b"header.npy" in head
 
 
+def is_scores(path: Path) -> bool:
+    return (head := _head(path)).startswith(b"PK") and b"scores.npy" in head and b'{"format": ' in head
+
+
 def is_trial_error(path: Path) -> bool:
     """It begins with the trial's values, as dotted keys."""
     return re.match(rb"(model|tasks|train|eval|balance|monitor|parallel|checkpoint)[^=\n]*=\S", _head(path)) is not None

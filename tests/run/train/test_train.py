@@ -10,7 +10,6 @@ from polymoe.config import load_config
 from polymoe.kernels import triton_backend
 from polymoe.monitor import monitor
 from polymoe.report import runs as source
-from polymoe.run.output.console import RunConsole
 from tests.helpers.projects import At, Project, stop_at
 from tests.kernels.cases import TRITON_DEVICE, needs_triton
 
@@ -147,8 +146,9 @@ def test_the_report_and_the_printed_findings_share_one_diagnosis(project):
     with (
         mock.patch.object(source, "diagnose", diagnose),
         mock.patch.object(monitor, "diagnose", diagnose),
-        mock.patch.object(RunConsole, "show_findings") as show,
     ):
         project.train("monitor.every=1", callbacks=[At(1, runs.append)])
     assert diagnose.call_count == 1
-    assert show.call_args.args[0] == runs[0].monitor.findings() != []
+    log = (project.folder / "run/log.txt").read_text()
+    assert runs[0].monitor.findings()[-1] in log
+    assert runs[0].monitor.findings()[-1].partition(". ")[0] in (project.folder / "run/report.html").read_text()

@@ -7,7 +7,7 @@ const hasCurve = (run, prefix) => Object.keys(run.curves).some((key) => key.star
 FIGURES["loss-curves"] = {
   overlaid: true,
   has: (run) => hasCurve(run, "train/loss") || hasCurve(run, "eval/loss"),
-  controls: () => ({ Scale: [{ label: "Linear" }, { label: "Logarithmic", log: true }] }),
+  controls: { Scale: [{ label: "Linear" }, { label: "Logarithmic", log: true }] },
   draw(width, runs, { Scale }) {
     const colour = (run) => lineColour(DATA.runs.indexOf(run));
     const several = DATA.runs.length > 1;
@@ -48,12 +48,12 @@ function taskColour(run, task) {
   return lineColour((tasks.length <= DATA.lines.length ? tasks : run.tasks).indexOf(task));
 }
 
-/** A line for each task. With more tasks than colours, the reader picks the one that stands out. */
+/** A line for each task. */
 function taskCurves(key, options) {
   const tasksOf = (run) => run.tasks.filter((task) => run.curves[`${key}/${task}`]);
   return {
     has: (run) => tasksOf(run).length,
-    controls: (run) => (run.tasks.length > DATA.lines.length ? { Task: tasksOf(run).map((label) => ({ label })) } : {}),
+    uses: ["Task"],
     draw(width, run, { Task }) {
       const line = (name, colour, thin) => seriesOf(run, `${key}/${name}`, { name, colour, thin });
       const named = Task

@@ -12,6 +12,10 @@ const html = (tag, attributes = {}, ...children) => filled(document.createElemen
 const svg = (tag, attributes = {}, ...children) =>
   filled(document.createElementNS(document.getElementById("patterns").namespaceURI, tag), attributes, children);
 
+const note = (text) => html("p", { class: "note" }, text);
+/** Says which of the page's choices a figure shows. */
+const subject = (text) => html("p", { class: "subject" }, text);
+
 const minus = (text) => text.replace("-", "−");
 const signed = (value) => (isNaN(value) ? "unknown" : minus((value < 0 ? "" : "+") + value.toFixed(2)));
 const whole = (value) => value.toLocaleString("en");

@@ -89,18 +89,15 @@ const taskMatrix = (width, run, label, cell) =>
       row === column ? null : cell(pairIndex(run, row, column), `${run.monitored[row]} and ${run.monitored[column]}`),
   });
 
-const layerNumber = (layer, place) => String(layer.layer ?? place);
-const layerLabel = (layer, place) => `${layerNumber(layer, place)}: ${layer.name}`;
+const layerNumber = (layer, place) => layer.layer ?? place;
 
 /** Layer against expert. `cell(place, expert, name)` is asked only for experts that exist. */
 function expertMap(width, layers, label, cell, side) {
-  const columns = largest(layers.map((layer) => layer.size));
-  const hasRoomForNames = width > 760 && columns <= 64;
   return heatmap(width, {
     label,
     side,
-    columns,
-    rows: layers.map(hasRoomForNames ? layerLabel : layerNumber),
+    columns: largest(layers.map((layer) => layer.size)),
+    rows: layers.map(layerNumber).map(String),
     rowTitle: "layer",
     cell: (place, expert) =>
       expert < layers[place].size ? cell(place, expert, `Expert ${expert} of ${layers[place].name}`) : null,

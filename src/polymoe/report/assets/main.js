@@ -2,64 +2,42 @@
 //
 // An entry of FIGURES has:
 //   has(run)                         whether the run has data for it
-//   controls(run)                    a list of options for each control; an option has at least a label
+//   uses                             the names of the page's menus that it follows
+//   controls                         the options of each menu that is the figure's own
 //   top(run, choices)                the end of the colour scale that the run needs; runs side by side share the largest
 //   draw(width, run, choices, top)   the elements to show
 //   overlaid                         one panel for all runs, so `draw` gets a list of them
 
-function control(name, options) {
-  const select = html("select", { name });
-  const groups = new Map();
-  options.forEach(({ label, under }, value) => {
-    if (under && !groups.has(under)) groups.set(under, select.appendChild(html("optgroup", { label: under })));
-    (groups.get(under) ?? select).append(html("option", { value }, label));
-  });
-  select.value = Math.max(
-    options.findIndex((option) => option.isDefault),
-    0,
-  );
-  select.disabled = options.length === 1;
-  return { name, options, select, chosen: () => options[select.value] };
-}
-
-/** Gives the function that draws the figure. */
+/** Gives the function that draws the figure, from each run's choices on the page. */
 function setUp(element, figure) {
+  const menus = Object.entries(figure.controls ?? {}).map(([name, options]) => {
+    const own = menu(name);
+    own.fill(options);
+    return own;
+  });
+  if (menus.length) element.append(html("div", { class: "controls" }, ...menus.map((own) => own.element)));
   const runs = DATA.runs.filter(figure.has);
   const holder = element.appendChild(html("div", { class: "panels" }));
   const panels = (figure.overlaid ? [runs] : DATA.runs).flatMap((run) => {
     const heading = !figure.overlaid && DATA.runs.length > 1 && html("h4", {}, run.name);
     const panel = holder.appendChild(html("div", { class: "panel" }, heading));
-    if (!figure.overlaid && !runs.includes(run)) {
-      panel.append(html("p", { class: "note" }, "This run has no data for this figure."));
-      return [];
-    }
-    const controls = Object.entries(figure.controls?.(run) ?? {}).map((entry) => control(...entry));
-    const labels = controls.map(({ name, select }) => html("label", {}, name, select));
-    if (labels.length) panel.append(html("div", { class: "controls" }, labels));
-    const choices = () => Object.fromEntries(controls.map(({ name, chosen }) => [name, chosen()]));
-    return [{ run, controls, choices, plot: panel.appendChild(html("div", { class: "plot" })) }];
+    if (figure.overlaid || runs.includes(run)) return [{ run, plot: panel.appendChild(html("div", { class: "plot" })) }];
+    panel.append(note("This run has no data for this figure."));
+    return [];
   });
 
-  const draw = () => {
-    document.getElementById("tip").hidden = true;
-    const top = largest(panels.map(({ run, choices }) => figure.top?.(run, choices())));
-    for (const { run, choices, plot } of panels) {
-      plot.replaceChildren(...figure.draw(plot.clientWidth, run, choices(), top).filter(Boolean));
+  return (onPage) => {
+    const own = Object.fromEntries(menus.map(({ name, chosen }) => [name, chosen()]));
+    const choices = (run) => ({ ...onPage.get(run), ...own });
+    const lacks = (run) => figure.uses?.some((name) => choices(run)[name] === undefined);
+    const top = largest(panels.map(({ run }) => !lacks(run) && figure.top?.(run, choices(run))));
+    for (const { run, plot } of panels) {
+      const parts = lacks(run)
+        ? [note("This run has no data for this choice.")]
+        : figure.draw(plot.clientWidth, run, choices(run), top);
+      plot.replaceChildren(...parts.filter(Boolean));
     }
   };
-
-  // A choice holds for every run that offers it.
-  const controls = panels.flatMap((panel) => panel.controls);
-  const identity = (option) => ("key" in option ? option.key : option.label);
-  element.addEventListener("change", ({ target }) => {
-    const changed = controls.find(({ select }) => select === target);
-    for (const other of controls.filter((other) => other !== changed && other.name === changed.name)) {
-      const match = other.options.findIndex((option) => identity(option) === identity(changed.chosen()));
-      if (match >= 0) other.select.value = match;
-    }
-    draw();
-  });
-  return draw;
 }
 
 async function start() {
@@ -67,9 +45,9 @@ async function start() {
   const isSmall = (run) => run.tasks.length <= 10 && (run.window?.layers ?? []).every(({ size }) => size <= 32);
   document.body.classList.toggle("paired", DATA.runs.length === 1 && isSmall(DATA.runs[0]));
 
-  const drawers = Object.entries(FIGURES).flatMap(([id, figure]) => {
+  const shown = Object.entries(FIGURES).flatMap(([id, figure]) => {
     const element = document.getElementById(id);
-    if (DATA.runs.some(figure.has)) return [setUp(element, figure)];
+    if (DATA.runs.some(figure.has)) return [{ element, uses: figure.uses ?? [], draw: setUp(element, figure) }];
     element.remove();
     return [];
   });
@@ -78,22 +56,41 @@ async function start() {
     if (section.querySelector("figure")) document.querySelector("nav").append(link);
     else section.remove();
   }
+  for (const link of document.querySelectorAll("a.source")) if (!document.querySelector(link.hash)) link.remove();
   document.body.classList.add("ready");
+
+  const bar = document.getElementById("choices");
+  const used = Object.keys(MENUS).filter((name) => shown.some(({ uses }) => uses.includes(name)));
+  const choose = bar ? pageMenus(bar, used) : () => new Map();
+  const draw = (figures) => {
+    document.getElementById("tip").hidden = true;
+    const choices = choose();
+    figures.forEach((figure) => figure.draw(choices));
+    bar?.parentElement.style.setProperty("--bar", `${bar.offsetHeight}px`);
+  };
+  const main = document.querySelector("main");
+  main.addEventListener("change", ({ target }) => {
+    // The weights on offer depend on the layer.
+    const names = bar?.contains(target) ? [target.name, ...(target.name === "Layer" ? ["Weights"] : [])] : [];
+    draw(shown.filter(({ element, uses }) => element.contains(target) || uses.some((name) => names.includes(name))));
+  });
 
   // Drawing can bring a scroll bar, which narrows the page without a resize event.
   let width = 0;
-  const main = document.querySelector("main");
   const fit = () => {
     if (width === main.clientWidth) return;
     width = main.clientWidth;
-    drawers.forEach((draw) => draw());
+    draw(shown);
   };
   fit();
+  fit();
   new ResizeObserver(() => requestAnimationFrame(fit)).observe(main);
+  // The browser went to the address's section before the figures above it were drawn.
+  document.getElementById(location.hash.slice(1))?.scrollIntoView();
 }
 
 start().catch((error) => {
   const text = `This browser could not draw the figures (${error.message}). Try a newer one.`;
-  document.querySelector("nav").replaceWith(html("p", { class: "note" }, text));
+  document.querySelector("nav").replaceWith(note(text));
   throw error;
 });

@@ -3,7 +3,7 @@
 const [FINISHED, BEST] = [lineColour(0), lineColour(1)];
 const trialTip = (trial, text) => [`Trial ${trial.number}${trial.pruned ? ", pruned" : ""}`, text, trial.values];
 const having = (search, key) => search.trials.filter((trial) => key in trial.metrics);
-const scales = () => ({ Scale: [{ label: "Linear" }, { label: "Logarithmic", log: true }] });
+const scales = { Scale: [{ label: "Linear" }, { label: "Logarithmic", log: true }] };
 const dotKeys = () => [dotKey("best", BEST), dotKey("finished", FINISHED), dotKey("pruned", "#fff", FINISHED)];
 
 /** A dot for each trial, with the best on top. */

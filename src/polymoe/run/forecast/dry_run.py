@@ -44,6 +44,8 @@ def dry_run(config: Config, ranks: int) -> None:
         for warning in (*forecast.warnings(), *(resume.remarks(plan.config.train) if resume else ())):
             say(warning)
         if checkpoint is None:
+            if too_few := plan.monitor_warning():
+                say(too_few)
             say(f"Without --dry-run, a new run would start in {folder.path}")
         elif forecast.steps_left:
             say(f"Without --dry-run, the run in {folder.path} would resume after step {checkpoint.step}.")

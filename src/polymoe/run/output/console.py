@@ -17,7 +17,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
+from polymoe.evidence.trends import Trend, interval
 from polymoe.ranks.logs import RankLog, rank_log
+from polymoe.report.overview import NO_ADVICE, conclude
+from polymoe.report.runs import RunData
 from polymoe.run.evaluate.predictions import SHORTFALL_KEYS
 from polymoe.run.evaluate.tasks import Scores, generation_scores
 from polymoe.run.forecast.out_of_memory import TooLarge
@@ -116,8 +119,28 @@ class RunConsole:
                     last_line = now
                     self.print_progress(f"step {done}/{len(steps)}  {left}")
 
-    def show_findings(self, findings: Sequence[str], report: Path) -> None:
-        self.print("\n".join(["", *(f"- {finding}" for finding in findings), "", f"The report is {report}"]))
+    def show_summary(self, summary: dict[str, Any], run: RunData) -> None:
+        self.bar.stop()
+        tasks, cuts = summary["tasks"], _cut_columns(summary["tasks"])
+        losses = _table("Eval loss before", "After", "Change", "95% interval", *cuts)
+        generated = _table("Score", "Before", "After", "Change", "95% interval", *cuts)
+        for name, task in tasks.items():
+            losses.add_row(_name(name, task), *_change(task, run.trend("loss", name)), *_counts(task, cuts))
+            for kind, score in task.get("scores", {}).items():
+                change = _change(score, run.trend(kind, name))
+                generated.add_row(_name(name, task), Text(kind), *change, *_counts(task, cuts))
+        self.print(losses)
+        if generated.rows:
+            self.print(generated)
+        self.print(f"{summary['status'].capitalize()} at step {summary['step']}. The run is in {summary['output']}")
+
+    def show_conclusions(self, run: RunData, report: Path) -> None:
+        advice, findings = conclude(run)
+        lines = ["", "What to do next", *([] if advice else [NO_ADVICE])]
+        for number, each in enumerate(advice, start=1):
+            lines += [f"{number}. {each.statement}", f"   {each.evidence}", f"   {each.remedy} {each.code}".rstrip()]
+        lines += ["", "Findings", *(f"- {finding.text}" for finding in findings), "", f"The report is {report}"]
+        self.print("\n".join(lines))
 
 
 @contextmanager
@@ -138,7 +161,7 @@ def open_console(quiet: bool) -> Iterator[RunConsole]:
 
 
 class TrainingProgress(Callback):
-    """Shows a run's bar, its evaluations and its closing tables."""
+    """Shows a run's bar and its evaluations."""
 
     def __init__(self, console: RunConsole) -> None:
         self._console = console
@@ -172,21 +195,6 @@ class TrainingProgress(Callback):
             values = [f"{score[1]} {score[2]:.4f}" for score in scores if score[0] == kind]
             self._console.print(f"{place}  {kind}: {'  '.join(values)}")
 
-    def on_end(self, run: RunState, summary: dict[str, Any]) -> None:
-        self._console.bar.stop()
-        cuts = _cut_columns(summary["tasks"])
-        table = _table("Eval loss before", "After", "Change", *cuts)
-        for name, task in summary["tasks"].items():
-            table.add_row(_name(name, task), *_change(task), *_counts(task, cuts))
-        self._console.print(table)
-        table = _table("Score", "Before", "After", "Change", *cuts)
-        for name, task in summary["tasks"].items():
-            for kind, score in task.get("scores", {}).items():
-                table.add_row(_name(name, task), Text(kind), *_change(score), *_counts(task, cuts))
-        if table.rows:
-            self._console.print(table)
-        self._console.print(f"{summary['status'].capitalize()} at step {run.step}. The run is in {summary['output']}")
-
 
 def _time_left(seconds: float, done: int, left: int) -> str:
     return f"{timedelta(seconds=round(seconds / done * left))} left"
@@ -216,9 +224,13 @@ def _counts(task: dict[str, Any], columns: dict[str, str]) -> list[str]:
     return [f"{task.get(key, 0):,}" for key in columns.values()]
 
 
-def _change(pair: dict[str, Any]) -> tuple[str, str, str]:
+def _change(pair: dict[str, Any], trend: Trend | None) -> tuple[str, str, str, str]:
     before, after = pair["before"], pair["after"]
-    return _loss(before), _loss(after), "-" if before is None or after is None else f"{after - before:+.4f}"
+    if before is None or after is None:
+        return _loss(before), _loss(after), "-", "-"
+    # If the rules for answers changed on the way, the trend starts later than the summary.
+    ends = interval(trend.since()).replace("−", "-") if trend and trend.first == 0 else "none"
+    return _loss(before), _loss(after), f"{after - before:+.4f}", ends
 
 
 def _table(*number_columns: str) -> Table:

@@ -12,7 +12,7 @@ from polymoe.config import TrainConfig
 from polymoe.data import Batch, EpochMixture, Mixture, Sample, Task, deal, microbatches
 from polymoe.data.packing import in_standard_width
 from polymoe.data.prefixes import SharingKey
-from polymoe.evidence.findings import count
+from polymoe.evidence.wording import count
 from polymoe.models.language_model import LanguageModel
 from polymoe.run.train.sharing import sharing_key
 from polymoe.store.checkpoints import Checkpoint

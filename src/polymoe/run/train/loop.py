@@ -2,12 +2,15 @@
 
 import math
 import time
+from collections import deque
+from functools import partial
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
 from polymoe.errors import UserError
+from polymoe.evidence.evaluations import add_evaluation, rewind_evaluations
 from polymoe.evidence.history import History
 from polymoe.models.language_model import LanguageModel
 from polymoe.monitor.monitor import Monitor
@@ -50,6 +53,8 @@ class TrainingLoop:
         self._loader, self._scores = StepLoader(plan.trained, model, config.train), RunScores()
         # Each part has keys of its own in a checkpoint's state, and is given the whole of that state back.
         self._parts: list[Stateful] = [self._loader, self.task_weights, self.trainer.router_losses, self._scores]
+        # The steps that the run may go back to: those of the latest checkpoints, and of the one being written.
+        self._resumable = deque([checkpoint.step] if checkpoint else [], maxlen=config.checkpoint.keep + 1)
         if checkpoint is not None:
             self._restore(checkpoint)
 
@@ -60,6 +65,8 @@ class TrainingLoop:
             if (path := saver.collect(wait)) is not None:
                 callbacks.notify(lambda callback: callback.on_checkpoint(state, path))
 
+        last_scored = state.step - (self._scores.current is None)
+        self._session.on_first_rank("rewinding the scores", partial(rewind_evaluations, self._folder, last_scored))
         if self._scores.first is None:
             self._record(self._evaluate(), callbacks)
             if self.task_weights.is_done:
@@ -123,8 +130,11 @@ class TrainingLoop:
         return monitor.salt_of_halves(ahead) if is_balanced or monitor.is_due(ahead) else None
 
     def _evaluate(self) -> dict[str, float]:
-        predictions = self._folder.predictions(self.state.step)
-        scores = self._plan.evaluator.evaluate(self.trainer.model, self._config.train, predictions).scores
+        folder, step, model = self._folder, self.state.step, self.trainer.model
+        scores, examples = self._plan.evaluator.evaluate(model, self._config.train, folder.predictions(step))
+        self._session.on_first_rank(
+            "saving the scores", partial(add_evaluation, folder, step, examples, self._resumable)
+        )
         self._scores.add(scores)
         return eval_metrics(scores, self._config.trained_tasks)
 
@@ -141,6 +151,7 @@ class TrainingLoop:
             self._folder.metrics.sync()  # a checkpoint must never be ahead of the history
         tensors = placed_tensors(self.trainer.model) | optimizer_tensors(self.trainer.model, self.trainer.optimizer)
         saver.start(self.state.step, eval_loss, state, tensors, self.state.monitor.history)
+        self._resumable.append(self.state.step)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         """The model's weights are already the checkpoint's."""

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from polymoe.config import TrainConfig
-from polymoe.evidence.findings import listing
+from polymoe.evidence.wording import listing
 
 _DEFAULT_WARMUP_SHARE = 0.05
 

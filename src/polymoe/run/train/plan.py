@@ -7,6 +7,8 @@ from polymoe.config import Config
 from polymoe.data import Task
 from polymoe.data.readers import is_read_from
 from polymoe.errors import UserError
+from polymoe.evidence.intervals import MIN_BLOCKS
+from polymoe.evidence.wording import count
 from polymoe.models.architecture import require_moe
 from polymoe.run.evaluate.tasks import TaskEvaluator
 from polymoe.run.model_spec import ModelSpec
@@ -32,6 +34,21 @@ class TrainingPlan(NamedTuple):
     def trained(self) -> list[Task]:
         """Watched tasks come last, so these keep their ids."""
         return [task for task in self.tasks if not task.is_watched]
+
+    def monitor_warning(self, step: int = 0, measured: int = 0) -> str | None:
+        """Says if the run will measure too few steps to compare its tasks, given how many it has by `step`."""
+        every, last = self.config.monitor.every, self.config.train.last_step
+        if not every or len(self.trained) < 2 or step >= last:
+            return None
+        if (total := measured + last // every - step // every) >= MIN_BLOCKS:
+            return None
+        # The fewest steps give wide intervals, so it suggests some more.
+        often, inspect = max((last - step) // (2 * MIN_BLOCKS), 1), "use polymoe inspect"
+        fix = f"set monitor.every={often}, or {inspect}" if measured + last - step >= MIN_BLOCKS else inspect
+        return (
+            f"With monitor.every={every}, gradients are measured on {total} of the run's {count(last, 'step')}, and "
+            f"comparing tasks takes {MIN_BLOCKS}. To compare them, {fix}."
+        )
 
     def resuming(self, checkpoint: Checkpoint | None) -> "TrainingPlan":
         if checkpoint is None:

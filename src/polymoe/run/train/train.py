@@ -14,7 +14,6 @@ import torch
 from polymoe.config import Config, ConfigLike, dump_yaml, load_config
 from polymoe.data import summarize
 from polymoe.errors import UserError
-from polymoe.evidence.findings import findings
 from polymoe.kernels.devices import keeping_random_state
 from polymoe.models.routers import store_biases_as_buffers
 from polymoe.ranks.processes import deferred_signals
@@ -35,13 +34,13 @@ from polymoe.run.forecast.memory import ACTIVATIONS, OF_A_MICROBATCH, MemoryPart
 from polymoe.run.forecast.out_of_memory import naming_full_memory
 from polymoe.run.forecast.resources import pools
 from polymoe.run.output.callbacks import Callback, Callbacks, RunState
-from polymoe.run.output.console import TrainingProgress
+from polymoe.run.output.console import RunConsole, TrainingProgress
 from polymoe.run.output.trackers import Trackers
 from polymoe.run.placement import reusing_memory
 from polymoe.run.session import Session, open_session
 from polymoe.run.train.batches import describe_epochs
 from polymoe.run.train.loop import TrainingLoop
-from polymoe.run.train.monitoring import balanced_scope, build_monitor, largest_step
+from polymoe.run.train.monitoring import balanced_scope, build_monitor, common_prefix, largest_step
 from polymoe.run.train.optimizer import warmup_steps
 from polymoe.run.train.plan import TrainingPlan, plan_training
 from polymoe.run.train.sharing import describe_sharing
@@ -143,6 +142,7 @@ def _build_loop(
         config.monitor,
         tokens=largest_step(config.train, tasks),
         seed=config.train.seed,
+        prefix=common_prefix([task.train for task in plan.trained]),
         balance=config.balance,
         uses_gradients=plan.method.uses_gradients,
     )
@@ -155,6 +155,8 @@ def _build_loop(
         say(spec.start.description)
     say(room.description)
     say(mode)
+    if warning := plan.monitor_warning(monitor.history.step, monitor.history.evidence.num_steps):
+        say(warning)
     if note := describe_token_rows(model.module, spec.tokenizer):
         say(note)
     if note := describe_sharing(model, config.train):
@@ -258,10 +260,8 @@ def _run(
         ):
             loop.run(saver, callbacks)
         summary = loop.summary()
-        found = session.on_first_rank("writing the report", partial(_write_results, state, folder, summary))
+        session.on_first_rank("writing the report", partial(_write_results, console, folder, summary))
         callbacks.notify(lambda callback: callback.on_end(state, summary))
-    if session.world.rank == 0:
-        console.show_findings(found, folder.report)
     return summary
 
 
@@ -294,10 +294,8 @@ def _stopping_on_signals(session: Session, state: RunState) -> Iterator[None]:
             session.console.print(f"Interrupted after step {state.step}. Run the same command to resume.")
 
 
-def _write_results(state: RunState, folder: RunFolder, summary: dict[str, Any]) -> list[str]:
-    """Writes the summary and the report, and returns the findings."""
+def _write_results(console: RunConsole, folder: RunFolder, summary: dict[str, Any]) -> None:
     write_versioned(folder.summary, summary)
-    reported = write_run_report(folder)
-    # A run that stops before its first step has saved no evidence.
-    saved = reported.diagnosis if reported.monitor_step == state.monitor.history.step else None
-    return [finding.text for finding in findings(saved or state.monitor.diagnosis())]
+    run = write_run_report(folder)
+    console.show_summary(summary, run)
+    console.show_conclusions(run, folder.report)

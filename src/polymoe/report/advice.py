@@ -1,0 +1,349 @@
+"""Says what to do next, with the evidence and the setting to change.
+
+All that it claims about a task rests on eval scores. A conflict of gradients is only a reason to measure.
+"""
+
+import math
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from polymoe.evidence.changes import MIN_EXAMPLES, Change
+from polymoe.evidence.findings import (
+    TOO_LITTLE_DATA,
+    describe,
+    describe_cosine,
+    describe_gap,
+    headline,
+    name_pair,
+    pairs_with,
+)
+from polymoe.evidence.intervals import CONFLICT, MIN_BLOCKS, NOT_ENOUGH_DATA
+from polymoe.evidence.trends import Trend
+from polymoe.evidence.wording import count, figure, listing, percent
+from polymoe.report.runs import RunData
+
+# A loss must change by this share and by so many nats to be worth acting on. A run of an earlier release has no
+# intervals, and needs the larger share.
+_MIN_SHARE, _MIN_NATS, _MIN_SHARE_UNPAIRED = 0.005, 0.01, 0.1
+# A task is starved below this part of an even share of the targets, unless its loss leaves nothing to learn.
+_STARVED, _LEARNT = 1 / 3, 0.05
+# A larger weight repeats a task's examples, so it rises by at most this factor at a time.
+_MAX_FACTOR = 4
+# Tasks and pairs beyond these are only counted.
+_MAX_SHOWN = 3
+_NEW_RUN = "In a new run, with another output,"
+
+
+class Advice(NamedTuple):
+    topic: str
+    statement: str
+    evidence: str
+    remedy: str
+    arguments: Sequence[str] = ()  # overrides to add to the command, or a whole command
+    figure: str | None = None  # the id of the report's figure that shows the evidence
+    tasks: Sequence[str] = ()  # whose eval scores are that evidence
+
+    @property
+    def code(self) -> str:
+        return shlex.join(self.arguments)
+
+
+def advise(run: RunData) -> list[Advice]:
+    """The most urgent comes first. Each covers all the tasks that it holds for."""
+    losses = [trend for trend in run.trends if trend.name == "loss" and len(trend.values) > 1]
+    trained = [trend for trend in losses if not trend.is_watched]
+    rising = [trend for trend in trained if _stays_above_best(trend)]
+    overfit = [trend for trend in rising if _has_left_training_behind(run, trend)]
+    starved = [trend for trend in trained if trend not in overfit and _is_starved(run, trend)]
+    worse = [t for t in trained if (t in rising or math.isnan(t.values[t.last])) and t not in (*overfit, *starved)]
+    forgotten = [trend for trend in run.trends if trend.is_watched and _got_worse(trend)]
+    improving = [trend for trend in trained if _still_improves(trend)]
+    kinds: list[tuple[list[Trend], Callable[[RunData, Sequence[Trend]], Advice]]] = [
+        (forgotten, _forgetting),
+        (worse, _worsening),
+        (overfit, partial(_overfitting, are_all=len(overfit) == len(run.tasks) - len(run.watched))),
+        (starved, _starvation),
+        (improving if _could_go_on(run) else [], partial(_improvement, overfit=overfit)),
+    ]
+    found = [kind(run, trends)._replace(tasks=[trend.task for trend in trends]) for trends, kind in kinds if trends]
+    found += [*_conflict(run), *_few_examples(run), *_few_evaluations(run, trained)]
+    wants_gradients = run.is_inspection or run.settings.get("monitor.every") != 0
+    return [*found, gap] if wants_gradients and (gap := few_gradients(run)) else found
+
+
+def few_gradients(run: RunData) -> Advice | None:
+    """Only polymoe's own commands have the settings that this names."""
+    if run.diagnosis is None or not run.settings or not (gap := describe_gap(run.diagnosis)):
+        return None
+    diagnosis, every, statement = (
+        run.diagnosis,
+        run.settings.get("monitor.every"),
+        "Whether tasks conflict is not known.",
+    )
+
+    evidence = gap
+    if diagnosis.steps >= MIN_BLOCKS:
+        fewest = count(min(diagnosis.examples), "example")
+        evidence += f" The {diagnosis.steps:,} measured steps had as few as {fewest} of a task."
+    elif every and not run.is_inspection:
+        evidence += f" The monitor measures every {count(every, 'step')} (monitor.every)."
+
+    def advice(remedy: str, *arguments: str) -> Advice:
+        return Advice(TOO_LITTLE_DATA, statement, evidence, remedy, arguments, "conflict-matrix")
+
+    if run.is_inspection:
+        tokens, budget = run.metrics.curves.get("inspect/tokens"), run.settings.get("inspect.tokens", 0)
+        # An inspection takes equally many examples of each task, and ends before the step that would be too much.
+        is_cut = tokens is None or tokens.values.sum() + 2 * tokens.values.max() > budget
+        unknown = sorted({task for pair in pairs_with(NOT_ENOUGH_DATA, diagnosis) for task in pair})
+        spent = [t for t in unknown if not is_cut or diagnosis.examples[t] < max(diagnosis.examples)]
+        if all(set(pair) & set(spent) for pair in pairs_with(NOT_ENOUGH_DATA, diagnosis)):
+            names = listing([diagnosis.tasks[task] for task in spent])
+            return advice(f"All examples of {names} were used, so it takes more data, or a higher max_examples.")
+        return advice("Inspect again, on more data:", f"inspect.tokens={4 * budget}")
+    inspect = "polymoe", "inspect", "CONFIG", "--checkpoint", "RUN"
+    if every == 0:
+        return advice("monitor.every is 0, which turns measuring off. Measure on the trained weights:", *inspect)
+    if not run.summary and (run.metrics.last_step or 0) < (run.planned_steps or 0):
+        return advice("The run has not ended, and later steps may settle it.")
+    return advice("Measure on the trained weights, which needs no training:", *inspect)
+
+
+def _matters(trend: Trend, change: Change) -> bool:
+    if trend.has_too_few_examples or not math.isfinite(change.difference):
+        return False
+    share = _MIN_SHARE if change.has_interval else _MIN_SHARE_UNPAIRED
+    is_large = abs(change.difference) >= max(share * abs(change.before), _MIN_NATS)
+    return is_large and (change.is_clear or not change.has_interval)
+
+
+def _rose(trend: Trend, since: int) -> bool:
+    return (change := trend.since(since)).difference > 0 and _matters(trend, change)
+
+
+def _fell(trend: Trend, since: int) -> bool:
+    return (change := trend.since(since)).difference < 0 and _matters(trend, change)
+
+
+def _stays_above_best(trend: Trend) -> bool:
+    """A loss that has come most of the way back down only swings."""
+    peak = max(value for step, value in trend.values.items() if step >= trend.best)
+    return _rose(trend, trend.best) and trend.values[trend.last] >= (trend.values[trend.best] + peak) / 2
+
+
+def _got_worse(trend: Trend) -> bool:
+    """Only its author knows which way a user's own metric is better."""
+    if trend.name == "loss":
+        return _rose(trend, trend.first)
+    return trend.name == "exact_match" and trend.since().high < 0
+
+
+def _recent(trend: Trend) -> int | None:
+    """Returns where the run's last stretch begins. Two evaluations a few steps apart would show no progress."""
+    steps = [step for step in trend.examples or trend.values if trend.last / 3 <= step < trend.last]
+    return min(steps, key=lambda step: abs(step - 0.75 * trend.last), default=None)
+
+
+def _still_improves(trend: Trend) -> bool:
+    if (step := _recent(trend)) is None:
+        return False
+    return _fell(trend, step) and trend.since(trend.best).difference < -trend.since(step).difference / 4
+
+
+def _training_losses(run: RunData, trend: Trend) -> Change:
+    """Compares the steps around the best evaluation with the last ones."""
+    if (curve := run.metrics.curves.get(f"train/loss/{trend.task}")) is None:
+        return Change(math.nan, math.nan)
+    (steps, values), reach = curve.finite(), max((trend.last - trend.best) / 4, 1)
+    parts = (values[np.abs(steps - step) <= reach] for step in (trend.best, trend.last))
+    return Change(*(float(part.mean()) if len(part) else math.nan for part in parts))
+
+
+def _has_left_training_behind(run: RunData, trend: Trend) -> bool:
+    training, evaluated = _training_losses(run, trend), trend.since(trend.best)
+    return training.difference < evaluated.difference / 4 and training.after < evaluated.after
+
+
+def _is_starved(run: RunData, trend: Trend) -> bool:
+    """A small share alone does no harm. Under task balancing, it is not the task's part in the update either."""
+    is_steered = run.settings.get("balance.sampling.every") or any(
+        key.startswith(f"tasks.{task}.target.") for task in run.shares for key in run.settings
+    )
+    if is_steered or run.settings.get("balance.method", "sum") != "sum" or not run.shares:
+        return False
+    if not 0 < run.shares.get(trend.task, 0) < _STARVED / len(run.shares) or not trend.values[trend.last] > _LEARNT:
+        return False
+    has_stalled = trend.since().has_interval and not _fell(trend, trend.first)
+    return has_stalled or _stays_above_best(trend) or _still_improves(trend)
+
+
+def _could_go_on(run: RunData) -> bool:
+    """A run that ended early has reached its targets, and one without a summary is still going or was killed."""
+    return run.summary is not None and (run.summary.status == "stopped" or run.metrics.last_step == run.planned_steps)
+
+
+def _names(trends: Sequence[Trend], one: str, several: str) -> str:
+    names = list(dict.fromkeys(trend.task for trend in trends))
+    return f"{listing(names)} {one if len(names) == 1 else several}"
+
+
+def _first_few(sentences: Sequence[str]) -> str:
+    rest = len(sentences) - _MAX_SHOWN
+    return " ".join([*sentences[:_MAX_SHOWN], *([f"The report has {rest} more."] if rest > 0 else [])])
+
+
+def _scaled(run: RunData, key: str, factor: float) -> list[str]:
+    """Returns the override, or none if the run has no such setting."""
+    if not isinstance(value := run.settings.get(key), int | float) or not value:
+        return []
+    return [f"{key}={max(round(value * factor), 1) if key == 'train.steps' else float(f'{value * factor:.2g}'):.12g}"]
+
+
+def _length(run: RunData) -> str:
+    return "train.epochs" if "train.epochs" in run.settings else "train.steps"
+
+
+def _best_checkpoint(run: RunData, trends: Sequence[Trend]) -> str:
+    """It is chosen by the mean over all tasks, so it need not suit these."""
+    step = run.summary.best_step if run.summary and run.has_checkpoint else None
+    if step is None or not all(
+        t.values.get(step, math.inf) < np.nan_to_num(t.values[t.last], nan=np.inf) for t in trends
+    ):
+        return ""
+    return f"The best checkpoint, of step {step:,}, is kept: polymoe export takes it with --best. "
+
+
+def _forgetting(run: RunData, trends: Sequence[Trend]) -> Advice:
+    evidence = [
+        f"The {'eval loss' if t.name == 'loss' else t.name} of {t.task} {'rose' if t.name == 'loss' else 'fell'} "
+        f"{t.describe()}."
+        for t in trends
+    ]
+    tasks = list(dict.fromkeys(trend.task for trend in trends))
+    keys = listing([f"tasks.{task}.train" for task in tasks])
+    remedy = f"{_NEW_RUN} mix in such data with {keys}, from other records than the eval examples. Without any, try a "
+    remedy += "lower learning rate:"
+    statement = f"The watched task{'s' * (len(tasks) > 1)} {_names(trends, 'gets', 'get')} worse."
+    shown = "before-and-after" if trends[0].name == "loss" else "scores"
+    return Advice("watched task", statement, _first_few(evidence), remedy, _scaled(run, "train.lr", 1 / 3), shown)
+
+
+def _worsening(run: RunData, trends: Sequence[Trend]) -> Advice:
+    evidence = [f"The eval loss of {t.task} went {t.describe(t.best)}." for t in trends]
+    statement = f"{_names(trends, 'gets', 'get')} worse, with no sign of overfitting."
+    remedy = f"{_best_checkpoint(run, trends)}{_NEW_RUN} try a lower learning rate:"
+    return Advice("worse", statement, _first_few(evidence), remedy, _scaled(run, "train.lr", 1 / 3), "loss-curves")
+
+
+def _overfitting(run: RunData, trends: Sequence[Trend], are_all: bool) -> Advice:
+    evidence = []
+    for trend in trends:
+        training = _training_losses(run, trend)
+        evidence.append(
+            f"The eval loss of {trend.task} was best at step {trend.best:,}. It rose {trend.describe(trend.best)}, "
+            f"while the training loss went from {figure(training.before)} to {figure(training.after)}."
+        )
+    parts = [max(trend.best / trend.last, 1 / _MAX_FACTOR) for trend in trends]
+    if are_all:
+        how, arguments = "train for less long", _scaled(run, _length(run), max(parts))
+    else:
+        keys = [f"tasks.{trend.task}.weight" for trend in trends]
+        how = "repeat those examples less often"
+        arguments = [override for key, part in zip(keys, parts, strict=True) for override in _scaled(run, key, part)]
+    remedy = f"{_best_checkpoint(run, trends)}{_NEW_RUN} add data, or {how}:"
+    statement = f"{_names(trends, 'overfits', 'overfit')}."
+    return Advice("overfits", statement, _first_few(evidence), remedy, arguments, "loss-curves")
+
+
+def _starvation(run: RunData, trends: Sequence[Trend]) -> Advice:
+    evidence, arguments, even = [], [], 1 / len(run.shares)
+    for trend in trends:
+        share, is_falling = run.shares[trend.task], _still_improves(trend)
+        since = _recent(trend) if is_falling else trend.best if _stays_above_best(trend) else None
+        evidence.append(
+            f"{trend.task} has {percent(share)} of the targets, where an even share is {percent(even)}, and its eval "
+            f"loss {'was still falling' if is_falling else 'went'} {trend.describe(since)}."
+        )
+        arguments += _scaled(run, f"tasks.{trend.task}.weight", min(even / share, _MAX_FACTOR))
+    statement, remedy = f"{_names(trends, 'is', 'are')} starved of targets.", f"{_NEW_RUN} draw more such examples:"
+    return Advice("starved", statement, _first_few(evidence), remedy, arguments, "before-and-after")
+
+
+def _improvement(run: RunData, trends: Sequence[Trend], overfit: Sequence[Trend]) -> Advice:
+    assert run.summary is not None
+    evidence = _first_few([f"The eval loss of {t.task} fell {t.describe(_recent(t))}." for t in trends])
+    arguments = _scaled(run, _length(run), 2)
+    if overfit or not run.has_checkpoint:
+        reason = f"This run would go on to overfit {listing([t.task for t in overfit])}. " if overfit else ""
+        remedy = f"{reason}{_NEW_RUN} train for longer{', with the lower weight above' if overfit else ''}:"
+    elif run.summary.status == "stopped":
+        remedy, arguments = "The run was stopped early. The same command resumes it.", []
+    else:
+        remedy = "Train for longer. With this added, the same command goes on from the last step:"
+    statement = f"{_names(trends, 'still improves', 'still improve')}."
+    return Advice("still improves", statement, evidence, remedy, arguments, "loss-curves")
+
+
+def _conflict(run: RunData) -> Iterator[Advice]:
+    """Only a verdict on the whole model counts. Among hundreds of parts, some conflict in nearly every run."""
+    if (diagnosis := run.diagnosis) is None or not (pairs := pairs_with(CONFLICT, diagnosis)):
+        return
+    whole = headline(diagnosis)
+    pairs.sort(key=lambda pair: whole.high[pair])
+    others = f", as do those of {count(len(pairs) - 1, 'other pair')}" if len(pairs) > 1 else ""
+    statement = f"The gradients of {name_pair(diagnosis, pairs[0])} conflict{others}."
+    evidence = [f"On {describe(whole)}, {name_pair(diagnosis, p)} have {describe_cosine(whole, p)}." for p in pairs]
+    remedy, arguments = "That is a reason to measure, and no proof of harm. ", []
+    if run.is_inspection:
+        remedy += "When you train, follow these tasks' eval losses, at the steps that eval.every sets."
+    elif not run.settings:
+        remedy += "Compare these tasks' eval scores with those of a run that weighs them differently."
+    else:
+        remedy += f"{_NEW_RUN} try the following, and compare the two runs with polymoe report:"
+        arguments = [f"balance.method={'pcgrad' if run.settings.get('balance.method', 'sum') == 'sum' else 'sum'}"]
+        arguments += ["balance.options={}"] * any(key.startswith("balance.options.") for key in run.settings)
+        arguments += ["balance.per_expert=false"] * bool(run.settings.get("balance.per_expert"))
+        arguments += ["balance.score=train/loss"] * (run.settings.get("balance.score", "train/loss") != "train/loss")
+    yield Advice("conflict", statement, _first_few(evidence), remedy, arguments, "conflict-matrix")
+
+
+def _few_examples(run: RunData) -> Iterator[Advice]:
+    last = next(reversed(run.evaluations.values()), {})
+    sizes = {task: size for task, scores in last.items() if (size := len(scores["loss"].values)) < MIN_EXAMPLES}
+    if not sizes:
+        return
+    statement = f"There are too few eval examples to judge {listing(list(sizes))}."
+    numbers = listing([f"{task} has {size}" for task, size in sizes.items()])
+    evidence = f"An interval takes {MIN_EXAMPLES} examples, and a narrow one dozens. Here {numbers}."
+    keys = []
+    for task, size in sizes.items():
+        limit = run.settings.get(f"tasks.{task}.max_examples")
+        if size == run.settings.get("eval.max_examples"):
+            keys.append("a higher eval.max_examples")
+        elif task in run.watched and size == limit:
+            keys.append(f"a higher tasks.{task}.max_examples")
+        elif run.has_source(task, "eval"):
+            keys.append(f"more records in tasks.{task}.eval")
+        else:
+            keys.append(f"a higher tasks.{task}.holdout")
+    remedy = f"{_NEW_RUN} use {listing(list(dict.fromkeys(keys)))}."
+    yield Advice(TOO_LITTLE_DATA, statement, evidence, remedy, (), "before-and-after")
+
+
+def _few_evaluations(run: RunData, trained: Sequence[Trend]) -> Iterator[Advice]:
+    is_finished = run.summary is not None and run.summary.status == "finished"
+    if not (is_finished and "eval.every" in run.settings and trained) or any(len(t.values) > 2 for t in trained):
+        return
+    if (
+        (last := trained[0].last) >= 4
+        and trained[0].first == 0
+        and not all(t.values[t.last] <= _LEARNT for t in trained)
+    ):
+        statement = "Whether tasks overfit or still improve is not known."
+        evidence = f"The run was evaluated only at step 0 and at step {last:,}."
+        remedy = "In the next run, evaluate on the way:"
+        yield Advice(TOO_LITTLE_DATA, statement, evidence, remedy, [f"eval.every={last // 4}"], "loss-curves")

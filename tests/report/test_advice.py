@@ -1,0 +1,148 @@
+"""Each kind of advice, with its cause planted and where it must stay silent. tests/run/train has real runs."""
+
+import math
+import shlex
+
+import numpy as np
+import pytest
+
+from polymoe.config import dump_yaml
+from polymoe.evidence.history import Group
+from polymoe.report.advice import advise
+from polymoe.report.overview import MAX_ADVICE, conclude
+from polymoe.store.folder import RunFolder
+from polymoe.store.versioned import write_versioned
+from tests.monitor.synthetic import simulate, unit_vectors
+from tests.report.folders import bare_folder, read, scored_folder
+
+SETTLED, FALLING, TURNED, FLAT = [3, 1.2, 1, 1], [3, 2, 1.5, 1.2], [6.97, 4.13, 3.40, 6.50], [3, 3, 3, 3]
+LOPSIDED, WATCHING = {"shares": {"a": 0.95, "b": 0.05}}, {"shares": {"a": 1}}
+
+
+def gradients(overall, in_router=0.0, **budget):
+    means = np.stack([unit_vectors(overall, 16), unit_vectors(in_router, 16)])
+    budget = {"steps": 32, "examples": 8, "noise": 1, "seed": 0, "tasks": ["a", "b"]} | budget
+    return simulate(means, [Group("l", "layer", 0), Group("r", "router", 0)], **budget)
+
+
+def advice(path, b, **options):
+    return advise(read(scored_folder(path, {"a": SETTLED, "b": b}, **options)))
+
+
+@pytest.mark.parametrize(
+    ("b", "options", "statement", "code"),
+    [
+        (TURNED, {}, "b overfits.", "tasks.b.weight=0.67"),
+        (TURNED, LOPSIDED, "b overfits.", "tasks.b.weight=0.67"),
+        (TURNED, {"examples": None}, "b overfits.", "tasks.b.weight=0.67"),
+        (TURNED, {"training": {"b": (3, 6)}}, "b gets worse, with no sign of overfitting.", "train.lr=0.0001"),
+        ([3, 2, 1, math.nan], {}, "b gets worse, with no sign of overfitting.", "train.lr=0.0001"),
+        (FLAT, LOPSIDED, "b is starved of targets.", "tasks.b.weight=4"),
+        (FALLING, {}, "b still improves.", "train.steps=600"),
+        (FALLING, {"train": {"epochs": 1.5}}, "b still improves.", "train.epochs=3"),
+        ([1, 1.2, 1.3, 1.3], WATCHING, "The watched task b gets worse.", "train.lr=0.0001"),
+        (SETTLED, WATCHING | {"correct": {"b": [30, 9, 9, 9]}}, "The watched task b gets worse.", "train.lr=0.0001"),
+        (SETTLED, {"history": gradients(-0.5)}, "The gradients of a and b conflict.", "balance.method=pcgrad"),
+        (
+            SETTLED,
+            {"history": gradients(-0.5), "balance": {"method": "cagrad", "options": {"c": 1}, "per_expert": True}},
+            "The gradients of a and b conflict.",
+            "balance.method=sum 'balance.options={}' balance.per_expert=false",
+        ),
+        (TURNED, {"examples": 5}, "There are too few eval examples to judge a and b.", ""),
+        (
+            SETTLED,
+            {"history": gradients(-0.5, steps=3)},
+            "Whether tasks conflict is not known.",
+            "polymoe inspect CONFIG --checkpoint RUN",
+        ),
+    ],
+)
+def test_a_planted_cause_gets_its_advice_and_no_other(tmp_path, b, options, statement, code):
+    assert [(each.statement, each.code) for each in advice(tmp_path, b, **options)] == [(statement, code)]
+
+
+@pytest.mark.parametrize(
+    ("b", "options"),
+    [
+        pytest.param(SETTLED, {"history": gradients(0)}, id="all is well"),
+        pytest.param([3, 1.2, 1, 1.05], {"noise": 1}, id="overfits: a rise within the noise"),
+        pytest.param([3, 1.2, 1, 1.005], {"noise": 0}, id="overfits: a clear but tiny rise"),
+        pytest.param([3, 1.2, 1, 1.05], {"examples": None}, id="overfits: a small rise without an interval"),
+        pytest.param([3, 1, 1.5, 1.1], {}, id="overfits: it only swings"),
+        pytest.param(SETTLED, LOPSIDED, id="starved: it has learnt on its small share"),
+        pytest.param([0.01] * 4, LOPSIDED, id="starved: it has nothing to learn"),
+        pytest.param(FLAT, {}, id="starved: it has an even share"),
+        pytest.param(FLAT, LOPSIDED | {"balance": {"method": "imtl"}}, id="starved: a balancer sets its weight"),
+        pytest.param([3, 1.2, 1.05, 1], {"noise": 1}, id="improves: a fall within the noise"),
+        pytest.param([3, 0.1, 0.004, 0.001], {"noise": 0}, id="improves: nothing is left to learn"),
+        pytest.param(FALLING, WATCHING, id="watched: its loss falls"),
+        pytest.param([1, 1, 1, 1.05], WATCHING | {"noise": 1}, id="watched: a rise within the noise"),
+        pytest.param(FLAT, WATCHING | {"correct": {"b": [20, 20, 20, 17]}}, id="watched: three answers flip"),
+        pytest.param(SETTLED, {"history": gradients(0.2, in_router=-0.8)}, id="conflict: only in a part"),
+        pytest.param(SETTLED, {"history": gradients(0.5)}, id="conflict: they agree"),
+        pytest.param(SETTLED, {"examples": 6, "noise": 0}, id="too little data: just enough"),
+    ],
+)
+def test_without_its_cause_there_is_no_advice(tmp_path, b, options):
+    assert advice(tmp_path, b, **options) == []
+
+
+def test_overfitting_has_its_evidence_and_names_the_best_checkpoint(tmp_path):
+    (found,) = advise(read(scored_folder(tmp_path, {"a": TURNED})))
+    assert found.evidence.startswith(
+        "The eval loss of a was best at step 200. It rose from 3.40 at step 200 to 6.50 at step 300 (95% interval of "
+        "the change +3.09"
+    )
+    assert found.remedy.startswith("The best checkpoint, of step 200, is kept: polymoe export takes it with --best.")
+    assert found.code == "train.steps=200"
+    RunFolder(tmp_path).checkpoints.path(300).rmdir()  # as a search does
+    assert "--best" not in advise(read(tmp_path))[0].remedy
+
+
+@pytest.mark.parametrize(
+    ("status", "planned", "remedies"),
+    [("stopped", 400, ["The run was stopped early. The same command resumes it."]), ("finished", 400, [])],
+)
+def test_a_run_that_ended_early_is_not_told_to_raise_its_steps(tmp_path, status, planned, remedies):
+    folder = RunFolder(scored_folder(tmp_path, {"a": FALLING}))
+    folder.note(steps=planned)
+    write_versioned(folder.summary, {"status": status, "step": 300, "tasks": {}})
+    assert [each.remedy + each.code for each in advise(read(tmp_path))] == remedies
+
+
+def test_two_evaluations_show_no_trend(tmp_path):
+    (found,) = advise(read(scored_folder(tmp_path, {"a": [3, 1]})))
+    assert (found.statement, found.code) == ("Whether tasks overfit or still improve is not known.", "eval.every=25")
+
+
+def test_a_monitor_that_is_off_is_named_as_the_cause_and_gets_no_advice(tmp_path):
+    scored_folder(tmp_path, {"a": SETTLED, "b": SETTLED}, history=gradients(0, steps=0), monitor={"every": 0})
+    found = conclude(read(tmp_path))
+    assert found.advice == []
+    (follows,) = (finding.follows for finding in found.findings if finding.topic == "too little data")
+    assert follows.startswith("monitor.every is 0, which turns measuring off.")
+
+
+@pytest.mark.parametrize(
+    ("budget", "remedy"), [(1000, "inspect.tokens=4000"), (9000, "All examples of a and b were used")]
+)
+def test_an_inspection_is_told_to_read_more_only_if_there_is_more(tmp_path, budget, remedy):
+    history = gradients(0, steps=4, noise=100)
+    history.evidence.examples_T[:] = 32
+    bare_folder(tmp_path, [{"step": s, "inspect/loss/a": 1, "inspect/tokens": 240} for s in range(1, 5)], history)
+    RunFolder(tmp_path).config.write_text(dump_yaml({"inspect": {"tokens": budget}}))
+    (found,) = advise(read(tmp_path))
+    assert remedy in found.remedy + found.code
+
+
+def test_at_most_five_lead_and_the_rest_are_not_lost(tmp_path):
+    losses = {"a": TURNED, "b": FALLING, "it's; $x": FLAT, "d": TURNED, "w": [1, 2, 2, 2]}
+    shares = {"a": 0.33, "b": 0.33, "it's; $x": 0.01, "d": 0.33}
+    scored_folder(tmp_path, losses, shares=shares, training={"d": (1, 7)}, history=gradients(-0.5))
+    found = conclude(read(tmp_path))
+    assert len(found.advice) == MAX_ADVICE == 5
+    assert [each.topic for each in found.advice] == ["watched task", "worse", "overfits", "starved", "still improves"]
+    assert shlex.split(found.advice[3].code) == ["tasks.it's; $x.weight=4"]
+    assert found.advice[4].remedy.startswith("This run would go on to overfit a. In a new run")
+    assert found.findings[0].text.endswith("balance.method=pcgrad")

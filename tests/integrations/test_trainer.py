@@ -137,3 +137,23 @@ def test_mistakes_are_named(tmp_path):
     polymoe.MonitorCallback(trainer := new())
     with pytest.raises(polymoe.UserError, match="add_callback"):
         trainer.train()
+
+
+def with_labels_and_noise(examples):
+    """The last two tokens are the answer."""
+    tokens = torch.tensor([example["input_ids"] for example in examples])
+    labels = tokens.masked_fill(torch.arange(tokens.shape[1]) < tokens.shape[1] - 2, -100)
+    tokens[:, -3] = torch.randint(50, [len(tokens)])
+    return {"input_ids": tokens, "labels": labels}
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_the_prefix_is_found_where_only_the_collator_makes_labels(tmp_path, is_stream):
+    data = Dataset.from_list([row | {"input_ids": [1, 2, 3, *row["input_ids"][:4]]} for row in ROWS])
+    data = data.remove_columns("labels").to_iterable_dataset() if is_stream else data.remove_columns("labels")
+    new = partial(make_trainer, tmp_path, data, with_labels_and_noise, eval_strategy="no", save_strategy="no")
+    (plain := new()).train()
+    callback = monitored(watched := new(), tasks=TASKS)
+    watched.train()
+    assert callback.monitor.diagnosis().prefix.tokens == [3, 3]
+    torch.testing.assert_close(watched.model.state_dict(), plain.model.state_dict())

@@ -161,3 +161,25 @@ def test_mistakes_name_their_cause(tmp_path):
         measured(trainer, dataset=DATA, tasks=["code"])
     with pytest.raises(polymoe.UserError, match="'wrapped', the examples in a row attend to each other"):
         polymoe.MonitorCallback(sft_trainer(tmp_path, packing=True, packing_strategy="wrapped"), dataset=DATA)
+
+
+@pytest.mark.parametrize("settings", [{}, {"packing": True}, {"padding_free": True}], ids=json.dumps)
+def test_a_common_system_prompt_is_set_apart(tmp_path, settings):
+    system = "Be brief: "
+    rows = [
+        {"prompt": f"{system}{row}?", "completion": each["text"], "task": each["task"]} for row, each in enumerate(DATA)
+    ]
+    data = Dataset.from_list(rows)
+    result, diagnosis = measured(sft_trainer(tmp_path, data, max_length=64, **settings), dataset=data)
+    assert diagnosis.prefix.tokens == [len(system)] * 3
+
+    model = tiny_model("mixtral")
+    monitor = polymoe.Monitor(model, TASKS, exact=True, prefix=len(system))
+    for row in rows:
+        tokens = torch.tensor([[*TOKENIZER(row["prompt"] + row["completion"])["input_ids"], 0]])
+        with monitor.record(torch.full_like(tokens, TASKS.index(row["task"]))):
+            logits, start = model(input_ids=tokens).logits[0], len(row["prompt"])
+            torch.nn.functional.cross_entropy(logits[start - 1 : -1], tokens[0, start:], reduction="sum").backward()
+    plain, targets = monitor.finish(), sum(len(text) + 1 for text in TEXTS)
+    torch.testing.assert_close(result.own_overall, plain.own_overall / targets**2, rtol=1e-3, atol=1e-6)
+    assert all((result.routing[name].counts == layer.counts).all() for name, layer in plain.routing.items())

@@ -221,6 +221,14 @@ def test_the_sketch_equals_that_of_another_backend():
     torch.testing.assert_close(fused, other, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("mode", [{"exact": True}, {"buckets": 128}])
+def test_a_prefix_is_set_apart_as_by_another_backend(mode):
+    layer = Layer()
+    fused, other = (layer.measure([backend] * 2, prefix=1, **mode) for backend in ("triton", "reference"))
+    assert not torch.allclose(other.own_overall, other.overall)
+    torch.testing.assert_close((fused.own_overall, fused.gram), (other.own_overall, other.gram), rtol=1e-4, atol=1e-4)
+
+
 @mock.patch.object(accumulator, "is_batched", mock.Mock(return_value=True))
 @mock.patch.object(batched_exact, "_SMALL_SUMS", 0)
 def on_a_rank():

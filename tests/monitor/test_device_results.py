@@ -37,7 +37,8 @@ def step(on_host, device, backend="auto", balance=None, autocast=False, **option
     monitor = polymoe.Monitor(model, TASKS, watch=[""], **options)
     for _ in polymoe.Balancer(monitor, **balance or {}).passes():
         for rows in torch.arange(len(TASK_IDS)).chunk(world.size)[world.rank].chunk(2):
-            with monitor.record(text.task_ids[rows], rows), torch.autocast(device, torch.bfloat16, enabled=autocast):
+            task_ids = text.task_ids[rows, None].expand(-1, 3) if "prefix" in options else text.task_ids[rows]
+            with monitor.record(task_ids, rows), torch.autocast(device, torch.bfloat16, enabled=autocast):
                 (text.token_losses(model, rows) * (text.task_ids[rows, None] >= 0)).sum().backward()
     parallel.finish()
     return monitor.finish(), {name: w.grad.cpu() for name, w in model.named_parameters() if w.grad is not None}
@@ -68,10 +69,21 @@ def check_bf16():
         assert result.gram[""].sum().item() == pytest.approx(squared_norm.item(), rel=0.01)
 
 
+def check_prefix():
+    """The update is that of the whole gradient, and the own tokens' part is the same as on a CPU."""
+    model, options = build(*LORA), {"balance": {"method": "imtl"}, "exact": True}
+    (found, update), (expected, _) = (step(model, device, prefix=1, **options) for device in (DEVICE, "cpu"))
+    torch.testing.assert_close(update, step(model, "cpu", **options)[1], rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(found.own_overall, expected.own_overall, rtol=1e-3, atol=1e-6)
+    assert not torch.allclose(found.own_overall, found.overall, rtol=0.01)
+    assert all((found.routing[name].counts == layer.counts).all() for name, layer in expected.routing.items())
+
+
 def check_all(cases):
     for case in cases:
         check_exact(*case)
         check_sketch(*case)
+    check_prefix()
 
 
 def on_one_device():

@@ -189,3 +189,22 @@ def test_a_position_that_predicts_a_target_is_never_prefix():
     assert lengths(chats(50, [1], 0, is_document=True), chats(50, [1], 1, is_document=True)) is None
     assert lengths(chats(50, SYSTEM, 0, is_document=True), chats(50, SYSTEM, 1)) == [[0], [30]]
     assert lengths(*[chats(1, SYSTEM, 0)] * 2) == [[39], [39]]
+
+
+@pytest.mark.parametrize(("sign", "verdict"), [(-1, "conflict"), (0, "no clear effect")])
+def test_a_prefix_that_makes_tasks_agree_leaves_their_verdict(sign, verdict):
+    """A token's gradient on the bias is its row of the data."""
+    model, generator = torch.nn.Linear(1, 32), torch.Generator().manual_seed(0)
+    common, first, second = torch.eye(32)[:3]
+    mean_BSH = torch.stack([first, sign * first + second]).repeat(4, 1)[:, None].repeat(1, 12, 1)
+    mean_BSH[:, :10] = common
+    monitor = polymoe.Monitor(model, ["a", "b"], exact=True, watch=[""], prefix=10)
+    for _ in range(16):
+        with monitor.record(torch.arange(8)[:, None].expand(8, 12) % 2):
+            noise_BSH = 0.3 * torch.randn(mean_BSH.shape, generator=generator)
+            (model(torch.zeros(8, 12, 1)) * (mean_BSH + noise_BSH)).sum().backward()
+        metrics = monitor.finish().metrics()
+    diagnosis = monitor.diagnosis()
+    assert (diagnosis[""].verdict[0, 1], diagnosis.prefix.whole.verdict[0, 1]) == (verdict, "agreement")
+    np.testing.assert_allclose(diagnosis.prefix.share, [100 / 104, 100 / (104 + 4 * sign**2)], atol=0.02)
+    assert metrics["monitor/conflict_mean"] > -0.5

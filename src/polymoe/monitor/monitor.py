@@ -44,10 +44,10 @@ class Monitor:
         exact: keep whole gradients or their factors, instead of a sketch with `buckets` values for each expert.
         watch: names or patterns of more modules; "" is the whole model.
         watch_inputs: the same, for the gradient at a module's input.
-        prefix: how many leading tokens of each example are common to the tasks, as one number or one for each task.
-            The diagnosis and the routing leave them out, and `gram` does not.
         every: measure gradients on every so many steps; 0 is never. Routing is counted on all of them.
         seed: for the sketch's signs and the split into halves. No global generator is used.
+        prefix: how many leading tokens of each example are common to the tasks, as one number or one for each task.
+            The diagnosis and the routing leave them out, and `gram` does not.
     """
 
     def __init__(
@@ -58,10 +58,10 @@ class Monitor:
         *,
         watch: Sequence[str] = (),
         watch_inputs: Sequence[str] = (),
-        prefix: int | Sequence[int] | CommonPrefix | None = None,
         buckets: int = 16_384,
         every: int = 1,
         seed: int = 0,
+        prefix: int | Sequence[int] | CommonPrefix | None = None,
     ) -> None:
         names = [] if isinstance(tasks, str | int) else list(tasks)
         if not names or len(set(names)) < len(names) or not all(isinstance(name, str) for name in names):

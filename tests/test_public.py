@@ -16,7 +16,7 @@ import polymoe
 from docs.write_config import all_keys
 from polymoe import cli
 from polymoe.balance.methods import Situation
-from polymoe.evidence.diagnosis import Comparison, Diagnosis, Window
+from polymoe.evidence.diagnosis import Comparison, Diagnosis, Prefix, Window
 from polymoe.evidence.routing import Routing
 from polymoe.monitor.result import Conflict, StepResult
 from polymoe.nn.moe.options import Options
@@ -25,7 +25,18 @@ from polymoe.run.output.callbacks import RunState
 PINNED = set(Path(__file__).with_name("public.txt").read_text(encoding="utf-8").splitlines())
 
 # A user gets these from polymoe, and never makes one.
-HANDED_OUT = [polymoe.Parallel, RunState, Situation, StepResult, Conflict, Diagnosis, Comparison, Window, Routing]
+HANDED_OUT = [
+    polymoe.Parallel,
+    RunState,
+    Situation,
+    StepResult,
+    Conflict,
+    Diagnosis,
+    Comparison,
+    Prefix,
+    Window,
+    Routing,
+]
 
 
 def signatures(function):

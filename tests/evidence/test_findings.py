@@ -58,7 +58,7 @@ def test_a_single_expert_is_never_the_clearest_place():
     means[0, 1], means[5, 1, 0] = means[0, 0], 0.5
     history = simulate(means, [Group("e", "experts", 0, 4), Group("l", "layer", 0), Group("r", "router", 0)], **BUDGET)
     assert diagnose(history)["e"].cosine[0, 0, 1] > 0.99
-    fact = by_topic(history)["agreement"].fact
+    fact = by_topic(history)["parts agree"].fact
     assert "agree in 1 of 4 single experts" in fact
     assert "The clearest group is r: cosine +0.4" in fact
 

@@ -90,7 +90,7 @@ def test_without_its_cause_there_is_no_advice(tmp_path, b, options):
 
 def test_overfitting_has_its_evidence_and_names_the_best_checkpoint(tmp_path):
     (found,) = advise(read(scored_folder(tmp_path, {"a": TURNED})))
-    assert found.evidence.startswith(
+    assert found.evidence[0].startswith(
         "The eval loss of a was best at step 200. It rose from 3.40 at step 200 to 6.50 at step 300 (95% interval of "
         "the change +3.09"
     )

@@ -11,7 +11,7 @@ from tests.report.folders import scored_folder
 
 
 def rows(*paths):
-    found = compare_scores(read_runs(paths))
+    found = compare_scores({run.name: run.trends for run in read_runs(paths)})
     return {(row.task, row.score): ([bool(cell and cell.wins) for cell in row.cells], row.verdict) for row in found}
 
 

@@ -9,6 +9,8 @@ from benchmarks.large_run import large_folder
 from polymoe.evidence.history import History
 from polymoe.report import figures as payload
 from polymoe.report import write_report
+from polymoe.report.search_page import Trial, render_search
+from polymoe.store.folder import RunFolder
 from tests.report.folders import (
     TASKS,
     bare_folder,
@@ -153,3 +155,18 @@ def test_a_large_run_stays_under_10_mb(large_report, show):
     assert abs(float(cosine.removeprefix("cosine ").replace("−", "-"))) <= 1
     page.choose("Task", "a-task-with-a-name-7")
     assert page.texts("#entropy-over-time .legend span") == ["a-task-with-a-name-7", "other tasks"]
+
+
+def test_scores_of_different_steps_say_so(show, tmp_path):
+    runs = [scored_folder(tmp_path / name, {"a": losses}) for name, losses in (("x", [3, 2]), ("y", [3, 2, 1]))]
+    assert show(write_report(runs)).rows("scores-by-run")[0][2:4] == ["2.00 at step 100", "1.00 at step 200"]
+
+
+def test_a_search_says_whether_its_best_trial_is_clearly_ahead(show, tmp_path):
+    ends = [{"a": [3, 1], "b": [3, 1]}, {"a": [3, 2], "b": [3, 1.001]}]
+    folders = {number: RunFolder(scored_folder(tmp_path / str(number), each)) for number, each in enumerate(ends)}
+    trials = [Trial(number, "finished", {}, 100, {"eval/loss": 1 + number / 2}, {}, "") for number in folders]
+    options = {"space": [], "objective": {"eval/loss": "min"}, "tasks": [], "watched": [], "importance": {}}
+    (tmp_path / "search.html").write_text(render_search("s", trials, leaders=folders, **options), encoding="utf-8")
+    verdicts = [row[2].partition(".")[0] for row in show(tmp_path / "search.html").rows("leads")]
+    assert verdicts == ["trial 0 is lowest", "No clear winner"]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from polymoe.evidence.diagnosis import Comparison, Diagnosis
-from polymoe.evidence.intervals import AGREEMENT, CONFLICT, MIN_BLOCKS, NOT_ENOUGH_DATA
+from polymoe.evidence.intervals import AGREEMENT, CONFLICT, MIN_BLOCKS, NOT_ENOUGH_DATA, VERDICTS
 from polymoe.evidence.routing import Routing
 from polymoe.evidence.wording import count, listing, signed
 
@@ -122,7 +122,7 @@ def _pairs(diagnosis: Diagnosis) -> Iterator[Finding]:
 def _with_verdict(verdict: int, diagnosis: Diagnosis) -> list[Finding]:
     """Covers each pair that has this verdict somewhere. Those that have it on the whole model come first."""
     whole, found = headline(diagnosis), []
-    sign, topic, verb = (-1, "conflict", "conflict") if verdict == CONFLICT else (1, "agreement", "agree")
+    sign, verb = (-1, "conflict") if verdict == CONFLICT else (1, "agree")
     singles, groups = diagnosis.of_kind("experts"), [c for c in diagnosis.comparisons if c.kind != "experts"]
     for pair in combinations(range(len(diagnosis.tasks)), 2):
         experts = sum(np.count_nonzero(single.verdict_codes[:, *pair] == verdict) for single in singles)
@@ -135,7 +135,8 @@ def _with_verdict(verdict: int, diagnosis: Diagnosis) -> list[Finding]:
             continue
         fact, is_overall = f"{name_pair(diagnosis, pair)} {verb} in {where}.", whole in places
         if whole.verdict_codes[pair] != NOT_ENOUGH_DATA:
-            fact += f" On {describe(whole)}: {describe_cosine(whole, pair)}."
+            overall = "" if is_overall else f", the verdict is {VERDICTS[whole.verdict_codes[pair]]}"
+            fact += f" On {describe(whole)}{overall}: {describe_cosine(whole, pair)}."
         if places and not is_overall:
             # Never a single expert: among hundreds, the most extreme is the luckiest.
             best = max(places, key=lambda group: min(sign * group.low[pair], sign * group.high[pair]))
@@ -147,6 +148,7 @@ def _with_verdict(verdict: int, diagnosis: Diagnosis) -> list[Finding]:
         else:
             follows = "Nothing follows from a conflict in parts of the model alone."
         figure = "conflict-matrix" if is_overall or not singles else "conflict-by-depth" if places else "expert-map"
+        topic = VERDICTS[verdict] if is_overall or verdict == CONFLICT else "parts agree"
         found.append((not is_overall, -experts - len(places), Finding(topic, fact, follows, figure)))
     return [finding for *_, finding in sorted(found)]
 
@@ -196,7 +198,12 @@ def _prefix(diagnosis: Diagnosis) -> Iterator[Finding]:
             pair = max(pairs, key=lambda pair: abs(whole.cosine[pair] - own.cosine[pair]))
             fact += f" With it, {name_pair(diagnosis, pair)} have a cosine of {signed(whole.cosine[pair])}, and without"
             fact += f" it {signed(own.cosine[pair])}{', the largest such gap' if len(pairs) > 1 else ''}."
-    yield Finding("prefix", fact, "Nothing follows: the prefix is trained as before.", "common-prefix")
+    yield Finding(
+        "prefix",
+        fact,
+        "Nothing follows: the prefix is left out of the comparison only, not of training.",
+        "common-prefix",
+    )
 
 
 def _sizes(diagnosis: Diagnosis) -> Iterator[Finding]:
@@ -209,7 +216,7 @@ def _sizes(diagnosis: Diagnosis) -> Iterator[Finding]:
         fact = f"On {describe(whole)}, the gradient of {strong} is {ratio:.1f} times as large as that of {weak}."
         yield Finding("norms", fact, f"Nothing follows, unless {weak} fails to improve in training.", "norms")
     if noisy := [f"{tasks[task]} ({whole.ceiling[task]:.2f})" for task in np.nonzero(whole.ceiling < _LOW_CEILING)[0]]:
-        fact = f"One step's gradient is mostly noise for {listing(noisy)}. The figure is the cosine between two steps"
+        fact = f"One step's gradient is mostly noise for {listing(noisy)}. The number is the cosine between two steps"
         fact += f" of the same task, on {describe(whole)}."
         yield Finding("noise", fact, "Such a task needs more data for a verdict, and nothing else follows.", "norms")
 

@@ -34,14 +34,14 @@ _STARVED, _LEARNT = 1 / 3, 0.05
 # A larger weight repeats a task's examples, so it rises by at most this factor at a time.
 _MAX_FACTOR = 4
 # Tasks and pairs beyond these are only counted.
-_MAX_SHOWN = 3
+_MAX_SHOWN = 4
 _NEW_RUN = "In a new run, with another output,"
 
 
 class Advice(NamedTuple):
     topic: str
     statement: str
-    evidence: str
+    evidence: Sequence[str]  # a sentence for each task or pair
     remedy: str
     arguments: Sequence[str] = ()  # overrides to add to the command, or a whole command
     figure: str | None = None  # the id of the report's figure that shows the evidence
@@ -85,15 +85,16 @@ def few_gradients(run: RunData) -> Advice | None:
         "Whether tasks conflict is not known.",
     )
 
+    if len(pairs_with(NOT_ENOUGH_DATA, diagnosis)) < math.comb(len(diagnosis.tasks), 2):
+        statement = "Whether some of the tasks conflict is not known."
     evidence = gap
     if diagnosis.steps >= MIN_BLOCKS:
-        fewest = count(min(diagnosis.examples), "example")
-        evidence += f" The {diagnosis.steps:,} measured steps had as few as {fewest} of a task."
+        evidence += f" The {diagnosis.steps:,} measured steps did not settle it."
     elif every and not run.is_inspection:
         evidence += f" The monitor measures every {count(every, 'step')} (monitor.every)."
 
     def advice(remedy: str, *arguments: str) -> Advice:
-        return Advice(TOO_LITTLE_DATA, statement, evidence, remedy, arguments, "conflict-matrix")
+        return Advice(TOO_LITTLE_DATA, statement, [evidence], remedy, arguments, "conflict-matrix")
 
     if run.is_inspection:
         tokens, budget = run.metrics.curves.get("inspect/tokens"), run.settings.get("inspect.tokens", 0)
@@ -191,9 +192,10 @@ def _names(trends: Sequence[Trend], one: str, several: str) -> str:
     return f"{listing(names)} {one if len(names) == 1 else several}"
 
 
-def _first_few(sentences: Sequence[str]) -> str:
-    rest = len(sentences) - _MAX_SHOWN
-    return " ".join([*sentences[:_MAX_SHOWN], *([f"The report has {rest} more."] if rest > 0 else [])])
+def _first_few(sentences: list[str]) -> list[str]:
+    if len(sentences) <= _MAX_SHOWN:
+        return sentences
+    return [*sentences[: _MAX_SHOWN - 1], f"There are {len(sentences) - _MAX_SHOWN + 1} more such cases."]
 
 
 def _scaled(run: RunData, key: str, factor: float) -> list[str]:
@@ -265,11 +267,14 @@ def _starvation(run: RunData, trends: Sequence[Trend]) -> Advice:
         share, is_falling = run.shares[trend.task], _still_improves(trend)
         since = _recent(trend) if is_falling else trend.best if _stays_above_best(trend) else None
         evidence.append(
-            f"{trend.task} has {percent(share)} of the targets, where an even share is {percent(even)}, and its eval "
-            f"loss {'was still falling' if is_falling else 'went'} {trend.describe(since)}."
+            f"{trend.task} has {percent(share)} of the tokens that the model learns to write, where an even share is "
+            f"{percent(even)}. Its eval loss {'was still falling' if is_falling else 'went'} {trend.describe(since)}."
         )
         arguments += _scaled(run, f"tasks.{trend.task}.weight", min(even / share, _MAX_FACTOR))
-    statement, remedy = f"{_names(trends, 'is', 'are')} starved of targets.", f"{_NEW_RUN} draw more such examples:"
+    statement, remedy = (
+        f"{_names(trends, 'is', 'are')} starved of targets.",
+        f"{_NEW_RUN} draw more such examples, at some cost to the other tasks:",
+    )
     return Advice("starved", statement, _first_few(evidence), remedy, arguments, "before-and-after")
 
 
@@ -331,7 +336,7 @@ def _few_examples(run: RunData) -> Iterator[Advice]:
         else:
             keys.append(f"a higher tasks.{task}.holdout")
     remedy = f"{_NEW_RUN} use {listing(list(dict.fromkeys(keys)))}."
-    yield Advice(TOO_LITTLE_DATA, statement, evidence, remedy, (), "before-and-after")
+    yield Advice(TOO_LITTLE_DATA, statement, [evidence], remedy, (), "before-and-after")
 
 
 def _few_evaluations(run: RunData, trained: Sequence[Trend]) -> Iterator[Advice]:
@@ -346,4 +351,4 @@ def _few_evaluations(run: RunData, trained: Sequence[Trend]) -> Iterator[Advice]
         statement = "Whether tasks overfit or still improve is not known."
         evidence = f"The run was evaluated only at step 0 and at step {last:,}."
         remedy = "In the next run, evaluate on the way:"
-        yield Advice(TOO_LITTLE_DATA, statement, evidence, remedy, [f"eval.every={last // 4}"], "loss-curves")
+        yield Advice(TOO_LITTLE_DATA, statement, [evidence], remedy, [f"eval.every={last // 4}"], "loss-curves")

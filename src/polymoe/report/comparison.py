@@ -15,6 +15,7 @@ _SIGNS = {"loss": 1, "exact_match": -1}
 
 class Cell(NamedTuple):
     value: float
+    step: int
     is_watched: bool
     wins: bool
 
@@ -25,18 +26,23 @@ class Row(NamedTuple):
     cells: list[Cell | None]  # for each run; None if it lacks this score
     verdict: str
 
+    @property
+    def steps_differ(self) -> bool:
+        return len({cell.step for cell in self.cells if cell}) > 1
 
-def compare_scores(runs: Sequence[RunData]) -> list[Row]:
+
+def compare_scores(runs: Mapping[str, Sequence[Trend]]) -> list[Row]:
+    """Each run comes by its name."""
     found: dict[tuple[str, str], dict[str, Trend]] = {}
-    for run in runs:
-        for trend in run.trends:
-            found.setdefault((trend.task, trend.name), {})[run.name] = trend
+    for run, of_run in runs.items():
+        for trend in of_run:
+            found.setdefault((trend.task, trend.name), {})[run] = trend
     tasks, rows = list(dict.fromkeys(task for task, _ in found)), []
     for task, name in sorted(found, key=lambda key: tasks.index(key[0])):
         trends = found[task, name]
         winners, verdict = _judge(name, trends)
-        cells = {run: Cell(t.values[t.last], t.is_watched, run in winners) for run, t in trends.items()}
-        rows.append(Row(task, name, [cells.get(run.name) for run in runs], verdict))
+        cells = {run: Cell(t.values[t.last], t.last, t.is_watched, run in winners) for run, t in trends.items()}
+        rows.append(Row(task, name, [cells.get(run) for run in runs], verdict))
     return rows
 
 

@@ -180,9 +180,10 @@ def _periods(groups: Sequence[Comparison]) -> dict[str, Any]:
 
 
 def _pair_of_interest(diagnosis: Diagnosis, whole: Comparison) -> int:
-    """This is the pair with the most conflicts, and among equals the lowest cosine."""
+    """This is the pair with the most conflicts, and among equals the lowest cosine that is known."""
     conflicts_P = np.vstack([_pairs(c.verdict_codes) == CONFLICT for c in diagnosis.comparisons]).sum(axis=0)
-    return int(np.lexsort((_pairs(whole.cosine), -conflicts_P))[0])
+    is_unknown_P = _pairs(whole.verdict_codes) == NOT_ENOUGH_DATA
+    return int(np.lexsort((_pairs(whole.cosine), is_unknown_P, -conflicts_P))[0])
 
 
 def _experts(singles: Sequence[Comparison]) -> dict[str, Any]:

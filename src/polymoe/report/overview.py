@@ -108,7 +108,7 @@ def score_findings(run: RunData, advice: Sequence[Advice]) -> Iterator[Finding]:
 
 def _as_finding(advice: Advice) -> Finding:
     remedy = f"{advice.remedy} {advice.code}".strip()
-    return Finding(advice.topic, f"{advice.statement} {advice.evidence}", remedy, advice.figure)
+    return Finding(advice.topic, " ".join([advice.statement, *advice.evidence]), remedy, advice.figure)
 
 
 def _loss_change(run: RunData, task: str | None) -> ScoreChange | None:
@@ -238,7 +238,7 @@ def _notes(run: RunData) -> Iterator[str]:
             yield f"{names} Such a task has no gradients, and no say in the choice of the best checkpoint."
     losses = [trend for trend in run.trends if trend.name == "loss"]
     if any(len(trend.values) > 1 and not {trend.first, trend.last} <= trend.examples.keys() for trend in losses):
-        yield "Some changes have no interval, because the run lacks scores of single examples, as earlier releases' do."
+        yield "Some changes have no interval, since scores of single examples are missing. Earlier releases kept none."
     if changed := [trend for trend in losses if trend.first > run.metrics.curves[f"eval/loss/{trend.task}"].steps[0]]:
         names = listing([f"{trend.task} (from step {trend.first:,})" for trend in changed])
         yield f"The eval examples changed during the run, so only later evaluations are compared for {names}."

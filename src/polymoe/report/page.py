@@ -83,7 +83,7 @@ def _render(runs: Sequence[RunData]) -> str:
         _SCRIPTS,
         payload,
         runs=texts,
-        compared=compare_scores(runs) if len(runs) > 1 else [],
+        compared=compare_scores({run.name: run.trends for run in runs}) if len(runs) > 1 else [],
         no_advice=NO_ADVICE,
         false_discoveries=FALSE_DISCOVERY_RATE,
         differences=differences(runs),

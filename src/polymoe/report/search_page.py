@@ -7,9 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from polymoe.evidence.evaluations import read_evaluations
+from polymoe.evidence.trends import Trend
 from polymoe.evidence.wording import count
+from polymoe.report.comparison import Row, compare_scores
 from polymoe.report.figures import LINES
 from polymoe.report.page import render_page
+from polymoe.store.folder import RunFolder
 
 Objective = Mapping[str, str]  # "min" or "max" for each metric
 State = Literal["running", "finished", "pruned", "failed"]
@@ -52,9 +56,14 @@ def render_search(
     space: Sequence[str],
     objective: Objective,
     tasks: Sequence[str],
+    watched: Sequence[str],
     importance: Mapping[str, Mapping[str, float]],
+    leaders: Mapping[int, RunFolder],
 ) -> str:
-    """`importance` has each key's share, for those metrics of the objective that there are enough trials for."""
+    """`importance` has each key's share, for those metrics of the objective that there are enough trials for.
+
+    `leaders` has the folders of the two best trials, by their numbers.
+    """
     best = next(iter(ranked(trials, objective)), None)
     headings, *rows = table(trials, space, list(dict.fromkeys([*objective, *(f"eval/loss/{task}" for task in tasks)])))
     data = {
@@ -78,6 +87,7 @@ def render_search(
         ],
         objective=objective,
         best=best,
+        leads=_leads(leaders, watched),
         front=unbeaten(trials, objective),
         importance=importance,
         headings=headings,
@@ -113,6 +123,20 @@ def table(trials: Sequence[Trial], space: Sequence[str], metrics: Sequence[str])
         ]
         for trial in trials
     ]
+
+
+def _leads(leaders: Mapping[int, RunFolder], watched: Sequence[str]) -> list[Row]:
+    """A trial that ran on another machine, or under an earlier release, has no scores here."""
+    trends = {
+        f"trial {number}": [
+            Trend(task, name, {step: scores.mean}, {step: scores}, task in watched)
+            for task, by_name in stored[step].items()
+            for name, scores in by_name.items()
+        ]
+        for number, folder in leaders.items()
+        if (stored := read_evaluations(folder)) and (step := max(stored))
+    }
+    return compare_scores(trends) if len(trends) > 1 else []
 
 
 def _short(value: Any) -> str:

@@ -117,6 +117,8 @@ def write_results(study: Study) -> None:
             space=list(spec.settings.space),
             objective=objective,
             tasks=list(spec.config.tasks),
+            watched=[name for name, task in spec.config.tasks.items() if task.is_watched],
+            leaders={trial.number: folder.trial(trial.number) for trial in order[:2]},
             importance={key: found for key, found in shares.items() if found},
         )
         with atomic(folder.report, is_report) as draft:

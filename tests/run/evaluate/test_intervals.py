@@ -7,7 +7,6 @@ import pytest
 
 from polymoe.evidence.evaluations import read_evaluations
 from polymoe.report.comparison import compare_scores
-from polymoe.report.runs import read_runs
 from polymoe.store.folder import RunFolder
 from tests.helpers.projects import SUMS, At, stop_at
 from tests.helpers.ranks import run_ranks
@@ -64,8 +63,9 @@ def test_only_the_same_examples_and_rules_compare(project):
     for name, examples in (("same", 9), ("other", 10)):
         settings = "train.steps=1", "train.lr=0", "tasks.sums.eval=longer.jsonl", f"eval.max_examples={examples}"
         project.train(*SHORT, *settings, f"output={name}")
-    verdict = compare_scores(read_runs([project.folder / name for name in ("run", "same", "other")]))[0].verdict
-    assert verdict.startswith("run is lowest among run and same.")
+    row, *_ = compare_scores({name: read(project.folder / name).trends for name in ("run", "same", "other")})
+    assert row.verdict.startswith("run is lowest among run and same.")
+    assert row.steps_differ
 
 
 @pytest.mark.slow

@@ -138,7 +138,8 @@ class RunConsole:
         advice, findings = conclude(run)
         lines = ["", "What to do next", *([] if advice else [NO_ADVICE])]
         for number, each in enumerate(advice, start=1):
-            lines += [f"{number}. {each.statement}", f"   {each.evidence}", f"   {each.remedy} {each.code}".rstrip()]
+            details = *each.evidence, f"{each.remedy} {each.code}".rstrip()
+            lines += [f"{number}. {each.statement}", *(f"   {detail}" for detail in details)]
         lines += ["", "Findings", *(f"- {finding.text}" for finding in findings), "", f"The report is {report}"]
         self.print("\n".join(lines))
 

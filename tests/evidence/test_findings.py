@@ -35,6 +35,13 @@ def test_a_tie_at_the_most_possible_load_is_called_that(last, tie):
     assert "2.0 times an even share of the tokens. That is the most that is possible" in fact
 
 
+@pytest.mark.parametrize(("counts", "is_most"), [([600, 300, 200, 100], True), ([596, 304, 200, 100], False)])
+def test_the_most_possible_load_is_told_even_if_the_numbers_of_tokens_have_a_common_factor(counts, is_most):
+    history = History(["a"], moe_groups([4]))
+    history.add_step(np.array([[counts, counts]]))
+    assert ("the most that is possible" in by_topic(history)["load"].fact) == is_most
+
+
 def test_a_single_busiest_expert_is_named():
     history = History(["a"], moe_groups([4]))
     history.add_step(np.array([[[80, 42, 40, 40], [80, 40, 40, 40]]]))

@@ -10,7 +10,7 @@ from polymoe.config import dump_yaml
 from polymoe.evidence.history import Group
 from polymoe.report.advice import advise
 from polymoe.report.overview import MAX_ADVICE, conclude
-from polymoe.store.folder import RunFolder
+from polymoe.store.folder import RunFolder, SearchFolder
 from polymoe.store.versioned import write_versioned
 from tests.monitor.synthetic import simulate, unit_vectors
 from tests.report.folders import bare_folder, read, scored_folder
@@ -96,8 +96,14 @@ def test_overfitting_has_its_evidence_and_names_the_best_checkpoint(tmp_path):
     )
     assert found.remedy.startswith("The best checkpoint, of step 200, is kept: polymoe export takes it with --best.")
     assert found.code == "train.steps=200"
-    RunFolder(tmp_path).checkpoints.path(300).rmdir()  # as a search does
+    RunFolder(tmp_path).checkpoints.path(300).rmdir()
     assert "--best" not in advise(read(tmp_path))[0].remedy
+
+
+def test_a_trial_of_a_search_is_not_told_to_go_on(tmp_path):
+    (search := SearchFolder(tmp_path)).open()
+    (found,) = advise(read(scored_folder(search.trial(0).path, {"a": FALLING})))
+    assert found.remedy == "In a new run, with another output, train for longer:"
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ _MAX_CONFLICTS, _MAX_AGREEMENTS = 5, 3
 _LOPSIDED_NORMS, _LOW_CEILING = 3, 0.3
 # Loads within this share of each other count as a tie.
 _TIE = 0.01
+_MANY_CHOICES = 1000
 
 Pair = tuple[int, int]
 
@@ -42,7 +43,7 @@ def findings(diagnosis: Diagnosis) -> list[Finding]:
         if routing := _routing(diagnosis.tasks, layers):
             found.append(Finding("routing", f"{period} {routing}", NOTHING_FOLLOWS, "divergence"))
         follows = "Nothing follows, unless the load grows more uneven in training."
-        found.append(Finding("load", f"{period} {_load(layers, _choices_per_token(diagnosis))}", follows, "load-map"))
+        found.append(Finding("load", f"{period} {_load(layers)}", follows, "load-map"))
     return found
 
 
@@ -248,7 +249,7 @@ def _routing(tasks: Sequence[str], layers: Mapping[str, Routing]) -> str | None:
     return f"{text}. The scale runs from 0 for the same choices to 0.69 for no expert in common.{rest}"
 
 
-def _load(layers: Mapping[str, Routing], choices_per_token: int) -> str:
+def _load(layers: Mapping[str, Routing]) -> str:
     top = max(layer.imbalance for layer in layers.values())
     busiest = [
         (name, expert)
@@ -260,14 +261,18 @@ def _load(layers: Mapping[str, Routing], choices_per_token: int) -> str:
     if len(busiest) > 1:
         who = f"the {len(busiest):,} busiest experts, in {count(len({name for name, _ in busiest}), 'layer')}, each"
     text = f"{who} got {top:.1f} times an even share of the tokens."
-    if all(abs(layers[name].load[expert] * choices_per_token - 1) <= 2 * _TIE for name, expert in busiest):
+    if all(_gets_every_token(layers[name], expert) for name, expert in busiest):
         text += " That is the most that is possible: nearly every token goes there."
     idle, total = sum(r.idle_experts for r in layers.values()), sum(len(r.load) for r in layers.values())
     return f"{text} {idle:,} of {total:,} experts got none." if idle else f"{text} No expert was idle."
 
 
-def _choices_per_token(diagnosis: Diagnosis) -> int:
-    """The number is not stored, but it divides every sum of choices. So the result is it, or seldom a multiple."""
-    layers = [layer for window in diagnosis.routing.values() for layer in window.layers.values()]
-    sums = [np.append(layer.half_counts.sum(axis=2), np.sum(layer.prefix_counts)) for layer in layers]
-    return int(np.gcd.reduce(np.concatenate(sums)))
+def _gets_every_token(layer: Routing, expert: int) -> bool:
+    """Such an expert has 1/K of the choices. K is not stored, but it divides every sum of choices.
+
+    Their greatest common divisor may be a multiple of K. Then only a share of exactly 1/K, of many choices, is proof.
+    """
+    sums = np.append(layer.half_counts.sum(axis=2), np.sum(layer.prefix_counts))
+    divisor, inverse = np.gcd.reduce(sums), 1 / layer.load[expert]
+    is_exact = sums.sum() >= _MANY_CHOICES and abs(inverse - round(inverse)) < 1e-9 and divisor % round(inverse) == 0
+    return layer.imbalance > 1 + _TIE and bool(is_exact or abs(divisor / inverse - 1) <= 2 * _TIE)

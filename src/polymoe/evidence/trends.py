@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from polymoe.evidence.changes import MIN_EXAMPLES, Change, ExampleScores
 from polymoe.evidence.wording import count, figure, signed
@@ -21,15 +22,15 @@ class Trend:
     examples: Mapping[int, ExampleScores]  # at those of the steps at which the run kept them
     is_watched: bool = False
 
-    @property
+    @cached_property
     def first(self) -> int:
         return min(self.values)
 
-    @property
+    @cached_property
     def last(self) -> int:
         return max(self.values)
 
-    @property
+    @cached_property
     def best(self) -> int:
         """This is the step of the lowest value, so it suits a loss."""
         return min(self.values, key=lambda step: math.inf if math.isnan(self.values[step]) else self.values[step])

@@ -67,7 +67,7 @@ def advise(run: RunData) -> list[Advice]:
         (worse, _worsening),
         (overfit, partial(_overfitting, are_all=len(overfit) == len(run.tasks) - len(run.watched))),
         (starved, _starvation),
-        (improving if _could_go_on(run) else [], partial(_improvement, overfit=overfit)),
+        (improving if _ran_out_of_steps(run) else [], partial(_improvement, overfit=overfit)),
     ]
     found = [kind(run, trends)._replace(tasks=[trend.task for trend in trends]) for trends, kind in kinds if trends]
     found += [*_conflict(run), *_few_examples(run), *_few_evaluations(run, trained)]
@@ -182,8 +182,8 @@ def _is_starved(run: RunData, trend: Trend) -> bool:
     return has_stalled or _stays_above_best(trend) or _still_improves(trend)
 
 
-def _could_go_on(run: RunData) -> bool:
-    """A run that ended early has reached its targets, and one without a summary is still going or was killed."""
+def _ran_out_of_steps(run: RunData) -> bool:
+    """A run that finished early has reached its targets, and one without a summary is still going or was killed."""
     return run.summary is not None and (run.summary.status == "stopped" or run.metrics.last_step == run.planned_steps)
 
 
@@ -211,7 +211,7 @@ def _length(run: RunData) -> str:
 
 def _best_checkpoint(run: RunData, trends: Sequence[Trend]) -> str:
     """It is chosen by the mean over all tasks, so it need not suit these."""
-    step = run.summary.best_step if run.summary and run.has_checkpoint else None
+    step = run.summary.best_step if run.summary and run.can_go_on else None
     if step is None or not all(
         t.values.get(step, math.inf) < np.nan_to_num(t.values[t.last], nan=np.inf) for t in trends
     ):
@@ -282,7 +282,7 @@ def _improvement(run: RunData, trends: Sequence[Trend], overfit: Sequence[Trend]
     assert run.summary is not None
     evidence = _first_few([f"The eval loss of {t.task} fell {t.describe(_recent(t))}." for t in trends])
     arguments = _scaled(run, _length(run), 2)
-    if overfit or not run.has_checkpoint:
+    if overfit or not run.can_go_on:
         reason = f"This run would go on to overfit {listing([t.task for t in overfit])}. " if overfit else ""
         remedy = f"{reason}{_NEW_RUN} train for longer{', with the lower weight above' if overfit else ''}:"
     elif run.summary.status == "stopped":

@@ -86,7 +86,7 @@ class RunData:
     planned_steps: int | None = None
     configured_tasks: Sequence[str] = ()
     evaluations: Evaluations = field(default_factory=dict)
-    has_checkpoint: bool = False  # a search removes those of most trials
+    can_go_on: bool = False  # a search fixes its trials' length, and removes most of their checkpoints
 
     def has_source(self, task: str, side: str) -> bool:
         return any(f"tasks.{task}.{side}{end}" in self.settings for end in ("", ".hub"))
@@ -214,7 +214,7 @@ def _read(folder: RunFolder, name: str) -> RunData:
         planned_steps=manifest.get("steps", settings.get("train.steps")),
         configured_tasks=list(map(str, config.get("tasks") or ())),
         evaluations=evaluations,
-        has_checkpoint=folder.checkpoints.path(metrics.last_step or 0).exists(),
+        can_go_on=folder.checkpoints.path(metrics.last_step or 0).exists() and not folder.is_trial(),
     )
 
 

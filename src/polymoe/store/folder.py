@@ -18,6 +18,7 @@ from polymoe.store.files import atomic, clear_drafts, discard, file_digest, make
 from polymoe.store.versioned import read_versioned, to_json, write_versioned
 
 _FORMAT = 2
+_SEARCH_MANIFEST = "search.json"
 _STEP = re.compile(r"step-(\d{8,})")
 # What format 1 wrote to `model`: two configs, and the files that a tokenizer saves.
 _FORMAT_1_MODEL_FILE = re.compile(
@@ -45,6 +46,9 @@ class RunFolder:
 
     def is_run(self) -> bool:
         return self._manifest.exists()
+
+    def is_trial(self) -> bool:
+        return (self.path.absolute().parent / _SEARCH_MANIFEST).exists()
 
     def predictions(self, step: int) -> Path:
         return self.path / "predictions" / f"step-{step:08}.jsonl"
@@ -211,7 +215,7 @@ class SearchFolder:
         self.report = output / "search.html"
         self.journal = self.path / "study.jsonl"
         self.debug = self.path / "debug"
-        self._manifest = self.path / "search.json"
+        self._manifest = self.path / _SEARCH_MANIFEST
 
     def open(self) -> str:
         """Creates the folder if need be. The result marks, in a shared study, the trials that belong to it."""

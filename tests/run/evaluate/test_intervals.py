@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from polymoe import UserError
 from polymoe.evidence.evaluations import read_evaluations
 from polymoe.report.comparison import compare_scores
 from polymoe.store.folder import RunFolder
@@ -66,6 +67,16 @@ def test_only_the_same_examples_and_rules_compare(project):
     row, *_ = compare_scores({name: read(project.folder / name).trends for name in ("run", "same", "other")})
     assert row.verdict.startswith("run is lowest among run and same.")
     assert row.steps_differ
+
+
+def test_a_damaged_file_is_named_before_any_step(project):
+    project.train(*SHORT, callbacks=stop_at(1))
+    RunFolder(project.folder / "run").scores(0).write_bytes(b"PK")
+    with pytest.raises(UserError, match=r"step-00000000\.npz: damaged"):
+        project.train(*SHORT, "eval.every=0", callbacks=[At(2, crash)])
+    RunFolder(project.folder / "run").scores(0).unlink()
+    assert project.train(*SHORT)["step"] == 4
+    assert not read(project.folder / "run").trend("loss", "sums").since().has_interval
 
 
 @pytest.mark.slow

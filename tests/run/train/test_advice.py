@@ -90,10 +90,12 @@ def test_a_watched_task_gets_worse_until_its_data_is_mixed_in(tmp_path):
     assert not {"watched task", "worse"} & advised(project, run="next").keys()
 
 
-def test_opposed_answers_conflict_and_the_run_to_compare_with_can_be_trained(tmp_path):
+def test_opposed_answers_conflict_and_the_run_to_compare_with_can_be_trained(tmp_path, command):
     project = job(tmp_path, 64, lr=0.05, a=("a", 1, 200), b=("b", 1, 200))
     found = advised(project, "monitor.every=2")
     assert "no proof of harm" in found["conflict"].remedy
+    output = command("inspect", project.config, "--checkpoint", tmp_path / "run", "inspect.tokens=2000")[1]
+    assert "What to do next\n1. The gradients of a and b conflict.\n" in output
     project.train(*found["conflict"].arguments, "train.steps=1", "output=next")
     assert "balance/weight/a" in project.metrics("next")[-1]
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from polymoe.config import Config, ModelConfig, TrainConfig, load_config
 from polymoe.data import Task
 from polymoe.errors import UserError
+from polymoe.evidence.evaluations import read_evaluations
 from polymoe.run.checkpoint.provenance import (
     RESTORE,
     require_same_architecture,
@@ -60,6 +61,7 @@ def find_resume(
                 "run with other targets, and this one as its model.path."
             )
     folder.require_own_files(checkpoint)
+    read_evaluations(folder)  # a damaged one would otherwise end the run at its next evaluation
     return resume
 
 

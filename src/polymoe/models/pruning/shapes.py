@@ -101,7 +101,7 @@ class Prunable:
         if shape.experts != self.whole.experts:
             change(_COUNT, shape.experts)
         if shape.width != self.whole.width:
-            text[self._name(_WIDTH)] = shape.width
+            text[str(self._name(_WIDTH))] = shape.width
             if (shared := self._setting(_SHARED)) and self._shared_shrinks(config):
                 change(_SHARED, -(-shared * self.whole.width // shape.width))
         return config

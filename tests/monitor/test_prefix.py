@@ -185,9 +185,10 @@ def test_two_tasks_on_one_file_keep_their_questions():
     assert lengths(*[chats(10, SYSTEM, 0) * 20] * 2) == [[30], [30]]
 
 
-def test_a_position_that_predicts_a_target_is_never_prefix():
+def test_a_position_that_predicts_an_own_token_is_never_prefix():
     assert lengths(chats(50, [1], 0, is_document=True), chats(50, [1], 1, is_document=True)) is None
-    assert lengths(chats(50, SYSTEM, 0, is_document=True), chats(50, SYSTEM, 1)) == [[0], [30]]
+    assert lengths(chats(50, SYSTEM, 0, is_document=True), chats(50, SYSTEM, 1)) == [[29], [30]]
+    assert lengths(*[chats(1, SYSTEM, 0, is_document=True)] * 2) is None
     assert lengths(*[chats(1, SYSTEM, 0)] * 2) == [[39], [39]]
 
 

@@ -74,6 +74,15 @@ def test_a_long_common_system_prompt_leaves_the_verdicts_as_they_are(tmp_path):
     assert long["routing_divergence"]["x"]["other"] > 5 * long["routing_divergence"]["x"]["y"]
 
 
+def test_a_system_prompt_that_is_trained_on_is_set_apart_too(tmp_path):
+    names = "x", "y", "other"
+    as_text = [f"tasks.{name}.{key}=null" for name in names for key in ("prompt", "response", "system")]
+    as_text += [f"tasks.{name}.text='{SYSTEM}{{q}}'" for name in names]
+    found = inspect_to_json(load_config(write_config(tmp_path), as_text))
+    assert found["prefix_tokens"]["other"] == len(SYSTEM) - 1
+    assert found["cosine"]["x"]["other"] < 0.6 < 0.9 < found["cosine_with_prefix"]["x"]["other"]
+
+
 def test_json_is_all_of_standard_output_and_covers_watched_tasks(tmp_path, command):
     watched = f"tasks.other={{eval: digits.jsonl, prompt: '{{q}}', response: '{{a}}', system: '{SYSTEM}'}}"
     status, output, errors = command("inspect", write_config(tmp_path), "--json", watched)

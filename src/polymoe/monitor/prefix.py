@@ -25,9 +25,15 @@ class Text(NamedTuple):
     tokens: Array
     predicts_target: Array
 
-    def before_targets(self) -> Array:
-        """An example's loss arises where a target is predicted, so only earlier tokens can be prefix."""
-        return self.tokens[: self.predicts_target.argmax()] if self.predicts_target.any() else self.tokens
+    @property
+    def is_document(self) -> bool:
+        """All of it is trained on, as is a chat that is given as text."""
+        return bool(self.predicts_target[:1].any())
+
+    def prompt(self) -> Array:
+        """Only these tokens can be prefix. Answers that begin alike are what their tasks teach."""
+        has_answer = self.predicts_target.any() and not self.is_document
+        return self.tokens[: self.predicts_target.argmax()] if has_answer else self.tokens
 
 
 class CommonPrefix:
@@ -51,13 +57,17 @@ class CommonPrefix:
         )
 
     def length(self, task: int, example: Text) -> int:
-        tokens = example.before_targets()
-        return max((_common_length(opening, tokens) for opening in self._openings[task]), default=0)
+        tokens = example.prompt()
+        length = max((_common_length(opening, tokens) for opening in self._openings[task]), default=0)
+        if not example.is_document:
+            return length
+        # The last common token predicts one of the document's own, and one that both tasks have whole is all their own.
+        return max(length - 1, 0) if length < len(tokens) else 0
 
 
 def _task_openings(examples: Sequence[Text]) -> list[Array]:
-    """A prompt counts once, however many answers it has. A document has no prompt, but may begin like another's."""
-    prompts = (prompt if len(prompt := example.before_targets()) else example.tokens for example in examples)
+    """A prompt counts once, however many answers it has."""
+    prompts = (example.prompt() for example in examples)
     ordered = [np.frombuffer(data, np.int32) for data in sorted({p.astype(np.int32).tobytes() for p in prompts})]
     return list(_openings(ordered, max(_BRANCH_EXAMPLES, _BRANCH_SHARE * len(ordered)))) if ordered else []
 

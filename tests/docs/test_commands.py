@@ -110,7 +110,7 @@ def test_the_guide_fine_tunes(follow):
     assert_trained("my-model")
 
 
-@pytest.mark.parametrize("guide", ["evaluate", "export", "monitor", "resume", "go-on"])
+@pytest.mark.parametrize("guide", ["evaluate", "export", "monitor", "resume", "go-on", "prune"])
 def test_a_guide_goes_on_from_a_run(guide, follow, command):
     write_data()
     write_config(FINE_TUNE, "config.yaml")

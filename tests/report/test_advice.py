@@ -122,6 +122,12 @@ def test_two_evaluations_show_no_trend(tmp_path):
     assert (found.statement, found.code) == ("Whether tasks overfit or still improve is not known.", "eval.every=25")
 
 
+def test_an_inspection_is_to_read_more_than_the_run_measured(tmp_path):
+    settings = {"train": {"tokens_per_step": 4096}, "inspect": {"tokens": 32768}}
+    (found,) = advice(tmp_path, SETTLED, history=gradients(0, noise=100), **settings)
+    assert found.code == f"polymoe inspect CONFIG --checkpoint RUN inspect.tokens={4 * 32 * 4096}"
+
+
 def test_a_monitor_that_is_off_is_named_as_the_cause_and_gets_no_advice(tmp_path):
     scored_folder(tmp_path, {"a": SETTLED, "b": SETTLED}, history=gradients(0, steps=0), monitor={"every": 0})
     found = conclude(read(tmp_path))
@@ -140,6 +146,14 @@ def test_an_inspection_is_told_to_read_more_only_if_there_is_more(tmp_path, budg
     RunFolder(tmp_path).config.write_text(dump_yaml({"inspect": {"tokens": budget}}))
     (found,) = advise(read(tmp_path))
     assert remedy in found.remedy + found.code
+
+
+def test_the_lack_of_a_conflict_is_not_taken_for_safety(tmp_path):
+    found = conclude(read(bare_folder(tmp_path, [{"step": 32, "inspect/loss/a": 1}], gradients(0))))
+    assert found.advice == []
+    assert found.otherwise.endswith("only those can show what training does to a task.")
+    (follows,) = (finding.follows for finding in found.findings if finding.topic == "no conflict")
+    assert "one task can harm another without a conflict" in follows
 
 
 def test_at_most_five_lead_and_the_rest_are_not_lost(tmp_path):

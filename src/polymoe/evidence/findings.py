@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from polymoe.evidence.diagnosis import Comparison, Diagnosis
-from polymoe.evidence.intervals import AGREEMENT, CONFLICT, MIN_BLOCKS, NOT_ENOUGH_DATA, VERDICTS
+from polymoe.evidence.intervals import AGREEMENT, CONFLICT, MIN_BLOCKS, NO_CLEAR_EFFECT, NOT_ENOUGH_DATA, VERDICTS
 from polymoe.evidence.routing import Routing
 from polymoe.evidence.wording import count, listing, signed
 
@@ -138,6 +138,8 @@ def _with_verdict(verdict: int, diagnosis: Diagnosis) -> list[Finding]:
         if whole.verdict_codes[pair] != NOT_ENOUGH_DATA:
             overall = "" if is_overall else f", the verdict is {VERDICTS[whole.verdict_codes[pair]]}"
             fact += f" On {describe(whole)}{overall}: {describe_cosine(whole, pair)}."
+            if whole.verdict_codes[pair] == NO_CLEAR_EFFECT and whole.low[pair] * whole.high[pair] > 0:
+                fact += " Among so many comparisons, that interval may leave out 0 by chance."
         if places and not is_overall:
             # Never a single expert: among hundreds, the most extreme is the luckiest.
             best = max(places, key=lambda group: min(sign * group.low[pair], sign * group.high[pair]))
@@ -160,7 +162,7 @@ def _no_conflict(diagnosis: Diagnosis) -> Iterator[Finding]:
         among = f"in the {len(known)} of {total} pairs with enough data" if unknown else "between tasks"
         lowest = signed(min(whole.low[pair] for pair in known))
         fact = f"No conflict was found {among}. On {describe(whole)}, none of their intervals reaches below {lowest}."
-        follows = "This gives no reason to balance them."
+        follows = "Nothing follows: one task can harm another without a conflict, which only eval scores show."
         yield Finding("partly known" if unknown else "no conflict", fact, follows, "conflict-matrix")
 
 

@@ -33,6 +33,8 @@ _MIN_SHARE, _MIN_NATS, _MIN_SHARE_UNPAIRED = 0.005, 0.01, 0.1
 _STARVED, _LEARNT = 1 / 3, 0.05
 # A larger weight repeats a task's examples, so it rises by at most this factor at a time.
 _MAX_FACTOR = 4
+# This many times the data halve an interval.
+_MORE_DATA = 4
 # Tasks and pairs beyond these are only counted.
 _MAX_SHOWN = 4
 _NEW_RUN = "In a new run, with another output,"
@@ -71,8 +73,7 @@ def advise(run: RunData) -> list[Advice]:
     ]
     found = [kind(run, trends)._replace(tasks=[trend.task for trend in trends]) for trends, kind in kinds if trends]
     found += [*_conflict(run), *_few_examples(run), *_few_evaluations(run, trained)]
-    wants_gradients = run.is_inspection or run.settings.get("monitor.every") != 0
-    return [*found, gap] if wants_gradients and (gap := few_gradients(run)) else found
+    return [*found, gap] if (gap := few_gradients(run)) and _misses_gradients(run) else found
 
 
 def few_gradients(run: RunData) -> Advice | None:
@@ -105,13 +106,24 @@ def few_gradients(run: RunData) -> Advice | None:
         if all(set(pair) & set(spent) for pair in pairs_with(NOT_ENOUGH_DATA, diagnosis)):
             names = listing([diagnosis.tasks[task] for task in spent])
             return advice(f"All examples of {names} were used, so it takes more data, or a higher max_examples.")
-        return advice("Inspect again, on more data:", f"inspect.tokens={4 * budget}")
+        return advice("Inspect again, on more data:", f"inspect.tokens={_MORE_DATA * budget}")
     inspect = "polymoe", "inspect", "CONFIG", "--checkpoint", "RUN"
     if every == 0:
         return advice("monitor.every is 0, which turns measuring off. Measure on the trained weights:", *inspect)
     if not run.summary and (run.metrics.last_step or 0) < (run.planned_steps or 0):
         return advice("The run has not ended, and later steps may settle it.")
-    return advice("Measure on the trained weights, which needs no training:", *inspect)
+    # An inspection of fewer tokens than the run has measured would settle even less.
+    wanted = _MORE_DATA * diagnosis.steps * run.settings.get("train.tokens_per_step", 0)
+    more = [f"inspect.tokens={wanted}"] if wanted > run.settings.get("inspect.tokens", 0) else []
+    return advice("Measure on the trained weights, which needs no training:", *inspect, *more)
+
+
+def _misses_gradients(run: RunData) -> bool:
+    """A few pairs without a verdict are only a finding, and so is a monitor that the user has turned off."""
+    assert run.diagnosis is not None
+    if run.settings.get("monitor.every") == 0 and not run.is_inspection:
+        return False
+    return 2 * len(pairs_with(NOT_ENOUGH_DATA, run.diagnosis)) >= math.comb(len(run.diagnosis.tasks), 2)
 
 
 def _matters(trend: Trend, change: Change) -> bool:

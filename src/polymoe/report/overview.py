@@ -14,7 +14,6 @@ from polymoe.report.advice import Advice, advise, few_gradients
 from polymoe.report.runs import RunData
 
 MAX_ADVICE = 5
-NO_ADVICE = "Nothing in these measurements calls for a change."
 # Training losses are on different examples at each end, so a smaller relative change is called none.
 _MIN_TRAINING_CHANGE = 0.02
 
@@ -34,6 +33,7 @@ _VERBS = {
 class Conclusions(NamedTuple):
     advice: list[Advice]
     findings: list[Finding]
+    otherwise: str  # what to say if there is no advice
 
 
 class ScoreChange(NamedTuple):
@@ -68,7 +68,11 @@ def conclude(run: RunData) -> Conclusions:
             found.append(finding)
         elif gap not in advice:
             found.append(_as_finding(gap))
-    return Conclusions(advice[:MAX_ADVICE], [*found, *(Finding("note", text, "") for text in _notes(run))])
+    found += [Finding("note", text, "") for text in _notes(run)]
+    otherwise = "Nothing in these measurements calls for a change."
+    if not run.trends:
+        otherwise += " They have no eval scores, and only those can show what training does to a task."
+    return Conclusions(advice[:MAX_ADVICE], found, otherwise)
 
 
 def loss_changes(run: RunData) -> list[ScoreChange]:

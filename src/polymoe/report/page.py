@@ -17,7 +17,7 @@ from polymoe.evidence.trends import interval
 from polymoe.evidence.wording import figure, percent, signed
 from polymoe.report.comparison import compare_scores, differences
 from polymoe.report.figures import build_payload, clearest_experts, prefix_tables, to_script_text
-from polymoe.report.overview import NO_ADVICE, conclude, facts, generated_changes, inspected_losses, loss_changes
+from polymoe.report.overview import conclude, facts, generated_changes, inspected_losses, loss_changes
 from polymoe.report.runs import MAX_POINTS, RunData, read_runs, run_of_monitor
 from polymoe.store.files import atomic, make_folder
 from polymoe.store.folder import RunFolder
@@ -84,7 +84,6 @@ def _render(runs: Sequence[RunData]) -> str:
         payload,
         runs=texts,
         compared=compare_scores({run.name: run.trends for run in runs}) if len(runs) > 1 else [],
-        no_advice=NO_ADVICE,
         false_discoveries=FALSE_DISCOVERY_RATE,
         differences=differences(runs),
         clear_divergence=CLEAR_DIVERGENCE,

@@ -6,7 +6,7 @@ import pytest
 
 from polymoe import UserError
 from polymoe.config import dump_yaml
-from polymoe.report.overview import NO_ADVICE, conclude
+from polymoe.report.overview import conclude
 from tests.helpers.projects import Project
 from tests.helpers.texts import jsonl
 from tests.report.folders import read
@@ -102,7 +102,9 @@ def test_opposed_answers_conflict_and_the_run_to_compare_with_can_be_trained(tmp
 
 def test_a_run_that_has_settled_says_that_nothing_follows(tmp_path):
     assert advised(job(tmp_path, 24, lr=0.2, a=("a", 1, 200))) == {}
-    assert f"What to do next\n{NO_ADVICE}\n" in (tmp_path / "run/log.txt").read_text()
+    assert (
+        "What to do next\nNothing in these measurements calls for a change.\n" in (tmp_path / "run/log.txt").read_text()
+    )
 
 
 def test_too_little_data_is_said_before_the_first_step_and_after_the_last(project, command):

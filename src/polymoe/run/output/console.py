@@ -4,7 +4,7 @@ import math
 import os
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -17,9 +17,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
-from polymoe.evidence.trends import Trend, interval
+from polymoe.evidence.changes import Change
+from polymoe.evidence.trends import interval
 from polymoe.ranks.logs import RankLog, rank_log
-from polymoe.report.overview import NO_ADVICE, conclude
+from polymoe.report.overview import conclude
 from polymoe.report.runs import RunData
 from polymoe.run.evaluate.predictions import SHORTFALL_KEYS
 from polymoe.run.evaluate.tasks import Scores, generation_scores
@@ -119,15 +120,16 @@ class RunConsole:
                     last_line = now
                     self.print_progress(f"step {done}/{len(steps)}  {left}")
 
-    def show_summary(self, summary: dict[str, Any], run: RunData) -> None:
+    def show_summary(self, summary: dict[str, Any], changes: Mapping[tuple[str, str], Change]) -> None:
+        """`changes` are by task and score, since the first step."""
         self.bar.stop()
         tasks, cuts = summary["tasks"], _cut_columns(summary["tasks"])
         losses = _table("Eval loss before", "After", "Change", "95% interval", *cuts)
         generated = _table("Score", "Before", "After", "Change", "95% interval", *cuts)
         for name, task in tasks.items():
-            losses.add_row(_name(name, task), *_change(task, run.trend("loss", name)), *_counts(task, cuts))
+            losses.add_row(_name(name, task), *_change(task, changes.get((name, "loss"))), *_counts(task, cuts))
             for kind, score in task.get("scores", {}).items():
-                change = _change(score, run.trend(kind, name))
+                change = _change(score, changes.get((name, kind)))
                 generated.add_row(_name(name, task), Text(kind), *change, *_counts(task, cuts))
         self.print(losses)
         if generated.rows:
@@ -135,8 +137,8 @@ class RunConsole:
         self.print(f"{summary['status'].capitalize()} at step {summary['step']}. The run is in {summary['output']}")
 
     def show_conclusions(self, run: RunData, report: Path) -> None:
-        advice, findings = conclude(run)
-        lines = ["", "What to do next", *([] if advice else [NO_ADVICE])]
+        advice, findings, otherwise = conclude(run)
+        lines = ["", "What to do next", *([] if advice else [otherwise])]
         for number, each in enumerate(advice, start=1):
             details = *each.evidence, f"{each.remedy} {each.code}".rstrip()
             lines += [f"{number}. {each.statement}", *(f"   {detail}" for detail in details)]
@@ -225,12 +227,11 @@ def _counts(task: dict[str, Any], columns: dict[str, str]) -> list[str]:
     return [f"{task.get(key, 0):,}" for key in columns.values()]
 
 
-def _change(pair: dict[str, Any], trend: Trend | None) -> tuple[str, str, str, str]:
+def _change(pair: dict[str, Any], change: Change | None) -> tuple[str, str, str, str]:
     before, after = pair["before"], pair["after"]
     if before is None or after is None:
         return _loss(before), _loss(after), "-", "-"
-    # If the rules for answers changed on the way, the trend starts later than the summary.
-    ends = interval(trend.since()).replace("−", "-") if trend and trend.first == 0 else "none"
+    ends = interval(change or Change(before, after)).replace("−", "-")
     return _loss(before), _loss(after), f"{after - before:+.4f}", ends
 
 

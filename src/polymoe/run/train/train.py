@@ -14,10 +14,12 @@ import torch
 from polymoe.config import Config, ConfigLike, dump_yaml, load_config
 from polymoe.data import summarize
 from polymoe.errors import UserError
+from polymoe.evidence.changes import Change
 from polymoe.kernels.devices import keeping_random_state
 from polymoe.models.routers import store_biases_as_buffers
 from polymoe.ranks.processes import deferred_signals
 from polymoe.report.page import write_run_report
+from polymoe.report.runs import RunData
 from polymoe.run.checkpoint.provenance import describe_base, describe_data
 from polymoe.run.checkpoint.resume import Resume, find_resume
 from polymoe.run.checkpoint.save import Provenance, open_saver
@@ -34,7 +36,7 @@ from polymoe.run.forecast.memory import ACTIVATIONS, OF_A_MICROBATCH, MemoryPart
 from polymoe.run.forecast.out_of_memory import naming_full_memory
 from polymoe.run.forecast.resources import pools
 from polymoe.run.output.callbacks import Callback, Callbacks, RunState
-from polymoe.run.output.console import RunConsole, TrainingProgress
+from polymoe.run.output.console import TrainingProgress
 from polymoe.run.output.trackers import Trackers
 from polymoe.run.placement import reusing_memory
 from polymoe.run.session import Session, open_session
@@ -260,7 +262,7 @@ def _run(
         ):
             loop.run(saver, callbacks)
         summary = loop.summary()
-        session.on_first_rank("writing the report", partial(_write_results, console, folder, summary))
+        _report(session, folder, summary)
         callbacks.notify(lambda callback: callback.on_end(state, summary))
     return summary
 
@@ -294,8 +296,16 @@ def _stopping_on_signals(session: Session, state: RunState) -> Iterator[None]:
             session.console.print(f"Interrupted after step {state.step}. Run the same command to resume.")
 
 
-def _write_results(console: RunConsole, folder: RunFolder, summary: dict[str, Any]) -> None:
-    write_versioned(folder.summary, summary)
-    run = write_run_report(folder)
-    console.show_summary(summary, run)
-    console.show_conclusions(run, folder.report)
+def _report(session: Session, folder: RunFolder, summary: dict[str, Any]) -> None:
+    """Rank 0 writes the summary and the report, and alone has what it read for them."""
+    reported: list[RunData] = []
+
+    def write() -> dict[tuple[str, str], Change]:
+        write_versioned(folder.summary, summary)
+        reported.append(run := write_run_report(folder))
+        # A trend starts later than the summary if its examples, or the rules for its answers, changed on the way.
+        return {(trend.task, trend.name): trend.since() for trend in run.trends if trend.first == 0}
+
+    session.console.show_summary(summary, session.on_first_rank("writing the report", write))
+    for run in reported:
+        session.console.show_conclusions(run, folder.report)

@@ -124,8 +124,8 @@ class RunConsole:
         """`changes` are by task and score, since the first step."""
         self.bar.stop()
         tasks, cuts = summary["tasks"], _cut_columns(summary["tasks"])
-        losses = _table("Eval loss before", "After", "Change", "95% interval", *cuts)
-        generated = _table("Score", "Before", "After", "Change", "95% interval", *cuts)
+        losses = number_table("Task", "Eval loss before", "After", "Change", "95% interval", *cuts)
+        generated = number_table("Task", "Score", "Before", "After", "Change", "95% interval", *cuts)
         for name, task in tasks.items():
             losses.add_row(_name(name, task), *_change(task, changes.get((name, "loss"))), *_counts(task, cuts))
             for kind, score in task.get("scores", {}).items():
@@ -210,7 +210,7 @@ def _name(name: str, task: dict[str, Any]) -> Text:
 def scores_table(scores: Scores) -> Table:
     kinds = dict.fromkeys(kind for score in scores.values() for kind in generation_scores(score))
     cuts = _cut_columns(scores)
-    table = _table("Eval loss", "Examples", "Target tokens", *kinds, *cuts)
+    table = number_table("Task", "Eval loss", "Examples", "Target tokens", *kinds, *cuts)
     for name, score in scores.items():
         others = [*(_loss(score.get(kind)) for kind in kinds), *_counts(score, cuts)]
         table.add_row(Text(name), _loss(score["loss"]), f"{score['examples']:,}", f"{score['tokens']:,}", *others)
@@ -231,12 +231,15 @@ def _change(pair: dict[str, Any], change: Change | None) -> tuple[str, str, str,
     before, after = pair["before"], pair["after"]
     if before is None or after is None:
         return _loss(before), _loss(after), "-", "-"
-    ends = interval(change or Change(before, after)).replace("−", "-")
-    return _loss(before), _loss(after), f"{after - before:+.4f}", ends
+    return change_cells((change or Change(before, after))._replace(before=before, after=after))
 
 
-def _table(*number_columns: str) -> Table:
-    table = Table("Task", box=box.SIMPLE_HEAD)
+def change_cells(change: Change) -> tuple[str, str, str, str]:
+    return _loss(change.before), _loss(change.after), f"{change.difference:+.4f}", interval(change).replace("−", "-")
+
+
+def number_table(first: str, *number_columns: str) -> Table:
+    table = Table(first, box=box.SIMPLE_HEAD)
     for title in number_columns:
         table.add_column(title, justify="right")
     return table

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rich import box
 from rich.table import Table
 from rich.text import Text
 
@@ -14,7 +13,7 @@ from polymoe.errors import in_units
 from polymoe.evidence.changes import Change
 from polymoe.models.pruning.trial import Selection
 from polymoe.run.evaluate.tasks import Evaluation, generation_scores
-from polymoe.run.output.console import RunConsole
+from polymoe.run.output.console import RunConsole, change_cells, number_table
 from polymoe.run.prune.choice import Checked
 from polymoe.store.versioned import write_versioned
 
@@ -58,7 +57,7 @@ class Pruning:
 
     def _sizes(self) -> Table:
         before, after = self.before.record(), self.after.record()
-        table = _table("", "Whole", "Pruned", "Ratio")
+        table = number_table("", "Whole", "Pruned", "Ratio")
         for title, key in (
             ("Experts in a layer", "experts"),
             ("Units in an expert", "width"),
@@ -80,11 +79,9 @@ class Pruning:
                     yield task, kind, Change(scores[task.name][kind], later[task.name][kind])
 
     def _scores(self) -> Table:
-        table = _table("Task", "Eval score", "Whole", "Pruned", "Change", "95% interval")
+        table = number_table("Task", "Eval score", "Whole", "Pruned", "Change", "95% interval")
         for task, kind, change in self._changes():
-            ends = f"{change.low:+.3f} to {change.high:+.3f}" if change.has_interval else "none"
-            name, figures = task.name + " (watched)" * task.is_watched, [f"{value:.4f}" for value in change[:2]]
-            table.add_row(Text(name), Text(kind), *figures, f"{change.difference:+.4f}", ends)
+            table.add_row(Text(task.name + " (watched)" * task.is_watched), Text(kind), *change_cells(change))
         return table
 
     def _cautions(self) -> Iterator[str]:
@@ -104,7 +101,7 @@ class Pruning:
 
 def candidates_table(tasks: Sequence[Task], whole: Checked, tried: Sequence[Checked], chosen: Checked) -> Table:
     names = [task.name for task in tasks if not task.is_watched]
-    table = _table("Experts × units", "Damage", "Largest rise in loss", "")
+    table = number_table("Experts × units", "Damage", "Largest rise in loss", "")
     for candidate in tried:
         rise, name = max(
             (own - was, name) for own, was, name in zip(candidate.losses, whole.losses, names, strict=True)
@@ -112,11 +109,4 @@ def candidates_table(tasks: Sequence[Task], whole: Checked, tried: Sequence[Chec
         largest = Text(f"{rise:.4f} ({name})" if rise > 0 else "none")
         shape = "{} × {:,}".format(*candidate.shape)
         table.add_row(shape, f"{candidate.damage(whole):.4f}", largest, "chosen" * (candidate is chosen))
-    return table
-
-
-def _table(first: str, *titles: str) -> Table:
-    table = Table(first, box=box.SIMPLE_HEAD)
-    for title in titles:
-        table.add_column(title, justify="right")
     return table

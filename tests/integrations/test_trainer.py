@@ -157,3 +157,18 @@ def test_the_prefix_is_found_where_only_the_collator_makes_labels(tmp_path, is_s
     watched.train()
     assert callback.monitor.diagnosis().prefix.tokens == [3, 3]
     torch.testing.assert_close(watched.model.state_dict(), plain.model.state_dict())
+
+
+def test_padding_on_the_left_does_not_hide_the_prefix(tmp_path):
+    def padded(number, row):
+        pads, tokens = number % 3, [1, 2, 3, *row["input_ids"][:2], *range(10 + number, 14 + number - number % 3)]
+        mask, labels = [0] * pads + [1] * len(tokens), [-100] * 7 + tokens[-2:]
+        return row | {"input_ids": [0] * pads + tokens, "attention_mask": mask, "labels": labels}
+
+    def stacked(rows):
+        return {key: torch.tensor([row[key] for row in rows]) for key in ("input_ids", "attention_mask", "labels")}
+
+    data = Dataset.from_list([padded(number, row) for number, row in enumerate(ROWS)])
+    callback = monitored(trainer := make_trainer(tmp_path, data, stacked, eval_strategy="no", save_strategy="no"))
+    trainer.train()
+    assert callback.monitor.diagnosis().prefix.tokens == [3, 3]

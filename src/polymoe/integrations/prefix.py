@@ -28,9 +28,12 @@ def find_prefix(trainer: Any, collator: TaskCollator) -> CommonPrefix | None:
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(random.setstate, random.getstate())
         for row in _some_rows(trainer.train_dataset):
-            if (text := text_of(row) or text_of(collator([_as_collated(trainer, row)]))) is None:
+            batch = row if text_of(row) else collator([_as_collated(trainer, row)])
+            if (text := text_of(batch)) is None:
                 return None
-            parts = (np.split(values.ravel(), example_starts(row)[1:]) for values in text)
+            mask = np.asarray(batch.get("attention_mask", True), bool)
+            is_real = mask if mask.shape == text.tokens.shape else np.ones(text.tokens.shape, bool)
+            parts = (np.split(values[is_real], example_starts(row)[1:]) for values in text)
             for task, *example in zip(collator.tasks_in(row).tolist(), *parts, strict=True):
                 if task >= 0 and len(samples[task]) < SAMPLE_SIZE:
                     samples[task].append(Text(*example))

@@ -105,7 +105,7 @@ def write_models(data: Path, output: Path) -> None:
             for method, selections in choices.items():
                 if not (folder := output / "models" / f"{method}-{keep:.0%}").exists():
                     with filling(folder) as draft:
-                        source.write_side_files(config.model, model.module.generation_config, draft)
+                        source.write_side_files(session.spec, model.module.generation_config, draft)
                         PrunedCheckpoint(GRANITE, prunable).write(draft, selections)
 
 

@@ -180,6 +180,12 @@ def test_shapes_fit_the_budget_and_the_router_and_none_could_be_larger():
         assert shapes == sorted(shapes, key=lambda shape: shape.experts) == sorted(shapes, key=lambda s: -s.width)
 
 
+def test_no_shape_costs_a_token_more_than_the_whole_model():
+    """GLM-4.5-Air has these sizes. At 1,280 units, its two padded shared experts would outweigh what the eight save."""
+    sizes = {"n_routed_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1408}
+    assert prunable_of("glm4_moe", **sizes).shapes_within(0.5)[:2] == [Shape(64, 1408), Shape(72, 1248)]
+
+
 def test_each_group_keeps_its_best_experts():
     scores_LE = torch.tensor([[9.0, 8, 7, 6, 1, 2, 0, 3]])
     (selection,) = select(scores_LE, torch.ones(1, 8, 12), prunable_of("deepseek_v3", **GROUPED), Shape(4, 12))

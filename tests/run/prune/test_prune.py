@@ -107,7 +107,7 @@ def test_the_command_prints_every_score_and_training_recovers(tmp_path, command)
     trained = evaluate_config(load_config(project.config, [WATCHED]), tmp_path / "run")
     assert losses_in(record["before"]["tasks"]) == pytest.approx(losses_in(trained), abs=1e-4)
 
-    project.train(*QUICK, "train.steps=8", "eval.max_examples=null", "model.path=small", "output=again", LORA)
+    project.train(*QUICK, "train.steps=8", "eval.max_examples=null", "model.path=small", "output=again")
     sums = json.loads((tmp_path / "again/summary.json").read_text())["tasks"]["sums"]
     assert sums["after"] < sums["before"] == pytest.approx(record["after"]["tasks"]["sums"]["loss"], abs=1e-4)
     assert command(*arguments)[::2] == (2, f"error: {tmp_path / 'small'}: {ALREADY}\n")
@@ -123,7 +123,7 @@ def test_a_run_its_adapter_and_its_export_give_the_same_model(tmp_path):
         torch.testing.assert_close(stored_in(tmp_path / f"of-{name}"), stored_in(tmp_path / "of-merged"))
 
 
-def test_packed_experts_stay_packed_unless_they_were_trained(tmp_path):
+def test_packed_experts_stay_packed_and_a_run_on_them_is_refused(tmp_path):
     project = steady_project(tmp_path, "gpt_oss", hidden_size=64, intermediate_size=64)
     ship(tmp_path / "model", tmp_path / "twin", "mxfp4")
     record = pruned(project)
@@ -131,16 +131,14 @@ def test_packed_experts_stay_packed_unless_they_were_trained(tmp_path):
     found = evaluate_config(load_config(project.config, ["model.path=small"]))
     assert losses_in(found) == pytest.approx(losses_in(record["after"]["tasks"]))
     project.train(*QUICK, LORA)
-    record = pruned(project, run="run", name="wide")
-    assert "quantization_config" not in read_json(tmp_path / "wide/config.json")
-    assert losses_in(record["after"]["tasks"]) == pytest.approx(stock_losses(project, "wide"), rel=0.02)
+    with pytest.raises(UserError, match="adapters on packed experts can only be merged into wide ones"):
+        pruned(project, run="run", name="wide")
 
 
 def test_a_wide_model_may_be_scored_packed_and_is_written_wide(tmp_path):
     project = steady_project(tmp_path, "qwen3_moe", **SIZES["qwen3_moe"])
-    pruned(project, "model.quantize=int4", "model.new_tokens=['<x>']", LORA)
+    pruned(project, "model.quantize=int4", LORA)
     assert routed_values(tmp_path / "small") <= routed_values(tmp_path / "model") / 2
-    assert "<x>" not in (tmp_path / "small/tokenizer.json").read_text()
 
 
 def test_packing_does_not_change_what_is_kept(tmp_path):
@@ -157,11 +155,13 @@ def test_a_fall_in_one_loss_does_not_pay_for_a_rise_in_another():
     assert min([wrecked, lopsided, gentle], key=lambda checked: checked.damage(whole)) is gentle
 
 
-def test_a_checkpoint_that_differs_from_its_candidate_is_not_kept(tmp_path, monkeypatch):
+@pytest.mark.parametrize("precision", ["train.precision=fp32", "train.precision=bf16"])
+def test_a_checkpoint_that_differs_from_its_candidate_is_not_kept(tmp_path, monkeypatch, precision):
     project, apply = steady_project(tmp_path, **SIZES["granitemoe"]), checkpoint._Cut.apply
+    pruned(project, precision, name="sound")
     monkeypatch.setattr(checkpoint._Cut, "apply", lambda cut, part: apply(cut, part).flip(cut.axis - 1))
     with pytest.raises(UserError, match="small: the model failed its check and was removed"):
-        pruned(project)
+        pruned(project, precision)
     assert not [path for path in tmp_path.iterdir() if "small" in path.name]
 
 
@@ -172,14 +172,22 @@ def test_a_checkpoint_that_differs_from_its_candidate_is_not_kept(tmp_path, monk
         (["--keep", "nan"], "--keep: found nan"),
         (["--keep", "0.1"], "the least that this model can have is 2 experts of 8 units"),
         (["model.path=model/config.json"], "its experts are yet to be trained"),
-        (["tasks.sums.train=one.jsonl"], "tasks.sums.train: has too few different prompts"),
+        (["tasks.sums.train=one.jsonl"], "tasks.sums.train: has too few different records"),
+        (["model.new_tokens=['<x>']"], "model.new_tokens: the model is yet to learn them"),
         (["tasks={other: {eval: words.txt}}"], "none has a 'train' source"),
     ],
 )
 def test_mistakes_are_named_before_weights_load(project, command, monkeypatch, arguments, message):
-    (project.folder / "one.jsonl").write_text(jsonl({"q": "9+9=", "a": "18"}, {"q": "9+9=", "a": "eighteen"}))
+    (project.folder / "one.jsonl").write_text(jsonl(*[{"q": "9+9=", "a": "18"}] * 2))
     monkeypatch.setattr(Session, "load_model", None)
     status, _, errors = command("prune", project.config, project.folder / "small", *arguments)
     assert status == 2
     assert message in errors
     assert not (project.folder / "small").exists()
+
+
+def test_a_full_disk_is_named_before_scoring(project, monkeypatch):
+    monkeypatch.setattr("polymoe.run.prune.source.free_space", lambda _: 100)
+    monkeypatch.setattr(Session, "load_model", None)
+    with pytest.raises(UserError, match=r"small: the pruned model at least takes .* Choose another disk"):
+        pruned(project)

@@ -10,7 +10,7 @@ from tests.helpers.texts import jsonl
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_checked_prompts_are_neither_scored_nor_evaluated_in_any_task(project, seed):
+def test_scored_checked_and_evaluated_prompts_differ_across_tasks(project, seed):
     records = [{"q": f"{number:02}=", "a": answer} for number in range(40) for answer in "xy"]
     (project.folder / "sums.jsonl").write_text(jsonl(*records))
     (project.folder / "sums_eval.jsonl").write_text(jsonl(*records[:20]))
@@ -23,7 +23,17 @@ def test_checked_prompts_are_neither_scored_nor_evaluated_in_any_task(project, s
 
     scored, checked = (prompts(s.example for own in side for s in own) for side in draw_samples(tasks, 300, seed))
     assert len(scored) > len(checked) > 4
-    assert not checked & (scored | prompts(tasks[0].eval))
+    assert not checked & scored
+    assert not (checked | scored) & prompts(tasks[0].eval)
+
+
+def test_a_task_with_one_prompt_is_divided_by_its_records(project):
+    (project.folder / "sums.jsonl").write_text(jsonl(*({"q": "Poem:", "a": f"{number:02}"} for number in range(40))))
+    config = load_config(project.config)
+    scored, checked = (
+        {s.example_id for s in side[0]} for side in draw_samples(ModelSpec.read(config.model, 0).tasks(config), 4000, 0)
+    )
+    assert (len(scored), len(checked), scored & checked) == (30, 10, set())
 
 
 def test_a_token_that_examples_share_counts_once():

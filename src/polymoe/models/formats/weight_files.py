@@ -6,7 +6,8 @@ Whatever looks at a base's tensors gets them from `StoredTensors`. Only `from_pr
 import json
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
 from itertools import accumulate, groupby
 from pathlib import Path
 
@@ -50,6 +51,23 @@ class StoredTensors:
                 continue
             with _reading(path), safe_open(path, "pt", backend="mmap" if mapped else "pread") as file:
                 yield from ((name, file.get_tensor(name)) for name in own)
+
+    @contextmanager
+    def reader(self) -> Iterator[Callable[[str], Tensor]]:
+        """Yields a function that reads one tensor. Files stay open, since a header may list tens of thousands."""
+        with ExitStack() as stack:
+
+            @cache
+            def getter(path: Path) -> Callable[[str], Tensor]:
+                if path.suffix != ".safetensors":
+                    return _unpickle(path).__getitem__
+                return stack.enter_context(safe_open(path, "pt", backend="pread")).get_tensor
+
+            def read(name: str) -> Tensor:
+                with _reading(path := self._files[name]):
+                    return getter(path)(name)
+
+            yield read
 
 
 def _shapes_in(path: Path) -> dict[str, Tensor]:

@@ -90,11 +90,12 @@ class PrunedCheckpoint:
 
         def values(name: str) -> Tensor:
             stored, _, given = parts[name]
-            return cut(name, dict(self._stored.read([stored]))[stored]) if given is None else given
+            return cut(name, read(stored)) if given is None else given
 
         shapes = {name: cut(name, self._stored.shapes[parts[name].stored]) for name in sorted(parts)}
         files = split_torch_state_dict_into_shards(shapes).filename_to_tensors
-        write_weights(folder, {file: {name: shapes[name] for name in names} for file, names in files.items()}, values)
+        with self._stored.reader() as read:
+            write_weights(folder, {file: {n: shapes[n] for n in names} for file, names in files.items()}, values)
         config = self._prunable.config(selections[0].shape)
         config.pop(WEIGHTS_SETTING, None)
         disclaim_prediction_layers(config)

@@ -4,6 +4,7 @@ import copy
 import math
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -72,7 +73,7 @@ class Prunable:
         counts = [total, *(() if self.obstacles[0] else (n for n in range(step, total, step) if self._can_route(n)))]
         # Kernels and quantised formats want multiples of 32, and the default experts of transformers need 8.
         step = math.lcm(self.units_together, 32 if width >= 256 else 8)
-        widths = [width, *(() if self.obstacles[1] else reversed(range(step, width, step)))]
+        widths = [width, *(() if self.obstacles[1] else filter(self._is_cheaper, reversed(range(step, width, step))))]
         shapes: list[Shape] = []
         for size in widths:
             most = max((n for n in counts if n * size <= keep * total * width + 1e-6), default=0)
@@ -102,8 +103,8 @@ class Prunable:
             change(_COUNT, shape.experts)
         if shape.width != self.whole.width:
             text[str(self._name(_WIDTH))] = shape.width
-            if (shared := self._setting(_SHARED)) and self._shared_shrinks(config):
-                change(_SHARED, -(-shared * self.whole.width // shape.width))
+            if self._tied_shared:
+                change(_SHARED, self._shared_at(shape.width))
         return config
 
     def skeleton_of(self, shape: Shape) -> Any:
@@ -139,8 +140,21 @@ class Prunable:
             if not name.startswith(routed) and tensor.shape != theirs[name].shape
         }
 
-    def _shared_shrinks(self, config: dict[str, Any]) -> bool:
-        return any(map(self.is_shared, self._changes(_build(config))))
+    @cached_property
+    def _tied_shared(self) -> int:
+        """Counts the shared experts that have the width of the routed ones."""
+        config = copy.deepcopy(self._config)
+        (config.get("text_config") or config)[str(self._name(_WIDTH))] = self.whole.width - 1
+        shared = self._setting(_SHARED)
+        return shared if shared and any(map(self.is_shared, self._changes(_build(config)))) else 0
+
+    def _shared_at(self, width: int) -> int:
+        return -(-self._tied_shared * self.whole.width // width)
+
+    def _is_cheaper(self, width: int) -> bool:
+        """The zeros that fill up the shared experts can cost a token more than a slightly lower width saves."""
+        choices = self._setting(_CHOICES) or 1
+        return (choices + self._shared_at(width)) * width <= (choices + self._tied_shared) * self.whole.width
 
     def is_shared(self, weight: str) -> bool:
         return any(weight.startswith(f"{part.name}.") for block in self.blocks for part in block.shared)

@@ -21,26 +21,23 @@ class Samples(NamedTuple):
 
 
 def draw_samples(tasks: Sequence[Task], tokens: int, seed: int) -> Samples:
-    """The tasks share the tokens evenly. No checked example has the prompt or the record of one that is scored or
-    evaluated, in any task."""
+    """The tasks share the tokens evenly. Scored, checked and evaluated examples are kept apart, across all tasks."""
     trained, random = [task for task in tasks if not task.is_watched], np.random.default_rng(seed)
-    orders, budget = [random.permutation(len(task.train)) for task in trained], tokens / len(trained)
-    evaluated = np.concatenate([_keys(task.eval).ravel() for task in tasks])
-    checked = []
-    for number, (task, order) in enumerate(zip(trained, orders, strict=True)):
-        free = order[~np.isin(_keys(task.train)[order], evaluated).any(axis=1)]
-        # Where an eval file repeats all the training data, nothing is left that could be kept apart from it.
-        drawn = _within(number, task.train, free if len(free) else order, _CHECKED * budget)
-        checked.append(list(islice(drawn, max(int(_CHECKED * len(order)), 1))))
-    taken = np.concatenate(
-        [_keys(t.train)[[s.example_id for s in own]] for t, own in zip(trained, checked, strict=True)]
-    )
+    evaluated, budget = np.concatenate([_keys(task.eval) for task in tasks]), tokens / len(trained)
+    orders, checked, taken = [], [], []
+    for number, task in enumerate(trained):
+        order = random.permutation(len(task.train))
+        # An eval file may repeat all the training data.
+        orders.append(free if len(free := _apart(task.train, order, evaluated)) > 1 else order)
+        drawn = _within(number, task.train, orders[-1], _CHECKED * budget)
+        checked.append(list(islice(drawn, max(int(_CHECKED * len(orders[-1])), 1))))
+        taken.append(_keys(task.train)[[sample.example_id for sample in checked[-1]]])
     scored = []
     for number, (task, order) in enumerate(zip(trained, orders, strict=True)):
-        if not len(free := order[~np.isin(_keys(task.train)[order], taken).any(axis=1)]):
+        if not len(free := _apart(task.train, order, np.concatenate(taken))):
             raise UserError(
-                f"tasks.{task.name}.train: has too few different prompts to score experts on some and check the "
-                "choice on others. Give it more records."
+                f"tasks.{task.name}.train: has too few different records to score experts on some and check the "
+                "choice on others. Give it more."
             )
         scored.append(list(_within(number, task.train, free, budget)))
     return Samples(scored, checked)
@@ -62,6 +59,12 @@ def token_weights(samples: Sequence[Sample]) -> dict[int, np.ndarray]:
 
 def _keys(store: TokenStore) -> np.ndarray:
     return np.stack([store.row_prompts[store.kept_rows], store.row_groups[store.kept_rows]], axis=1)
+
+
+def _apart(store: TokenStore, order: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Keeps the examples with other prompts and records. A task with one prompt for all goes by records."""
+    has_prompt, has_record = np.isin(_keys(store)[order], others).T
+    return free if len(free := order[~has_prompt & ~has_record]) else order[~has_record]
 
 
 def _within(task: int, store: TokenStore, order: np.ndarray, budget: float) -> Iterator[Sample]:

@@ -9,12 +9,11 @@ import torch
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
 
 from polymoe.config import ModelConfig
-from polymoe.errors import UserError
-from polymoe.models.architecture import load_architecture, load_tokenizer
+from polymoe.errors import UserError, in_units
 from polymoe.models.formats.base_checkpoint import BaseCheckpoint, RunOrigin
 from polymoe.models.formats.config_files import read_json
 from polymoe.models.formats.merged import export_merged
-from polymoe.models.formats.quantization import scheme_of, without_scheme
+from polymoe.models.formats.quantization import scheme_of
 from polymoe.models.pruning.shapes import Prunable
 from polymoe.models.upcycling import layer_settings
 from polymoe.run.checkpoint.origin import read_origin
@@ -23,6 +22,7 @@ from polymoe.run.model_spec import ModelSpec
 from polymoe.run.precision import choose_precision
 from polymoe.run.session import Session
 from polymoe.run.start.record import is_run
+from polymoe.store.files import free_space
 
 
 def needs_merge(session: Session) -> bool:
@@ -32,9 +32,15 @@ def needs_merge(session: Session) -> bool:
 def foresee(session: Session) -> Prunable | None:
     """Refuses what it can before any weights load. A run with polymoe's own layers shows its class only when merged."""
     spec, has_own_layers = session.spec, layer_settings(session.spec.architecture) is not None
+    if spec.experts_by_task:
+        raise _no_stock_class("no transformers class has its experts_by_task")
+    if needs_merge(session) and spec.is_packed:
+        raise UserError(
+            "model: adapters on packed experts can only be merged into wide ones, which take several times the memory. "
+            "Prune their base and train the result. Or merge them with polymoe export --bf16, and prune that folder."
+        )
     if needs_merge(session):
-        without_scheme(config := spec.architecture.to_dict())
-        return None if has_own_layers else Prunable(config)
+        return None if has_own_layers else Prunable(spec.architecture.to_dict())
     if spec.settings.from_scratch or spec.settings.upcycle is not None:
         raise UserError("model: its experts are yet to be trained. Train it, and then prune with --checkpoint RUN.")
     if has_own_layers:
@@ -48,13 +54,18 @@ def prunable_of(settings: ModelConfig) -> Prunable:
 
 def on_model(session: Session, settings: ModelConfig) -> Session:
     """Returns the same job on a plain checkpoint. New adapters would change nothing, so it has none."""
-    spec = ModelSpec.read(settings.model_copy(update={"lora": None}), session.spec.seed)
+    spec = ModelSpec.read(settings.model_copy(update={"lora": None, "new_tokens": []}), session.spec.seed)
+    if len(spec.tokenizer) < len(session.spec.tokenizer):
+        raise UserError(
+            "model.new_tokens: the model is yet to learn them, so the pruned one could not have them. Prune with "
+            "model.new_tokens=[], and add them when you train the result."
+        )
     asked, placement = session.config.train.precision, session.placement
     precision = choose_precision(asked, placement.device, spec, session.world, gradients=False)
     return replace(session, spec=spec, saved=None, placement=replace(placement, precision=precision))
 
 
-def merge(session: Session, folder: Path) -> list[str]:
+def merge(session: Session, folder: Path, output: Path) -> list[str]:
     """Writes the run or the adapter as `polymoe export` does, in its base's width, and returns notes for the user."""
     spec, saved, start = session.spec, session.saved, session.spec.start
     if saved is None and start is not None and is_run(start.path):
@@ -63,37 +74,38 @@ def merge(session: Session, folder: Path) -> list[str]:
         origin = read_origin(saved.folder.model, saved.spec, *saved.started_with())
         # Only a base whose files have a digest can be verified without holding it.
         streamed = _can_stream(saved.spec) and bool(saved.checkpoint.state.get("base", {}).get("weights"))
-        module = saved.load(torch.float32, streamed := streamed or origin.is_packed)
+        module = saved.load(torch.float32, streamed)
     else:
         assert start is not None
         assert start.source is not None
         start.source.verify(0, 1)
         start.source.fill(module := spec.build(torch.float32, streamed=(streamed := _can_stream(spec))))
-        origin = _origin(spec.settings, spec.tokenizer, module.generation_config, start.source.origin()[0], folder)
-    is_narrow = spec.is_packed or _stored_dtype(origin) in ("bfloat16", "float16")
-    written = export_merged(
-        module, replace(origin, is_packed=streamed), folder, torch.bfloat16 if is_narrow else torch.float32
-    )
+        origin = _origin(spec, module.generation_config, start.source.origin()[0], folder)
+    dtype = torch.bfloat16 if _stored_dtype(origin) in ("bfloat16", "float16") else torch.float32
+    require_room(output, module.num_parameters() * dtype.itemsize, "the merged model, which is removed afterwards,")
+    written = export_merged(module, replace(origin, is_packed=streamed), folder, dtype)
     if written.obstacle is not None:
         raise _no_stock_class(f"no transformers class computes this model, because of {written.obstacle}")
     del module
     gc.collect()  # the model refers to itself, and must go before the check loads another
     written.check()
-    wide = ["The trained experts are wide, since packing them again would round most of the update away."]
-    return [note for note in written.notes if "--bf16" not in note] + wide * spec.is_packed
+    rounded = ["The whole model is the trained one as an export with --bf16 has it."]
+    return rounded * (dtype == torch.bfloat16) + written.notes
 
 
-def write_side_files(settings: ModelConfig, generation_config: Any, folder: Path) -> None:
-    """The checkpoint has no rows for the config's new tokens, so its tokenizer does not get them either."""
-    tokenizer = load_tokenizer(settings.model_copy(update={"new_tokens": []}))
-    _origin(settings, tokenizer, generation_config, [], folder).write_side_files(folder, with_processor=True)
+def require_room(output: Path, size: float, what: str) -> None:
+    if size > (free := free_space(output)):
+        raise UserError(f"{output}: {what} takes {in_units(size)}, and {in_units(free)} is free. Choose another disk.")
 
 
-def _origin(settings: ModelConfig, tokenizer: Any, generation: Any, end_tokens: list[int], folder: Path) -> RunOrigin:
-    path, architecture = str(settings.path), load_architecture(settings)
+def write_side_files(spec: ModelSpec, generation_config: Any, folder: Path) -> None:
+    _origin(spec, generation_config, [], folder).write_side_files(folder, with_processor=True)
+
+
+def _origin(spec: ModelSpec, generation: Any, end_tokens: list[int], folder: Path) -> RunOrigin:
     generation.to_json_file(folder / GENERATION_CONFIG_NAME)  # for a base that has none
-    base = BaseCheckpoint.read(path, scheme_of(architecture))
-    return RunOrigin(settings, base, path, tokenizer, end_tokens, folder / GENERATION_CONFIG_NAME, False)
+    base = BaseCheckpoint.read(path := str(spec.settings.path), scheme_of(spec.architecture))
+    return RunOrigin(spec.settings, base, path, spec.tokenizer, end_tokens, folder / GENERATION_CONFIG_NAME, False)
 
 
 def _can_stream(spec: ModelSpec) -> bool:

@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 
 from polymoe.config import dump_yaml
+from polymoe.evidence.changes import ExampleScores
+from polymoe.evidence.evaluations import add_evaluation
 from polymoe.evidence.history import Group
 from polymoe.report.advice import advise
 from polymoe.report.overview import MAX_ADVICE, conclude
 from polymoe.store.folder import RunFolder, SearchFolder
 from polymoe.store.versioned import write_versioned
 from tests.monitor.synthetic import simulate, unit_vectors
-from tests.report.folders import bare_folder, read, scored_folder
+from tests.report.folders import bare_folder, read, scored_folder, write_summary
 
 SETTLED, FALLING, TURNED, FLAT = [3, 1.2, 1, 1], [3, 2, 1.5, 1.2], [6.97, 4.13, 3.40, 6.50], [3, 3, 3, 3]
 LOPSIDED, WATCHING = {"shares": {"a": 0.95, "b": 0.05}}, {"shares": {"a": 1}}
@@ -37,6 +39,9 @@ def advice(path, b, **options):
         (TURNED, {"examples": None}, "b overfits.", "tasks.b.weight=0.67"),
         (TURNED, {"training": {"b": (3, 6)}}, "b gets worse, with no sign of overfitting.", "train.lr=0.0001"),
         ([3, 2, 1, math.nan], {}, "b gets worse, with no sign of overfitting.", "train.lr=0.0001"),
+        ([1, 5, 2.9, 2.9], {}, "b gets worse, with no sign of overfitting.", "train.lr=0.0001"),
+        (FALLING, {"correct": {"b": [30, 20, 12, 9]}}, "b gets worse.", "train.lr=0.0001"),
+        ([1, 1, 1, math.nan], WATCHING, "The watched task b gets worse.", "train.lr=0.0001"),
         (FLAT, LOPSIDED, "b is starved of targets.", "tasks.b.weight=4"),
         (FALLING, {}, "b still improves.", "train.steps=600"),
         (FALLING, {"train": {"epochs": 1.5}}, "b still improves.", "train.epochs=3"),
@@ -70,6 +75,7 @@ def test_a_planted_cause_gets_its_advice_and_no_other(tmp_path, b, options, stat
         pytest.param([3, 1.2, 1, 1.005], {"noise": 0}, id="overfits: a clear but tiny rise"),
         pytest.param([3, 1.2, 1, 1.05], {"examples": None}, id="overfits: a small rise without an interval"),
         pytest.param([3, 1, 1.5, 1.1], {}, id="overfits: it only swings"),
+        pytest.param(TURNED, {"correct": {"b": [0, 5, 10, 35]}}, id="overfits: its answers improve"),
         pytest.param(SETTLED, LOPSIDED, id="starved: it has learnt on its small share"),
         pytest.param([0.01] * 4, LOPSIDED, id="starved: it has nothing to learn"),
         pytest.param(FLAT, {}, id="starved: it has an even share"),
@@ -120,6 +126,79 @@ def test_a_run_that_ended_early_is_not_told_to_raise_its_steps(tmp_path, status,
 def test_two_evaluations_show_no_trend(tmp_path):
     (found,) = advise(read(scored_folder(tmp_path, {"a": [3, 1]})))
     assert (found.statement, found.code) == ("Whether tasks overfit or still improve is not known.", "eval.every=25")
+
+
+def test_a_task_that_overfits_is_not_also_called_unknown(tmp_path):
+    found = advise(read(scored_folder(tmp_path, {"a": [3, 4], "b": [3, 1]})))
+    assert [each.statement for each in found] == ["a overfits.", "Whether b overfits or still improves is not known."]
+
+
+@pytest.mark.parametrize(
+    ("losses", "statement"),
+    [
+        ({0: 5.57, 50: 4.59, 100: 4.296, 103: 4.288}, "a still improves."),
+        ({0: 5.57, 50: 4.84, 52: 4.835}, "Whether tasks overfit or still improve is not known."),
+    ],
+)
+def test_an_evaluation_just_before_the_last_does_not_hide_progress(tmp_path, losses, statement):
+    folder = RunFolder(bare_folder(tmp_path, [{"step": step, "eval/loss/a": loss} for step, loss in losses.items()]))
+    for step, loss in losses.items():
+        add_evaluation(folder, step, {"a": {"loss": ExampleScores("d", np.full(8, loss), np.ones(8))}}, ())
+    folder.config.write_text(dump_yaml({"train": {"steps": max(losses)}, "eval": {"every": 50}}))
+    write_summary(tmp_path, "finished", max(losses), {})
+    assert [each.statement for each in advise(read(tmp_path))] == [statement]
+
+
+def test_a_stopped_run_is_shortened_from_where_it_stands(tmp_path):
+    folder = RunFolder(scored_folder(tmp_path, {"a": TURNED}, train={"steps": 3000}))
+    folder.note(steps=3000)
+    write_summary(tmp_path, "stopped", 300, {})
+    assert [each.code for each in advise(read(tmp_path))] == ["train.steps=200"]
+
+
+def test_a_run_that_has_not_finished_is_not_called_well(tmp_path):
+    folder = RunFolder(scored_folder(tmp_path, {"a": SETTLED}))
+    folder.note(steps=3000)
+    write_summary(tmp_path, "stopped", 300, {})
+    assert conclude(read(tmp_path)).otherwise.endswith("so far calls for a change. The same command resumes it.")
+    folder.summary.unlink()
+    folder.metrics.append(301, {"train/loss": 1.0})
+    folder.metrics.append(302, {"train/loss": math.nan})
+    assert (advise(run := read(tmp_path)), conclude(run).otherwise[:21]) == ([], "The run has not ended")
+    folder.metrics.append(303, {"train/loss": math.nan})
+    (found,) = advise(read(tmp_path))
+    assert (found.evidence, found.code) == (
+        ["The training loss has not been finite since step 302."],
+        "train.lr=0.0001",
+    )
+
+
+@pytest.mark.parametrize(
+    ("key", "statement"), [("eval/loss/a", "a gets worse."), ("eval/loss", "The eval loss gets worse.")]
+)
+def test_another_trainers_rising_loss_may_be_overfitting(tmp_path, key, statement):
+    lines = [{"step": 100 * (n + 1), "train/loss": 3 - n / 2, key: loss} for n, loss in enumerate(TURNED)]
+    (found,), findings, _ = conclude(read(bare_folder(tmp_path, lines)))
+    assert found.statement == statement
+    assert found.remedy.endswith("train for less long, or try a lower learning rate.")
+    assert findings[0].follows == "See the advice."
+    assert not any("Earlier releases" in finding.text for finding in findings)
+
+
+def test_a_rising_loss_with_better_answers_points_to_the_answers(tmp_path):
+    found = conclude(read(scored_folder(tmp_path, {"a": TURNED}, correct={"a": [0, 5, 10, 35]})))
+    assert found.findings[0].follows.endswith("so go by exact_match.")
+
+
+def test_a_name_that_no_override_can_hold_is_set_in_the_config(tmp_path):
+    (found,) = advise(read(scored_folder(tmp_path, {"a": SETTLED, "k=5": TURNED})))
+    assert found.code == ""
+    assert found.remedy.endswith("In the config, set tasks.k=5.weight to 0.67.")
+
+
+def test_a_finding_on_many_tasks_names_a_few(tmp_path):
+    found = conclude(read(scored_folder(tmp_path, dict.fromkeys("abcdefg", TURNED))))
+    assert found.findings[0].fact.endswith("6.50). The same holds for 3 other tasks.")
 
 
 def test_an_inspection_is_to_read_more_than_the_run_measured(tmp_path):

@@ -154,7 +154,9 @@ def test_only_an_interval_that_leaves_out_0_makes_a_loss_better(tmp_path, option
     assert conclude(read(scored_folder(tmp_path, {"a": [2, 1.9]}, **options))).findings[0].topic == topic
 
 
-@pytest.mark.parametrize(("correct", "follows"), [(None, "add tasks.w.generate."), ({"w": [9, 9]}, "its answers.")])
+@pytest.mark.parametrize(
+    ("correct", "follows"), [(None, "tasks.w.generate can score them."), ({"w": [9, 9]}, "its answers.")]
+)
 def test_a_watched_tasks_lower_loss_may_be_only_style(tmp_path, correct, follows):
     scored_folder(tmp_path, {"a": [2, 1], "w": [0.93, 0.72]}, shares={"a": 1}, correct=correct)
     trained, watched, *_ = conclude(read(tmp_path)).findings

@@ -4,8 +4,9 @@ All that it claims about a task rests on eval scores. A conflict of gradients is
 """
 
 import math
+import re
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -35,6 +36,8 @@ _STARVED, _LEARNT = 1 / 3, 0.05
 _MAX_FACTOR = 4
 # This many times the data halve an interval.
 _MORE_DATA = 4
+# An evaluation later than this part of a run is too near the last to show progress.
+_LATE = 0.9
 # Tasks and pairs beyond these are only counted.
 _MAX_SHOWN = 4
 _NEW_RUN = "In a new run, with another output,"
@@ -58,12 +61,14 @@ def advise(run: RunData) -> list[Advice]:
     """The most urgent comes first. Each covers all the tasks that it holds for."""
     losses = [trend for trend in run.trends if trend.name == "loss" and len(trend.values) > 1]
     trained = [trend for trend in losses if not trend.is_watched]
-    rising = [trend for trend in trained if _stays_above_best(trend)]
+    excused = [trend for trend in losses if answers_outweigh(run, trend)]
+    rising = [trend for trend in trained if trend not in excused and _stays_above_best(trend)]
     overfit = [trend for trend in rising if _has_left_training_behind(run, trend)]
     starved = [trend for trend in trained if trend not in overfit and _is_starved(run, trend)]
-    worse = [t for t in trained if (t in rising or math.isnan(t.values[t.last])) and t not in (*overfit, *starved)]
-    forgotten = [trend for trend in run.trends if trend.is_watched and _got_worse(trend)]
-    improving = [trend for trend in trained if _still_improves(trend)]
+    harmed = [trend for trend in run.trends if trend in rising or (trend not in excused and _got_worse(trend))]
+    forgotten = [trend for trend in harmed if trend.is_watched and _got_worse(trend)]
+    worse = [trend for trend in harmed if not trend.is_watched and trend not in (*overfit, *starved)]
+    improving = [t for t in trained if _still_improves(t) and not any(t.task == other.task for other in worse)]
     kinds: list[tuple[list[Trend], Callable[[RunData, Sequence[Trend]], Advice]]] = [
         (forgotten, _forgetting),
         (worse, _worsening),
@@ -72,8 +77,19 @@ def advise(run: RunData) -> list[Advice]:
         (improving if _ran_out_of_steps(run) else [], partial(_improvement, overfit=overfit)),
     ]
     found = [kind(run, trends)._replace(tasks=[trend.task for trend in trends]) for trends, kind in kinds if trends]
-    found += [*_conflict(run), *_few_examples(run), *_few_evaluations(run, trained)]
-    return [*found, gap] if (gap := few_gradients(run)) and _misses_gradients(run) else found
+    found = [*_divergence(run, worse), *found, *_mean_worsening(run)]
+    found += [*_conflict(run), *_few_examples(run), *_few_evaluations(run, trained, judged=(*overfit, *improving))]
+    if (gap := few_gradients(run)) and _misses_gradients(run):
+        found.append(gap)
+    # A run of another trainer has no settings to override.
+    return [each if each.arguments else each._replace(remedy=re.sub(":$", ".", each.remedy)) for each in found]
+
+
+def answers_outweigh(run: RunData, loss: Trend) -> bool:
+    """Whether the task's answers have clearly improved since its loss was lowest. A loss also rises with confidence."""
+    if math.isnan(loss.values[loss.last]) or not (answers := run.trend("exact_match", loss.task)):
+        return False
+    return loss.best in answers.values and answers.since(loss.best).low > 0
 
 
 def few_gradients(run: RunData) -> Advice | None:
@@ -151,13 +167,13 @@ def _stays_above_best(trend: Trend) -> bool:
 def _got_worse(trend: Trend) -> bool:
     """Only its author knows which way a user's own metric is better."""
     if trend.name == "loss":
-        return _rose(trend, trend.first)
+        return len(trend.values) > 1 and (math.isnan(trend.values[trend.last]) or _rose(trend, trend.first))
     return trend.name == "exact_match" and trend.since().high < 0
 
 
 def _recent(trend: Trend) -> int | None:
     """Returns where the run's last stretch begins. Two evaluations a few steps apart would show no progress."""
-    steps = [step for step in trend.examples or trend.values if trend.last / 3 <= step < trend.last]
+    steps = [step for step in trend.examples or trend.values if trend.last / 3 <= step <= _LATE * trend.last]
     return min(steps, key=lambda step: abs(step - 0.75 * trend.last), default=None)
 
 
@@ -217,6 +233,15 @@ def _scaled(run: RunData, key: str, factor: float) -> list[str]:
     return [f"{key}={max(round(value * factor), 1) if key == 'train.steps' else float(f'{value * factor:.2g}'):.12g}"]
 
 
+def _reweighted(run: RunData, remedy: str, factors: Mapping[str, float]) -> tuple[str, list[str]]:
+    """Returns the remedy and its overrides. An override ends its key at the first `=`, and refuses a URL."""
+    found = [each for task, factor in factors.items() for each in _scaled(run, f"tasks.{task}.weight", factor)]
+    if not any("=" in task or "://" in task for task in factors):
+        return f"{remedy}:", found
+    settings = [" to ".join(override.rsplit("=", 1)) for override in found]
+    return f"{remedy}. In the config, set {listing(settings, len(settings))}.", []
+
+
 def _length(run: RunData) -> str:
     return "train.epochs" if "train.epochs" in run.settings else "train.steps"
 
@@ -225,18 +250,21 @@ def _best_checkpoint(run: RunData, trends: Sequence[Trend]) -> str:
     """It is chosen by the mean over all tasks, so it need not suit these."""
     step = run.summary.best_step if run.summary and run.can_go_on else None
     if step is None or not all(
-        t.values.get(step, math.inf) < np.nan_to_num(t.values[t.last], nan=np.inf) for t in trends
+        t.name == "loss" and t.values.get(step, math.inf) < np.nan_to_num(t.values[t.last], nan=np.inf) for t in trends
     ):
         return ""
     return f"The best checkpoint, of step {step:,}, is kept: polymoe export takes it with --best. "
 
 
+def _harm(trend: Trend, since: int) -> str:
+    if trend.name != "loss":
+        return f"The {trend.name} of {trend.task} fell {trend.describe()}."
+    verb = "went" if math.isnan(trend.values[trend.last]) else "rose"
+    return f"The eval loss of {trend.task} {verb} {trend.describe(since)}."
+
+
 def _forgetting(run: RunData, trends: Sequence[Trend]) -> Advice:
-    evidence = [
-        f"The {'eval loss' if t.name == 'loss' else t.name} of {t.task} {'rose' if t.name == 'loss' else 'fell'} "
-        f"{t.describe()}."
-        for t in trends
-    ]
+    evidence = [_harm(trend, trend.first) for trend in trends]
     tasks = list(dict.fromkeys(trend.task for trend in trends))
     keys = listing([f"tasks.{task}.train" for task in tasks])
     remedy = f"{_NEW_RUN} mix in such data with {keys}, from other records than the eval examples. Without any, try a "
@@ -247,10 +275,37 @@ def _forgetting(run: RunData, trends: Sequence[Trend]) -> Advice:
 
 
 def _worsening(run: RunData, trends: Sequence[Trend]) -> Advice:
-    evidence = [f"The eval loss of {t.task} went {t.describe(t.best)}." for t in trends]
-    statement = f"{_names(trends, 'gets', 'get')} worse, with no sign of overfitting."
-    remedy = f"{_best_checkpoint(run, trends)}{_NEW_RUN} try a lower learning rate:"
-    return Advice("worse", statement, _first_few(evidence), remedy, _scaled(run, "train.lr", 1 / 3), "loss-curves")
+    evidence = [_harm(trend, trend.best) for trend in trends]
+    statement, how = f"{_names(trends, 'gets', 'get')} worse", "try a lower learning rate"
+    if answers := [trend.task for trend in trends if trend.name != "loss"]:
+        how = f"check that the training data of {listing(answers)} answers as the eval examples do, or {how}"
+    elif all(math.isnan(t.values[t.last]) or math.isfinite(_training_losses(run, t).difference) for t in trends):
+        statement += ", with no sign of overfitting"
+    else:
+        evidence[-1] += " Without the task's own training loss, it is not known whether that is overfitting."
+        how = f"train for less long, or {how}"
+    remedy, shown = f"{_best_checkpoint(run, trends)}{_NEW_RUN} {how}:", "scores" if answers else "loss-curves"
+    return Advice("worse", f"{statement}.", _first_few(evidence), remedy, _scaled(run, "train.lr", 1 / 3), shown)
+
+
+def _mean_worsening(run: RunData) -> Iterator[Advice]:
+    """Another trainer may report one eval loss for all tasks."""
+    if run.trends or not (trend := run.trend("loss", None)) or not (_stays_above_best(trend) or _got_worse(trend)):
+        return
+    evidence = f"It went {trend.describe(trend.best)}."
+    remedy = "In a new run, train for less long, or try a lower learning rate."
+    yield Advice("worse", "The eval loss gets worse.", [evidence], remedy, (), "loss-curves", [trend.task])
+
+
+def _divergence(run: RunData, worse: Sequence[Trend]) -> Iterator[Advice]:
+    """Such a run ends before an evaluation can show it."""
+    curve = run.metrics.curves.get("train/loss")
+    if curve is None or np.isfinite(curve.values[-2:]).any() or any(math.isnan(t.values[t.last]) for t in worse):
+        return
+    first = curve.steps[curve.steps > curve.finite().steps.max(initial=-1)][0]
+    evidence = f"The training loss has not been finite since step {first:,.0f}."
+    remedy, arguments = f"{_NEW_RUN} try a lower learning rate:", _scaled(run, "train.lr", 1 / 3)
+    yield Advice("worse", "Training has broken down.", [evidence], remedy, arguments, "loss-curves", ["", *run.tasks])
 
 
 def _overfitting(run: RunData, trends: Sequence[Trend], are_all: bool) -> Advice:
@@ -263,18 +318,18 @@ def _overfitting(run: RunData, trends: Sequence[Trend], are_all: bool) -> Advice
         )
     parts = [max(trend.best / trend.last, 1 / _MAX_FACTOR) for trend in trends]
     if are_all:
-        how, arguments = "train for less long", _scaled(run, _length(run), max(parts))
+        done = trends[0].last / (run.planned_steps or trends[0].last)
+        how, arguments = "train for less long:", _scaled(run, _length(run), max(parts) * done)
     else:
-        keys = [f"tasks.{trend.task}.weight" for trend in trends]
-        how = "repeat those examples less often"
-        arguments = [override for key, part in zip(keys, parts, strict=True) for override in _scaled(run, key, part)]
-    remedy = f"{_best_checkpoint(run, trends)}{_NEW_RUN} add data, or {how}:"
+        factors = {trend.task: part for trend, part in zip(trends, parts, strict=True)}
+        how, arguments = _reweighted(run, "repeat those examples less often", factors)
+    remedy = f"{_best_checkpoint(run, trends)}{_NEW_RUN} add data, or {how}"
     statement = f"{_names(trends, 'overfits', 'overfit')}."
     return Advice("overfits", statement, _first_few(evidence), remedy, arguments, "loss-curves")
 
 
 def _starvation(run: RunData, trends: Sequence[Trend]) -> Advice:
-    evidence, arguments, even = [], [], 1 / len(run.shares)
+    evidence, factors, even = [], {}, 1 / len(run.shares)
     for trend in trends:
         share, is_falling = run.shares[trend.task], _still_improves(trend)
         since = _recent(trend) if is_falling else trend.best if _stays_above_best(trend) else None
@@ -282,11 +337,10 @@ def _starvation(run: RunData, trends: Sequence[Trend]) -> Advice:
             f"{trend.task} has {percent(share)} of the tokens that the model learns to write, where an even share is "
             f"{percent(even)}. Its eval loss {'was still falling' if is_falling else 'went'} {trend.describe(since)}."
         )
-        arguments += _scaled(run, f"tasks.{trend.task}.weight", min(even / share, _MAX_FACTOR))
-    statement, remedy = (
-        f"{_names(trends, 'is', 'are')} starved of targets.",
-        f"{_NEW_RUN} draw more such examples, at some cost to the other tasks:",
-    )
+        factors[trend.task] = min(even / share, _MAX_FACTOR)
+    statement = f"{_names(trends, 'is', 'are')} starved of targets."
+    how = f"{_NEW_RUN} draw more such examples, at some cost to the other tasks"
+    remedy, arguments = _reweighted(run, how, factors)
     return Advice("starved", statement, _first_few(evidence), remedy, arguments, "before-and-after")
 
 
@@ -351,16 +405,16 @@ def _few_examples(run: RunData) -> Iterator[Advice]:
     yield Advice(TOO_LITTLE_DATA, statement, [evidence], remedy, (), "before-and-after")
 
 
-def _few_evaluations(run: RunData, trained: Sequence[Trend]) -> Iterator[Advice]:
-    is_finished = run.summary is not None and run.summary.status == "finished"
-    if not (is_finished and "eval.every" in run.settings and trained) or any(len(t.values) > 2 for t in trained):
+def _few_evaluations(run: RunData, trained: Sequence[Trend], judged: Sequence[Trend]) -> Iterator[Advice]:
+    if run.summary is None or run.summary.status != "finished" or "eval.every" not in run.settings:
         return
-    if (
-        (last := trained[0].last) >= 4
-        and trained[0].first == 0
-        and not all(t.values[t.last] <= _LEARNT for t in trained)
-    ):
-        statement = "Whether tasks overfit or still improve is not known."
-        evidence = f"The run was evaluated only at step 0 and at step {last:,}."
-        remedy = "In the next run, evaluate on the way:"
-        yield Advice(TOO_LITTLE_DATA, statement, [evidence], remedy, [f"eval.every={last // 4}"], "loss-curves")
+    unknown = [t for t in trained if t not in judged and t.first == 0 and not t.values[t.last] <= _LEARNT]
+    if not unknown or (last := unknown[0].last) < 4:
+        return
+    if any(last / 3 <= step <= _LATE * last for step in unknown[0].values):
+        return
+    who = _names(unknown, "overfits or still improves", "overfit or still improve")
+    statement = f"Whether {who if judged else 'tasks overfit or still improve'} is not known."
+    evidence = f"The run was evaluated only {listing([f'at step {step:,}' for step in unknown[0].values])}."
+    remedy = "In the next run, evaluate on the way:"
+    yield Advice(TOO_LITTLE_DATA, statement, [evidence], remedy, [f"eval.every={last // 4}"], "loss-curves")

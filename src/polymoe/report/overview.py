@@ -10,10 +10,11 @@ from polymoe.evidence.changes import Change
 from polymoe.evidence.findings import NOTHING_FOLLOWS, TOO_LITTLE_DATA, Finding, findings
 from polymoe.evidence.trends import Trend, is_sizeable
 from polymoe.evidence.wording import count, figure, listing, percent
-from polymoe.report.advice import Advice, advise, few_gradients
+from polymoe.report.advice import Advice, advise, answers_outweigh, few_gradients
 from polymoe.report.runs import RunData
 
 MAX_ADVICE = 5
+_MAX_TURNS = 4
 # Training losses are on different examples at each end, so a smaller relative change is called none.
 _MIN_TRAINING_CHANGE = 0.02
 
@@ -69,10 +70,7 @@ def conclude(run: RunData) -> Conclusions:
         elif gap not in advice:
             found.append(_as_finding(gap))
     found += [Finding("note", text, "") for text in _notes(run)]
-    otherwise = "Nothing in these measurements calls for a change."
-    if not run.trends:
-        otherwise += " They have no eval scores, and only those can show what training does to a task."
-    return Conclusions(advice[:MAX_ADVICE], found, otherwise)
+    return Conclusions(advice[:MAX_ADVICE], found, _without_advice(run))
 
 
 def loss_changes(run: RunData) -> list[ScoreChange]:
@@ -108,6 +106,18 @@ def score_findings(run: RunData, advice: Sequence[Advice]) -> Iterator[Finding]:
         figures = listing([f"{figure(value)} on {task}" for task, value in ranked])
         fact = f"No weight was changed. The mean loss, highest first, is {figures}."
         yield Finding("loss", fact, NOTHING_FOLLOWS, "inspected-losses")
+
+
+def _without_advice(run: RunData) -> str:
+    nothing = "Nothing in these measurements calls for a change."
+    if not run.trends and not run.trend("loss", None):
+        return f"{nothing} They have no eval scores, and only those can show what training does to a task."
+    if run.summary and run.summary.status == "stopped":
+        resumes = " The same command resumes it." * run.can_go_on
+        return f"The run was stopped early, and nothing so far calls for a change.{resumes}"
+    if not run.summary and (run.metrics.last_step or 0) < (run.planned_steps or 0):
+        return "The run has not ended, and nothing so far calls for a change."
+    return nothing
 
 
 def _as_finding(advice: Advice) -> Finding:
@@ -161,7 +171,8 @@ def _fact(found: Sequence[ScoreChange], total: int, is_watched: bool) -> str:
     first = found[0]
     if first.course == "rising":
         turns = [_turn(change.trend) for change in found if change.trend]
-        return f"The eval loss {'; that '.join(turns)}."
+        rest = f" The same holds for {count(len(turns) - _MAX_TURNS, 'other task')}." * (len(turns) > _MAX_TURNS)
+        return f"The eval loss {'; that '.join(turns[:_MAX_TURNS])}.{rest}"
     verb = _VERBS[first.course]
     if first.course in ("better", "worse"):  # a higher score of generated text is better
         verb = "rose" if first.change.difference > 0 else "fell"
@@ -194,13 +205,17 @@ def _follows(run: RunData, found: Sequence[ScoreChange], is_watched: bool, advic
     ):
         style = "A lower loss on a task that is not trained may be only style, and can hide a loss of skill."
         if silent := [c.task for c in found if not any(t.task == c.task and t.name != "loss" for t in run.trends)]:
-            return f"{style} To score its answers, add {listing([f'tasks.{task}.generate' for task in silent])}."
+            keys = listing([f"tasks.{task}.generate" for task in silent])
+            return f"{style} If its examples have answers, {keys} can score them."
         return f"{style} Go by the scores of its answers."
     if course == "unclear":
         return "The interval of the change includes 0, so nothing follows. More eval examples would narrow it."
     is_bad = course in ("not finite", "rising", "worse") or course == ("higher" if "loss" in name else "lower")
-    if is_bad and {c.task for c in found} & {task for each in advice for task in each.tasks}:
+    advised = {task for each in advice if each.topic != "still improves" for task in each.tasks}
+    if is_bad and {c.task or "" for c in found} & advised:
         return "See the advice."
+    if is_bad and name == "eval loss" and all(c.trend and answers_outweigh(run, c.trend) for c in found):
+        return "The answers have clearly improved since the loss was lowest, so go by exact_match."
     if name == "training loss":
         return "It takes eval examples to say what follows."
     if course != "same" and not all(c.change.has_interval for c in found):
@@ -242,7 +257,8 @@ def _notes(run: RunData) -> Iterator[str]:
             yield f"{names} Such a task has no gradients, and no say in the choice of the best checkpoint."
     losses = [trend for trend in run.trends if trend.name == "loss"]
     if any(len(trend.values) > 1 and not {trend.first, trend.last} <= trend.examples.keys() for trend in losses):
-        yield "Some changes have no interval, since scores of single examples are missing. Earlier releases kept none."
+        reason = "Earlier releases kept none." if run.settings else "Only polymoe train keeps them."
+        yield f"Some changes have no interval, since scores of single examples are missing. {reason}"
     if changed := [trend for trend in losses if trend.first > run.metrics.curves[f"eval/loss/{trend.task}"].steps[0]]:
         names = listing([f"{trend.task} (from step {trend.first:,})" for trend in changed])
         yield f"The eval examples changed during the run, so only later evaluations are compared for {names}."

@@ -84,3 +84,10 @@ def test_the_prefix_is_accounted_for():
     assert "prefix" not in by_topic(history)
     history.includes_prefix = True
     assert "includes any leading tokens that the tasks share" in by_topic(history)["prefix"].fact
+
+
+def test_an_interval_that_reaches_far_below_0_is_no_reassurance():
+    diagnosis = diagnose(simulate(np.eye(2, 16)[None], [Group("l", "layer", 0)], **BUDGET))
+    for low, words in ((-0.1, "none of their intervals reaches below −0.10"), (-0.9, "one is not ruled out for")):
+        diagnosis.of_kind("all")[0].low[0, 1] = low
+        assert words in next(finding.fact for finding in findings(diagnosis) if finding.topic == "no conflict")

@@ -100,7 +100,9 @@ def test_overfitting_has_its_evidence_and_names_the_best_checkpoint(tmp_path):
         "The eval loss of a was best at step 200. It rose from 3.40 at step 200 to 6.50 at step 300 (95% interval of "
         "the change +3.09"
     )
-    assert found.remedy.startswith("The best checkpoint, of step 200, is kept: polymoe export takes it with --best.")
+    assert found.remedy.startswith(
+        "The best checkpoint over all tasks, of step 200, is kept: polymoe export takes it with --best."
+    )
     assert found.code == "train.steps=200"
     RunFolder(tmp_path).checkpoints.path(300).rmdir()
     assert "--best" not in advise(read(tmp_path))[0].remedy
@@ -243,5 +245,17 @@ def test_at_most_five_lead_and_the_rest_are_not_lost(tmp_path):
     assert len(found.advice) == MAX_ADVICE == 5
     assert [each.topic for each in found.advice] == ["watched task", "worse", "overfits", "starved", "still improves"]
     assert shlex.split(found.advice[3].code) == ["tasks.it's; $x.weight=4"]
-    assert found.advice[4].remedy.startswith("This run would go on to overfit a. In a new run")
+    assert found.advice[4].remedy.startswith(
+        "More steps may further harm w and d. This run would go on to overfit a. In a new run"
+    )
     assert found.findings[0].text.endswith("balance.method=pcgrad")
+
+
+@pytest.mark.parametrize(
+    ("b", "options", "is_warned"),
+    [([1, 1.2, 1.3, 1.3], WATCHING, True), ([3, 1.2, 1, 1.05], {"noise": 1}, True), (SETTLED, {}, False)],
+)
+def test_training_for_longer_names_the_tasks_that_it_may_harm(tmp_path, b, options, is_warned):
+    found = advise(read(scored_folder(tmp_path, {"a": [12, 9, 6, 2], "b": b}, **options)))
+    remedies = [each.remedy for each in found if each.topic == "still improves"]
+    assert [remedy.startswith("More steps may further harm b.") for remedy in remedies] == [is_warned]

@@ -13,6 +13,8 @@ from polymoe.evidence.wording import count, listing, signed
 
 # A divergence below this many times its noise floor may well be noise.
 CLEAR_DIVERGENCE = 3
+# An interval that reaches below this cosine is no reassurance.
+_STRONG_CONFLICT = -0.3
 TOO_LITTLE_DATA = "too little data"
 NOTHING_FOLLOWS = "Nothing follows from this."
 _MAX_CONFLICTS, _MAX_AGREEMENTS = 5, 3
@@ -160,8 +162,11 @@ def _no_conflict(diagnosis: Diagnosis) -> Iterator[Finding]:
     whole, total, unknown = headline(diagnosis), _num_pairs(diagnosis), pairs_with(NOT_ENOUGH_DATA, diagnosis)
     if known := [pair for pair in combinations(range(len(diagnosis.tasks)), 2) if pair not in unknown]:
         among = f"in the {len(known)} of {total} pairs with enough data" if unknown else "between tasks"
-        lowest = signed(min(whole.low[pair] for pair in known))
-        fact = f"No conflict was found {among}. On {describe(whole)}, none of their intervals reaches below {lowest}."
+        pair = min(known, key=whole.low.__getitem__)
+        bound = f"none of their intervals reaches below {signed(whole.low[pair])}"
+        if whole.low[pair] < _STRONG_CONFLICT:
+            bound = f"one is not ruled out for {name_pair(diagnosis, pair)}, with {describe_cosine(whole, pair)}"
+        fact = f"No conflict was found {among}. On {describe(whole)}, {bound}."
         follows = "Nothing follows: one task can harm another without a conflict, which only eval scores show."
         yield Finding("partly known" if unknown else "no conflict", fact, follows, "conflict-matrix")
 

@@ -30,6 +30,7 @@ from polymoe.report.runs import RunData
 # A loss must change by this share and by so many nats to be worth acting on. A run of an earlier release has no
 # intervals, and needs the larger share.
 _MIN_SHARE, _MIN_NATS, _MIN_SHARE_UNPAIRED = 0.005, 0.01, 0.1
+_MIN_SHARE_DRIFT = 0.03
 # A task is starved below this part of an even share of the targets, unless its loss leaves nothing to learn.
 _STARVED, _LEARNT = 1 / 3, 0.05
 # A larger weight repeats a task's examples, so it rises by at most this factor at a time.
@@ -69,12 +70,13 @@ def advise(run: RunData) -> list[Advice]:
     forgotten = [trend for trend in harmed if trend.is_watched and _got_worse(trend)]
     worse = [trend for trend in harmed if not trend.is_watched and trend not in (*overfit, *starved)]
     improving = [t for t in trained if _still_improves(t) and not any(t.task == other.task for other in worse)]
+    at_risk = [*forgotten, *worse, *(t for t in trained if t not in (*excused, *overfit) and _drifts_up(t))]
     kinds: list[tuple[list[Trend], Callable[[RunData, Sequence[Trend]], Advice]]] = [
         (forgotten, _forgetting),
         (worse, _worsening),
         (overfit, partial(_overfitting, are_all=len(overfit) == len(run.tasks) - len(run.watched))),
         (starved, _starvation),
-        (improving if _ran_out_of_steps(run) else [], partial(_improvement, overfit=overfit)),
+        (improving if _ran_out_of_steps(run) else [], partial(_improvement, overfit=overfit, at_risk=at_risk)),
     ]
     found = [kind(run, trends)._replace(tasks=[trend.task for trend in trends]) for trends, kind in kinds if trends]
     found = [*_divergence(run, worse), *found, *_mean_worsening(run)]
@@ -121,7 +123,9 @@ def few_gradients(run: RunData) -> Advice | None:
         spent = [t for t in unknown if not is_cut or diagnosis.examples[t] < max(diagnosis.examples)]
         if all(set(pair) & set(spent) for pair in pairs_with(NOT_ENOUGH_DATA, diagnosis)):
             names = listing([diagnosis.tasks[task] for task in spent])
-            return advice(f"All examples of {names} were used, so it takes more data, or a higher max_examples.")
+            limits = [key for task in spent if (key := f"tasks.{diagnosis.tasks[task]}.max_examples") in run.settings]
+            higher = f", or a higher {listing(limits)}" if limits else ""
+            return advice(f"All examples of {names} were used, so it takes more data{higher}.")
         return advice("Inspect again, on more data:", f"inspect.tokens={_MORE_DATA * budget}")
     inspect = "polymoe", "inspect", "CONFIG", "--checkpoint", "RUN"
     if every == 0:
@@ -169,6 +173,12 @@ def _got_worse(trend: Trend) -> bool:
     if trend.name == "loss":
         return len(trend.values) > 1 and (math.isnan(trend.values[trend.last]) or _rose(trend, trend.first))
     return trend.name == "exact_match" and trend.since().high < 0
+
+
+def _drifts_up(trend: Trend) -> bool:
+    """The rise is too unclear to act on, but large enough that training for longer is not advised without a word."""
+    change = trend.since(trend.best)
+    return change.difference >= max(_MIN_SHARE_DRIFT * change.before, _MIN_NATS)
 
 
 def _recent(trend: Trend) -> int | None:
@@ -253,7 +263,7 @@ def _best_checkpoint(run: RunData, trends: Sequence[Trend]) -> str:
         t.name == "loss" and t.values.get(step, math.inf) < np.nan_to_num(t.values[t.last], nan=np.inf) for t in trends
     ):
         return ""
-    return f"The best checkpoint, of step {step:,}, is kept: polymoe export takes it with --best. "
+    return f"The best checkpoint over all tasks, of step {step:,}, is kept: polymoe export takes it with --best. "
 
 
 def _harm(trend: Trend, since: int) -> str:
@@ -344,7 +354,7 @@ def _starvation(run: RunData, trends: Sequence[Trend]) -> Advice:
     return Advice("starved", statement, _first_few(evidence), remedy, arguments, "before-and-after")
 
 
-def _improvement(run: RunData, trends: Sequence[Trend], overfit: Sequence[Trend]) -> Advice:
+def _improvement(run: RunData, trends: Sequence[Trend], overfit: Sequence[Trend], at_risk: Sequence[Trend]) -> Advice:
     assert run.summary is not None
     evidence = _first_few([f"The eval loss of {t.task} fell {t.describe(_recent(t))}." for t in trends])
     arguments = _scaled(run, _length(run), 2)
@@ -355,6 +365,8 @@ def _improvement(run: RunData, trends: Sequence[Trend], overfit: Sequence[Trend]
         remedy, arguments = "The run was stopped early. The same command resumes it.", []
     else:
         remedy = "Train for longer. With this added, the same command goes on from the last step:"
+    if at_risk:
+        remedy = f"More steps may further harm {listing(list(dict.fromkeys(t.task for t in at_risk)))}. {remedy}"
     statement = f"{_names(trends, 'still improves', 'still improve')}."
     return Advice("still improves", statement, evidence, remedy, arguments, "loss-curves")
 

@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+import re
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -263,6 +264,8 @@ def prune_command(
     """Write a smaller model for the config's tasks, with fewer and narrower experts."""
     if is_rank():
         raise UserError("prune: runs in one process, but RANK and WORLD_SIZE are set. Start it without torchrun.")
+    if (override := re.match(r"(\w+)[^=/]*=", str(folder))) and override[1] in Config.model_fields:
+        raise UserError(f"DIR: found {folder}, which is an override. Give the folder for the pruned model before it.")
     if not 0 < keep <= 1:
         raise UserError(f"--keep: found {keep:g}. Give a share above 0 and up to 1, such as 0.5 for half.")
     _require_run(best, checkpoint)

@@ -76,6 +76,9 @@ def _read_file(path: Path) -> dict[str, Any]:
         if len(data) > MAX_CHARS:
             raise UserError(f"{path}: larger than 1 MiB, the limit for a config. Is this a data file?")
         text = data.decode("utf-8-sig")
+    except IsADirectoryError:
+        fix = "A model goes into its model.path, and a run after --checkpoint."
+        raise UserError(f"{path}: is a folder. Give a config's YAML file. {fix}") from None
     except OSError as error:
         raise UserError(f"{path}: cannot read the config ({error.strerror}). Check the path.") from None
     except UnicodeDecodeError as error:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 
 import pytest
 import torch
@@ -191,3 +192,17 @@ def test_a_full_disk_is_named_before_scoring(project, monkeypatch):
     monkeypatch.setattr(Session, "load_model", None)
     with pytest.raises(UserError, match=r"small: the pruned model at least takes .* Choose another disk"):
         pruned(project)
+
+
+def test_a_forgotten_folder_is_not_taken_from_an_override(project, command):
+    status, _, errors = command("prune", project.config, "--keep", 0.5, "prune.tokens=2000")
+    assert (status, errors.split(". ")[0]) == (2, "error: DIR: found prune.tokens=2000, which is an override")
+
+
+def test_the_printed_overrides_train_a_model_that_began_from_a_config(project, command):
+    start = "model.path=model/config.json", "model.config={num_local_experts: 6}"
+    project.train(*QUICK, *start)
+    _, out, _ = command("prune", project.config, project.folder / "a b", *start, "--checkpoint", project.folder / "run")
+    assert out.startswith("Pruning step 2 of the run")
+    project.train(*QUICK, *start, "output=again", *shlex.split(out.rpartition("and with ")[2]))
+    assert read_json(project.folder / "again/model/config.json")["num_local_experts"] < 6

@@ -65,6 +65,7 @@ def prune(config: Config, folder: Path, keep: float, run: Path | None = None, be
     ):
         if (foreseen := source.foresee(session)) is not None:
             foreseen.shapes_within(keep, multiple)
+        session.console.print(source.describe(session))
         with filling(folder) as draft, TemporaryDirectory(dir=draft) as scratch:
             tasks, config = session.read_tasks(), session.config
             samples = draw_samples(tasks, config.prune.tokens, config.train.seed)
@@ -74,7 +75,7 @@ def prune(config: Config, folder: Path, keep: float, run: Path | None = None, be
             except ExportMismatch as error:
                 raise UserError(f"{folder}: the model failed its check and was removed: {error}.") from error
             pruning.save(draft)
-        pruning.show(session.console, folder)
+        pruning.show(session.console, folder, config.model)
     return pruning
 
 
@@ -108,7 +109,7 @@ def _choose(session: Session, job: _Job, prunable: Prunable, shapes: Sequence[Sh
     model = load_within_memory(session, [task.name for task in job.tasks])
     source.write_side_files(session.spec, model.module.generation_config, job.draft)
     family = type(model.module).__name__
-    console.print(f"Pruning {family} on {session.placement}: {len(model.blocks)} MoE layers with {prunable.whole}.")
+    console.print(f"It is a {family}, on {session.placement}: {len(model.blocks)} MoE layers with {prunable.whole}.")
     for limit in prunable.limits():
         console.print(limit)
     with _passes(session, job) as settings:
@@ -123,6 +124,7 @@ def _choose(session: Session, job: _Job, prunable: Prunable, shapes: Sequence[Sh
         with as_pruned(model.module, prunable, selections := importance.select(prunable, chosen.shape)):
             hidden_NH = _hidden(model, job, settings)
     console.print(candidates_table(job.tasks, whole, tried, chosen))
+    console.print("Damage is the tasks' mean rise in loss, in which a fall counts as a rise of a tenth of its size.")
     console.print(f"Scoring and choosing took {time.monotonic() - started:,.0f} s.")
     return _Choice(before, whole, selections, hidden_NH)
 

@@ -23,10 +23,21 @@ from polymoe.run.precision import choose_precision
 from polymoe.run.session import Session
 from polymoe.run.start.record import is_run
 from polymoe.store.files import free_space
+from polymoe.store.folder import RunFolder
 
 
 def needs_merge(session: Session) -> bool:
     return session.saved is not None or session.spec.start is not None
+
+
+def describe(session: Session) -> str:
+    if (saved := session.saved) is not None:
+        return f"Pruning step {saved.checkpoint.step:,} of the run {saved.folder.path}."
+    if (start := session.spec.start) is not None:
+        return start.description
+    output = session.config.output
+    other = f" For the model that was trained in {output}, give that to --checkpoint." * RunFolder(output).is_run()
+    return f"Pruning {session.spec.settings.path}.{other}"
 
 
 def foresee(session: Session) -> Prunable | None:

@@ -1,5 +1,6 @@
 """What pruning prints, and records beside the weights."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 from rich.table import Table
 from rich.text import Text
 
+from polymoe.config import ModelConfig
 from polymoe.data import Task
 from polymoe.errors import in_units
 from polymoe.evidence.changes import Change
@@ -47,12 +49,15 @@ class Pruning:
         values = {"before": self.before.record(), "after": self.after.record(), "kept_experts": kept}
         write_versioned(folder / RECORD, values)
 
-    def show(self, console: RunConsole, folder: Path) -> None:
+    def show(self, console: RunConsole, folder: Path, model: ModelConfig) -> None:
         console.print(self._sizes())
         if (scores := self._scores()).rows:
             console.print(scores)
         lines = [*self.notes, *self._cautions(), f"The pruned model is in {folder}"]
-        lines.append("To recover more, train it: give that folder as model.path, with a new output.")
+        # What shaped the whole model is in the new config.json by now, and would contradict it.
+        spent = ["model.config={}"] * bool(model.config) + ["model.upcycle=null"] * (model.upcycle is not None)
+        overrides = shlex.join([f"model.path={folder}", *spent, *["model.moe=null"] * (model.moe is not None)])
+        lines.append(f"To recover more, run polymoe train with a new output, and with {overrides}")
         console.print("\n".join(lines))
 
     def _sizes(self) -> Table:
@@ -79,7 +84,7 @@ class Pruning:
                     yield task, kind, Change(scores[task.name][kind], later[task.name][kind])
 
     def _scores(self) -> Table:
-        table = number_table("Task", "Eval score", "Whole", "Pruned", "Change", "95% interval")
+        table = number_table("Task", "Score", "Whole", "Pruned", "Change", "95% interval")
         for task, kind, change in self._changes():
             table.add_row(Text(task.name + " (watched)" * task.is_watched), Text(kind), *change_cells(change))
         return table
@@ -91,10 +96,10 @@ class Pruning:
         if fell := [task.name for task, change in losses if change.high < 0]:
             yield (
                 f"The loss fell for {', '.join(fell)}. That need not mean better answers: a pruned model may only be "
-                "less sure of a style that the task does not have."
+                "less sure of its mistakes."
             )
         if harmed := [task.name for task, change in losses if task.is_watched and change.low > 0]:
-            yield f"Nothing was kept for {', '.join(harmed)}. To protect a watched task, give it a 'train' source."
+            yield f"Experts were not scored on {', '.join(harmed)}. To protect a watched task, give it 'train' data."
         if not any(generation_scores(score) for score in self.after.evaluation.scores.values()):
             yield "A small rise in loss can hide a large fall in accuracy. A task's 'generate' section measures that."
 

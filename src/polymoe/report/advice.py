@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polymoe.evidence.changes import MIN_EXAMPLES, Change
+from polymoe.evidence.changes import MIN_EXAMPLES
 from polymoe.evidence.findings import (
     TOO_LITTLE_DATA,
     describe,
@@ -26,19 +26,25 @@ from polymoe.evidence.intervals import CONFLICT, MIN_BLOCKS, NOT_ENOUGH_DATA
 from polymoe.evidence.trends import Trend
 from polymoe.evidence.wording import count, figure, listing, percent
 from polymoe.report.runs import RunData
+from polymoe.report.symptoms import (
+    LATE,
+    LEARNT,
+    answers_outweigh,
+    drifts_up,
+    got_worse,
+    has_left_training_behind,
+    is_starved,
+    ran_out_of_steps,
+    recent,
+    stays_above_best,
+    still_improves,
+    training_losses,
+)
 
-# A loss must change by this share and by so many nats to be worth acting on. A run of an earlier release has no
-# intervals, and needs the larger share.
-_MIN_SHARE, _MIN_NATS, _MIN_SHARE_UNPAIRED = 0.005, 0.01, 0.1
-_MIN_SHARE_DRIFT = 0.03
-# A task is starved below this part of an even share of the targets, unless its loss leaves nothing to learn.
-_STARVED, _LEARNT = 1 / 3, 0.05
 # A larger weight repeats a task's examples, so it rises by at most this factor at a time.
 _MAX_FACTOR = 4
 # This many times the data halve an interval.
 _MORE_DATA = 4
-# An evaluation later than this part of a run is too near the last to show progress.
-_LATE = 0.9
 # Tasks and pairs beyond these are only counted.
 _MAX_SHOWN = 4
 _NEW_RUN = "In a new run, with another output,"
@@ -63,20 +69,20 @@ def advise(run: RunData) -> list[Advice]:
     losses = [trend for trend in run.trends if trend.name == "loss" and len(trend.values) > 1]
     trained = [trend for trend in losses if not trend.is_watched]
     excused = [trend for trend in losses if answers_outweigh(run, trend)]
-    rising = [trend for trend in trained if trend not in excused and _stays_above_best(trend)]
-    overfit = [trend for trend in rising if _has_left_training_behind(run, trend)]
-    starved = [trend for trend in trained if trend not in overfit and _is_starved(run, trend)]
-    harmed = [trend for trend in run.trends if trend in rising or (trend not in excused and _got_worse(trend))]
-    forgotten = [trend for trend in harmed if trend.is_watched and _got_worse(trend)]
+    rising = [trend for trend in trained if trend not in excused and stays_above_best(trend)]
+    overfit = [trend for trend in rising if has_left_training_behind(run, trend)]
+    starved = [trend for trend in trained if trend not in overfit and is_starved(run, trend)]
+    harmed = [trend for trend in run.trends if trend in rising or (trend not in excused and got_worse(trend))]
+    forgotten = [trend for trend in harmed if trend.is_watched and got_worse(trend)]
     worse = [trend for trend in harmed if not trend.is_watched and trend not in (*overfit, *starved)]
-    improving = [t for t in trained if _still_improves(t) and not any(t.task == other.task for other in worse)]
-    at_risk = [*forgotten, *worse, *(t for t in trained if t not in (*excused, *overfit) and _drifts_up(t))]
+    improving = [t for t in trained if still_improves(t) and not any(t.task == other.task for other in worse)]
+    at_risk = [*forgotten, *worse, *(t for t in trained if t not in (*excused, *overfit) and drifts_up(t))]
     kinds: list[tuple[list[Trend], Callable[[RunData, Sequence[Trend]], Advice]]] = [
         (forgotten, _forgetting),
         (worse, _worsening),
         (overfit, partial(_overfitting, are_all=len(overfit) == len(run.tasks) - len(run.watched))),
         (starved, _starvation),
-        (improving if _ran_out_of_steps(run) else [], partial(_improvement, overfit=overfit, at_risk=at_risk)),
+        (improving if ran_out_of_steps(run) else [], partial(_improvement, overfit=overfit, at_risk=at_risk)),
     ]
     found = [kind(run, trends)._replace(tasks=[trend.task for trend in trends]) for trends, kind in kinds if trends]
     found = [*_divergence(run, worse), *found, *_mean_worsening(run)]
@@ -85,13 +91,6 @@ def advise(run: RunData) -> list[Advice]:
         found.append(gap)
     # A run of another trainer has no settings to override.
     return [each if each.arguments else each._replace(remedy=re.sub(":$", ".", each.remedy)) for each in found]
-
-
-def answers_outweigh(run: RunData, loss: Trend) -> bool:
-    """Whether the task's answers have clearly improved since its loss was lowest. A loss also rises with confidence."""
-    if math.isnan(loss.values[loss.last]) or not (answers := run.trend("exact_match", loss.task)):
-        return False
-    return loss.best in answers.values and answers.since(loss.best).low > 0
 
 
 def few_gradients(run: RunData) -> Advice | None:
@@ -144,85 +143,6 @@ def _misses_gradients(run: RunData) -> bool:
     if run.settings.get("monitor.every") == 0 and not run.is_inspection:
         return False
     return 2 * len(pairs_with(NOT_ENOUGH_DATA, run.diagnosis)) >= math.comb(len(run.diagnosis.tasks), 2)
-
-
-def _matters(trend: Trend, change: Change) -> bool:
-    if trend.has_too_few_examples or not math.isfinite(change.difference):
-        return False
-    share = _MIN_SHARE if change.has_interval else _MIN_SHARE_UNPAIRED
-    is_large = abs(change.difference) >= max(share * abs(change.before), _MIN_NATS)
-    return is_large and (change.is_clear or not change.has_interval)
-
-
-def _rose(trend: Trend, since: int) -> bool:
-    return (change := trend.since(since)).difference > 0 and _matters(trend, change)
-
-
-def _fell(trend: Trend, since: int) -> bool:
-    return (change := trend.since(since)).difference < 0 and _matters(trend, change)
-
-
-def _stays_above_best(trend: Trend) -> bool:
-    """A loss that has come most of the way back down only swings."""
-    peak = max(value for step, value in trend.values.items() if step >= trend.best)
-    return _rose(trend, trend.best) and trend.values[trend.last] >= (trend.values[trend.best] + peak) / 2
-
-
-def _got_worse(trend: Trend) -> bool:
-    """Only its author knows which way a user's own metric is better."""
-    if trend.name == "loss":
-        return len(trend.values) > 1 and (math.isnan(trend.values[trend.last]) or _rose(trend, trend.first))
-    return trend.name == "exact_match" and trend.since().high < 0
-
-
-def _drifts_up(trend: Trend) -> bool:
-    """The rise is too unclear to act on, but large enough that training for longer is not advised without a word."""
-    change = trend.since(trend.best)
-    return change.difference >= max(_MIN_SHARE_DRIFT * change.before, _MIN_NATS)
-
-
-def _recent(trend: Trend) -> int | None:
-    """Returns where the run's last stretch begins. Two evaluations a few steps apart would show no progress."""
-    steps = [step for step in trend.examples or trend.values if trend.last / 3 <= step <= _LATE * trend.last]
-    return min(steps, key=lambda step: abs(step - 0.75 * trend.last), default=None)
-
-
-def _still_improves(trend: Trend) -> bool:
-    if (step := _recent(trend)) is None:
-        return False
-    return _fell(trend, step) and trend.since(trend.best).difference < -trend.since(step).difference / 4
-
-
-def _training_losses(run: RunData, trend: Trend) -> Change:
-    """Compares the steps around the best evaluation with the last ones."""
-    if (curve := run.metrics.curves.get(f"train/loss/{trend.task}")) is None:
-        return Change(math.nan, math.nan)
-    (steps, values), reach = curve.finite(), max((trend.last - trend.best) / 4, 1)
-    parts = (values[np.abs(steps - step) <= reach] for step in (trend.best, trend.last))
-    return Change(*(float(part.mean()) if len(part) else math.nan for part in parts))
-
-
-def _has_left_training_behind(run: RunData, trend: Trend) -> bool:
-    training, evaluated = _training_losses(run, trend), trend.since(trend.best)
-    return training.difference < evaluated.difference / 4 and training.after < evaluated.after
-
-
-def _is_starved(run: RunData, trend: Trend) -> bool:
-    """A small share alone does no harm. Under task balancing, it is not the task's part in the update either."""
-    is_steered = run.settings.get("balance.sampling.every") or any(
-        key.startswith(f"tasks.{task}.target.") for task in run.shares for key in run.settings
-    )
-    if is_steered or run.settings.get("balance.method", "sum") != "sum" or not run.shares:
-        return False
-    if not 0 < run.shares.get(trend.task, 0) < _STARVED / len(run.shares) or not trend.values[trend.last] > _LEARNT:
-        return False
-    has_stalled = trend.since().has_interval and not _fell(trend, trend.first)
-    return has_stalled or _stays_above_best(trend) or _still_improves(trend)
-
-
-def _ran_out_of_steps(run: RunData) -> bool:
-    """A run that finished early has reached its targets, and one without a summary is still going or was killed."""
-    return run.summary is not None and (run.summary.status == "stopped" or run.metrics.last_step == run.planned_steps)
 
 
 def _names(trends: Sequence[Trend], one: str, several: str) -> str:
@@ -289,7 +209,7 @@ def _worsening(run: RunData, trends: Sequence[Trend]) -> Advice:
     statement, how = f"{_names(trends, 'gets', 'get')} worse", "try a lower learning rate"
     if answers := [trend.task for trend in trends if trend.name != "loss"]:
         how = f"check that the training data of {listing(answers)} answers as the eval examples do, or {how}"
-    elif all(math.isnan(t.values[t.last]) or math.isfinite(_training_losses(run, t).difference) for t in trends):
+    elif all(math.isnan(t.values[t.last]) or math.isfinite(training_losses(run, t).difference) for t in trends):
         statement += ", with no sign of overfitting"
     else:
         evidence[-1] += " Without the task's own training loss, it is not known whether that is overfitting."
@@ -300,7 +220,7 @@ def _worsening(run: RunData, trends: Sequence[Trend]) -> Advice:
 
 def _mean_worsening(run: RunData) -> Iterator[Advice]:
     """Another trainer may report one eval loss for all tasks."""
-    if run.trends or not (trend := run.trend("loss", None)) or not (_stays_above_best(trend) or _got_worse(trend)):
+    if run.trends or not (trend := run.trend("loss", None)) or not (stays_above_best(trend) or got_worse(trend)):
         return
     evidence = f"It went {trend.describe(trend.best)}."
     remedy = "In a new run, train for less long, or try a lower learning rate."
@@ -321,7 +241,7 @@ def _divergence(run: RunData, worse: Sequence[Trend]) -> Iterator[Advice]:
 def _overfitting(run: RunData, trends: Sequence[Trend], are_all: bool) -> Advice:
     evidence = []
     for trend in trends:
-        training = _training_losses(run, trend)
+        training = training_losses(run, trend)
         evidence.append(
             f"The eval loss of {trend.task} was best at step {trend.best:,}. It rose {trend.describe(trend.best)}, "
             f"while the training loss went from {figure(training.before)} to {figure(training.after)}."
@@ -341,8 +261,8 @@ def _overfitting(run: RunData, trends: Sequence[Trend], are_all: bool) -> Advice
 def _starvation(run: RunData, trends: Sequence[Trend]) -> Advice:
     evidence, factors, even = [], {}, 1 / len(run.shares)
     for trend in trends:
-        share, is_falling = run.shares[trend.task], _still_improves(trend)
-        since = _recent(trend) if is_falling else trend.best if _stays_above_best(trend) else None
+        share, is_falling = run.shares[trend.task], still_improves(trend)
+        since = recent(trend) if is_falling else trend.best if stays_above_best(trend) else None
         evidence.append(
             f"{trend.task} has {percent(share)} of the tokens that the model learns to write, where an even share is "
             f"{percent(even)}. Its eval loss {'was still falling' if is_falling else 'went'} {trend.describe(since)}."
@@ -356,7 +276,7 @@ def _starvation(run: RunData, trends: Sequence[Trend]) -> Advice:
 
 def _improvement(run: RunData, trends: Sequence[Trend], overfit: Sequence[Trend], at_risk: Sequence[Trend]) -> Advice:
     assert run.summary is not None
-    evidence = _first_few([f"The eval loss of {t.task} fell {t.describe(_recent(t))}." for t in trends])
+    evidence = _first_few([f"The eval loss of {t.task} fell {t.describe(recent(t))}." for t in trends])
     arguments = _scaled(run, _length(run), 2)
     if overfit or not run.can_go_on:
         reason = f"This run would go on to overfit {listing([t.task for t in overfit])}. " if overfit else ""
@@ -420,10 +340,10 @@ def _few_examples(run: RunData) -> Iterator[Advice]:
 def _few_evaluations(run: RunData, trained: Sequence[Trend], judged: Sequence[Trend]) -> Iterator[Advice]:
     if run.summary is None or run.summary.status != "finished" or "eval.every" not in run.settings:
         return
-    unknown = [t for t in trained if t not in judged and t.first == 0 and not t.values[t.last] <= _LEARNT]
+    unknown = [t for t in trained if t not in judged and t.first == 0 and not t.values[t.last] <= LEARNT]
     if not unknown or (last := unknown[0].last) < 4:
         return
-    if any(last / 3 <= step <= _LATE * last for step in unknown[0].values):
+    if any(last / 3 <= step <= LATE * last for step in unknown[0].values):
         return
     who = _names(unknown, "overfits or still improves", "overfit or still improve")
     statement = f"Whether {who if judged else 'tasks overfit or still improve'} is not known."

@@ -10,8 +10,9 @@ from polymoe.evidence.changes import Change
 from polymoe.evidence.findings import NOTHING_FOLLOWS, TOO_LITTLE_DATA, Finding, findings
 from polymoe.evidence.trends import Trend, is_sizeable
 from polymoe.evidence.wording import count, figure, listing, percent
-from polymoe.report.advice import Advice, advise, answers_outweigh, few_gradients
+from polymoe.report.advice import Advice, advise, few_gradients
 from polymoe.report.runs import RunData
+from polymoe.report.symptoms import answers_outweigh
 
 MAX_ADVICE = 5
 _MAX_TURNS = 4

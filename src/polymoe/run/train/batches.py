@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 
 from polymoe.config import TrainConfig
-from polymoe.data import Batch, EpochMixture, Mixture, Sample, Task, deal, microbatches
+from polymoe.data import IGNORE, Batch, EpochMixture, Mixture, Sample, Task, deal, microbatches
 from polymoe.data.packing import in_standard_width
 from polymoe.data.prefixes import SharingKey
 from polymoe.evidence.wording import count
 from polymoe.models.language_model import LanguageModel
+from polymoe.monitor.prefix import Text
 from polymoe.run.train.sharing import sharing_key
 from polymoe.store.checkpoints import Checkpoint
 
@@ -117,6 +118,11 @@ class StepLoader:
 class Microbatch(NamedTuple):
     on_host: Batch  # the monitor reads its ids here
     on_device: Batch
+
+    def text(self) -> Text:
+        batch = self.on_host
+        tokens = batch.input_ids if batch.sources is None else batch.input_ids[:, batch.sources]
+        return Text(tokens.numpy(), batch.labels.numpy() != IGNORE)
 
 
 class StepBatches(NamedTuple):

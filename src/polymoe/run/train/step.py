@@ -14,7 +14,6 @@ from polymoe.data import IGNORE, Batch
 from polymoe.models.language_model import LanguageModel
 from polymoe.monitor.labels import Packing
 from polymoe.monitor.monitor import Monitor, finish_or_give_up
-from polymoe.monitor.prefix import Text
 from polymoe.run.train.batches import Microbatch, StepBatches, agree_on_step
 from polymoe.run.train.graphs import BodyGraphs
 from polymoe.run.train.loss import TaskLosses, hidden_states, score_targets
@@ -153,9 +152,8 @@ class ForwardBackward:
         if self._monitor is None:
             return nullcontext()
         batch = microbatch.on_host
-        tokens = batch.input_ids.numpy() if batch.sources is None else batch.input_ids.numpy()[:, batch.sources.numpy()]
-        text, packing = Text(tokens, batch.labels.numpy() != IGNORE), Packing(batch.position_ids, batch.sources)
-        return self._monitor.record_text(batch.task_ids, batch.example_ids, text, packing)
+        packing = Packing(batch.position_ids, batch.sources)
+        return self._monitor.record_text(batch.task_ids, batch.example_ids, microbatch.text(), packing)
 
     def _record_head(self, on_host: Batch, targets: slice) -> AbstractContextManager[None]:
         if self._monitor is None or not self._monitor.is_measuring:

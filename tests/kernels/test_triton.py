@@ -87,7 +87,7 @@ def test_inputs_and_weights_with_any_strides():
 
 
 def test_offsets_are_right_at_row_524288_of_width_4096():
-    """Each kernel starts at the row whose offset is 2³¹. On a CPU, the pages before it are never touched."""
+    """Each kernel starts at the row whose offset is 2³¹. On a CPU, the pages between are never touched."""
     from polymoe.kernels.triton_backend import fold, grams, outer, project, row_tables, tiles
 
     first, count, wide, narrow, device = 524_288, 5, 4096, 16, TRITON_DEVICE
@@ -95,6 +95,7 @@ def test_offsets_are_right_at_row_524288_of_width_4096():
     def far(width):
         rows = torch.empty(first + count, width, dtype=torch.float16, device=device)
         rows[first:] = torch.randn(count, width)
+        rows[0] = 0  # a tile's spare rows read it, and the interpreter warns if what they discard overflows
         return rows
 
     def close(actual, expected):

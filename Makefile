@@ -3,6 +3,9 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test test-faults test-sanitized test-slow lint docs bench gpu
 
 install: $(INSTALLED)
@@ -19,8 +22,9 @@ test: install
 	$(BIN)/pytest -q -n 2
 
 # The slow tests of whole runs: kills, ranks, stored formats, exports, searches and the simulated device.
+# The searches take longest, and go first so that neither worker is left waiting at the end.
 test-faults: install
-	$(BIN)/pytest -q -n 2 -m slow $(addprefix tests/,run cli store ranks parallel tune evaluation balance monitor evidence report models integrations device)
+	$(BIN)/pytest -q -n 2 -m slow $(addprefix tests/,tune run cli store ranks parallel evaluation balance monitor evidence report models integrations device)
 
 # The CPU kernel under AddressSanitizer, which needs gcc. Python itself leaks, by design.
 test-sanitized: install

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from importlib import import_module
@@ -14,6 +15,12 @@ import_module("tests.kernels.interpreter").interpret_without_a_gpu()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Every full collection would otherwise walk all that was imported, for about half a second.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ multiprocessing.set_forkserver_preload(
         "hypothesis",
         "polymoe.run.train.train",
         "polymoe.parallel.sharding",
+        "polymoe.report.heatmaps",
         "transformers.models.granitemoe.modeling_granitemoe",
         "tests.helpers.ranks",
     ]

@@ -242,10 +242,6 @@ class PeakOfFloats(TorchDispatchMode):
         gc.freeze()
         return super().__enter__()
 
-    def __exit__(self, *error):
-        gc.unfreeze()
-        return super().__exit__(*error)
-
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         gc.collect()  # Triton's interpreter leaves its arguments in cycles
         result = operator(*args, **kwargs or {})

@@ -1,7 +1,7 @@
 """How much of the exchanges' time each kind of overlap hides on a slow link, and what it costs on plain loopback.
 
-A step is the forward and backward passes of a transformers model on two expert ranks. "No exchange" is the blocking
-step with every message replayed from memory. It needs Linux, with `unshare`, `ip` and `tc`.
+A step is the forward and backward passes of a transformers model on two expert ranks, or two tensor ranks.
+"No exchange" is the blocking step with every message replayed from memory. It needs Linux, with `unshare`, `ip` and `tc`.
 """
 
 import argparse
@@ -36,9 +36,11 @@ class Step:
         torch.manual_seed(0)
         config = AutoConfig.for_model("qwen2_moe", **MODEL, num_hidden_layers=arguments.layers)
         self.model = AutoModelForCausalLM.from_config(config, experts_implementation="polymoe")
-        self.parallel = polymoe.parallelize(self.model, experts=2, overlap=overlap.split("+"))
-        torch.manual_seed(dist.get_rank())
-        self.batches = torch.randint(1024, (arguments.microbatches, arguments.tokens // SEQUENCE, SEQUENCE))
+        self.parallel = polymoe.parallelize(self.model, **{arguments.axis: 2}, overlap=overlap.split("+"))
+        self.ranks, mesh = getattr(self.parallel.mesh, arguments.axis), self.parallel.mesh
+        torch.manual_seed(mesh.data.rank)
+        rows = arguments.tokens * mesh.tensor.size // SEQUENCE
+        self.batches = torch.randint(1024, (arguments.microbatches, rows, SEQUENCE))
 
     def __call__(self):
         self.model.zero_grad()
@@ -46,7 +48,7 @@ class Step:
 
     def replay_messages(self):
         """Returns the bits that a step puts on the link."""
-        ranks, messages, bits = self.parallel.mesh.experts, [], torch.zeros(())
+        ranks, messages, bits = self.ranks, [], torch.zeros(())
         exchange = ranks.exchange
 
         def record(rows, sent, *rest):
@@ -58,7 +60,7 @@ class Step:
         self()
         replayed = cycle(messages)
         ranks.exchange = lambda *_: InFlight(next(replayed).detach)
-        return self.parallel.sum(bits).item()
+        return self.parallel.mesh.world.sum(bits).item()
 
 
 def measure(arguments):
@@ -99,9 +101,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     kinds = ["shared", "chunks", "weights", "paired", "auto", "auto+resend"]
     parser.add_argument("--overlap", nargs="+", default=kinds, help="settings to compare; + joins kinds")
+    parser.add_argument("--axis", default="experts", choices=["experts", "tensor"], help="what the two ranks split")
     parser.add_argument("--links", nargs="+", default=["loopback", "slow"], choices=["loopback", "slow"])
     parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--microbatches", type=int, default=4, help="on each rank")
-    parser.add_argument("--tokens", type=int, default=512, help="of a microbatch")
+    parser.add_argument("--microbatches", type=int, default=4, help="of a step")
+    parser.add_argument("--tokens", type=int, default=512, help="of a microbatch, for each rank")
     parser.add_argument("--rounds", type=int, default=9)
     launch(measure, parser.parse_args())

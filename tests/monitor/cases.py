@@ -65,6 +65,7 @@ class Case:
     recompute: bool = False
     is_reentrant: bool = False
     implementation: str = "polymoe"
+    changes: tuple[tuple[str, object], ...] = ()  # to the family's config
     round_values: int = across_ranks._ROUND_VALUES
 
     def build(self):
@@ -72,7 +73,7 @@ class Case:
         if self.family in ("MoE", "list"):
             model = MoeNet(self.family == "list", recompute=self.recompute)
         else:
-            model = tiny_model(self.family, self.implementation, use_cache=False)
+            model = tiny_model(self.family, self.implementation, use_cache=False, **dict(self.changes))
             if self.recompute:
                 options = {"use_reentrant": self.is_reentrant}
                 getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)(options)
@@ -84,7 +85,7 @@ class Case:
     def run(self, **spread):
         """`spread` is for `parallelize`, or `wrap=` a function. Returns results, state and gradient norms."""
         rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        model = self.build()
+        rank, size, model = rank // spread.get("tensor", 1), size // spread.get("tensor", 1), self.build()
         wrap = spread.pop("wrap", None)
         parallel = polymoe.parallelize(model, **spread) if wrap is None else None
         wrapped = model if wrap is None else wrap(model)

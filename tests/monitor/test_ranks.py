@@ -36,6 +36,27 @@ def test_two_ranks():
     )
 
 
+BIASED = Case("glm4_moe", watch=("",), changes=(("attention_bias", True), ("use_qk_norm", True)))
+
+
+def test_two_tensor_ranks():
+    check(2, [(BIASED, {"tensor": 2}), (replace(BIASED, weights="lora", buckets=40), {"tensor": 2, "experts": 2})])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "experts"), [(2, 1), (2, 2), (4, 2), (4, 4)])
+def test_every_tensor_layout(size, experts):
+    cases = [
+        BIASED,
+        replace(BIASED, weights="lora", scheme="idle", recompute=True),
+        replace(BIASED, weights="frozen", scheme="owned", buckets=40),
+        Case("olmoe" if experts == 2 else "deepseek_v3", watch=("",)),
+    ]
+    check(
+        size, [(case, {"tensor": 2, "experts": experts, "shard": shard}) for case in cases for shard in (False, True)]
+    )
+
+
 def test_four_ranks():
     check(
         4,

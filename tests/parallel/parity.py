@@ -91,10 +91,11 @@ def _train(model, batches_of, loss_of, ranks, parallel):
 def assert_parity(build, batches_of=net_batches, loss_of=net_loss, reference=None, tolerance=1e-5, **settings):
     """Call it on every rank. Returns the parallel model."""
     torch.manual_seed(0)
-    expected = _train((reference or build)(), batches_of, loss_of, range(dist.get_world_size()), None)
+    tensor = settings.get("tensor", 1)
+    expected = _train((reference or build)(), batches_of, loss_of, range(dist.get_world_size() // tensor), None)
     torch.manual_seed(0)
     model = build()
-    found = _train(model, batches_of, loss_of, [dist.get_rank()], polymoe.parallelize(model, **settings))
+    found = _train(model, batches_of, loss_of, [dist.get_rank() // tensor], polymoe.parallelize(model, **settings))
     for results in (found, expected):  # a list of modules keeps only this rank's, under their own names
         for part in (results["weights"], *(step["gradients"] for step in results["steps"])):
             for name in [name for name in part if _is_elsewhere(model, name)]:
@@ -118,7 +119,7 @@ def treacherous_exchanges():
         number, as_sent, arriving = len(events), rows.clone(), torch.empty_like(output)
         size = len(rows) - sent[dist.get_rank(group)], rows.shape[1], rows.dtype
         events.append(("start", number, size))
-        output.fill_(torch.nan if output.is_floating_point() else -(2**30))
+        output.fill_(torch.nan if output.is_floating_point() else torch.iinfo(output.dtype).max)  # NaN in e4m3 too
         time.sleep(delays.random() * 3e-4)
         work = real(arriving, as_sent, received, sent, group, async_op=async_op)
 

@@ -85,6 +85,11 @@ def test_one_rank_and_two_with_half_the_experts_each_give_the_losses_of_transfor
         assert peak < peak_alone - 0.4 * whole
 
 
+def test_two_tensor_ranks_give_the_losses_of_transformers(config, base_losses):
+    for scores, _, _ in run_ranks(2, evaluate, config, "parallel={tensor: 2, experts: 2}"):
+        assert {name: score["loss"] for name, score in scores.items()} == pytest.approx(base_losses, abs=1e-4)
+
+
 def test_a_short_lora_run_lowers_every_loss_and_its_exports_agree(config, base_losses, tmp_path):
     tasks = polymoe.train(load_config(config, ["model.lora={rank: 8}"]), quiet=True)["tasks"]
     before, after = ({name: task[key] for name, task in tasks.items()} for key in ("before", "after"))

@@ -31,7 +31,7 @@ def assert_like_one_process(project, size, layout, *settings, run=None):
 
 
 def test_a_split_and_sharded_model(tmp_path):
-    layout = "{experts: 2, shard: true, exchange_dropout: 1}"
+    layout = "{experts: 2, shard: true, exchange_dropout: 1, fp8_dispatch: true}"
     assert_like_one_process(Project(tmp_path, attention_dropout=0.0), 2, layout, "inspect.tokens=300")
 
 
@@ -41,6 +41,7 @@ def test_a_split_and_sharded_model(tmp_path):
     [
         (2, "{experts: 1}", "granitemoe", "model.lora={rank: 2}"),
         (4, "{experts: 2, shard: true}", "qwen2_moe", "model.lora={rank: 2}"),
+        (4, "{experts: 4, tensor: 2}", "qwen2_moe", "model.lora={rank: 2}"),
         (4, "{experts: 4}", "llama", "model.upcycle={experts: 4, shared_expert_size: 4}"),
     ],
 )

@@ -131,12 +131,15 @@ def test_evidence_does_not_depend_on_sharing_or_on_a_resume(tmp_path):
         assert layer.counts.sum() < layer.prefix_counts.sum() / 3
 
 
-@pytest.mark.parametrize("mode", ["exact", pytest.param("sketch", marks=pytest.mark.slow)])
-def test_split_experts_give_the_evidence_of_one_process(tmp_path, mode):
+@pytest.mark.parametrize(
+    ("mode", "axis"),
+    [("exact", "experts"), *(pytest.param("sketch", axis, marks=pytest.mark.slow) for axis in ("experts", "tensor"))],
+)
+def test_a_split_model_gives_the_evidence_of_one_process(tmp_path, mode, axis):
     config, settings = write_config(tmp_path), [f"monitor.mode={mode}", "monitor.buckets=64", "inspect.tokens=2500"]
     evidence = inspect(load_config(config, settings)).with_name("monitor.npz")
     expected = History.load(evidence).arrays()
-    run_ranks(2, inspect, load_config(config, [*settings, "parallel.experts=2"]))
+    run_ranks(2, inspect, load_config(config, [*settings, f"parallel.{axis}=2"]))
     assert expected["prefix.evidence.products"].any()
     assert_same(numbers([], History.load(evidence).arrays()), numbers([], expected), mode)
 

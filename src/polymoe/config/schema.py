@@ -156,12 +156,16 @@ class WandbConfig(Section):
 class ParallelConfig(Section):
     experts: PositiveInt = 1
     """Expert parallelism: how many ranks split the experts. It divides both the ranks and the experts."""
+    tensor: PositiveInt = 1
+    """[Tensor parallelism](distributed.md#tensor-parallelism): how many ranks compute each microbatch together."""
     shard: bool = False
     """Shards weights, gradients and optimizer state with FSDP2, instead of replicating them."""
     overlap: Annotated[list[OverlapKind], BeforeValidator(as_list)] = Field(default=["auto"], min_length=1)
-    """How the all-to-all is [overlapped](distributed.md#overlap). One kind needs no brackets."""
+    """How the messages of a pass are [overlapped](distributed.md#overlap). One kind needs no brackets."""
     exchange_dropout: float = Field(default=0.0, ge=0, le=1)
     """The chance that a step keeps tokens on their own rank. Results then depend on the layout."""
+    fp8_dispatch: bool = False
+    """In training, sends tokens to split experts [in FP8](distributed.md#tokens-in-fp8). It changes results."""
     timeout: PositiveFloat = 1800.0
     """Seconds that a rank waits for the others."""
 

@@ -12,6 +12,7 @@ from polymoe.data.mixture import Sample
 from polymoe.data.prefixes import Tree
 from polymoe.kernels.devices import to_device
 from polymoe.nn.attention import Documents
+from polymoe.nn.slices import Slice
 
 IGNORE = -100
 
@@ -72,6 +73,27 @@ class Batch:
         if self.sources is not None:
             tensors["sources"] = torch.cat([self.sources, torch.arange(before, width)])
         return replace(self, documents=None, **tensors)
+
+    def scored_in(self, own: Slice) -> Self:
+        """A tensor rank computes the whole batch with the others, but gets the results of its `own` tokens. This keeps
+        only the data's tokens that are computed there, with `sources` that count from the first of those."""
+        if own.parts == 1:
+            return self
+        span = own.span(self.input_ids.numel())
+        sources = torch.arange(self.input_ids.numel()) if self.sources is None else self.sources
+        is_own = (sources >= span.start) & (sources < span.stop)
+        labels, task_ids, example_ids = (
+            t.flatten()[None, is_own] for t in (self.labels, self.task_ids, self.example_ids)
+        )
+        return replace(
+            self,
+            labels=labels,
+            task_ids=task_ids,
+            example_ids=example_ids,
+            num_targets=int((labels != IGNORE).sum()),
+            sources=sources[is_own] - span.start,
+            source_task_ids=self.computed_task_ids,
+        )
 
     def to(self, device: torch.device | str) -> Self:
         """The host goes on while a GPU copies."""

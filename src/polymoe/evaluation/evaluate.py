@@ -48,20 +48,22 @@ def evaluate(
         metric: from all predictions and all examples, in the data's order, to a dict. It runs once, on rank 0.
         batch_size: the most examples that `predict` gets at a time.
         model: the one that `predict` uses, which is meanwhile in evaluation mode, without gradients. A model with
-            split experts or sharding must be given, since ranks that have run out still take part in its passes.
+            split weights or sharding must be given, since ranks that have run out still take part in its passes.
         log: a file that takes all that is printed meanwhile. For log.txt, rank 1 appends to log.rank1.txt.
     """
-    world = Ranks.world()
+    world, parallel = Ranks.world(), None if model is None else parallel_of(model)
+    tensor, data = (Ranks(), world) if parallel is None else (parallel.mesh.tensor, parallel.mesh.data)
     with _keeping_random_state(), ExitStack() as logging:
         with failing_together(world, "reading the data set"):
             if log is not None:
                 logging.enter_context(rank_log(Path(log)))
             if isinstance(batch_size, bool) or not isinstance(batch_size, int) or batch_size < 1:
                 raise UserError(f"evaluate: found batch_size={batch_size!r}. Give a positive whole number.")
-            shard = _DataShard(dataset, world)
-        shard.require_same_total()
+            shard = _DataShard(dataset, data)
+        shard.require_same_total(world)
+        if tensor.size > 1:  # they predict the same examples together, so what they sample must be the same
+            torch.manual_seed(tensor.broadcast(int(torch.randint(1 << 62, (), device="cpu")), "the seed for sampling"))
 
-        parallel = None if model is None else parallel_of(model)
         together = failing_together(world, "predict")
         if parallel is not None:
             together = parallel.in_lockstep(idle=lambda: shard.total and _predict(predict, [shard[0]]))
@@ -70,21 +72,21 @@ def evaluate(
                 modes.enter_context(evaluation_mode(model))
                 modes.enter_context(torch.no_grad())
             predicted = [_predict(predict, batch) for batch in shard.batches(batch_size)]
-        parts = world.gather_on_first((predicted, shard.digests), "the other ranks' predictions")
+        parts = data.gather_on_first((predicted, shard.digests), "the other ranks' predictions")
         return pickle.loads(on_first_rank(world, "the metric", lambda: _score(metric, shard, parts)))
 
 
 class _DataShard:
     """Examples are dealt in turn, which evens out data that is sorted by length or by task."""
 
-    def __init__(self, dataset: Any, world: Ranks) -> None:
+    def __init__(self, dataset: Any, ranks: Ranks) -> None:
         is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
         if isinstance(dataset, str | bytes | Mapping) or not (is_indexed or hasattr(dataset, "__iter__")):
             raise UserError(
                 f"evaluate: found a {type(dataset).__name__} as the data set. Give a list of examples, one split of a "
                 "data set, or an iterable."
             )
-        self._dataset, self._world = dataset, world
+        self._dataset, self._ranks = dataset, ranks
         self._kept: dict[int, Any] = {}
         self.digests: list[bytes] = []  # of the examples that this rank has handed out, for the first rank to check
         if is_indexed and not isinstance(dataset, IterableDataset):
@@ -93,24 +95,24 @@ class _DataShard:
         self.total = 0
         for index, example in enumerate(dataset):
             self.total += 1
-            if world.rank in (0, index % world.size) or index == 0:
+            if ranks.rank in (0, index % ranks.size) or index == 0:
                 self._kept[index] = example
 
     def __getitem__(self, index: int) -> Any:
         return self._kept[index] if index in self._kept else self._dataset[index]
 
-    def require_same_total(self) -> None:
-        totals = self._world.gather(self.total, "the sizes of the data set")
+    def require_same_total(self, world: Ranks) -> None:
+        totals = world.gather(self.total, "the sizes of the data set")
         if other := next((rank for rank, total in enumerate(totals) if total != totals[0]), None):
             raise UserError(
                 f"evaluate: rank 0 has {totals[0]} examples, rank {other} has {totals[other]}. {_SAME_DATA}"
             )
 
     def batches(self, size: int) -> Iterator[list[Any]]:
-        indices = range(self._world.rank, self.total, self._world.size)
+        indices = range(self._ranks.rank, self.total, self._ranks.size)
         for start in range(0, len(indices), size):
             batch = {index: self[index] for index in indices[start : start + size]}
-            if self._world.rank == 0:
+            if self._ranks.rank == 0:
                 self._kept |= batch
             else:
                 self.digests += map(_digest, batch.values())
@@ -120,7 +122,7 @@ class _DataShard:
         """Runs on the first rank. Each rank's `digests` prove that every prediction meets its own example."""
         examples = [self[index] for index in range(self.total)]
         for index, example in enumerate(examples):
-            turn, rank = divmod(index, self._world.size)
+            turn, rank = divmod(index, self._ranks.size)
             if rank and digests[rank][turn] != _digest(example):
                 raise UserError(f"evaluate: example {index} differs between rank 0 and rank {rank}. {_SAME_DATA}")
         return examples

@@ -17,7 +17,6 @@ from polymoe.kernels.devices import free_gpu_bytes
 from polymoe.models.architecture import token_list
 from polymoe.models.language_model import LanguageModel
 from polymoe.nn.block import expert_stacks
-from polymoe.nn.context import AttachedContexts
 
 Tokens = list[int]
 
@@ -168,7 +167,6 @@ def _decode(model: LanguageModel, rows: _PromptBatch, task: int, cache: Any = No
 @contextmanager
 def _labelling(model: LanguageModel, rows: _PromptBatch, task: int) -> Iterator[None]:
     """Before each pass, tells the MoE layers the task, and which tokens to skip."""
-    experts = [block.experts.module for block in model.blocks]
 
     def before_pass(_: object, __: object, inputs: dict[str, Any]) -> None:
         one_pass.close()
@@ -176,8 +174,7 @@ def _labelling(model: LanguageModel, rows: _PromptBatch, task: int) -> Iterator[
         task_BS = torch.where(is_real_BS, task, -1)
         one_pass.enter_context(model.computing())
         one_pass.enter_context(model.labelled(task_BS, is_real_BS.cumsum(dim=1) - 1))
-        context = RowContext(groups=task_BS.flatten().clamp(max=0))
-        one_pass.enter_context(AttachedContexts(dict.fromkeys(experts, context)))
+        one_pass.enter_context(model.with_context(RowContext(groups=task_BS.flatten().clamp(max=0))))
 
     with ExitStack() as one_pass, model.module.register_forward_pre_hook(before_pass, with_kwargs=True):
         yield

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,7 +22,9 @@ from polymoe.nn.block import find_blocks
 from polymoe.nn.context import AttachedContexts, SameDraws, checkpoint_contexts
 from polymoe.nn.moe import Routers
 from polymoe.nn.probing import draws_in_training, probe_document
+from polymoe.nn.slices import Slice
 from polymoe.parallel.parallelize import parallelize
+from polymoe.parallel.tensor.sequence import promise_to_score_own_tokens
 from polymoe.parallel.units import probed_on
 from polymoe.ranks.collectives import Ranks
 
@@ -53,8 +56,10 @@ class LanguageModel:
         self.choices_per_token, self.score_functions = probe
         self.longest_packed = longest_packed(module.config)
         self.fingerprint = frozen_fingerprint(module)
+        promise_to_score_own_tokens(module)
         self.parallel = parallelize(module, **parallel)
-        self.device = self.parallel.device
+        self.device, tensor = self.parallel.device, self.parallel.mesh.tensor
+        self.own_tokens = Slice(0, tensor.rank, tensor.size)  # of a flattened microbatch
         # By whether the model trains. Each rank deals a step's examples by itself, so all must go by the same.
         by_rank = self.parallel.mesh.world.gather(obstacles, "the other ranks' models")
         self.obstacles_to_sharing = {
@@ -76,9 +81,16 @@ class LanguageModel:
         documents: Documents | None = None,
     ) -> Tensor:
         """Maps [rows, width] to [rows, width, hidden]. If the model `can_pack`, the positions say which tokens see
-        which. Without their `documents`, the host waits to read them."""
-        with AttachedContexts(dict.fromkeys(self._experts, context)):
+        which. Without their `documents`, the host waits to read them. A tensor rank gets one row, of `own_tokens`."""
+        sequence = self.parallel.sequence
+        with self.with_context(context), nullcontext() if sequence is None else sequence.without_gathering():
             return self.parallel.call(self._body, input_ids, position_ids, documents)
+
+    def with_context(self, context: RowContext | None) -> AbstractContextManager[None]:
+        """Gives the experts a context, whose groups are those of all the microbatch's tokens."""
+        if context is not None and context.groups is not None:
+            context = replace(context, groups=self.own_tokens.of(context.groups, -1))
+        return AttachedContexts(dict.fromkeys(self._experts, context))
 
     def _body(self, input_ids: Tensor, position_ids: Tensor, documents: Documents | None = None) -> Tensor:
         packing = document_arguments(input_ids, documents or Documents(position_ids.cpu())) if self.can_pack else {}
@@ -94,6 +106,8 @@ class LanguageModel:
         if self.routers is None:
             return nullcontext()
         documents = (position_ids == 0).flatten().cumsum(0).view_as(position_ids)
+        if self.own_tokens.parts > 1:
+            task_ids, documents = (self.own_tokens.of(ids.flatten(), -1)[None] for ids in (task_ids, documents))
         routed_as = self._routed_as_T[task_ids.clamp(0, len(self._routed_as_T) - 1)]
         return self.routers.record(routed_as, mask=task_ids >= 0, example_ids=documents)
 

@@ -1,9 +1,9 @@
-"""Lists a model's groups, the weights that make up each, and how those are spread over the ranks."""
+"""Lists a model's groups, and the weights that make up each."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +11,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from polymoe.errors import UserError, suggest
 from polymoe.evidence.history import Group, Kind
+from polymoe.monitor.layout import RankLayout
 from polymoe.nn.block import Block, Submodule, find_blocks, is_experts, kernel_weights, stacked_weights
 from polymoe.nn.local_experts import LocalExperts, local_experts
 from polymoe.nn.packed_experts import weight_shapes
-from polymoe.parallel.gradients import is_sharded
-from polymoe.parallel.parallelize import parallel_of
-from polymoe.ranks.collectives import Ranks
+from polymoe.nn.slices import Slice, sliced_weights
 
-T = TypeVar("T")
 # What a balancer weighs: all the weights that train as one group, or each routed expert.
 Scope = Literal["model", "experts"]
 _ALL_THAT_TRAIN = Group("(all weights that train)", "module")
@@ -44,6 +42,17 @@ class Slot:
     transposed: bool = False
     is_stack: bool = False  # of experts, even if there is only one
     wide_shape: torch.Size | None = None  # if that is not the parameter's own
+    kept: Slice | None = None  # if this rank has only a slice. The slot is still that of the whole weight.
+
+    def whole(self, gradient: Tensor) -> Tensor:
+        """Returns the parameter's gradient as one of the whole weight."""
+        return gradient.to_dense() if self.kept is None else self.kept.among_zeros(gradient)
+
+    def whole_factors(self, left_RO: Tensor, right_RI: Tensor) -> tuple[Tensor, Tensor]:
+        if self.kept is None:
+            return left_RO, right_RI
+        widen = self.kept._replace(dim=1).among_zeros
+        return (left_RO, widen(right_RI)) if self.kept.dim else (widen(left_RO), right_RI)
 
     def matrices(self, like_weight: Tensor) -> Tensor:
         """Returns a view [C, O, I] of a tensor that has the weight's shape."""
@@ -52,7 +61,8 @@ class Slot:
         return stack.mT if self.transposed else stack
 
     def __post_init__(self) -> None:
-        self.shape = self.wide_shape or self.weight.shape
+        shape = self.wide_shape or self.weight.shape
+        self.shape = shape if self.kept is None else self.kept.whole_shape(shape)
         _, self.num_out, self.num_in = self.matrices(torch.empty(self.shape, device="meta")).shape
 
 
@@ -89,6 +99,8 @@ class Catalog:
         for name, module in matching_modules(model, watch, "watch", need_weights=True):
             members.setdefault(name, _Members(Group(name, "module"), [_chosen(weight_shapes(module))]))
         for name, module in matching_modules(model, watch_inputs, "watch_inputs", need_weights=False):
+            if self.layout.is_inside_split_block(module):
+                raise UserError(f"watch_inputs: the tensor ranks split what {name} is part of. Watch that whole block.")
             self.inputs.setdefault(module, Group(name, "input"))
         members = {name: member for name, member in members.items() if any(member.weights)}
         if not members and not self.inputs:
@@ -144,74 +156,17 @@ class Catalog:
             for side in stacked_weights(module)
             if isinstance(side.matrix, Tensor)
         }
-        shapes = weight_shapes(model)
+        shapes, sliced = weight_shapes(model), sliced_weights(model)
         units: dict[object, Unit] = {}
         slots: dict[Tensor, Slot] = {}
         for name, weight in model.named_parameters():
             if weight in places:
                 num_cells = len(weight) if weight in stacks else 1
                 unit = units.setdefault(tuple(places[weight]), Unit(num_cells, [], stacks.get(weight), len(units)))
-                slots[weight] = Slot(name, weight, unit, weight in transposed, weight in stacks, shapes[weight])
+                layout = weight in transposed, weight in stacks, shapes[weight], sliced.get(name)
+                slots[weight] = Slot(name, weight, unit, *layout)
                 unit.slots.append(slots[weight])
         return slots
-
-
-class RankLayout:
-    """Without `parallelize`, every rank has a whole copy of the model."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        plans = set(map(parallel_of, model.modules())) - {None} if Ranks.world().size > 1 else set()
-        if len(plans) > 1:
-            raise UserError("Monitor: parts of this model were parallelized one by one. Parallelize it as a whole.")
-        self.parallel = parallel = next(iter(plans), None)
-        self.sharded_modules: list[nn.Module] = [] if not parallel or not parallel.sharding else parallel.sharding.units
-        self.split = {module for module in model.modules() if local_experts(module) is not None}
-        if parallel is not None:
-            parallel.reshard()  # an evaluation may have left gathered weights in their place
-        self.check()
-
-    def check(self) -> None:
-        """Splitting and sharding change the weights under a catalog that was made before."""
-        is_split = self.parallel is None and any(map(local_experts, self._model.modules()))
-        if is_split or (not self.sharded_modules and any(map(is_sharded, self._model.parameters()))):
-            raise UserError(
-                "Monitor: the model is split or sharded in a way that the monitor does not know of. Call "
-                "polymoe.parallelize first, and then make the monitor, for the same module."
-            )
-
-    def weights(self) -> list[nn.Parameter]:
-        """Gives the weights as the optimizer knows them, and not any gathered copies."""
-        return list(self._model.parameters() if self.parallel is None else self.parallel.named_parameters().values())
-
-    def holders(self, is_split: bool) -> Ranks:
-        """Returns the ranks that each have a part of the gradient of the same weights."""
-        return self.parallel.mesh.replicas if self.parallel is not None and is_split else Ranks.world()
-
-    def needs_other_ranks(self, module: nn.Module) -> bool:
-        """Says whether its `forward` communicates. If it is itself sharded, its weights are gathered before that."""
-        return any(
-            part in self.split
-            or (part is not module and part in self.sharded_modules)
-            or (isinstance(part, nn.SyncBatchNorm) and part.training and Ranks.world().size > 1)
-            for part in module.modules()
-        )
-
-    def probe(self, run: Callable[[], T]) -> T:
-        """Runs passes that only the monitor needs, on all ranks at once, and leaves no trace in the gradients."""
-        if self.parallel is None:
-            return run()
-        # FSDP would sum zeros for every weight that trains.
-        learning = [weight for weight in self.weights() if weight.requires_grad]
-        try:
-            for weight in learning:
-                weight.requires_grad_(False)
-            with self.parallel.without_overlap():
-                return self.parallel.call(run)
-        finally:
-            self.parallel.reshard()
-            for weight in learning:
-                weight.requires_grad_()
 
 
 def _balanced(model: nn.Module, members: list[_Members], scope: Scope | None) -> list[_Members]:

@@ -1,5 +1,6 @@
 """Finds each token's half from task and example ids, and the halves of a tensor's rows from its shape."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from polymoe.errors import UserError
 from polymoe.evidence.sums import Array
 from polymoe.kernels.devices import to_device
 from polymoe.monitor.prefix import CommonPrefix, Text
+from polymoe.nn.slices import Slice
 
 # It is found in each example's text, or has a length for each task.
 PrefixRule = CommonPrefix | Array
@@ -155,6 +157,24 @@ class MicrobatchLabels:
         self._flattened = {halves.size: torch.from_numpy(halves).flatten()}
         self._is_square = halves.ndim == 2 and halves.shape[0] == halves.shape[1] > 1
         self._on_device: dict[tuple[int, torch.device, bool], tuple[Tensor, Tensor]] = {}
+        self._slices: dict[torch.Size, MicrobatchLabels] = {}
+
+    def of_slice(self, shape: torch.Size, own: Slice) -> "MicrobatchLabels":
+        """Returns the labels of a tensor rank's own tokens, as one row. If the microbatch does not have this `shape`,
+        they fit no tensor."""
+        if shape in self._slices:
+            return self._slices[shape]
+        self._slices[shape] = part = copy.copy(self)
+        part._of_token, part._of_row, part._flattened, part._on_device, part._slices = None, None, {}, {}, {}
+        if self.of(shape) is None or (found := self.for_experts(shape.numel(), torch.device("cpu"))) is None:
+            return part
+        half_M, part._counted = own.of(found[0], self.padding), own.of(found[1], self._num_halves)
+        part.shape, part._of_token, part._flattened = (1, len(half_M)), half_M[None], {len(half_M): half_M}
+        if self._occurrences is not None:
+            span, (source_D, counted_D) = own.span(shape.numel()), self._occurrences
+            is_own_D = (source_D >= span.start) & (source_D < span.stop)
+            part._occurrences = torch.stack([source_D - span.start, counted_D])[:, is_own_D]
+        return part
 
     def of(self, shape: Sequence[int]) -> Tensor | None:
         """Returns the halves for the leading one or two dimensions of a tensor, if those are the microbatch's."""

@@ -227,7 +227,7 @@ class Monitor:
         if not self._has_compared_ranks:  # the size of every later message depends on the settings
             require_same(world, settings)
             self._has_compared_ranks = True
-        return counts.sum_over(world, settings)
+        return counts.sum_over(world, settings, self.catalog.layout.tensor.size)
 
     def _plan_for(self, scope: Scope | None, is_due: bool) -> TracePlan:
         """Says what a step traces for a balancer of this scope, and for the monitor if it is due."""
@@ -263,7 +263,9 @@ class Monitor:
 
     def _is_leaky(self, body: nn.Module) -> bool:
         if body not in self._leaks:
-            self._leaks[body] = self.catalog.layout.probe(partial(leaks_when_packed, body))
+            layout = self.catalog.layout
+            found = layout.probe(partial(leaks_when_packed, body))  # at a tensor rank's own tokens
+            self._leaks[body] = any(layout.tensor.gather(found, "the probe of packed documents"))
         return self._leaks[body]
 
 

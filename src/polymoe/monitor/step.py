@@ -53,7 +53,7 @@ class MonitorStep:
         salt, sketch_seed = step_seeds(seed, history.step + 1)
         # A balancer needs only the whole gradient, so a step that is not due keeps no more than without a prefix.
         parts_prefix = is_due and history.prefix is not None
-        self.split = ExampleSplit(num_tasks, salt, Ranks.world().rank, prefix, parts_prefix)
+        self.split = ExampleSplit(num_tasks, salt, plan.catalog.layout.data.rank, prefix, parts_prefix)
         self._choices = ChoiceCounts(history.routed, 2 * num_tasks)
         self._refusals = list(plan.refusals if is_traced else ())
         self.accumulator: Accumulator | None = None

@@ -71,8 +71,8 @@ class TaskGradients:
 
     @cached_property
     def _between_halves(self) -> tuple[dict[Group, Tensor], Array]:
-        step, world = self._step, Ranks.world()
-        examples_T2 = world.sum(torch.from_numpy(step.split.examples_T2.copy()), "the balancer's counts").numpy()
+        step, world, data = self._step, Ranks.world(), self._catalog.layout.data
+        examples_T2 = data.sum(torch.from_numpy(step.split.examples_T2.copy()), "the balancer's counts").numpy()
         has_examples = bool(examples_T2.any())
         refusal, grams = step.measure(world, may_refuse=has_examples, keep=self._keep)
         if refusal:
@@ -118,6 +118,9 @@ class TaskGradients:
             for slot in unit.slots:
                 with torch.autocast(slot.weight.device.type, enabled=False):
                     part = sums.weighted_sum(slot, change_CG)
+                if slot.kept is not None:
+                    part = torch.zeros(slot.shape, device=slot.weight.device) if part is None else part
+                    part = slot.kept.of(layout.tensor.sum(part, "the balanced gradients")).contiguous()
                 add_to_gradient(holders, slot.weight, part, is_averaged)
 
     def _by_unit(self, group: Group, values_CT: Tensor) -> dict[Unit, Tensor]:

@@ -35,6 +35,10 @@ def sum_gradients(ranks: Ranks, weights: Sequence[Tensor]) -> None:
         if is_used:
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
             gradients.append(weight.grad)
+    sum_in_buckets(ranks, gradients)
+
+
+def sum_in_buckets(ranks: Ranks, gradients: Sequence[Tensor]) -> None:
     for bucket in _buckets(gradients):
         if len(bucket) == 1:
             ranks.sum(bucket[0], "the sum of gradients")
@@ -49,6 +53,8 @@ def add_to_gradient(ranks: Ranks, weight: Any, part: Tensor | None, is_averaged:
 
     FSDP has summed the gradients during backward, and DDP has averaged them. All others are summed later.
     """
+    if is_sharded(weight):
+        ranks = Ranks(weight.device_mesh.get_group())
     if is_sharded(weight) or (is_averaged and ranks.size > 1):
         part = torch.zeros(weight.shape, dtype=torch.float32, device=weight.device) if part is None else part
         part = ranks.sum(part, "the balanced gradients") / (ranks.size if is_averaged else 1)

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from polymoe.errors import UserError
-from polymoe.nn.local_experts import local_experts
 from polymoe.parallel.exchange.all_to_all import CallInfo, TokenCounts
 from polymoe.parallel.exchange.exchange import Exchange
 from polymoe.parallel.mesh import Mesh
@@ -28,23 +27,24 @@ def in_lockstep(
     mesh: Mesh,
     exchanges: Mapping[nn.Module, Exchange],
     units: Sequence[nn.Module],
+    split_bodies: Sequence[nn.Module],
     device: torch.device,
     idle: Callable[[], object],
 ) -> Iterator[None]:
-    """At each module that communicates, an exchange or a unit of FSDP, the ranks learn whether any still has work. A
-    rank that has left the `with` block calls `idle`, which runs the model on anything, until none has. They fail
-    together."""
+    """At each module that communicates, the ranks learn whether any still has work. That is an exchange, a unit of
+    FSDP, or a body that is split over tensor ranks. A rank that has left the `with` block calls `idle`, which runs the
+    model on anything, until none has. They fail together."""
     world, what = mesh.world, "its forward passes"
-    if not exchanges and not units:
+    if not (modules := list(dict.fromkeys([*exchanges, *units, *split_bodies]))):
         with failing_together(world, what):
             yield
         return
-    modules = list(dict.fromkeys([*exchanges, *units]))
-    steps = _Barriers(world) if units or mesh.replicas.size > 1 else _InCounts(mesh.experts, device)
+    steps = _Barriers(world) if units or split_bodies or mesh.replicas.size > 1 else _InCounts(mesh.experts, device)
     try:
         with ExitStack() as hooks, suppress(_AllDone):
             for number, module in enumerate(modules):
-                hooks.enter_context(module.register_forward_pre_hook(partial(steps.enter, number), prepend=True))
+                enter = partial(steps.enter, number, module in exchanges or module in split_bodies)
+                hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
                 hooks.enter_context(module.register_forward_hook(steps.leave))
                 if isinstance(steps, _InCounts):
                     hooks.callback(setattr, exchanges[module], "lockstep", exchanges[module].lockstep)
@@ -53,7 +53,7 @@ def in_lockstep(
             steps.wait_for_the_rest(idle)
     except Exception as error:
         # In the middle of an exchange the others hear nothing but this process ending.
-        if not isinstance(error, LostRank) and not steps.is_exchanging:
+        if not isinstance(error, LostRank) and not steps.exchanging:
             steps.give_up()
             share_failure(world, what, error)
         raise
@@ -65,15 +65,17 @@ class _Steps(ABC):
 
     def __init__(self) -> None:
         self._count = 0
-        self.is_busy, self._is_done, self.is_exchanging = True, False, False
+        self.is_busy, self._is_done = True, False
+        self.exchanging: set[nn.Module] = set()
 
-    def enter(self, number: int, module: nn.Module, _: object) -> None:
+    def enter(self, number: int, exchanges: bool, module: nn.Module, _: object) -> None:
         self._stop_if_done()
         self._before(number)
-        self.is_exchanging = local_experts(module) is not None
+        if exchanges:
+            self.exchanging.add(module)
 
-    def leave(self, *_: object) -> None:
-        self.is_exchanging = False
+    def leave(self, module: nn.Module, *_: object) -> None:
+        self.exchanging.discard(module)
 
     def wait_for_the_rest(self, idle: Callable[[], object]) -> None:
         self.is_busy = False
@@ -105,7 +107,7 @@ class _Steps(ABC):
         self._count += 1
         self._is_done = any_failed or not any_is_busy or are_apart
         if self._is_done:
-            self.is_exchanging = False
+            self.exchanging.clear()
         if any_failed or not any_is_busy:
             raise _AllDone
         if are_apart:

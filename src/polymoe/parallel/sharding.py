@@ -1,6 +1,9 @@
-"""Shards a model with FSDP2: experts over the ranks that hold the same ones, and everything else over all ranks."""
+"""Shards a model with FSDP2: experts over the ranks that hold the same ones, and everything else over all ranks.
 
-from collections.abc import Callable, Mapping
+Under tensor parallelism, the layers have different weights on each tensor rank, so they are sharded over the data axis.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -29,15 +32,16 @@ class Sharding:
     device would end up with the whole model.
     """
 
-    def __init__(self, model: nn.Module, mesh: Mesh, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, mesh: Mesh, device: torch.device, split_layers: Sequence[nn.Module]) -> None:
         self._model, policy = model, ShardingPolicy.of(model)
         experts = [block.experts.module for block in all_blocks(model)]
         # FSDP takes no list as a unit in torch 2.11. Over one rank it would only copy the weights in every pass.
         is_alone = mesh.replicas.size == 1 and policy.groups_by_mesh
         unsharded = [part for part in experts if local_experts(part) and (is_alone or isinstance(part, nn.ModuleList))]
         narrow = [part for part in experts if policy.casts_experts and _is_cast_as_a_whole(part)]
-        apart = [part for part in experts if part not in unsharded and (local_experts(part) or part in narrow)]
-        layers = [layer for layer in find_layers(model) if layer not in apart and layer not in unsharded]
+        wider = [part for part in experts if split_layers and not isinstance(part, nn.ModuleList)]
+        apart = [part for part in experts if part not in unsharded and (local_experts(part) or part in narrow + wider)]
+        layers = [layer for layer in split_layers or find_layers(model) if layer not in apart + unsharded]
         self.units: list[Any] = [*apart, *layers, model]
         self.used: set[str] = set()  # the weights that got a gradient on this rank
         self._watched: set[Tensor] = set()
@@ -52,13 +56,14 @@ class Sharding:
         for weight in self._replicated:
             weight.data = weight.data.to(device)
         self._unclaimed = {w: name for name, w in model.named_parameters() if w not in self._replicated}
-        replicas, world = mesh.device_mesh(mesh.replicas), mesh.device_mesh(mesh.world)
+        replicas, data, world = map(mesh.device_mesh, (mesh.replicas, mesh.data, mesh.world))
         for unit in apart:
             precision = _IN_BF16 if unit in narrow else MixedPrecisionPolicy()
             dimension = partial(_even_dimension, mesh.replicas.size)
             self._shard(unit, mesh=replicas, shard_placement_fn=dimension, mp_policy=precision)
-        for unit in (*layers, model):
-            self._shard(unit, mesh=world)
+        for unit in layers:
+            self._shard(unit, mesh=data)
+        self._shard(model, mesh=world)
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Runs the function as if it were the model's `forward`, whose hooks gather the outermost weights."""

@@ -1,6 +1,6 @@
 """Splits a model's experts over ranks, and gives each layer its exchange."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 from functools import partial
 
 from torch import nn
@@ -10,7 +10,7 @@ from polymoe.nn.block import Block, find_blocks, is_experts
 from polymoe.nn.local_experts import LocalExperts, keep_local_experts, local_experts, split_weights
 from polymoe.nn.moe import MoE
 from polymoe.nn.moe.experts import ExpertList, dispatch_locally
-from polymoe.parallel.exchange.exchange import Exchange
+from polymoe.parallel.exchange.exchange import Exchange, Savings
 from polymoe.parallel.exchange.overlap import Overlap
 from polymoe.parallel.exchange.shared_expert import MovedSharedExpert, can_move, dispatch_with_overlap
 from polymoe.ranks.collectives import Ranks
@@ -43,17 +43,20 @@ def drop_remote_experts(model: nn.Module, part: int, parts: int) -> None:
 
 
 def split_experts(
-    model: nn.Module, ranks: Ranks, overlap: Overlap, is_dropped: Callable[[], bool]
+    model: nn.Module, ranks: Ranks, overlap: Overlap, savings: Savings, fixed: Collection[nn.Module]
 ) -> dict[nn.Module, Exchange]:
+    """A shared expert among `fixed` has collectives of its own, and stays where the model calls it."""
     drop_remote_experts(model, ranks.rank, ranks.size)
     exchanges = {}
     for number, block in enumerate(all_blocks(model)):
         (name, experts), local = block.experts, LocalExperts.of(block.num_experts, ranks.rank, ranks.size)
         exchanges[experts] = experts.forward = exchange = Exchange(
-            experts, local, name, number, ranks, overlap, is_dropped
+            experts, local, name, number, ranks, overlap, savings
         )
         layer = block.layer and block.layer.module
-        shared = next((part.module for part in block.shared if can_move(part.module)), None)
+        shared = next(
+            (part.module for part in block.shared if part.module not in fixed and can_move(part.module)), None
+        )
         if isinstance(layer, MoE):
             if layer.dispatcher is dispatch_locally:
                 layer.dispatcher = partial(dispatch_with_overlap, exchange, overlap)

@@ -1,4 +1,4 @@
-"""Shows a rank's share of the experts as its part of the whole tensor, so that checkpoints fit any number of ranks."""
+"""Shows a rank's share of a weight as its part of the whole tensor, so that checkpoints fit any number of ranks."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -6,42 +6,42 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from polymoe.errors import UserError
-from polymoe.nn.local_experts import LocalExperts, local_experts, split_weights
+from polymoe.nn.local_experts import local_experts
+from polymoe.nn.slices import Slice, slices_of
 from polymoe.parallel.gradients import is_sharded, local_part
-from polymoe.parallel.mesh import Mesh
 
 
-def as_part_of_whole(mesh: Mesh, share: Tensor) -> Tensor:
-    """Returns a DTensor on the same memory. `share` may itself be sharded over the replicas."""
+def as_part_of_whole(mesh: DeviceMesh, kept: Slice, share: Tensor) -> Tensor:
+    """Returns a DTensor on the same memory. `share` may itself be sharded, over the mesh's second axis."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
-    whole = torch.empty(len(share) * mesh.experts.size, *share.shape[1:], device="meta")
-    placements = [Shard(0), share.placements[0] if isinstance(share, DTensor) else Replicate()]
-    local = local_part(share.detach())
-    return DTensor.from_local(local, mesh.experts_by_replicas, placements, shape=whole.shape, stride=whole.stride())
+    whole = torch.empty(kept.whole_shape(share.shape), device="meta")
+    placements = [Shard(kept.dim), share.placements[0] if isinstance(share, DTensor) else Replicate()]
+    return DTensor.from_local(local_part(share.detach()), mesh, placements, shape=whole.shape, stride=whole.stride())
 
 
-def describe_in_state_dict(experts: nn.Module, kept: LocalExperts, mesh: Mesh) -> None:
-    """As plain tensors, every rank's experts would pass for copies of the first rank's."""
+def describe_in_state_dict(module: nn.Module, slices: Mapping[str, Slice], mesh: Callable[[], DeviceMesh]) -> None:
+    """As plain tensors, every rank's shares would pass for copies of the first rank's."""
 
     def saving(_: nn.Module, state: dict[str, Any], prefix: str, __: object) -> None:
-        for name in split_weights(experts):
-            state[prefix + name] = as_part_of_whole(mesh, state[prefix + name])
+        for name, kept in slices.items():
+            state[prefix + name] = as_part_of_whole(mesh(), kept, state[prefix + name])
 
-    experts.register_state_dict_post_hook(saving)
-    experts.register_load_state_dict_pre_hook(partial(_loading, kept))
+    module.register_state_dict_post_hook(saving)
+    module.register_load_state_dict_pre_hook(partial(_loading, slices))
 
 
-def _loading(kept: LocalExperts, experts: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+def _loading(slices: Mapping[str, Slice], module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     from torch.distributed.tensor import DTensor
 
-    for name, weight in split_weights(experts).items():
-        value = state.get(prefix + name)
-        if value is None or len(value) != kept.total:
+    for name, kept in slices.items():
+        weight, value = module.get_parameter(name), state.get(prefix + name)
+        if value is None or value.shape != kept.whole_shape(weight.shape):
             continue
-        local = value.to_local() if isinstance(value, DTensor) else value[kept.held]
+        local = value.to_local() if isinstance(value, DTensor) else kept.of(value)
         if isinstance(weight, DTensor) and isinstance(value, DTensor):
             local = DTensor.from_local(
                 local, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride()
@@ -65,7 +65,11 @@ def _save_if_whole(
 
 
 def holds_a_part(model: nn.Module) -> bool:
-    return any(map(local_experts, model.modules())) or any(map(is_sharded, model.parameters()))
+    return is_split(model) or any(map(is_sharded, model.parameters()))
+
+
+def is_split(model: nn.Module) -> bool:
+    return any(local_experts(module) or slices_of(module) for module in model.modules())
 
 
 def partial_save_error() -> UserError:

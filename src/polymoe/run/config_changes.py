@@ -20,6 +20,7 @@ _MAY_CHANGE = (
     "monitor.*",
     "wandb.*",
     "parallel.experts",
+    "parallel.tensor",
     "parallel.shard",
     "parallel.overlap",
     "parallel.timeout",

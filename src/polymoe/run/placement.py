@@ -24,12 +24,14 @@ from polymoe.models.precision import (
     narrow_exact_weights,
 )
 from polymoe.models.rotary import narrow_rotary_tables
+from polymoe.models.upcycling import polymoe_layers
 from polymoe.nn.block import find_blocks
 from polymoe.nn.linear import use_kernel_linears
 from polymoe.nn.packed_experts import packed_weights, weight_shapes
 from polymoe.parallel.exchange.overlap import Overlap
-from polymoe.parallel.mesh import check_expert_ranks
+from polymoe.parallel.mesh import check_axis
 from polymoe.parallel.splitting import check_splittable
+from polymoe.parallel.tensor.plan import TensorPlan, read_plan
 from polymoe.parallel.units import ShardingPolicy, require_sharding_of_codes
 from polymoe.ranks.collectives import Ranks
 from polymoe.ranks.failures import failing_together
@@ -60,7 +62,8 @@ class Placement:
         planned_ranks: int | None = None,
     ) -> "Placement":
         parallel, world = parallel or ParallelConfig(), world or Ranks()
-        check_expert_ranks(parallel.experts, ranks := planned_ranks or world.size, "parallel.experts")
+        check_axis(parallel.experts, ranks := planned_ranks or world.size, "parallel.experts")
+        check_axis(parallel.tensor, ranks, "parallel.tensor")
         overlap = Overlap(parallel.overlap, parallel.shard, "parallel.overlap")
         if settings.recompute:
             overlap.rule_out_recomputation()
@@ -72,14 +75,24 @@ class Placement:
                 raise UserError(f"train.backend: {error}") from None
         return cls(device, parallel, settings.seed, settings.backend, world, ranks)
 
+    @property
+    def data_ranks(self) -> int:
+        """So many shares of a step's examples are dealt. Tensor ranks get the same one."""
+        return self.ranks // self.parallel.tensor
+
     def check(self, spec: ModelSpec) -> None:
         # Building it also finds the targets, layers and new tokens that do not suit the model.
-        if self.parallel.experts > 1 or spec.settings.lora or spec.settings.new_tokens:
+        if self.parallel.experts > 1 or self.parallel.tensor > 1 or spec.settings.lora or spec.settings.new_tokens:
             with blamed_on("model", "Correct the model's settings."):
                 skeleton = spec.skeleton()
             check_splittable(skeleton, self.parallel.experts, "parallel.experts")
+            if self.tensor_plan(skeleton) is not None:
+                _require_token_wise_routing(skeleton)
         if self.parallel.shard and self.ranks > self.parallel.experts and spec.is_packed:
             require_sharding_of_codes("parallel.shard")
+
+    def tensor_plan(self, model: Any) -> TensorPlan | None:
+        return read_plan(model, self.parallel.tensor, "parallel.tensor") if self.parallel.tensor > 1 else None
 
     def build(self, spec: ModelSpec, blank: bool = False) -> Any:
         """All ranks call this together, after `check`. Each builds only its own share of the experts."""
@@ -98,8 +111,8 @@ class Placement:
         fuse_norms(module)
         if bf16 and self.device.type == "cpu":
             narrow_rotary_tables(module)
-        # A model that is to be sharded may not fit on the device before that.
-        module = module if settings.shard and self.world.size > 1 else module.to(self.device)
+        # A model that is to be split or sharded may not fit on the device before that.
+        module = module if (settings.shard or settings.tensor > 1) and self.world.size > 1 else module.to(self.device)
         # The CPU kernel casts no weight, and so gives gradients that a copy in bf16 would round.
         ShardingPolicy(casts_experts=bf16 and self.device.type != "cpu", groups_by_mesh=True).attach(module)
         options = settings.model_dump() | {"timeout": timedelta(seconds=settings.timeout)}
@@ -128,12 +141,22 @@ class Placement:
         text += f"\nThe experts{packed} run on {describe_backend(self.backend, self.device, dtype)}."
         if self.ranks == 1:
             return text
-        parts = self.parallel.experts
-        split = f"Experts are split over {parts}, and the rest is" if parts > 1 else "The model is"
+        axes = {"experts": self.parallel.experts, "dense layers": self.parallel.tensor}
+        splits = [f"{name} are split over {parts}" for name, parts in axes.items() if parts > 1]
+        split = f"{', '.join(splits).capitalize()}, and the rest is" if splits else "The model is"
         return f"{text}\nThere are {self.ranks} ranks. {split} {'sharded' if self.parallel.shard else 'replicated'}."
 
     def __str__(self) -> str:
         return f"{self.device}, {self.precision}"
+
+
+def _require_token_wise_routing(model: Any) -> None:
+    for options in (layer.options for layer in polymoe_layers(model).values()):
+        if options.balance_scope != "step" or options.capacity_factor or options.eval_capacity_factor:
+            raise UserError(
+                "parallel.tensor: each tensor rank routes only some of an example's tokens, which a capacity, or a "
+                "balance_scope other than 'step', would take for all. Use 1, or change those options."
+            )
 
 
 @contextmanager

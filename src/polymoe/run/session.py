@@ -118,8 +118,9 @@ def open_session(
         if training and (settings := on_first_rank(world, "reading the settings", lambda: saved_settings(config))):
             config = settings.keep(config)
         with failing_together(world, "checking the config"):
-            # Outside training, exchange dropout would only give tokens to other experts than they chose.
-            parallel = config.parallel if training else config.parallel.model_copy(update={"exchange_dropout": 0.0})
+            # Outside training, these would only give tokens to other experts than they chose, or round them.
+            exact = {} if training else {"exchange_dropout": 0.0, "fp8_dispatch": False}
+            parallel = config.parallel.model_copy(update=exact)
             placement = Placement.choose(config.train, parallel, world, planned_ranks)
             if warning := unused_gpu_warning(config.train.device):
                 console.warn(warning)

@@ -183,7 +183,7 @@ OWN_LAYERS = [
     "tasks.sums={train: sums.jsonl, eval: sums_eval.jsonl, prompt: '{q}', response: '{a}'}",
     "train.lr=0.1",
 ]
-LAYOUTS = [["parallel.experts=2"], ["parallel.shard=true"], ["parallel.experts=2", "parallel.shard=true"]]
+LAYOUTS = [[f"parallel={{{axes}}}"] for axes in ("experts: 2", "shard: true", "experts: 2, shard: true", "tensor: 2")]
 
 
 def _offline(config, overrides, run=None, layouts=((),)):

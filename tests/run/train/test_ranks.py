@@ -55,13 +55,13 @@ def train_all(jobs):
     return [project.train(*settings) for project, settings in jobs]
 
 
-def assert_like_one_process(alone, size, layouts):
+def assert_like_one_process(alone, size, layouts, tensor=1):
     jobs, outputs = [], []
     for case, experts, shard in layouts:
         project, settings = alone(case)
-        outputs.append(f"on-{size}-{experts}-{shard}")
+        outputs.append(f"on-{size}-{experts}-{shard}" + "-tensor" * (tensor > 1))
         shutil.rmtree(project.folder / outputs[-1], ignore_errors=True)
-        layout = f"parallel={{experts: {experts}, shard: {shard}}}"
+        layout = f"parallel={{experts: {experts}, tensor: {tensor}, shard: {shard}}}"
         jobs.append((project, (*settings, layout, f"output={outputs[-1]}")))
     summaries = run_ranks(size, train_all, jobs)
     assert all(summary == summaries[0] for summary in summaries)
@@ -93,6 +93,32 @@ def test_four_sharded_ranks_train_like_one(alone):
 @pytest.mark.parametrize("shard", [False, True])
 def test_every_case_on_every_layout(alone, size, experts, shard):
     assert_like_one_process(alone, size, [(case, experts, shard) for case in CASES])
+
+
+def test_two_tensor_ranks_train_like_one(alone):
+    assert_like_one_process(alone, 2, [("lora", 1, False), ("starved", 2, False)], tensor=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "experts", "shard"), [(2, 1, True), (2, 2, False), (4, 2, True), (4, 4, False)])
+def test_every_case_on_tensor_ranks(alone, size, experts, shard):
+    assert_like_one_process(alone, size, [(case, experts, shard) for case in CASES], tensor=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["starved", "lora"])
+def test_a_checkpoint_moves_between_tensor_layouts_and_one_process(alone, case):
+    project, settings = alone(case)
+    settings = (*settings, "train.steps=5")
+    project.train(*settings, "output=staying")
+    layouts = [(2, "tensor: 2"), (4, "tensor: 2, experts: 2, shard: true"), (1, ""), (4, "tensor: 2, experts: 4")]
+    for step, (size, layout) in enumerate([*layouts, (2, "tensor: 2, experts: 2, shard: true")], start=1):
+        run_ranks(size, train_until, project, (*settings, f"parallel={{{layout}}}", "output=touring"), step)
+    assert_close_runs(project, "staying", "touring")
+
+
+def train_until(project, settings, last_step):
+    project.train(*settings, callbacks=stop_at(last_step))
 
 
 class Gathered(polymoe.Callback):

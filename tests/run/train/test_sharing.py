@@ -219,10 +219,11 @@ def test_two_ranks_give_the_same_results_and_the_key_may_change_on_resuming(tmp_
         "replicated": "{}",
         "paired": "{experts: 2, overlap: paired}",
         "sharded": "{experts: 2, shard: true}",
+        "tensor": "{tensor: 2, experts: 2}",
         "dropped": "{experts: 2, exchange_dropout: 0.5}",
     }
     jobs = [(*settings, f"parallel={layout}", f"output={name}") for name, layout in layouts.items()]
     run_ranks(2, train_all, project, jobs)
-    for name in ("replicated", "paired", "sharded"):
+    for name in ("replicated", "paired", "sharded", "tensor"):
         assert_same_results(project, name)
     assert saved_shares(project, "dropped") == [0] * 4

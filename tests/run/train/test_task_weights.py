@@ -239,11 +239,13 @@ def train_cases(project, *settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shard", [False, True])
-def test_two_expert_ranks_equal_one_process(tmp_path, shard):
+@pytest.mark.parametrize(
+    "layout", ["{experts: 2}", "{experts: 2, shard: true}", "{tensor: 2}", "{tensor: 2, experts: 2, shard: true}"]
+)
+def test_two_ranks_equal_one_process(tmp_path, layout):
     project = steady_project(tmp_path)
     train_cases(project, "one")
-    run_ranks(2, train_cases, project, "two", "parallel.experts=2", f"parallel.shard={shard}")
+    run_ranks(2, train_cases, project, "two", f"parallel={layout}")
     for number in range(len(LAYOUT_CASES)):
         assert_close_runs(project, f"one{number}", f"two{number}")
 

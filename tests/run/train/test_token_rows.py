@@ -137,7 +137,7 @@ def stop_and_resume(project, settings):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
-@pytest.mark.parametrize("layout", ["{experts: 2}", "{shard: true}"])
+@pytest.mark.parametrize("layout", ["{experts: 2}", "{shard: true}", "{tensor: 2, shard: true}"])
 def test_rows_train_on_two_ranks_as_on_one_also_under_a_balancer(tmp_path, family, layout):
     project = base_with_chat_tokens(tmp_path, family)
     settings = *QUICK, LORA, "train.steps=3", "train.lr=1e-3", "monitor.every=1", "balance.method=pcgrad"

@@ -23,9 +23,9 @@ from polymoe.models.lora import has_lora, layers_with_adapters, layers_with_rows
 from polymoe.models.new_tokens import grow_vocabulary
 from polymoe.models.streaming import edit
 from polymoe.nn.block import find_blocks, is_experts, stacked_weights
-from polymoe.nn.local_experts import local_experts
 from polymoe.nn.lora import LoraAdapter, LoraLinear
 from polymoe.parallel.gradients import is_sharded
+from polymoe.parallel.state_dict import is_split
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TABLE, _TABLE_A, _TABLE_B = ".base_layer.weight", ".lora_embedding_A", ".lora_embedding_B"
@@ -105,7 +105,7 @@ def _save_adapter(
     adapter = next((module for module in model.modules() if isinstance(module, LoraAdapter)), None)
     if adapter is None:
         raise UserError("save_lora: this model has no adapters from add_lora.")
-    if is_sharded(adapter.a) or any(map(local_experts, model.modules())):
+    if is_sharded(adapter.a) or is_split(model):
         raise UserError(
             "save_lora: this rank has only a part of the adapters. Gather them as docs/reference/python.md shows."
         )

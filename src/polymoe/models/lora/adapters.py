@@ -20,6 +20,7 @@ from polymoe.nn.block import expert_stacks, is_experts, stacked_weights
 from polymoe.nn.local_experts import local_experts
 from polymoe.nn.lora import EmbeddingAdapter, LoraAdapter, LoraLinear, add_to_embeddings, with_adapted_weight
 from polymoe.nn.packed_experts import packed_weights, set_frozen_weight
+from polymoe.nn.slices import sliced_weights
 from polymoe.nn.stacked_experts import IMPLEMENTATION, implementation_of, switch_to_kernel
 from polymoe.parallel.parallelize import parallel_of
 
@@ -113,6 +114,10 @@ def merge_lora(model: _Model) -> _Model:
     """
     if not has_lora(model):
         raise UserError("merge_lora: this model has no adapters from add_lora.")
+    if sliced_weights(model):
+        raise UserError(
+            "merge_lora: this rank has only a part of the adapters. Gather them as docs/reference/python.md shows."
+        )
     merge_token_rows(model)
     for experts, side in expert_stacks(model).values():
         if isinstance(side.matrix, PackedWeight):

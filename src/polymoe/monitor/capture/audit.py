@@ -57,7 +57,7 @@ class Audit:
     def differentiated(self, slot: Slot, gradient: Tensor) -> None:
         with torch.no_grad(), torch.autocast(gradient.device.type, enabled=False):
             # Rounding follows the gradient's own size, also where the signs happen to cancel on all its rows.
-            self._add(slot, _probed(slot.matrices(dense := gradient.to_dense())), None, sign=-1, size=_norm(dense))
+            self._add(slot, _probed(slot.matrices(dense := slot.whole(gradient))), None, sign=-1, size=_norm(dense))
         self._differentiated[slot] = None
 
     def _add(

@@ -104,7 +104,7 @@ class ExpertHooks:
 
     @property
     def labels(self) -> MicrobatchLabels:
-        return self._open_labels[-1]
+        return self._catalog.layout.here(self._open_labels[-1])
 
     def attach(self, stack: ExitStack) -> None:
         stack.callback(self._leave)  # PyTorch calls no forward hook after Ctrl-C

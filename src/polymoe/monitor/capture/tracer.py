@@ -60,7 +60,7 @@ class Tracer:
 
     @property
     def labels(self) -> MicrobatchLabels:
-        return self._open_labels[-1]
+        return self._catalog.layout.here(self._open_labels[-1])
 
     def attach(self, stack: ExitStack) -> None:
         for module in self._catalog.names:

@@ -128,7 +128,8 @@ class Accumulator:
         """
         halves, is_narrow = self._halves(half_R, rows[0].device), rows[0].dtype == torch.bfloat16
         dtype = torch.bfloat16 if is_narrow and is_batched(rows[0].device) else torch.float32
-        for slot, left_RO, right_RI in products(*(tensor.index_select(0, halves.order_R).to(dtype) for tensor in rows)):
+        for slot, *factors in products(*(tensor.index_select(0, halves.order_R).to(dtype) for tensor in rows)):
+            left_RO, right_RI = slot.whole_factors(*factors)
             self.audit.attributed_product(slot, left_RO, right_RI)
             self._add_sorted(slot, left_RO, right_RI, halves)
 
@@ -154,7 +155,7 @@ class Accumulator:
         self._add_sorted(slot, sums_GO, sums_GO.new_ones(len(sums_GO), 1), each_half)
 
     def add_whole(self, slot: Slot, half: int, gradient: Tensor, floor: Tensor | None = None) -> None:
-        gradient_COI = slot.matrices(gradient.to_dense()).float()
+        gradient_COI = slot.matrices(slot.whole(gradient)).float()
         self.audit.attributed_whole(slot, gradient_COI, floor)
         if half < self.num_halves:
             self.sums[slot.unit].add_whole(slot, half, gradient_COI)
@@ -169,7 +170,7 @@ class Accumulator:
         with torch.autocast(loss.device.type, enabled=False):
             for slot, gradient in zip(slots, gradients, strict=True):
                 if gradient is not None:
-                    self.sums[slot.unit].add_whole(slot, half, slot.matrices(gradient.to_dense()).float())
+                    self.sums[slot.unit].add_whole(slot, half, slot.matrices(slot.whole(gradient)).float())
 
     def add_input(self, group: Group, half_R: Tensor, gradient_RH: Tensor) -> None:
         if group not in self._inputs:
@@ -204,7 +205,8 @@ class Accumulator:
         for group in self.catalog.inputs.values():
             sums_GH = found[group][:-1].double() if group in found else zero_1GG[0]
             grams[group] = (sums_GH @ sums_GH.T).float()[None]
-        return grams
+        copies = self.catalog.layout.loss_copies
+        return grams if copies == 1 else {group: gram / copies**2 for group, gram in grams.items()}
 
     def _sum_over(self, world: Ranks) -> None:
         for is_split in (False, True):

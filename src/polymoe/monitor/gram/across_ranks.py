@@ -132,8 +132,9 @@ class StepCounts(NamedTuple):
     shares_samples: bool  # between tasks, as in `record_losses`
     has_refusal: bool
 
-    def sum_over(self, world: Ranks, settings: Mapping[str, object]) -> "StepCounts":
-        """Returns the counts of all ranks together. Their `settings` must be equal."""
+    def sum_over(self, world: Ranks, settings: Mapping[str, object], tensor_ranks: int) -> "StepCounts":
+        """Returns the counts of all ranks together. Their `settings` must be equal. Tensor ranks have counted the same
+        examples, but each only its own tokens' choices."""
         examples_T, checksum_P = self.examples_T2.sum(axis=1), np.zeros(world.size)
         checksum_P[world.rank] = zlib.crc32(repr(settings).encode())
         weight_T = np.where(examples_T > 0, self.weight_T, 0) * examples_T
@@ -148,10 +149,10 @@ class StepCounts(NamedTuple):
             total.astype(np.int64).reshape(own.shape) for total, own in zip(sums, integers, strict=True)
         )
         return StepCounts(
-            examples_T2,
+            examples_T2 // tensor_ranks,
             counts_T2E,
             prefix_counts_E,
-            prefix_tokens_T,
+            prefix_tokens_T // tensor_ranks,
             weight_T / examples_T2.sum(axis=1).clip(min=1),
             bool(shares_samples),
             bool(has_refusal),

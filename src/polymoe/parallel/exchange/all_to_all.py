@@ -7,6 +7,7 @@ its gradient too, and every rank starts its collectives in the same order.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
@@ -17,6 +18,7 @@ from torch.autograd.function import once_differentiable
 
 from polymoe.errors import UserError
 from polymoe.kernels.devices import to_device
+from polymoe.parallel.exchange import fp8
 from polymoe.ranks.collectives import InFlight, Ranks
 
 # Tokens are counted in this many parts, since how many chunks to make of them is agreed in the same message.
@@ -39,6 +41,11 @@ class Route:
     def dispatch(self, x_NH: Tensor, out: Tensor | None = None) -> InFlight:
         return self.ranks.exchange(x_NH.index_select(0, self.token_R), self.sent, self.received, self.what, out)
 
+    def dispatch_in_fp8(self, x_NH: Tensor, out: Tensor | None = None) -> InFlight:
+        """The rows for this rank's own experts are rounded too, so the result does not depend on where those live."""
+        arriving = self.dispatch(fp8.encode(x_NH)).then(partial(fp8.decode, size=x_NH.shape[1], dtype=x_NH.dtype))
+        return arriving if out is None else arriving.then(out.copy_)
+
     def combine(self, y_RH: Tensor) -> InFlight:
         return self.ranks.exchange(y_RH, self.received, self.sent, self.what).then(self._sum_by_token)
 
@@ -59,6 +66,7 @@ class CallInfo(NamedTuple):
     is_measured: bool  # by the monitor, which suspends overlap
     is_busy: bool = True  # in lockstep, a rank whose work is done only serves the others
     has_failed: bool = False
+    sends_fp8: bool = False
 
 
 class Lockstep(Protocol):
@@ -121,11 +129,25 @@ class TokenCounts:
         )
 
 
-class AllToAll:
-    """One differentiable all-to-all. `send` starts it in forward, and `send_gradient` starts its reverse."""
+def for_sending(x_NH: Tensor) -> Tensor:
+    """Under autocast the next product would round the tokens anyway, and they take half the bytes."""
+    device = x_NH.device.type
+    is_cast = torch.is_autocast_enabled(device) and x_NH.dtype != torch.float64
+    return x_NH.to(torch.get_autocast_dtype(device)) if is_cast else x_NH
 
-    def __init__(self, send: Callable[[Tensor], InFlight], send_gradient: Callable[[Tensor], InFlight]) -> None:
-        self._send, self._send_gradient = send, send_gradient
+
+class Transfer(NamedTuple):
+    """Starts a tensor on its way in forward, and its gradient on the way back."""
+
+    send: Callable[[Tensor], InFlight]
+    send_gradient: Callable[[Tensor], InFlight]
+
+
+class AllToAll:
+    """One differentiable all-to-all, of a tensor for each transfer."""
+
+    def __init__(self, *transfers: Transfer) -> None:
+        self._transfers = transfers
         self._in_flight: list[InFlight] = []
 
     def start(self, *tensors: Tensor, differentiate: bool = False) -> Tensor:
@@ -137,8 +159,8 @@ class AllToAll:
         return _Wait.apply(self, handle)
 
     def _begin(self, tensors: Sequence[Tensor], is_gradient: bool) -> None:
-        send = self._send_gradient if is_gradient else self._send
-        self._in_flight = [send(tensor.detach()) for tensor in tensors]
+        sends = (transfer.send_gradient if is_gradient else transfer.send for transfer in self._transfers)
+        self._in_flight = [send(tensor.detach()) for send, tensor in zip(sends, tensors, strict=True)]
 
     def _finish(self) -> tuple[Tensor, ...]:
         results, self._in_flight = self._in_flight, []

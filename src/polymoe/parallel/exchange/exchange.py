@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -17,12 +17,28 @@ from polymoe.errors import UserError
 from polymoe.kernels import RowContext, memory
 from polymoe.kernels.postponed import PostponedGradients
 from polymoe.nn.block import kernel_weights, stacked_weights
-from polymoe.nn.context import AttachedContexts, context_of, has_saved_tensors_hooks, is_recomputing
+from polymoe.nn.context import AttachedContexts, context_of, is_recomputing
 from polymoe.nn.local_experts import LocalExperts
 from polymoe.nn.stacked_experts import experts_forward
-from polymoe.parallel.exchange.all_to_all import AllToAll, CallInfo, Lockstep, Route, TokenCounts, in_backward
+from polymoe.parallel.exchange.all_to_all import (
+    AllToAll,
+    CallInfo,
+    Lockstep,
+    Route,
+    TokenCounts,
+    Transfer,
+    for_sending,
+    in_backward,
+)
 from polymoe.parallel.exchange.overlap import Overlap
 from polymoe.ranks.collectives import InFlight, Ranks
+
+
+class Savings(NamedTuple):
+    """These make a training pass send less, and change its result."""
+
+    is_dropped: Callable[[], bool]  # whether exchange dropout keeps this step's tokens on their ranks
+    fp8_dispatch: bool
 
 
 class Exchange:
@@ -36,11 +52,10 @@ class Exchange:
         layer: int,
         ranks: Ranks,
         overlap: Overlap,
-        is_dropped: Callable[[], bool],
+        savings: Savings,
     ) -> None:
-        """`is_dropped` says whether exchange dropout keeps this step's tokens on their ranks."""
         self._experts, self._local, self._name, self._layer = experts, local, name, layer
-        self._ranks, self._overlap, self._is_dropped = ranks, overlap, is_dropped
+        self._ranks, self._overlap, self._savings = ranks, overlap, savings
         self._is_list = isinstance(experts, nn.ModuleList)
         # The modules of a list may differ between ranks, which must agree on the chunks.
         self._expert_size = (
@@ -48,7 +63,6 @@ class Exchange:
         )
         self._run_here = partial(experts_forward, experts) if hasattr(experts, "config") else experts.forward
         self._scheduled: Callable[[], object] | None = None
-        self.passes: set[str] = set()  # the kinds that have run since this was cleared
         self.lockstep: Lockstep | None = None
         self._signature = inspect.signature(experts.forward)
 
@@ -67,12 +81,6 @@ class Exchange:
     def __reduce__(self) -> NoReturn:
         raise UserError(f"{self._name} is split over ranks, so it cannot be copied or pickled. Use its state_dict.")
 
-    @property
-    def is_recomputed(self) -> bool:
-        """Checkpointing works by hooks on saved tensors, or by running first without gradients. Beside a pass with
-        them, one without is a reference model's."""
-        return "hooked" in self.passes or self.passes == {"no_grad"}
-
     def _forward(self, x_NH: Tensor, expert_NK: Tensor, weight_NK: Tensor) -> Tensor:
         (scheduled, self._scheduled), local = (self._scheduled, None), self._local
         context = context_of(self._experts) or RowContext()
@@ -80,8 +88,8 @@ class Exchange:
         if context.groups is not None:
             is_skipped_NK |= context.groups[:, None] < 0
         expert_NK = expert_NK.long().masked_fill(is_skipped_NK, local.total)
-        self.passes.add("hooked" if has_saved_tensors_hooks() else "plain" if torch.is_grad_enabled() else "no_grad")
-        if self._experts.training and self._is_dropped():
+        self._overlap.note_pass(self)
+        if self._experts.training and self._savings.is_dropped():
             local_NK = torch.where(is_skipped_NK, expert_NK, expert_NK % local.size + local.first)
             return self._compute(x_NH, local_NK, weight_NK, context)
 
@@ -89,6 +97,7 @@ class Exchange:
         needs_gradient = has_grad_mode and (x_NH.requires_grad or weight_NK.requires_grad)
         is_measured, is_busy = self._overlap.is_suspended, self.lockstep is None or self.lockstep.is_busy
         call = CallInfo(self._layer, has_grad_mode, needs_gradient, expert_NK.numel(), is_measured, is_busy)
+        call = call._replace(sends_fp8=self._savings.fp8_dispatch and (self._experts.training or has_grad_mode))
         counts = TokenCounts(self._ranks, self._name, expert_NK // local.size, call)
         if self.lockstep is not None:
             self.lockstep.hear(counts.calls)
@@ -96,20 +105,25 @@ class Exchange:
         rows_per_expert = sum(other.num_choices for other in counts.calls) / local.total
         routes = counts.routes(self._overlap.chunks(rows_per_expert, self._expert_size))
         needs_gradient = any(other.needs_input_gradient for other in counts.calls)
-        tokens = [_for_sending(x_NH), _pack_routing(expert_NK, weight_NK, context.groups)]
-        return self._run_chunks(routes, tokens, context, needs_gradient, scheduled).to(x_NH.dtype)
+        tokens = [for_sending(x_NH), _pack_routing(expert_NK, weight_NK, context.groups)]
+        in_fp8 = all(other.sends_fp8 for other in counts.calls)
+        return self._run_chunks(routes, tokens, in_fp8, context, needs_gradient, scheduled).to(x_NH.dtype)
 
     def _run_chunks(
         self,
         routes: list[Route],
         tokens: list[Tensor],
+        in_fp8: bool,
         context: RowContext,
         needs_gradient: bool,
         scheduled: Callable[[], object] | None,
     ) -> Tensor:
         overlap, sizes = self._overlap, [len(route.first_row_N) for route in routes]
         chunks = list(zip(*(part.split(sizes) if len(sizes) > 1 else [part] for part in tokens), strict=True))
-        dispatches = [AllToAll(route.dispatch, route.combine) for route in routes]
+        dispatches = [
+            AllToAll(Transfer(_sender(route, in_fp8), route.combine), Transfer(route.dispatch, route.combine))
+            for route in routes
+        ]
         handles: Sequence[Tensor] = [
             dispatch.start(*chunk, differentiate=needs_gradient)
             for dispatch, chunk in zip(dispatches, chunks, strict=True)
@@ -128,7 +142,8 @@ class Exchange:
             received = replace(context, groups=groups, max_rows=route.received_choices)
             y_RH = self._compute(x_RH, expert_RK, weight_RK, received)
             resends = overlap.uses("resend") and y_RH.requires_grad and not is_recomputing()
-            combines.append(AllToAll(route.combine, _Resend(route, x_NH, x_RH) if resends else route.dispatch))
+            send_gradient = _Resend(route, in_fp8, x_NH, x_RH) if resends else route.dispatch
+            combines.append(AllToAll(Transfer(route.combine, send_gradient)))
             results.append(combines[-1].start(y_RH, differentiate=needs_gradient))
 
         if scheduled is not None:
@@ -163,8 +178,9 @@ class Exchange:
 class _Resend:
     """Frees the rows that a rank received, and fetches them again along with the gradient of their results."""
 
-    def __init__(self, route: Route, x_NH: Tensor, x_RH: Tensor) -> None:
-        self._route, self._size, self._version = route, x_RH.untyped_storage().nbytes(), x_NH._version
+    def __init__(self, route: Route, in_fp8: bool, x_NH: Tensor, x_RH: Tensor) -> None:
+        self._route, self._send = route, _sender(route, in_fp8)
+        self._size, self._version = x_RH.untyped_storage().nbytes(), x_NH._version
         self._tokens: Any = x_NH.detach(), x_RH.data  # autograd is not to count the refill as a change
         x_RH.untyped_storage().resize_(0)
 
@@ -177,15 +193,13 @@ class _Resend:
                 "overlap: 'resend' needs an MoE's input again, which was changed in place. Write x = x + ..."
             )
         x_RH.untyped_storage().resize_(self._size)
-        refill, gradient = self._route.dispatch(x_NH, out=x_RH), self._route.dispatch(grad_NH)
+        refill, gradient = self._send(x_NH, out=x_RH), self._route.dispatch(grad_NH)
         return refill.then(lambda _: gradient.wait())
 
 
-def _for_sending(x_NH: Tensor) -> Tensor:
-    """Under autocast the kernel would round the tokens anyway, and they take half the bytes."""
-    device = x_NH.device.type
-    is_cast = torch.is_autocast_enabled(device) and x_NH.dtype != torch.float64
-    return x_NH.to(torch.get_autocast_dtype(device)) if is_cast else x_NH
+def _sender(route: Route, in_fp8: bool) -> Callable[..., InFlight]:
+    """Gradients pass the rounding as if it were not there."""
+    return route.dispatch_in_fp8 if in_fp8 else route.dispatch
 
 
 def _pack_routing(expert_NK: Tensor, weight_NK: Tensor, group_N: Tensor | None) -> Tensor:

@@ -6,6 +6,7 @@ order of collectives does not depend on timing.
 """
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from polymoe.errors import UserError, suggest
+from polymoe.nn.context import has_saved_tensors_hooks
 from polymoe.parallel.exchange.all_to_all import MAX_CHUNKS
 
 T = TypeVar("T")
@@ -25,6 +27,8 @@ KINDS = (*_AUTO_KINDS, "resend")
 _MIN_ROWS, _MIN_WORK = 512, 1 << 28
 # Where only a step's first and last microbatch are chunked, smaller chunks cost as little.
 _MIN_ROWS_AT_ENDS, _MIN_WORK_AT_ENDS = 96, 1 << 25
+# The same for one rank's tokens in the linear layers of a block that is split over tensor ranks.
+_MIN_BLOCK_ROWS, _MIN_BLOCK_WORK = 128, 1 << 25
 
 
 class Overlap:
@@ -43,6 +47,7 @@ class Overlap:
         self.pairing = Pairing()
         self.is_suspended = False
         self._paired_passes = 0
+        self._passes = defaultdict[object, set[str]](set)  # the kinds that each module has run in this microbatch
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
@@ -56,6 +61,7 @@ class Overlap:
     def microbatch(self, number: int, total: int) -> Iterator[None]:
         """A step's first forward pass and its last backward pass have no partner. `number` counts from 1."""
         self._paired_passes = self.uses("paired") * ((number > 1) + (number < total))
+        self._passes.clear()
         try:
             yield
         finally:
@@ -73,6 +79,24 @@ class Overlap:
         if "chunks" in self._asked or (self._paired_passes == 1 and halves_fit):
             return max(fitting, 2)
         return 1 if self._paired_passes == 2 else fitting
+
+    def chunks_products(self, rows: int, block_size: int) -> bool:
+        """Says whether a split block multiplies each tensor rank's rows apart, while the others' are in flight."""
+        is_large = rows >= _MIN_BLOCK_ROWS and rows * block_size >= _MIN_BLOCK_WORK
+        return self.uses("chunks") and ("chunks" in self._asked or (is_large and self._paired_passes < 2))
+
+    def note_pass(self, module: object) -> None:
+        """Every module that communicates calls this in its forward pass."""
+        self._passes[module].add(
+            "hooked" if has_saved_tensors_hooks() else "plain" if torch.is_grad_enabled() else "no_grad"
+        )
+
+    def may_pair(self) -> bool:
+        """Says whether the backward pass can wait for the next microbatch. Checkpointing shows by hooks on saved
+        tensors, or by running first without gradients. Beside a pass with them, one without is a reference model's."""
+        if any("hooked" in kinds or kinds == {"no_grad"} for kinds in self._passes.values()):
+            self.rule_out_recomputation()
+        return self.uses("paired")
 
     def _rule_out_pairing(self, reason: str) -> None:
         if "paired" in self._asked:

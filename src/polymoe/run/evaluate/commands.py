@@ -40,7 +40,7 @@ def evaluate_config(
             session.on_first_rank("checking the predictions' file", partial(_require_writable, predictions, config))
         model = _load_model(session, list(config.tasks))
         # There are no steps here, so each rank may take what one device would in training.
-        tokens = session.config.train.tokens_per_step * session.world.size
+        tokens = session.config.train.tokens_per_step * session.placement.data_ranks
         with fitted_passes(session, "evaluating", [task.eval for task in tasks], tokens) as settings:
             session.console.print_to_log(f"A microbatch has up to {settings.microbatch_tokens:,} tokens.")
             return evaluator.evaluate(model, settings, predictions).scores

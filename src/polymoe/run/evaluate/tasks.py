@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from polymoe.config import Config, TrainConfig
 from polymoe.data import Sample, Task, TokenStore
@@ -161,12 +162,13 @@ def _task_losses(model: LanguageModel, tasks: Sequence[Task], settings: TrainCon
 def _example_losses(model: LanguageModel, samples: list[Sample], settings: TrainConfig) -> _Losses:
     sums = []
     for batch in eval_microbatches(samples, model, settings):
-        ids, example_RW = batch.example_ids.unique(return_inverse=True)
-        losses, on_device = TaskLosses(len(ids), model.device), batch.to(model.device)
-        by_example = replace(on_device, task_ids=example_RW).to(model.device)
+        ids, scored = batch.example_ids.unique(), batch.scored_in(model.own_tokens)
+        losses, on_device = TaskLosses(len(ids), model.device), scored.to(model.device)
+        by_example = replace(on_device, task_ids=torch.searchsorted(ids, scored.example_ids)).to(model.device)
         score_targets(model, hidden_states(model, on_device), by_example, losses)
         sums.append((ids.tolist(), losses))
-    by_id = {id_: loss for ids, losses in sums for id_, loss in zip(ids, losses.read(), strict=True)}
+    over_ranks = model.parallel.mesh.tensor.sum
+    by_id = {id_: loss for ids, losses in sums for id_, loss in zip(ids, losses.read(over_ranks), strict=True)}
     return [by_id[sample.example_id] for sample in samples]
 
 

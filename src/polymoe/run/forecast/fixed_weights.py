@@ -43,7 +43,7 @@ def fitted_passes(
         own = MicrobatchSizes(estimate, placement, stores, step_tokens, needs_gradients).choose(room)
         tokens = min(session.world.gather(own, "the other ranks' size of a microbatch"))
     longest = max(int(store.lengths.max(initial=0)) for store in stores)
-    used = min(tokens, -(-step_tokens // placement.ranks)) if needs_gradients else tokens
+    used = min(tokens, -(-step_tokens // placement.data_ranks)) if needs_gradients else tokens
     changes = smaller_passes(config, used, longest, needs_gradients)
     changes += ["lower monitor.memory_gib"] * needs_gradients + spreading(placement)
     with naming_full_memory(doing, placement.device, lambda _: remedies(changes)):

@@ -208,8 +208,9 @@ class Forecast:
             yield f"fp32 leaves the tensor cores of {device} idle. {fix} train.precision=bf16."
 
     def _idle_devices(self) -> Iterator[str]:
-        share, is_accelerator = self.config.train.tokens_per_step // self.ranks, self.placement.device.type != "cpu"
-        if (examples := round(self.examples_per_step())) < self.ranks:
+        shares, is_accelerator = self.placement.data_ranks, self.placement.device.type != "cpu"
+        share = self.config.train.tokens_per_step // self.ranks
+        if (examples := round(self.examples_per_step())) < shares:
             yield (
                 f"a step has about {examples} example{'s' * (examples > 1)}, so some of the {self.ranks} ranks get "
                 "none. Raise train.tokens_per_step, or start fewer ranks."
@@ -243,7 +244,7 @@ def advice(parts: Sequence[MemoryPart], started: Config | None, first: str | Non
 
 def layout(placement: Placement) -> dict[str, Any]:
     """A checkpoint keeps this, since a size of microbatch that suited one layout would waste another."""
-    return {"device": placement.device.type, "ranks": placement.ranks}
+    return {"device": placement.device.type, "ranks": placement.data_ranks}
 
 
 def _kept_microbatch(plan: TrainingPlan, checkpoint: Checkpoint | None) -> int | None:

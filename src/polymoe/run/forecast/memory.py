@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,6 +61,10 @@ class MemoryEstimate:
         self._has_prefix = bool(config.monitor.every and common_prefix([task.train for task in self._trained]))
         self._text, self._blocks = skeleton.config.get_text_config(), find_blocks(skeleton)
         self._routed = {weight for block in self._blocks for weight in block.experts.module.parameters()}
+        split = placement.tensor_plan(skeleton)
+        self._sliced: set[Any] = split.split_weights if split else set()
+        in_layers = {weight for layer in (split.layers if split else ()) for weight in layer.parameters()}
+        self._per_tensor_rank = in_layers - self._sliced - self._routed  # sharded only over the data axis
         self._learning = [weight for weight in skeleton.parameters() if weight.requires_grad]
         self._frozen = [weight for weight in skeleton.parameters() if not weight.requires_grad]
         self._is_sharded = placement.parallel.shard and placement.ranks > 1
@@ -130,7 +134,7 @@ class MemoryEstimate:
     def _microbatch(self) -> list[MemoryPart]:
         config, limit = self._config, self.microbatch_tokens
         longest = max(int(task.train.lengths.max()) for task in self._trained)
-        share = math.ceil(config.train.tokens_per_step / self._ranks)
+        share = math.ceil(config.train.tokens_per_step / self._placement.data_ranks)
         tokens = max(min(limit, share if self._on_cpu else standard_width(share)), longest)
         together = min(tokens, limit)
         packed = self.passes.packed(together, longest)
@@ -208,7 +212,8 @@ class MemoryEstimate:
         if model.from_scratch or layer_settings(self._model.config) is not None:
             return (FP32 if model.from_scratch else self._base_width) * _count(weights)
         stacks = [side.matrix.shape.numel() for _, side in expert_stacks(self._model).values() if model.quantize]
-        return self._split(weights, self._bytes) + self._base_width * max(stacks, default=0)
+        dropped = sum(map(self._bytes, self._sliced)) - self._split(self._sliced, self._bytes)  # once they are loaded
+        return self._split(weights, self._bytes) + dropped + self._base_width * max(stacks, default=0)
 
     def _bytes(self, weight: Tensor) -> int:
         """Returns those of a weight of the base."""
@@ -216,10 +221,15 @@ class MemoryEstimate:
 
     def _split(self, weights: Iterable[Tensor], size: Callable[[Tensor], int] = Tensor.numel) -> float:
         """Counts how much of these a rank computes with, by default in values."""
-        return sum(size(w) / (self._placement.parallel.experts if w in self._routed else 1) for w in weights)
+        experts, tensor = self._placement.parallel.experts, self._placement.parallel.tensor
+        return sum(size(w) / (experts if w in self._routed else tensor if w in self._sliced else 1) for w in weights)
 
     def _held(self, weights: Iterable[Tensor], size: Callable[[Tensor], int] = Tensor.numel) -> float:
-        return sum(map(size, weights)) / self._ranks if self._is_sharded else self._split(weights, size)
+        if not self._is_sharded:
+            return self._split(weights, size)
+        return sum(
+            size(w) / (self._placement.data_ranks if w in self._per_tensor_rank else self._ranks) for w in weights
+        )
 
 
 def smaller_passes(config: Config, tokens: int, longest: int, needs_gradients: bool = True) -> list[str]:

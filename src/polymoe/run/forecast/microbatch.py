@@ -51,7 +51,7 @@ class MicrobatchSizes:
         return max(int(store.lengths.max(initial=1)) for store in self.stores)
 
     def _size(self, tokens: int) -> float:
-        ranks, longest = self.placement.ranks, self._longest
+        ranks, longest = self.placement.data_ranks, self._longest
         most = min(self.step_tokens, math.ceil(self.step_tokens / ranks) + longest)
         return self.estimate.total(min(tokens, most), longest, self.needs_gradients)
 
@@ -59,7 +59,7 @@ class MicrobatchSizes:
         """Divides a rank's share of a step into more and more equal parts, without end."""
         if self.placement.device.type == "cpu":
             yield from (CPU_MICROBATCH_TOKENS >> halvings for halvings in count())
-        share = self.step_tokens / self.placement.ranks
+        share = self.step_tokens / self.placement.data_ranks
         # Examples are not cut, so ranks and parts are uneven by about one. Without room for it, a further part follows.
         usual = max((store.lengths.mean() for store in self.stores if len(store)), default=0)
         for parts in count(2 if self.pairs and share >= 2 * _SMALLEST_TO_PAIR else 1):
@@ -70,4 +70,8 @@ class MicrobatchSizes:
 def pairs_passes(config: Config) -> bool:
     """Says whether a run overlaps one microbatch's forward pass with another's backward pass."""
     overlap = Overlap(config.parallel.overlap, config.parallel.shard, "parallel.overlap")
-    return config.parallel.experts > 1 and overlap.uses("paired") and not config.train.recompute
+    return (
+        max(config.parallel.experts, config.parallel.tensor) > 1
+        and overlap.uses("paired")
+        and not config.train.recompute
+    )

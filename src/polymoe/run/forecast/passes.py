@@ -30,7 +30,7 @@ _GAPS = 0.1
 
 
 class PassEstimate:
-    """Sizes are in bytes, for one rank."""
+    """Sizes are in bytes, for one rank. Tokens are those of a whole microbatch, which tensor ranks share."""
 
     def __init__(self, skeleton: Any, placement: Placement, settings: TrainConfig) -> None:
         self._model, self._placement, self._settings = skeleton, placement, settings
@@ -39,8 +39,9 @@ class PassEstimate:
         self._is_by_document = has_only_masked_layers(skeleton)  # only running the model would tell for certain
         self._dtype = torch.bfloat16 if placement.precision.bf16 else torch.float32
         self._has_flash = has_flash_attention(placement.device, self._dtype)
-        self._kept = self._kept_for_a_token()
-        self._passing_in_experts = max(map(self._passing_for_a_token, self._blocks), default=0)
+        self._parts = placement.parallel.tensor
+        self._kept = self._kept_for_a_token() / self._parts + self._gathered_for_a_token()
+        self._passing_in_experts = max(map(self._passing_for_a_token, self._blocks), default=0) / self._parts
         self.choices = max(map(self._choices, self._blocks), default=0)
 
     def total(self, tokens: int, longest: int, is_trained: bool) -> float:
@@ -73,7 +74,7 @@ class PassEstimate:
         if not is_trained:
             return tokens * (by_layer + passing)
         # A layer's backward pass needs about as much again as the layer has kept.
-        inputs = layers * FP32 * self._text.hidden_size
+        inputs = layers * FP32 * self._text.hidden_size / self._parts
         kept = by_layer + inputs if self._settings.recompute else layers * by_layer
         return tokens * (kept + by_layer + passing)
 
@@ -81,7 +82,8 @@ class PassEstimate:
         """Counts the scores and mask entries that a layer keeps, and those that it makes and drops again. Without a
         fused kernel, attention makes each head's scores."""
         text = self._text
-        heads, has_dropout = getattr(text, "num_attention_heads", 1), bool(getattr(text, "attention_dropout", 0))
+        heads = getattr(text, "num_attention_heads", 1) / self._parts
+        has_dropout = bool(getattr(text, "attention_dropout", 0))
         if self._is_by_document:
             is_plain = has_dropout or getattr(text, "attn_logit_softcapping", None)
             if self._has_flash and not is_plain:
@@ -97,10 +99,11 @@ class PassEstimate:
         At worst, one microbatch has a rank's whole share of a step."""
         if not (self._has_flash and self._is_by_document and self._settings.share_prefixes):
             return 0
-        text, share = self._text, self._settings.tokens_per_step / self._placement.ranks
+        text, share = self._text, self._settings.tokens_per_step / self._placement.data_ranks
         heads = getattr(text, "num_attention_heads", 1)
         head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
-        return max(tokens, share) * 4 * self._width * (getattr(text, "num_key_value_heads", None) or heads) * head_size
+        own_heads = (getattr(text, "num_key_value_heads", None) or heads) / self._parts
+        return max(tokens, share) * 4 * self._width * own_heads * head_size
 
     def _kept_for_a_token(self) -> float:
         """Counts all layers. Families differ, so this goes by the usual layer: two norms, and about one value for
@@ -113,6 +116,15 @@ class PassEstimate:
         dropped = sum(m.in_features for m in body.modules() if isinstance(m, LoraLinear) and m.lora.dropout)
         dense += dropped * (self._width + (FP32 if self._on_cpu else 1))
         return dense + self._width * (outputs + sum(map(self._kept_by_experts, self._blocks)))
+
+    def _gathered_for_a_token(self) -> float:
+        """Counts what tensor ranks do not divide: each split block's input, and the results that all get whole."""
+        if (plan := self._placement.tensor_plan(self._model)) is None:
+            return 0
+        divided = {linear for linear, style in plan.styles.items() if style.dim or not style.is_whole_inside}
+        inside = (m for block in plan.blocks for m in block.module.modules() if isinstance(m, nn.Linear))
+        whole = sum(linear.out_features for linear in inside if linear not in divided)
+        return self._width * (len(plan.blocks) * self._text.hidden_size + whole * (1 - 1 / self._parts))
 
     def _kept_by_experts(self, block: Block) -> float:
         total, choices, parts = block.num_experts, self._choices(block), self._placement.parallel.experts

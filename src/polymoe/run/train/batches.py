@@ -33,8 +33,8 @@ def local_microbatches(
     samples: Sequence[Sample], model: LanguageModel, settings: TrainConfig, salt: int | None = None
 ) -> list[Batch]:
     """Deals a step's examples to the ranks, and packs this rank's. A measured step has the `salt` of its halves."""
-    world, share = model.parallel.mesh.world, sharing_key(samples, model, settings, is_training=True, salt=salt)
-    return _packed(deal(samples, world.rank, world.size, share), model, settings, share)
+    data, share = model.parallel.mesh.data, sharing_key(samples, model, settings, is_training=True, salt=salt)
+    return _packed(deal(samples, data.rank, data.size, share), model, settings, share)
 
 
 def eval_microbatches(samples: Sequence[Sample], model: LanguageModel, settings: TrainConfig) -> list[Batch]:
@@ -117,7 +117,13 @@ class StepLoader:
 
 class Microbatch(NamedTuple):
     on_host: Batch  # the monitor reads its ids here
-    on_device: Batch
+    scored: Batch  # the part of that which this tensor rank scores
+    on_device: Batch  # the same part
+
+    @classmethod
+    def of(cls, batch: Batch, model: LanguageModel) -> "Microbatch":
+        scored = batch.scored_in(model.own_tokens)
+        return cls(batch, scored, scored.to(model.device))
 
     def text(self) -> Text:
         batch = self.on_host
@@ -144,7 +150,7 @@ def agree_on_step(batches: Sequence[Batch], model: LanguageModel) -> StepBatches
     counts = [sum(getattr(b, name) for b in batches) for name in ("num_tokens", "num_targets", "num_computed")]
     local = torch.cat([key.flatten() for key in keys]).unique().tolist() if keys else []
     all_keys, lengths, *totals = zip(
-        *model.parallel.mesh.world.gather((local, len(batches), *counts), "the step's sizes"), strict=True
+        *model.parallel.mesh.data.gather((local, len(batches), *counts), "the step's sizes"), strict=True
     )
     known = torch.tensor([key for part in all_keys for key in part], dtype=torch.long).unique()
     numbered = [
@@ -154,4 +160,4 @@ def agree_on_step(batches: Sequence[Batch], model: LanguageModel) -> StepBatches
     numbered += [Batch.filler()] * ((max(lengths) if model.parallel.needs_all_ranks else 1) - len(batches))
     present = [task for task in (known >> 40).unique().tolist() if task >= 0]
     tokens, targets, computed = map(sum, totals)
-    return StepBatches([Microbatch(b, b.to(model.device)) for b in numbered], tokens, targets, computed, present)
+    return StepBatches([Microbatch.of(batch, model) for batch in numbered], tokens, targets, computed, present)

@@ -51,7 +51,7 @@ def chunk_targets(on_cpu: bool) -> int:
 
 
 def hidden_states(model: LanguageModel, batch: Batch) -> Tensor:
-    """Returns [computed tokens, hidden]. The experts skip padding."""
+    """Returns [computed tokens, hidden], or a tensor rank's own of those. The experts skip padding."""
     context = RowContext(groups=batch.computed_task_ids.flatten().clamp(max=0))
     with model.labelled(batch.computed_task_ids, batch.position_ids):
         return model.hidden(batch.input_ids, batch.position_ids, context, batch.documents).flatten(0, 1)

@@ -139,7 +139,7 @@ class ForwardBackward:
             batch, task_N = microbatch.on_device, microbatch.on_device.task_ids.flatten()
             weight_N = None if weights_T is None else weights_T[task_N]
             hidden_NH, router_loss = self.router_losses.forward(batch, step.num_tokens, weight_N, body)
-            record = partial(self._record_head, microbatch.on_host)
+            record = partial(self._record_head, microbatch.scored)
             grad_NH = score_targets(model, hidden_NH, batch, losses, per_target_T[task_N], record)
             # The first term's value is of no interest: it only hands the head's gradient to the body, which is frozen
             # if `inspect` watches the head alone.

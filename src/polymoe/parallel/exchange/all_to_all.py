@@ -81,8 +81,11 @@ class Lockstep(Protocol):
 class TokenCounts:
     """Exchanges the counts of one call of a layer. This is the one place where the host waits for the device."""
 
-    def __init__(self, ranks: Ranks, name: str, owner_NK: Tensor, call: CallInfo) -> None:
-        """`owner_NK` has each choice's rank, or `ranks.size` for one that is skipped."""
+    def __init__(
+        self, ranks: Ranks, name: str, owner_NK: Tensor, call: CallInfo, meanwhile: Callable[[], None] = lambda: None
+    ) -> None:
+        """`owner_NK` has each choice's rank, or `ranks.size` for one that is skipped. No rank gets past the counts before
+        the slowest has sent its own, so work `meanwhile` evens out their loads."""
         self._ranks, self._name = ranks, name
         self._bounds = [len(owner_NK) * part // MAX_CHUNKS for part in range(MAX_CHUNKS + 1)]
         choices_NP = owner_NK.new_zeros(len(owner_NK), ranks.size + 1, dtype=torch.int32)
@@ -92,8 +95,9 @@ class TokenCounts:
         call_info = to_device(torch.tensor(call, device="cpu"), owner_NK.device).expand(ranks.size, -1)
         outgoing = torch.cat([torch.stack(counts, dim=1), call_info], dim=1)
         ones = [1] * ranks.size
-        incoming = ranks.exchange(outgoing, ones, ones, f"the token counts of {name}").wait()
-        self._outgoing, self._incoming = torch.stack([outgoing, incoming]).tolist()
+        incoming = ranks.exchange(outgoing, ones, ones, f"the token counts of {name}")
+        meanwhile()
+        self._outgoing, self._incoming = torch.stack([outgoing, incoming.wait()]).tolist()
         self.calls = [CallInfo(*row[2 * MAX_CHUNKS :]) for row in self._incoming]
 
     def require_like_calls(self) -> None:

@@ -98,7 +98,7 @@ class Exchange:
         is_measured, is_busy = self._overlap.is_suspended, self.lockstep is None or self.lockstep.is_busy
         call = CallInfo(self._layer, has_grad_mode, needs_gradient, expert_NK.numel(), is_measured, is_busy)
         call = call._replace(sends_fp8=self._savings.fp8_dispatch and (self._experts.training or has_grad_mode))
-        counts = TokenCounts(self._ranks, self._name, expert_NK // local.size, call)
+        counts = TokenCounts(self._ranks, self._name, expert_NK // local.size, call, self._overlap.pairing.do_spare_work)
         if self.lockstep is not None:
             self.lockstep.hear(counts.calls)
         counts.require_like_calls()
@@ -129,9 +129,7 @@ class Exchange:
             for dispatch, chunk in zip(dispatches, chunks, strict=True)
         ]
         if needs_gradient:
-            handles = in_backward(handles, overlap.pairing.pause)
-            if overlap.uses("weights") and context.sink is None and not self._is_list:
-                handles, context = self._postpone_weights(handles, context)
+            handles, context = self._behind_input_gradients(handles, context)
         overlap.pairing.pause()
 
         combines, results = [], []
@@ -160,19 +158,26 @@ class Exchange:
         with AttachedContexts({self._experts: context}):
             return self._run_here(x_RH, local_RK, weight_RK)
 
-    def _postpone_weights(self, handles: Sequence[Tensor], context: RowContext) -> tuple[Sequence[Tensor], RowContext]:
-        """The kernel only hands over their factors, which are multiplied once the inputs' gradients are in flight."""
-        weights = {name: weight for name, weight in kernel_weights(self._experts).items() if weight.requires_grad}
-        if not weights:
-            return handles, context
+    def _behind_input_gradients(
+        self, handles: Sequence[Tensor], context: RowContext
+    ) -> tuple[Sequence[Tensor], RowContext]:
+        """Backward pauses while those are in flight. It also multiplies out the weights' gradients then, of which the
+        kernel only hands over the factors."""
+        pairing, postpones = self._overlap.pairing, self._overlap.uses("weights") and context.sink is None
+        weights = kernel_weights(self._experts) if postpones and not self._is_list else {}
+        if not (weights := {name: weight for name, weight in weights.items() if weight.requires_grad}):
+            return in_backward(handles, pairing.pause), context
         sink, transposed = PostponedGradients(set(weights)), ("gate_up", "down") if self._experts.is_transposed else ()
 
+        @torch.no_grad()
+        @torch.autocast(handles[0].device.type, enabled=False)
         def multiply() -> list[Tensor]:
             outs = {name: memory.gradient_buffer(weight) for name, weight in weights.items()}
             sink.multiply({name: out.mT if name in transposed else torch.atleast_3d(out) for name, out in outs.items()})
             return list(outs.values())
 
-        return in_backward(handles, multiply, list(weights.values())), replace(context, sink=sink, sink_only=True)
+        handles = in_backward(handles, partial(pairing.pause_before, multiply), list(weights.values()))
+        return handles, replace(context, sink=sink, sink_only=True)
 
 
 class _Resend:

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -112,6 +113,7 @@ class Pairing:
 
     def __init__(self) -> None:
         self._turns: _Turns | None = None
+        self._spare_work: Callable[[], object] | None = None
         # One lasting thread, since each new one would start its own team of OpenMP threads.
         self._backward_thread = ThreadPoolExecutor(1, "polymoe-backward")
 
@@ -120,12 +122,27 @@ class Pairing:
         if self._turns is not None:
             self._turns.switch()
 
+    def pause_before(self, work: Callable[[], T]) -> T:
+        """Pauses, and then does the work, unless the other pass has done it while it had to wait."""
+        once = self._spare_work = cache(work)
+        try:
+            self.pause()
+        finally:
+            self._spare_work = None
+        return once()
+
+    def do_spare_work(self) -> None:
+        if self._spare_work is not None:
+            self._spare_work()
+
     def run(self, forward: Callable[[], T], loss: Tensor) -> T:
-        """Backward goes first. Forward stays on this thread, with its autocast and other thread-local settings."""
+        """Forward stays on this thread, with its autocast and other thread-local settings. It goes first, which puts a
+        long stretch of the other pass after each message: attention after the experts, and the reverse."""
         turns = self._turns = _Turns()
         stream = torch.cuda.current_stream(loss.device) if loss.is_cuda else None
 
         def run_backward() -> None:
+            turns.wait()
             if stream is not None:
                 torch.cuda.set_device(stream.device)
                 torch.cuda.set_stream(stream)
@@ -133,13 +150,9 @@ class Pairing:
             with torch.autograd.set_multithreading_enabled(False):
                 loss.backward()
 
-        def run_forward() -> T:
-            turns.wait()
-            return forward()
-
         backward = self._backward_thread.submit(turns.run, run_backward)
         try:
-            return turns.run(run_forward)
+            return turns.run(forward)
         finally:
             error, self._turns = backward.exception(), None
             if error is not None and not isinstance(error, _OtherPassFailed):

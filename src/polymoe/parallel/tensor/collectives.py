@@ -53,9 +53,7 @@ class Collectives:
     def compare(self, values_V: Tensor) -> list[list[int]]:
         """Returns each rank's integers."""
         ones = [1] * self._ranks.size
-        in_flight = self._ranks.exchange(values_V.expand(len(ones), -1), ones, ones, self._what)
-        self._pause()
-        return in_flight.wait().tolist()
+        return self._ranks.exchange(values_V.expand(len(ones), -1), ones, ones, self._what).wait().tolist()
 
     def _shifts(self) -> dict[int, AllToAll]:
         return {

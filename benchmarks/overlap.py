@@ -1,15 +1,16 @@
 """How much of the exchanges' time each kind of overlap hides on a slow link, and what it costs on plain loopback.
 
 A step is the forward and backward passes of a transformers model on two expert ranks, or two tensor ranks.
-"No exchange" is the blocking step with every message replayed from memory. It needs Linux, with `unshare`, `ip` and `tc`.
+"No exchange" is the blocking step with every message replayed from memory. "Busy" is the processor time of the first
+rank, which includes its share of the network's. It needs Linux, with `unshare`, `ip` and `tc`.
 """
 
 import argparse
 import statistics
+import time
 from itertools import cycle
 
 import torch
-import torch.distributed as dist
 from ranks import launch, limit_link, show, take_turns
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -41,10 +42,13 @@ class Step:
         torch.manual_seed(mesh.data.rank)
         rows = arguments.tokens * mesh.tensor.size // SEQUENCE
         self.batches = torch.randint(1024, (arguments.microbatches, rows, SEQUENCE))
+        self.busy = []
 
     def __call__(self):
+        start = time.process_time()
         self.model.zero_grad()
         self.parallel.backward(lambda tokens: self.model(tokens, labels=tokens, use_cache=False).loss, self.batches)
+        self.busy.append(time.process_time() - start)
 
     def replay_messages(self):
         """Returns the bits that a step puts on the link."""
@@ -80,11 +84,14 @@ def measure(arguments):
         for name in steps:
             cost = median(lambda own, blocking, _: own / blocking, seconds, name)
             hidden = median(lambda own, blocking, free: 1 - (own - free) / (blocking - free), seconds, name)
-            times = f"{1000 * statistics.median(seconds[name]):.0f}", f"{cost:.3f}"
+            wall, busy = (
+                1000 * statistics.median(own[-arguments.rounds :]) for own in (seconds[name], steps[name].busy)
+            )
+            times = f"{wall:.0f}", f"{busy:.0f}", f"{cost:.3f}"
             show(link, f"{share:.0%}", name, *times, "" if link == "loopback" else f"{hidden:.0%}")
 
-    show("Link", "Exchanges in a blocking step", "Overlap", "ms", "Over blocking", "Hidden")
-    show(*["---"] * 6)
+    show("Link", "Exchanges in a blocking step", "Overlap", "ms", "Busy, ms", "Over blocking", "Hidden")
+    show(*["---"] * 7)
     if "loopback" in arguments.links:
         table("loopback")
     if "slow" in arguments.links:

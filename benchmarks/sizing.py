@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import polymoe
 from polymoe.nn.block import find_blocks
 from polymoe.parallel.gradients import local_part
+from polymoe.parallel.tensor.plan import read_plan
 
 SMALL = AutoConfig.for_model(
     "qwen3_moe",
@@ -19,6 +21,7 @@ SMALL = AutoConfig.for_model(
     hidden_size=256,
     num_hidden_layers=2,
     num_attention_heads=4,
+    num_key_value_heads=4,
     num_experts=16,
     num_experts_per_tok=4,
     moe_intermediate_size=128,
@@ -35,31 +38,44 @@ class Plan:
     ranks: int
     experts: int
     shard: bool
-    tokens: int  # of a microbatch
+    tokens: int  # of a microbatch, for each tensor rank
     width: int  # bytes of an activation
+    tensor: int = 1
+    fp8: bool = False
 
     def sizes(self):
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(self.config)
-        blocks, config = find_blocks(model), self.config
+        blocks, config, tensor = find_blocks(model), self.config, self.tensor
         routed = sum(weight.numel() for block in blocks for weight in block.experts.module.parameters())
         dense = sum(map(torch.numel, model.parameters())) - routed
         outer = dense + routed - sum(map(torch.numel, model.model.layers.parameters()))
+        plan = read_plan(model, tensor, "tensor")
+        split = sum(map(torch.numel, plan.split_weights))
         total, choices, replicas = blocks[0].num_experts, config.num_experts_per_tok, self.ranks // self.experts
         reach = 1 - math.comb(total - total // self.experts, choices) / math.comb(total, choices)
-        own, rows = routed / self.experts, self.tokens * len(blocks)
-        row = 4 * self.width * config.hidden_size + 8 * (2 * choices + 1)
-        kept = reach * self.experts * config.hidden_size + 2 * choices * config.moe_intermediate_size
-        dense_sent, own_sent = 4 * (1 - 1 / self.ranks), 4 * (1 - 1 / replicas)
-        sharded_sent = dense_sent * (3 * dense - outer) + own_sent * 3 * own
+        own, rows, hidden = routed / self.experts, self.tokens * len(blocks), config.hidden_size
+        whole, in_layers = dense - outer - split, dense - outer - split + split / tensor
+        row = (3 * self.width + (1 + 1 / 128 if self.fp8 else self.width)) * hidden + 8 * (2 * choices + 1)
+        kept = reach * self.experts * hidden + 2 * choices * config.moe_intermediate_size
+        over_all, over_data, over_replicas = (
+            4 * (1 - 1 / size) for size in (self.ranks, self.ranks / tensor, replicas)
+        )
+        sharded_sent = 2 * over_all * outer + 3 * over_data * in_layers + 3 * over_replicas * own
+        sharded_sent += 8 * (tensor - 1) * whole / self.ranks
+        replicated_sent = 2 * (over_all * (dense - split) + over_data * split / tensor + over_replicas * own)
+        inputs = len(plan.blocks) * self.tokens * self.width * hidden
+        sharded = (dense + routed + (tensor - 1) * whole) / self.ranks
         return {
             "parameters": (dense, routed),
-            "state": 16 * ((dense + routed) / self.ranks if self.shard else dense + own),
-            "gathered": 8 * (outer + (dense - outer + own) / len(blocks)) if self.shard else 0,
-            "copies": 2 * (dense + own),
+            "state": 16 * (sharded if self.shard else outer + in_layers + own),
+            "gathered": 8 * (outer + (in_layers + own) / len(blocks)) if self.shard else 0,
+            "copies": 2 * (outer + in_layers + own),
             "kept": rows * self.width * kept,
+            "inputs": tensor * inputs,
             "tokens sent": rows * reach * (self.experts - 1) * row,
-            "weights sent": sharded_sent if self.shard else 2 * (dense_sent * dense + own_sent * own),
+            "between tensor ranks": (tensor - 1) * (4 * inputs + 8 * self.tokens * hidden),
+            "weights sent": sharded_sent if self.shard else replicated_sent,
         }
 
 
@@ -80,18 +96,21 @@ def on_the_link(run):
 def measure(plan):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(plan.config, experts_implementation="polymoe")
-    parallel = polymoe.parallelize(model, plan.experts, shard=plan.shard)
+    settings = {"tensor": plan.tensor, "shard": plan.shard, "fp8_dispatch": plan.fp8}
+    parallel = polymoe.parallelize(model, plan.experts, overlap="none", **settings)
     optimizer = torch.optim.AdamW(model.parameters())
-    torch.manual_seed(dist.get_rank())
-    tokens = torch.randint(plan.config.vocab_size, (plan.tokens, 1))  # one token a row, so that routing is near even
-    kept, inside = [], []
-    for block in find_blocks(model):
-        block.experts.module.register_forward_pre_hook(lambda *_: inside.append(True))
-        block.experts.module.register_forward_hook(lambda *_: inside.clear())
+    torch.manual_seed(parallel.mesh.data.rank)
+    # One token a row, so that routing is near even.
+    tokens = torch.randint(plan.config.vocab_size, (plan.tokens * plan.tensor, 1))
+    kept, inputs, inside = [], [], []
+    for layer in model.model.layers:
+        for module, sizes in ((layer.mlp.experts, kept), (layer.self_attn.q_proj, inputs)):
+            module.register_forward_pre_hook(lambda *_, sizes=sizes: inside.append(sizes))
+            module.register_forward_hook(lambda *_: inside.clear())
 
     def note(tensor):
-        if inside and tensor.ndim == 2:  # the weights have three dimensions
-            kept.append(tensor.nbytes)
+        if inside and tensor.ndim == 2 and len(tensor) > plan.config.hidden_size:  # so it is no weight
+            inside[0].append(tensor.nbytes)
         return tensor.detach()
 
     def step():
@@ -102,21 +121,23 @@ def measure(plan):
     sent = on_the_link(step)
     optimizer.step()
     state = [(w, w.grad, optimizer.state[w]["exp_avg"], optimizer.state[w]["exp_avg_sq"]) for w in model.parameters()]
-    own = torch.tensor([sum(local_part(tensor).nbytes for tensors in state for tensor in tensors), sum(kept)])
-    return *(parallel.sum(own) / plan.ranks).tolist(), sent
+    held = sum(local_part(tensor).nbytes for tensors in state for tensor in tensors)
+    return *(parallel.mesh.world.sum(torch.tensor([held, sum(kept), sum(inputs)])) / plan.ranks).tolist(), sent
 
 
 def main(_):
     polymoe.register()
-    show("Expert ranks", "Sharded", "State, MiB", "Kept by the experts, MiB", "Sent in a step, MiB")
-    show(*["---"] * 5)
+    show("Tensor ranks", "Expert ranks", "Options", "State", "Kept by the experts", "Blocks' inputs", "Sent in a step")
+    show(*["---"] * 7)
     small = Plan(SMALL, ranks=4, experts=2, shard=False, tokens=2048, width=4)
-    for plan in (replace(small, experts=experts, shard=shard) for experts in (2, 4) for shard in (False, True)):
+    layouts = product([(1, 2), (1, 4), (2, 2), (2, 4), (4, 4)], [False, True])
+    plans = [replace(small, tensor=tensor, experts=experts, shard=shard) for (tensor, experts), shard in layouts]
+    for plan in (*plans, replace(small, experts=4, fp8=True)):
         sizes = plan.sizes()
-        pairs = zip(
-            (sizes["state"], sizes["kept"], sizes["tokens sent"] + sizes["weights sent"]), measure(plan), strict=True
-        )
-        show(plan.experts, "yes" if plan.shard else "no", *(f"{a / 2**20:.1f} / {b / 2**20:.1f}" for a, b in pairs))
+        sent = sizes["tokens sent"] + sizes["between tensor ranks"] + sizes["weights sent"]
+        pairs = zip((sizes["state"], sizes["kept"], sizes["inputs"], sent), measure(plan), strict=True)
+        options = "Sharded" if plan.shard else "FP8" if plan.fp8 else ""
+        show(plan.tensor, plan.experts, options, *(f"{a / 2**20:.1f} / {b / 2**20:.1f}" for a, b in pairs))
     if dist.get_rank() == 0:
         for name, plan in {
             "Qwen3-30B-A3B": Plan(QWEN, ranks=8, experts=8, shard=True, tokens=4096, width=2),

@@ -20,6 +20,7 @@ LAYOUTS = {
     "replicated": ("lora-pcgrad-sketched",),
     "sharded": ("full-watched", "parallel.shard=true"),
     "split-and-sharded": ("lora-sketched-recomputed", "parallel={experts: 2, shard: true}"),
+    "tensor": ("full-pcgrad", "parallel={tensor: 2, experts: 2, overlap: [auto, chunks]}", PAIRED[1]),
 }
 _FAST = "paired-lora", "plain", "fp32"
 _SIMULATIONS = [

@@ -12,6 +12,7 @@ from torch.distributed.tensor import distribute_tensor
 
 import polymoe
 from polymoe.models.language_model import LanguageModel
+from polymoe.parallel.exchange.exchange import Savings
 from polymoe.parallel.exchange.overlap import KINDS
 from polymoe.parallel.gradients import is_sharded, local_part
 from polymoe.parallel.sharding import Sharding
@@ -58,9 +59,10 @@ def spread(model, device, split, shard, overlap):
     size = dist.get_world_size()
     parallel = polymoe.parallelize(model, size if split else 1, shard=shard, overlap=overlap, device=device)
     if size == 1 and split:
-        parallel._exchanges = split_experts(model, Insistent(dist.group.WORLD), parallel.overlap, lambda: False)
+        ranks, savings = Insistent(dist.group.WORLD), Savings(lambda: False, fp8_dispatch=False)
+        parallel._exchanges = split_experts(model, ranks, parallel.overlap, savings, ())
     if size == 1 and shard:
-        parallel.sharding = Sharding(model, parallel.mesh, device)
+        parallel.sharding = Sharding(model, parallel.mesh, device, ())
     return parallel
 
 

@@ -39,14 +39,14 @@ def parallelize(
     model: nn.Module,
     experts: int = 1,
     *,
-    tensor: int = 1,
     shard: bool = False,
     overlap: str | Sequence[str] = "auto",
     exchange_dropout: float = 0.0,
-    fp8_dispatch: bool = False,
     seed: int = 0,
     device: torch.device | str | None = None,
     timeout: timedelta | None = None,
+    tensor: int = 1,
+    fp8_dispatch: bool = False,
 ) -> "Parallel":
     """Spreads `model` over the ranks of the default process group, in place. Without a group it changes nothing.
 
@@ -54,13 +54,13 @@ def parallelize(
 
     Args:
         experts: how many ranks each layer's experts are split over.
-        tensor: how many neighbouring ranks compute each batch together, by the model's `tp_plan`.
         shard: also shard weights, gradients and optimizer state with FSDP2, instead of replicating them.
         overlap: "auto", "none", or a list from "shared", "chunks", "weights", "paired", "resend" and "auto".
         exchange_dropout: the chance that a training step keeps every token on its own rank, drawn from `seed`.
-        fp8_dispatch: in training, send tokens to split experts in e4m3, which rounds them.
         device: where the rank's part of the model goes. By default it stays where it is. A GPU becomes the current one.
         timeout: for the exchanges. By default PyTorch's.
+        tensor: how many neighbouring ranks compute each batch together, by the model's `tp_plan`.
+        fp8_dispatch: in training, send tokens to split experts in e4m3, which rounds them.
     """
     if parallel_of(model) is not None:
         raise UserError("parallelize: this model is spread over the ranks already. Call it once.")

@@ -10,9 +10,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from polymoe import Monitor, UserError
+from polymoe import Callback, Monitor, UserError
 from polymoe.config import load_config
 from polymoe.models.language_model import LanguageModel
+from polymoe.parallel.gradients import local_part
 from polymoe.ranks.collectives import Ranks
 from polymoe.run import model_spec
 from polymoe.run.forecast import dry_run, resources
@@ -99,6 +100,8 @@ def test_a_dry_run_tells_what_the_run_then_does(project, command):
     [
         (["parallel.experts=2"], "parallel.experts: found 2, which does not divide the number of ranks, 1"),
         (["parallel.experts=3", "--nproc", 3], "parallel.experts: found 3, which does not divide the 4 experts"),
+        (["parallel.tensor=2"], "parallel.tensor: found 2, which does not divide the number of ranks, 1"),
+        (["parallel.tensor=4", "--nproc", 4], "parallel.tensor: found 4, which does not divide the 2 attention heads"),
         (["output=."], "would overwrite its config.yaml"),
         (["output=words.txt/run"], "words.txt is no writable folder"),
         (["--ray", "auto"], "--dry-run: it plans for this host alone"),
@@ -313,6 +316,28 @@ def test_the_limit_of_an_enclosing_cgroup_counts(tmp_path, monkeypatch, line, li
     monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
     assert [pool.name for pool in pools(CPU)] == ["this host", "this job's cgroup"]
     assert free_bytes(CPU, Ranks()) == 40 * MIB
+
+
+def bytes_held(project, layouts):
+    found = []
+
+    class Weighing(Callback):
+        def on_start(self, run):
+            found.append(sum(local_part(weight).nbytes for weight in run.model.parameters()))
+
+    for number, layout in enumerate(layouts):
+        project.train("train.steps=1", "eval.max_examples=1", layout, f"output=on{number}", callbacks=[Weighing()])
+    return found
+
+
+@pytest.mark.slow
+def test_the_estimate_has_the_weights_that_a_tensor_rank_holds(tmp_path):
+    project = Project(tmp_path, "deepseek_v3")
+    layouts = ["parallel={tensor: 2}", "parallel={tensor: 2, experts: 2, shard: true}"]
+    estimates = [sizes(forecast_of(project, layout, ranks=2)) for layout in layouts]
+    assert run_ranks(2, bytes_held, project, layouts) == [[parts["Trained weights"] for parts in estimates]] * 2
+    alone = sizes(forecast_of(project))["Activations"]
+    assert alone / 2 < estimates[0]["Activations"] < alone
 
 
 def share_and_refuse(project):

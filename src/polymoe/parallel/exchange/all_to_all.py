@@ -84,8 +84,8 @@ class TokenCounts:
     def __init__(
         self, ranks: Ranks, name: str, owner_NK: Tensor, call: CallInfo, meanwhile: Callable[[], None] = lambda: None
     ) -> None:
-        """`owner_NK` has each choice's rank, or `ranks.size` for one that is skipped. No rank gets past the counts before
-        the slowest has sent its own, so work `meanwhile` evens out their loads."""
+        """`owner_NK` has each choice's rank, or `ranks.size` for one that is skipped. No rank gets past the counts
+        before the slowest has sent its own, so work `meanwhile` evens out their loads."""
         self._ranks, self._name = ranks, name
         self._bounds = [len(owner_NK) * part // MAX_CHUNKS for part in range(MAX_CHUNKS + 1)]
         choices_NP = owner_NK.new_zeros(len(owner_NK), ranks.size + 1, dtype=torch.int32)

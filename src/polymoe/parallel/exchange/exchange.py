@@ -98,7 +98,9 @@ class Exchange:
         is_measured, is_busy = self._overlap.is_suspended, self.lockstep is None or self.lockstep.is_busy
         call = CallInfo(self._layer, has_grad_mode, needs_gradient, expert_NK.numel(), is_measured, is_busy)
         call = call._replace(sends_fp8=self._savings.fp8_dispatch and (self._experts.training or has_grad_mode))
-        counts = TokenCounts(self._ranks, self._name, expert_NK // local.size, call, self._overlap.pairing.do_spare_work)
+        counts = TokenCounts(
+            self._ranks, self._name, expert_NK // local.size, call, self._overlap.pairing.do_spare_work
+        )
         if self.lockstep is not None:
             self.lockstep.hear(counts.calls)
         counts.require_like_calls()

@@ -123,6 +123,5 @@ def test_every_export_command_and_key_is_pinned():
 
 
 def test_the_package_offers_nothing_besides():
-    modules = {name for name in dir(polymoe) if inspect.ismodule(getattr(polymoe, name))}
-    offered = {name for name in dir(polymoe) if not name.startswith("_")} - modules
+    offered = {name for name in dir(polymoe) if name[0] != "_" and not inspect.ismodule(getattr(polymoe, name))}
     assert offered - {"TYPE_CHECKING", "Any", "import_module"} == set(polymoe.__all__)

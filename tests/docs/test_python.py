@@ -1,11 +1,13 @@
 """Runs the manual's Python, a section at a time."""
 
+import os
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import trl
+from transformers import AutoModelForCausalLM
 
 import polymoe
 from polymoe.config import load_config
@@ -97,14 +99,16 @@ def test_sft_trainer_runs_on_the_kernel_with_the_monitor(monkeypatch):
     assert Path("my-adapter/adapter_config.json").exists()
 
 
-def parallel_section():
+def parallel_section(folder):
+    os.chdir(folder)
     model = tiny_model("mixtral")
     found = run(*PARALLEL, model=model, steps=[[some_tokens(width=5 + torch.distributed.get_rank())] * 2] * 2)
     return found["norm"].item(), len(model.model.layers[0].mlp.experts.down_proj)
 
 
-def test_the_experts_are_split():
-    first, second = run_ranks(2, parallel_section)
+def test_the_experts_are_split(tmp_path):
+    first, second = run_ranks(2, parallel_section, tmp_path)
+    assert len(AutoModelForCausalLM.from_pretrained(tmp_path / "trained").model.layers[0].mlp.experts.down_proj) == 4
     assert first == second
     assert first[0] > 0
     assert first[1] == 2

@@ -91,9 +91,9 @@ def hidden_work():
         layer, _, _ = split_layer(overlap, shared_expert_size=4)
         x = torch.randn(8, HIDDEN, requires_grad=True)
         found[overlap] = timeline(lambda: layer(x).sum().backward(), [layer.shared_expert.up_proj])  # noqa: B023
-    net = Net(layers=1)
+    net = Net(layers=2)
     parallel, batches = polymoe.parallelize(net, experts=2, overlap="paired"), net_batches(0, 0, [5])[:2]
-    found["paired"] = timeline(lambda: parallel.backward(lambda b: net(*b), batches), [net.layers[0].mix])
+    found["paired"] = timeline(lambda: parallel.backward(lambda b: net(*b), batches), [net.layers[1].mix])
     for family in ("qwen2_moe", "deepseek_v3", "granitemoeshared", "ernie4_5_moe"):
         model = tiny_model(family)
         polymoe.parallelize(model, experts=2, overlap="shared")
@@ -112,11 +112,31 @@ def test_each_kind_of_overlap_runs_its_work_while_tokens_are_in_flight():
     assert set(found["shared"]) == shared | {("forward", False), ("backward", False)}
     assert [call for call in found["chunks"] if call[1]] == [("forward", True)] * 2 + [("backward", True)] * 2
     assert [call for call in found["weights"] if call[1]] == [("multiply", True)] * 2
-    first, paired, last = found["paired"][:2], found["paired"][2:6], found["paired"][6:]
-    assert paired == [("module", True), ("backward", True), ("forward", True), ("module backward", True)]
+    first, paired, last = found["paired"][:3], found["paired"][3:9], found["paired"][9:]
+    turns = ["forward", "backward", "module", "module backward", "forward", "backward"]
+    assert paired == [(name, True) for name in turns]
     assert not any(is_hidden for _, is_hidden in first + last)
     for family in ("qwen2_moe", "deepseek_v3", "granitemoeshared", "ernie4_5_moe"):
         assert found[family] == shared, family
+
+
+def multiplied_while_counting():
+    net, found, multiply = Net(layers=2), [], cpu.multiply
+    parallel = polymoe.parallelize(net, experts=2, overlap=["paired", "weights"])
+    with treacherous_exchanges() as events:
+
+        def noting(*args, **options):
+            found.append(events[-1][0] == "start" and events[-1][2][2] == torch.int64)
+            multiply(*args, **options)
+
+        with mock.patch.object(cpu, "multiply", noting):
+            parallel.backward(lambda batch: net(*batch), net_batches(0, 0, [5])[:2])
+    return found
+
+
+def test_a_paired_forward_pass_multiplies_the_weight_gradients_while_it_waits_for_the_counts():
+    """That is for one layer's two weights. The other layer has no forward pass left beside it."""
+    assert run_ranks(2, multiplied_while_counting) == [[True] * 2 + [False] * 6] * 2
 
 
 def kept_for_backward(overlap):

@@ -199,6 +199,12 @@ def refuses(folder):
     mistakes = {
         "different batches": lambda: model(some_tokens() // (1 + dist.get_rank())),
         "Choose each rank's data": lambda: model(some_tokens(rows=1 + dist.get_rank())),
+        "compute one together": lambda: model(
+            some_tokens(), attention_mask=torch.arange(22).view(2, 11) > dist.get_rank()
+        ),
+        "seed any sampling": lambda: model(some_tokens(), labels=some_tokens() * dist.get_rank()),
+        "Give a number of ranks": lambda: polymoe.parallelize(GLM(), tensor=True),
+        "Give True or False": lambda: polymoe.parallelize(GLM(), fp8_dispatch="false"),
         "only some of the heads": lambda: model(some_tokens(), output_attentions=True),
         "only inside its model": lambda: model.model.layers[0](torch.zeros(1, 2, 16)),
         "only in its model": lambda: model.model.layers[0].mlp(torch.zeros(1, 2, 16)),
@@ -218,8 +224,28 @@ def refuses(folder):
     assert model(some_tokens()).logits.shape == (2, 11, VOCAB)
 
 
+def merges_split_experts():
+    randomize(model := polymoe.add_lora(GLM(), rank=2), ".b")
+    expected = polymoe.merge_lora(copy.deepcopy(model)).state_dict()
+    polymoe.parallelize(model, experts=2)
+    polymoe.merge_lora(model)
+    torch.testing.assert_close({name: whole(t) for name, t in model.state_dict().items()}, dict(expected))
+
+
+def fails_on_one_example():
+    polymoe.parallelize(model := GLM(), tensor=2)
+    with pytest.raises(Exception, match="index out of range"):
+        polymoe.evaluate(partial(predictions, model), [[3], [VOCAB]], lambda *_: {}, model=model)
+
+
+@pytest.mark.slow
+def test_an_example_that_fails_on_some_tensor_ranks_ends_the_evaluation_on_all():
+    run_ranks(4, fails_on_one_example)
+
+
 def in_a_users_program(folder):
     state_moves(folder / "state")
+    merges_split_experts()
     evaluates()
     balances()
     refuses(folder / "refused")
@@ -237,6 +263,8 @@ def test_state_evaluation_balancing_and_mistakes_in_a_users_program(tmp_path):
         ("gpt_oss", {}, "GptOssForCausalLM has no tp_plan for its layers"),
         ("qwen3_moe", {"num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 4}, "the 3 attention heads"),
         ("qwen3_moe", {"num_key_value_heads": 1}, "the 1 key-value heads"),
+        ("qwen3_moe", {"hc_mult": 4}, "more than one hidden state for each token"),
+        ("deepseek_v3", {"num_attention_heads": 3, "num_key_value_heads": 3}, "the 3 attention heads"),
         ("glm4_moe", {"intermediate_size": 9}, "the 9 outputs of model.layers.0.mlp.gate_proj"),
     ],
 )

@@ -92,7 +92,7 @@ def not_repeatable(name: str, error: Exception) -> str:
 def needs_other_ranks(name: str, weight: str) -> str:
     return (
         f"To split the gradient of {weight} by task, {name or 'the model'} would have to run again, which it cannot do "
-        "without the other ranks. Do not watch that weight, or keep a whole copy of the model on every rank."
+        "without the other ranks. Do not watch or balance that weight, or keep a whole copy of the model on every rank."
     )
 
 

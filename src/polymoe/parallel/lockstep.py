@@ -12,6 +12,7 @@ from polymoe.errors import UserError
 from polymoe.parallel.exchange.all_to_all import CallInfo, TokenCounts
 from polymoe.parallel.exchange.exchange import Exchange
 from polymoe.parallel.mesh import Mesh
+from polymoe.parallel.tensor.plan import TensorPlan
 from polymoe.ranks.collectives import LostRank, Ranks
 from polymoe.ranks.failures import failing_together, share_failure
 
@@ -27,23 +28,25 @@ def in_lockstep(
     mesh: Mesh,
     exchanges: Mapping[nn.Module, Exchange],
     units: Sequence[nn.Module],
-    split_bodies: Sequence[nn.Module],
+    plan: TensorPlan | None,
     device: torch.device,
     idle: Callable[[], object],
 ) -> Iterator[None]:
     """At each module that communicates, the ranks learn whether any still has work. That is an exchange, a unit of
-    FSDP, or a body that is split over tensor ranks. A rank that has left the `with` block calls `idle`, which runs the
+    FSDP, or a split body and its first layer. A rank that has left the `with` block calls `idle`, which runs the
     model on anything, until none has. They fail together."""
     world, what = mesh.world, "its forward passes"
-    if not (modules := list(dict.fromkeys([*exchanges, *units, *split_bodies]))):
+    # From each of these modules on, ranks exchange tokens until the one that it names has ended.
+    ends = {module: module for module in exchanges} | ({plan.layers[0]: plan.body} if plan else {})
+    if not (modules := list(dict.fromkeys([*ends, *units, *ends.values()]))):
         with failing_together(world, what):
             yield
         return
-    steps = _Barriers(world) if units or split_bodies or mesh.replicas.size > 1 else _InCounts(mesh.experts, device)
+    steps = _Barriers(world) if units or plan or mesh.replicas.size > 1 else _InCounts(mesh.experts, device)
     try:
         with ExitStack() as hooks, suppress(_AllDone):
             for number, module in enumerate(modules):
-                enter = partial(steps.enter, number, module in exchanges or module in split_bodies)
+                enter = partial(steps.enter, number, ends.get(module))
                 hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
                 hooks.enter_context(module.register_forward_hook(steps.leave))
                 if isinstance(steps, _InCounts):
@@ -68,11 +71,11 @@ class _Steps(ABC):
         self.is_busy, self._is_done = True, False
         self.exchanging: set[nn.Module] = set()
 
-    def enter(self, number: int, exchanges: bool, module: nn.Module, _: object) -> None:
+    def enter(self, number: int, end: nn.Module | None, module: nn.Module, _: object) -> None:
         self._stop_if_done()
         self._before(number)
-        if exchanges:
-            self.exchanging.add(module)
+        if end is not None:
+            self.exchanging.add(end)
 
     def leave(self, module: nn.Module, *_: object) -> None:
         self.exchanging.discard(module)

@@ -16,12 +16,18 @@ from polymoe.ranks.collectives import Ranks
 
 
 def check_axis(size: int, world_size: int, place: str) -> None:
-    if not isinstance(size, int) or size < 1 or world_size % size:
-        divisors = ", ".join(str(size) for size in range(1, world_size + 1) if world_size % size == 0)
+    if isinstance(size, bool) or not isinstance(size, int) or size < 1:
+        raise UserError(f"{place}: found {size!r}. Give a number of ranks, from 1 up.")
+    if world_size % size:
+        fix = f"Choose from {divisors(world_size)}" if world_size > 1 else "Set it to 1"
         raise UserError(
-            f"{place}: found {size!r}, which does not divide the number of ranks, {world_size}. Choose from "
-            f"{divisors}, or start another number of ranks."
+            f"{place}: found {size}, which does not divide the number of ranks, {world_size}. {fix}, or start a "
+            f"multiple of {size} ranks."
         )
+
+
+def divisors(total: int) -> str:
+    return ", ".join(str(size) for size in range(1, total + 1) if total % size == 0)
 
 
 class Mesh:

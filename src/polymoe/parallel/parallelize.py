@@ -66,6 +66,8 @@ def parallelize(
         raise UserError("parallelize: this model is spread over the ranks already. Call it once.")
     if not 0 <= exchange_dropout <= 1:
         raise UserError(f"parallelize: found exchange_dropout={exchange_dropout!r}. Give a probability.")
+    if not isinstance(fp8_dispatch, bool):
+        raise UserError(f"parallelize: found fp8_dispatch={fp8_dispatch!r}. Give True or False.")
     kinds = Overlap(overlap, shard, "parallelize: overlap")
     device = torch.device(device or next((weight.device for weight in model.parameters()), "cpu"))
     if device.type == "cuda" and device.index is not None and Ranks.world().size > 1:
@@ -155,11 +157,13 @@ class Parallel:
             make_equal(ranks, {name: t.detach() for name, t in tensors.items() if (name in self._split) == is_split})
 
     def _describe_in_state_dict(self) -> None:
+        def of_experts(stack: nn.Module) -> dict[str, Slice]:
+            return dict.fromkeys(split_weights(stack), self._own_experts)
+
         for stack in (part for part in self._exchanges if not isinstance(part, nn.ModuleList)):
-            slices = dict.fromkeys(split_weights(stack), self._own_experts)
-            describe_in_state_dict(stack, slices, lambda: self.mesh.experts_by_replicas)
+            describe_in_state_dict(stack, of_experts, lambda: self.mesh.experts_by_replicas)
         for linear in filter(slices_of, self._model.modules()):
-            describe_in_state_dict(linear, slices_of(linear), lambda: self.mesh.tensor_by_data)
+            describe_in_state_dict(linear, slices_of, lambda: self.mesh.tensor_by_data)
 
     def __reduce__(self) -> Any:
         """A copy of a replicated model is a plain model."""
@@ -295,7 +299,7 @@ class Parallel:
     def in_lockstep(self, idle: Callable[[], object]) -> Iterator[None]:
         """Inside, each rank may run any number of passes without backward. `idle` runs one on anything."""
         units = [] if self.sharding is None else self.sharding.units
-        with in_lockstep(self.mesh, self._exchanges, units, [self.plan.body] if self.plan else [], self.device, idle):
+        with in_lockstep(self.mesh, self._exchanges, units, self.plan, self.device, idle):
             yield
         self.reshard()
 

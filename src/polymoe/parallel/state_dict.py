@@ -13,6 +13,8 @@ from polymoe.nn.local_experts import local_experts
 from polymoe.nn.slices import Slice, slices_of
 from polymoe.parallel.gradients import is_sharded, local_part
 
+_Slices = Callable[[nn.Module], Mapping[str, Slice]]
+
 
 def as_part_of_whole(mesh: DeviceMesh, kept: Slice, share: Tensor) -> Tensor:
     """Returns a DTensor on the same memory. `share` may itself be sharded, over the mesh's second axis."""
@@ -23,21 +25,22 @@ def as_part_of_whole(mesh: DeviceMesh, kept: Slice, share: Tensor) -> Tensor:
     return DTensor.from_local(local_part(share.detach()), mesh, placements, shape=whole.shape, stride=whole.stride())
 
 
-def describe_in_state_dict(module: nn.Module, slices: Mapping[str, Slice], mesh: Callable[[], DeviceMesh]) -> None:
-    """As plain tensors, every rank's shares would pass for copies of the first rank's."""
+def describe_in_state_dict(module: nn.Module, slices: _Slices, mesh: Callable[[], DeviceMesh]) -> None:
+    """As plain tensors, every rank's shares would pass for copies of the first rank's. `slices` is asked each time,
+    since adapters may have been merged."""
 
     def saving(_: nn.Module, state: dict[str, Any], prefix: str, __: object) -> None:
-        for name, kept in slices.items():
+        for name, kept in slices(module).items():
             state[prefix + name] = as_part_of_whole(mesh(), kept, state[prefix + name])
 
     module.register_state_dict_post_hook(saving)
     module.register_load_state_dict_pre_hook(partial(_loading, slices))
 
 
-def _loading(slices: Mapping[str, Slice], module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+def _loading(slices: _Slices, module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     from torch.distributed.tensor import DTensor
 
-    for name, kept in slices.items():
+    for name, kept in slices(module).items():
         weight, value = module.get_parameter(name), state.get(prefix + name)
         if value is None or value.shape != kept.whole_shape(weight.shape):
             continue

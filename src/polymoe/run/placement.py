@@ -144,7 +144,8 @@ class Placement:
         axes = {"experts": self.parallel.experts, "dense layers": self.parallel.tensor}
         splits = [f"{name} are split over {parts}" for name, parts in axes.items() if parts > 1]
         split = f"{', '.join(splits).capitalize()}, and the rest is" if splits else "The model is"
-        return f"{text}\nThere are {self.ranks} ranks. {split} {'sharded' if self.parallel.shard else 'replicated'}."
+        text += f"\nThere are {self.ranks} ranks. {split} {'sharded' if self.parallel.shard else 'replicated'}."
+        return text + " Tokens go to their experts in FP8." * (self.parallel.fp8_dispatch and self.parallel.experts > 1)
 
     def __str__(self) -> str:
         return f"{self.device}, {self.precision}"
@@ -152,10 +153,12 @@ class Placement:
 
 def _require_token_wise_routing(model: Any) -> None:
     for options in (layer.options for layer in polymoe_layers(model).values()):
-        if options.balance_scope != "step" or options.capacity_factor or options.eval_capacity_factor:
+        found = {key: getattr(options, key) for key in ("capacity_factor", "eval_capacity_factor")}
+        found["balance_scope"] = None if options.balance_scope == "step" else options.balance_scope
+        for key in filter(found.get, found):
             raise UserError(
-                "parallel.tensor: each tensor rank routes only some of an example's tokens, which a capacity, or a "
-                "balance_scope other than 'step', would take for all. Use 1, or change those options."
+                f"parallel.tensor: the MoE layers have {key}={found[key]}, which needs an example's tokens together, "
+                "and tensor ranks divide those. Set parallel.tensor=1, or leave that option out."
             )
 
 

@@ -79,6 +79,13 @@ def test_a_dry_run_shows_the_plan_without_weights_ranks_or_a_folder(project, com
     assert [text for text in expected if text not in output] == []
 
 
+def test_a_dry_run_says_whether_tokens_are_sent_in_fp8(project, command):
+    for experts, words in ((2, "Tokens go to their experts in FP8."), (1, "parallel.fp8_dispatch has no effect")):
+        layout = f"parallel={{experts: {experts}, fp8_dispatch: true}}"
+        _, output, errors = command("train", project.config, layout, "--dry-run", "--nproc", 2)
+        assert words in " ".join((output + errors).split())
+
+
 def test_a_dry_run_tells_what_the_run_then_does(project, command):
     def plan(*overrides):
         status, output, errors = command("train", project.config, *overrides, "--dry-run")

@@ -10,6 +10,7 @@ from torch import nn
 from polymoe.errors import UserError
 from polymoe.nn.linear import KernelLinear
 from polymoe.nn.lora import LoraAdapter, LoraLinear
+from polymoe.parallel.mesh import divisors
 from polymoe.parallel.splitting import all_blocks
 
 
@@ -31,6 +32,8 @@ _STYLES = {
 }
 # These only ask for a sum of gradients over the ranks, which every weight that is not split gets anyway.
 _REPLICATED = ("replicated_with_grad_allreduce", "mla_kv_a_proj")
+# With these settings, DeepSeek-V4 and Gemma 4 hand their layers more by token than the hidden state that is cut.
+_BESIDE_THE_TOKENS = ("hc_mult", "hidden_size_per_layer_input")
 
 
 class BlockPlan(NamedTuple):
@@ -42,6 +45,7 @@ class BlockPlan(NamedTuple):
 
 
 class TensorPlan(NamedTuple):
+    model: nn.Module
     body: nn.Module
     layers: list[nn.Module]
     blocks: list[BlockPlan]
@@ -80,14 +84,16 @@ class _Reader:
         body: Any = next((part for part in bodies if not styles.keys().isdisjoint(part.layers.modules())), None)
         if body is None:
             raise self._refusal("has no tp_plan for its layers")
+        for key in (key for key in _BESIDE_THE_TOKENS if getattr(body.config, key, None)):
+            raise self._refusal(f"gives its layers more than one hidden state for each token, by {key}")
         blocks = [block for layer in body.layers for block in self._blocks(layer, styles)]
         placed = {linear for block in blocks for linear in block.styles}
         for module in body.layers.modules():
             if module in styles and module not in placed:
                 raise self._refusal(f"splits {self._names[module]} outside any attention or dense block")
         for block in blocks:
-            self._check(block, styles, body.config.get_text_config())
-        return TensorPlan(body, list(body.layers), blocks)
+            self._check(block, styles)
+        return TensorPlan(self._model, body, list(body.layers), blocks)
 
     def _styles(self) -> dict[nn.Module, str]:
         """The routed experts are left to expert parallelism."""
@@ -105,30 +111,49 @@ class _Reader:
             elif planned or (module not in self._moe_layers and not _is_token_wise(child)):
                 yield BlockPlan(self._names[child], child, planned)
 
-    def _check(self, block: BlockPlan, styles: dict[nn.Module, str], config: Any) -> None:
+    def _check(self, block: BlockPlan, styles: dict[nn.Module, str]) -> None:
         for linear, style in block.styles.items():
             if style is None:
                 raise self._refusal(f"splits {self._names[linear]} as {styles[linear]!r}, which polymoe does not know")
             if type(linear) not in (nn.Linear, KernelLinear, LoraLinear):
-                raise self._refusal(f"has a {type(linear).__name__} at {self._names[linear]}, which cannot be split")
+                kind = f"{type(linear).__module__}.{type(linear).__name__}"
+                raise self._refusal(
+                    f"has a {kind} at {self._names[linear]}, which is neither an nn.Linear nor from add_lora"
+                )
         kinds = list(block.styles.values())
         has_own_heads = _STYLES["colwise"] in kinds
         if has_own_heads != (_STYLES["rowwise"] in kinds) or sum(style.dim for style in kinds) > 1:
             raise self._refusal(f"has a tp_plan whose columns and rows do not pair up in {block.name}")
         if has_own_heads and "Attention" in type(block.module).__name__:
-            for key, words in (("num_attention_heads", "attention heads"), ("num_key_value_heads", "key-value heads")):
-                self._require_divisible(getattr(config, key, None) or self._parts, words)
+            heads = _count_heads(block)
+            self._require_divisible(heads, "attention heads")
+            self._require_divisible(heads // getattr(block.module, "num_key_value_groups", 1), "key-value heads")
         for linear, style in block.styles.items():
             side = "inputs" if style.dim else "outputs"
             self._require_divisible(linear.weight.shape[style.dim], f"{side} of {self._names[linear]}")
 
     def _require_divisible(self, size: int, what: str) -> None:
         if size % self._parts:
-            raise UserError(f"{self._place}: found {self._parts}, which does not divide the {size} {what}. Change it.")
+            raise UserError(
+                f"{self._place}: found {self._parts}, which does not divide the {size} {what}. Choose from "
+                f"{divisors(size)}."
+            )
 
     def _refusal(self, reason: str) -> UserError:
         name = type(self._model).__name__
-        return UserError(f"{self._place}: found {self._parts}, but {name} {reason}. Use 1, and shard it instead.")
+        return UserError(
+            f"{self._place}: found {self._parts}, but {name} {reason}. Use 1, and spread its weights with "
+            "the settings `experts` and `shard`."
+        )
+
+
+def _count_heads(attention: BlockPlan) -> int:
+    """The config would not do, since it may give each layer another number."""
+    module, width = (
+        attention.module,
+        next(linear.in_features for linear, style in attention.styles.items() if style.dim),
+    )
+    return getattr(module, "num_heads", 0) or width // getattr(module, "v_head_dim", getattr(module, "head_dim", 1))
 
 
 def _is_token_wise(module: nn.Module) -> bool:

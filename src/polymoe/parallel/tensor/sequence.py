@@ -21,6 +21,7 @@ from polymoe.parallel.tensor.plan import TensorPlan
 from polymoe.ranks.collectives import Ranks
 
 _SCORES_OWN_TOKENS = "polymoe_scores_own_tokens"
+_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
 
 
 def promise_to_score_own_tokens(model: nn.Module) -> None:
@@ -38,6 +39,8 @@ class SplitSequence:
         self.shape: torch.Size | None = None  # the microbatch's [B, S], while the running module has only own tokens
         self._collectives = Collectives(ranks, overlap, type(plan.body).__name__)
         self._is_in_body, self._gathers = False, True
+        self._labels: Tensor | None = None  # of the call that is on its way to the body
+        plan.model.register_forward_pre_hook(self._note_labels, with_kwargs=True)
         plan.body.forward = update_wrapper(partial(self._run_body, plan.body.forward), plan.body.forward)
         for layer in plan.layers:
             layer.__class__, vars(layer)["polymoe_sequence"] = _on_own_tokens(cast(Any, type(layer))), self
@@ -64,16 +67,22 @@ class SplitSequence:
 
     def enter_layer(self, x: Tensor) -> Tensor:
         """Cuts the first layer's input."""
-        if not self._is_in_body or x.ndim != 3:
-            raise UserError("A layer that is split over tensor ranks runs only inside its model, on [batch, sequence].")
+        if not self._is_in_body:
+            raise UserError("A layer that is split over tensor ranks runs only inside its model.")
+        if x.ndim != 3:
+            raise UserError(f"Tensor ranks cannot split hidden states of the shape {list(x.shape)}. Set tensor to 1.")
         if self.shape is not None:
             return x
         self.shape = x.shape[:2]
         return self.own.of(x.flatten(0, 1))[None].clone()  # a view would keep all tokens in memory
 
+    def _note_labels(self, _: nn.Module, __: object, kwargs: dict[str, Any]) -> None:
+        self._labels = kwargs.get("labels")
+
     def _run_body(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        labels, self._labels = self._labels, None
         if self._gathers:
-            self._require_same_call(args[0] if args else kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+            self._require_same_call([*args, *map(kwargs.get, _INPUTS), labels])
         self._is_in_body = True
         try:
             output = forward(*args, **kwargs)
@@ -81,14 +90,14 @@ class SplitSequence:
         finally:
             self._is_in_body, self.shape = False, None
 
-    def _require_same_call(self, tokens_BS: Tensor | None, embedded_BSH: Tensor | None) -> None:
+    def _require_same_call(self, inputs: list[Any]) -> None:
         """Different batches of one shape would be mixed without any error."""
-        if (x := embedded_BSH if tokens_BS is None else tokens_BS) is None:
+        if not (tensors := [x for x in inputs if isinstance(x, Tensor)]):
             return
-        modes = torch.tensor([torch.is_grad_enabled(), self._overlap.is_suspended, *x.shape[:2]], device="cpu")
-        values_N = (x if x is tokens_BS else x[..., 0].detach().float().contiguous().view(torch.int32)).flatten()
-        checksum = (values_N * torch.arange(1, len(values_N) + 1, device=x.device)).sum()
-        by_rank = self._collectives.compare(torch.cat([to_device(modes, x.device), checksum[None]]))
+        modes = [torch.is_grad_enabled(), self._overlap.is_suspended, *tensors[0].shape[:2]]
+        values_V = to_device(torch.tensor([*modes, 0], device="cpu"), tensors[0].device)
+        values_V[-1] = torch.stack([_checksum(x) for x in tensors]).sum()
+        by_rank = self._collectives.compare(values_V)
         if any(other[2:] != by_rank[0][2:] for other in by_rank):
             raise UserError(
                 "The tensor ranks have different batches, but they compute one together. Choose each rank's data by "
@@ -112,6 +121,13 @@ class SplitSequence:
             raise UserError("output_attentions: each tensor rank has only some of the heads. Leave it out.")
         rows_NO = torch.cat(self._collectives.gather(output.flatten(0, -2)))[: self.shape.numel()]
         return rows_NO.unflatten(0, self.shape) if output.ndim == 3 else rows_NO
+
+
+def _checksum(x: Tensor) -> Tensor:
+    """Of embeddings, and of a mask for each pair of tokens, it takes one value for each token."""
+    values_N = (x[..., 0] if x.ndim > 2 else x).detach().flatten()
+    values_N = values_N.float().contiguous().view(torch.int32) if x.is_floating_point() else values_N
+    return (values_N * torch.arange(1, len(values_N) + 1, device=x.device)).sum()
 
 
 @cache

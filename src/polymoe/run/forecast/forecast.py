@@ -168,6 +168,8 @@ class Forecast:
         if not self.steps_left:
             return []
         found = [*self.misfits, *self._memory(), *self._space(), *self._precision(), *self._idle_devices()]
+        if self.config.parallel.fp8_dispatch and self.config.parallel.experts == 1:
+            found.append("parallel.fp8_dispatch has no effect, since with parallel.experts=1 no tokens are sent.")
         return [f"Warning: {text}" for text in found]
 
     def examples_per_step(self) -> float:
@@ -244,7 +246,8 @@ def advice(parts: Sequence[MemoryPart], started: Config | None, first: str | Non
 
 def layout(placement: Placement) -> dict[str, Any]:
     """A checkpoint keeps this, since a size of microbatch that suited one layout would waste another."""
-    return {"device": placement.device.type, "ranks": placement.data_ranks}
+    tensor = {"tensor": placement.parallel.tensor} if placement.parallel.tensor > 1 else {}
+    return {"device": placement.device.type, "ranks": placement.ranks} | tensor
 
 
 def _kept_microbatch(plan: TrainingPlan, checkpoint: Checkpoint | None) -> int | None:

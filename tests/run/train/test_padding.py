@@ -24,12 +24,12 @@ MANY = np.arange(1, 70_000, 7)
 
 def stand_in(device="mps", rank=0, ranks=1, can_pack=True, longest_packed=math.inf, context=None):
     """Packing needs only these of a model."""
-    world, text = Ranks(), SimpleNamespace(max_position_embeddings=context)
-    world.rank, world.size = rank, ranks
+    data, text = Ranks(), SimpleNamespace(max_position_embeddings=context)
+    data.rank, data.size = rank, ranks
     return SimpleNamespace(
         device=torch.device(device),
         module=SimpleNamespace(config=SimpleNamespace(get_text_config=lambda: text)),
-        parallel=SimpleNamespace(mesh=SimpleNamespace(world=world)),
+        parallel=SimpleNamespace(mesh=SimpleNamespace(data=data)),
         obstacles_to_sharing=dict.fromkeys((False, True), None if can_pack else "its attention"),
         routes_by_task=False,
         can_pack=can_pack,

@@ -79,9 +79,8 @@ class Batch:
         only the data's tokens that are computed there, with `sources` that count from the first of those."""
         if own.parts == 1:
             return self
-        span = own.span(self.input_ids.numel())
-        sources = torch.arange(self.input_ids.numel()) if self.sources is None else self.sources
-        is_own = (sources >= span.start) & (sources < span.stop)
+        total = self.input_ids.numel()
+        is_own, sources = own.locate(torch.arange(total) if self.sources is None else self.sources, total)
         labels, task_ids, example_ids = (
             t.flatten()[None, is_own] for t in (self.labels, self.task_ids, self.example_ids)
         )
@@ -91,7 +90,7 @@ class Batch:
             task_ids=task_ids,
             example_ids=example_ids,
             num_targets=int((labels != IGNORE).sum()),
-            sources=sources[is_own] - span.start,
+            sources=sources,
             source_task_ids=self.computed_task_ids,
         )
 

@@ -171,9 +171,8 @@ class MicrobatchLabels:
         half_M, part._counted = own.of(found[0], self.padding), own.of(found[1], self._num_halves)
         part.shape, part._of_token, part._flattened = (1, len(half_M)), half_M[None], {len(half_M): half_M}
         if self._occurrences is not None:
-            span, (source_D, counted_D) = own.span(shape.numel()), self._occurrences
-            is_own_D = (source_D >= span.start) & (source_D < span.stop)
-            part._occurrences = torch.stack([source_D - span.start, counted_D])[:, is_own_D]
+            is_own, sources = own.locate(self._occurrences[0], shape.numel())
+            part._occurrences = torch.stack([sources, self._occurrences[1, is_own]])
         return part
 
     def of(self, shape: Sequence[int]) -> Tensor | None:

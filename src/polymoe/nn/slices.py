@@ -26,6 +26,12 @@ class Slice(NamedTuple):
         start, stop = min(span.start, total), min(span.stop, total)
         return self._padded(whole.narrow(self.dim, start, stop - start), 0, len(span) - (stop - start), fill)
 
+    def locate(self, index: Tensor, total: int) -> tuple[Tensor, Tensor]:
+        """Returns which of these places in the whole lie in this part, and where those are within it."""
+        span = self.span(total)
+        is_own = (index >= span.start) & (index < span.stop)
+        return is_own, index[is_own] - span.start
+
     def among_zeros(self, own: Tensor) -> Tensor:
         """Returns a whole tensor, with zeros for the other parts."""
         size = own.shape[self.dim]

@@ -16,6 +16,7 @@ from polymoe.nn.block import is_experts, kernel_weights, stacked_weights
 from polymoe.nn.local_experts import local_experts, split_weights
 from polymoe.nn.moe import MoE
 from polymoe.nn.packed_experts import packed_weights
+from polymoe.nn.replacing import replaced
 from polymoe.parallel.mesh import Mesh
 from polymoe.parallel.splitting import all_blocks
 from polymoe.parallel.units import ShardingPolicy, find_layers, require_sharding_of_codes
@@ -67,14 +68,8 @@ class Sharding:
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Runs the function as if it were the model's `forward`, whose hooks gather the outermost weights."""
-        attributes = vars(self._model)
-        before = {"forward": attributes["forward"]} if "forward" in attributes else {}
-        attributes["forward"] = function
-        try:
+        with replaced(self._model, "forward", function):
             return self._model(*args, **kwargs)
-        finally:
-            del attributes["forward"]
-            attributes.update(before)
 
     def _shard(self, unit: Any, **options: Any) -> None:
         places = {

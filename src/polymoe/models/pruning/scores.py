@@ -16,8 +16,9 @@ from polymoe.kernels.activations import resolve_activation
 from polymoe.kernels.linear import linear
 from polymoe.kernels.packed import values_of
 from polymoe.models.pruning.shapes import Prunable, Shape
-from polymoe.models.pruning.trial import Selection, replaced
+from polymoe.models.pruning.trial import Selection
 from polymoe.nn.block import Block, StackedWeight, stacked_weights
+from polymoe.nn.replacing import replaced
 from polymoe.nn.stacked_experts import activation_of
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from polymoe.models.pruning.shapes import SHUT, Prunable, Shape
 from polymoe.nn.block import find_blocks, stacked_weights
+from polymoe.nn.replacing import replaced
 from polymoe.nn.stacked_experts import experts_forward
 
 
@@ -53,19 +54,6 @@ def as_pruned(module: Any, prunable: Prunable, selections: Sequence[Selection]) 
                 for name, value in _shutting_biases(experts, prunable, selection).items():
                     stack.enter_context(replaced(experts, name, value))
         yield
-
-
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """An entry of the instance hides a method, a parameter or a buffer of that name, and leaves it as it is."""
-    entries = vars(owner)
-    former = {name: entries[name]} if name in entries else {}
-    entries[name] = value
-    try:
-        yield
-    finally:
-        del entries[name]
-        entries.update(former)
 
 
 def differing_axes(old: Sequence[int], new: Sequence[int]) -> list[int]:

@@ -5,8 +5,8 @@ them again. Chunks run that layer, and those that read the block's input, once f
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from polymoe.errors import UserError
+from polymoe.nn.replacing import replaced
 from polymoe.nn.slices import Slice, keep_slices
 from polymoe.parallel.exchange.all_to_all import for_sending
 from polymoe.parallel.exchange.overlap import Overlap
@@ -62,10 +63,10 @@ class SplitBlock:
         with self._sequence.split_as(None), ExitStack() as changes:
             x_BSH = self._gather(for_sending(x.flatten(0, -2)), shape, changes)
             if self._last is not None and self._ranks.rank:
-                changes.enter_context(_hidden_by(self._last, "bias", None))  # the first rank adds it
+                changes.enter_context(replaced(self._last, "bias", None))  # the first rank adds it
             if self._last is not None and self._is_chunked:
                 in_chunks = partial(self._reduce_scatter, product=self._last.forward)
-                changes.enter_context(_hidden_by(self._last, "forward", in_chunks))
+                changes.enter_context(replaced(self._last, "forward", in_chunks))
             output = self._run(x_BSH, *args, **kwargs)
         y, *rest = output if isinstance(output, tuple) else [output]
         y = (own.of(y.flatten(0, 1)) if self._last is None else y).reshape(*x.shape[:-1], -1)
@@ -77,7 +78,7 @@ class SplitBlock:
         chunks = self._collectives.gather(own_MH, lambda rows: [rows, *(linear.forward(rows) for linear in first)])
         x_BSH, *results = (_joined(parts, shape) for parts in zip(*chunks, strict=True))
         for linear, y_BSO in zip(first, results, strict=True):
-            changes.enter_context(_hidden_by(linear, "forward", partial(_known, x_BSH, y_BSO, linear.forward)))
+            changes.enter_context(replaced(linear, "forward", partial(_known, x_BSH, y_BSO, linear.forward)))
         return x_BSH
 
     def _after_last(self, _: nn.Module, __: object, y_BSO: Tensor) -> Tensor:
@@ -106,16 +107,3 @@ def _joined(chunks: Sequence[Tensor], shape: torch.Size) -> Tensor:
 
 def _known(x: Tensor, y: Tensor, forward: Any, input: Tensor) -> Tensor:
     return y if input is x else forward(input)
-
-
-@contextmanager
-def _hidden_by(module: nn.Module, name: str, value: object) -> Iterator[None]:
-    """Inside, the value hides the module's parameter or method of this name."""
-    attributes = vars(module)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)

@@ -149,10 +149,8 @@ class _Reader:
 
 def _count_heads(attention: BlockPlan) -> int:
     """The config would not do, since it may give each layer another number."""
-    module, width = (
-        attention.module,
-        next(linear.in_features for linear, style in attention.styles.items() if style.dim),
-    )
+    module = attention.module
+    width = next(linear.in_features for linear, style in attention.styles.items() if style.dim)
     return getattr(module, "num_heads", 0) or width // getattr(module, "v_head_dim", getattr(module, "head_dim", 1))
 
 

@@ -210,9 +210,8 @@ class Forecast:
             yield f"fp32 leaves the tensor cores of {device} idle. {fix} train.precision=bf16."
 
     def _idle_devices(self) -> Iterator[str]:
-        shares, is_accelerator = self.placement.data_ranks, self.placement.device.type != "cpu"
-        share = self.config.train.tokens_per_step // self.ranks
-        if (examples := round(self.examples_per_step())) < shares:
+        share, is_accelerator = self.config.train.tokens_per_step // self.ranks, self.placement.device.type != "cpu"
+        if (examples := round(self.examples_per_step())) < self.placement.data_ranks:
             yield (
                 f"a step has about {examples} example{'s' * (examples > 1)}, so some of the {self.ranks} ranks get "
                 "none. Raise train.tokens_per_step, or start fewer ranks."

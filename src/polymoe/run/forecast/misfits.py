@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from polymoe.parallel.mesh import divisors
 from polymoe.run.forecast.passes import TOP_K_NAMES
 
 
@@ -15,9 +16,8 @@ def misfits(text_config: Any, experts: int) -> Iterator[str]:
     if (heads := sizes.get("num_attention_heads")) is None:
         return
     if heads % (groups := sizes.get("num_key_value_heads", heads)):
-        divisors = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
         fault = f"does not divide num_attention_heads, {heads}"
-        yield _misfit("num_key_value_heads", groups, fault, f"Choose from {divisors}")
+        yield _misfit("num_key_value_heads", groups, fault, f"Choose from {divisors(heads)}")
     # Rotary positions turn a head's values in pairs.
     step = heads * (2 if getattr(text_config, "rope_parameters", None) else 1)
     if "head_dim" not in sizes and (hidden := sizes.get("hidden_size", 0)) % step:

@@ -22,6 +22,7 @@ from polymoe.models.router_probe import on_choices
 from polymoe.monitor.capture.hooks import map_tensors, tensors_in
 from polymoe.nn.attention.documents import FixedDocuments
 from polymoe.nn.attention.sequences import Sequences, Sizes
+from polymoe.nn.replacing import replaced
 from polymoe.run.train import recorder
 from polymoe.run.train.loss import Body, hidden_states
 
@@ -205,14 +206,8 @@ def _inputs(batch: Batch) -> list[Tensor]:
 
 def _run_hooks(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
     """The step counts choices and reads the routers' scores through hooks, which a replay does not call."""
-    attributes = vars(module)
-    own, attributes["forward"] = attributes.get("forward"), lambda *_: output
-    try:
+    with replaced(module, "forward", lambda *_: output):
         module(*args)
-    finally:
-        attributes["forward"] = own
-        if own is None:
-            del attributes["forward"]
 
 
 class _Replay(torch.autograd.Function):

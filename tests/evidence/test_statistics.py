@@ -44,6 +44,15 @@ def test_verdicts_are_right_in_most_seeds(cosine, verdict):
     assert right >= 0.8
 
 
+def test_a_task_that_goes_on_alone_with_smaller_gradients_leaves_the_pairs_cosine_as_it_was():
+    history = one_module(0.3, seed=0, steps=8, examples=200, noise=1)
+    before, halves_GD = diagnose(history)["m"], np.array([[1.0], [1], [0], [0]])
+    for step in range(9, 33):
+        history.evidence.add(step, (halves_GD @ halves_GD.T)[None] * 50**2, np.array([[100, 100], [0, 0]]))
+    assert before.cosine[0, 1] == pytest.approx(0.3, abs=0.02)
+    assert diagnose(history)["m"].cosine[0, 1] == pytest.approx(before.cosine[0, 1], abs=0.005)
+
+
 @pytest.mark.parametrize("with_agreements", [False, True])
 def test_few_reports_with_hundreds_of_cells_claim_a_conflict_where_there_is_none(with_agreements):
     groups = [Group("e", "experts", 0, 40), Group("l", "layer", 0), Group("r", "router", 0)]

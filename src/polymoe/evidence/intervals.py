@@ -35,25 +35,25 @@ class Cosines(NamedTuple):
 def estimate_cosines(products_BCP: Array, weights_BP: Array, num_tasks: int) -> Cosines:
     first, second = np.triu_indices(num_tasks)
     (diagonal,) = np.nonzero(first == second)
-    square_first, square_second = diagonal[first], diagonal[second]
 
-    total_P, blocks_P = weights_BP.sum(axis=0), np.count_nonzero(weights_BP, axis=0)
-    mean_CP = products_BCP.sum(axis=0, dtype=np.float64) / total_P
-    shift_BCP = (mean_CP * weights_BP[:, None] - products_BCP) / (total_P - weights_BP)[:, None]
-    shift_BCP *= np.sqrt(1 - 1 / blocks_P)
+    # A pair's norms come from the blocks that had both tasks. One task may go on alone, with gradients of another size.
+    has_both_BP = weights_BP > 0
+    mean_CP, shift_BCP, blocks_P = _mean(products_BCP, weights_BP)
+    (first_CP, first_shift_BCP, first_blocks_P), (second_CP, second_shift_BCP, second_blocks_P) = (
+        _mean(products_BCP[..., square] * has_both_BP[:, None], weights_BP[:, square] * has_both_BP)
+        for square in (diagonal[first], diagonal[second])
+    )
 
-    has_signal_CP = (mean_CP[:, square_first] > 0) & (mean_CP[:, square_second] > 0)
-    scale_CP = np.sqrt(np.where(has_signal_CP, mean_CP[:, square_first] * mean_CP[:, square_second], np.nan))
-    relative_BCT = shift_BCP[..., diagonal] / mean_CP[:, diagonal]
+    scale_CP = np.sqrt(np.where((first_CP > 0) & (second_CP > 0), first_CP * second_CP, np.nan))
     # From here on, everything is in units of S.
     cosine_CP, shift_BCP = mean_CP / scale_CP, shift_BCP / scale_CP
-    scale_shift_BCP = (relative_BCT[..., first] + relative_BCT[..., second]) / 2
+    scale_shift_BCP = (first_shift_BCP / first_CP + second_shift_BCP / second_CP) / 2
     variance, covariance, scale_variance = (
         np.einsum("bcp,bcp->cp", left, right)
         for left, right in ((shift_BCP, shift_BCP), (shift_BCP, scale_shift_BCP), (scale_shift_BCP, scale_shift_BCP))
     )
 
-    blocks_P = np.minimum.reduce([blocks_P, blocks_P[square_first], blocks_P[square_second]])
+    blocks_P = np.minimum.reduce([blocks_P, first_blocks_P, second_blocks_P])
     freedom_P = np.where(blocks_P >= MIN_BLOCKS, blocks_P - 1, np.nan)
     quantile_P = stdtrit(freedom_P, (1 + CONFIDENCE) / 2) ** 2
     a, b = 1 - quantile_P * scale_variance, cosine_CP - quantile_P * covariance
@@ -66,6 +66,14 @@ def estimate_cosines(products_BCP: Array, weights_BP: Array, num_tasks: int) -> 
         np.where(is_bounded, (b + root) / a, 1).clip(-1, 1),
         np.where(is_bounded & (first != second), p_value_CP, np.nan),
     )
+
+
+def _mean(sums_BCP: Array, weights_BP: Array) -> tuple[Array, Array, Array]:
+    """Returns it with its jackknife shifts, whose squares add up to its variance, and the number of blocks in it."""
+    total_P, blocks_P = weights_BP.sum(axis=0), np.count_nonzero(weights_BP, axis=0)
+    mean_CP = sums_BCP.sum(axis=0, dtype=np.float64) / total_P
+    shift_BCP = (mean_CP * weights_BP[:, None] - sums_BCP) / (total_P - weights_BP)[:, None]
+    return mean_CP, shift_BCP * np.sqrt(1 - 1 / blocks_P), blocks_P
 
 
 def decide(cosines: Cosines, rate: float) -> Array:

@@ -86,8 +86,8 @@ class TrainConfig(Section):
     recompute: bool = False
     """Activation checkpointing: runs each layer again in backward instead of keeping its activations."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """`auto` is [bf16](training.md#precision) on Ampere and newer GPUs, and where it is faster on a CPU with
-    AVX-512 BF16 or AMX. Elsewhere it is fp32."""
+    """`auto` is [bf16](training.md#precision) on NVIDIA's Ampere and newer GPUs and on AMD's, and where it is
+    faster on a CPU with AVX-512 BF16 or AMX. Elsewhere it is fp32."""
     device: str = "auto"
     """A PyTorch device. `auto` is `cuda` where there is one, else `cpu`. Apple's `mps` is tested only on a simulated
     device."""

@@ -86,8 +86,8 @@ class GenerateConfig(Section):
     answer_pattern: Annotated[NonEmptyText, AfterValidator(_pattern)] | None = None
     """A Python regular expression. A text's answer is the last match, or that match's first group."""
     metric: Annotated[str, AfterValidator(name_in_file)] | None = None
-    """`FILE.py:FUNCTION` for [your own metric](../guides/evaluate.md#use-your-own-metric). Training and `eval` execute
-    that file. Without an `answer_pattern`, it replaces exact match."""
+    """`FILE.py:FUNCTION` for [your own metric](../guides/evaluate.md#use-your-own-metric). Training, `eval` and `prune`
+    execute that file. Without an `answer_pattern`, it replaces exact match."""
 
 
 class TaskConfig(Section):

@@ -156,7 +156,8 @@ class ExampleBuilder:
             return self._filled
         raise UserError(
             f"{self._key}: cannot tell what to train on; {record.place} has the columns {listing(record.values)}. "
-            "Give 'prompt' and 'response', or 'text', as templates such as \"{column}\"; or a 'messages' column."
+            "Give 'prompt' and 'response', or 'text', as templates such as \"{column}\"; or name a column of chats "
+            "under 'messages'."
         )
 
     def _conversation(self, record: Record) -> RawExample:

@@ -78,7 +78,8 @@ class RunFolder:
         self.manifest()
         checkpoint = self.checkpoints.best() if best else self.checkpoints.last()
         if checkpoint is None:
-            raise UserError(f"{self.path}: has no {'evaluated ' if best else ''}checkpoint yet. Train it further.")
+            fix = "Train it further. Of a search's trials, only the best `tune.keep` keep theirs."
+            raise UserError(f"{self.path}: has no {'evaluated ' if best else ''}checkpoint. {fix}")
         return checkpoint
 
     def monitor_file(self) -> Path | None:

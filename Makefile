@@ -24,7 +24,7 @@ test: install
 # The slow tests of whole runs: kills, ranks, stored formats, exports, searches and the simulated device.
 # The searches take longest, and go first so that neither worker is left waiting at the end.
 test-faults: install
-	$(BIN)/pytest -q -n 2 -m slow $(addprefix tests/,tune run cli store ranks parallel evaluation balance monitor evidence report models integrations device)
+	$(BIN)/pytest -q -n 2 -m slow $(addprefix tests/,tune run cli store ranks parallel evaluation balance stages monitor evidence report models integrations device)
 
 # The CPU kernel under AddressSanitizer, which needs gcc. Python itself leaks, by design.
 test-sanitized: install

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from polymoe.report import write_report as write_report
     from polymoe.run.output.callbacks import Callback as Callback
     from polymoe.run.train.train import train as train
+    from polymoe.stages import Stages as Stages
     from polymoe.tune.trial import OptunaCallback as OptunaCallback
     from polymoe.tune.trial import RayCallback as RayCallback
 
@@ -41,6 +42,7 @@ _HOMES = {
     "Parallel": "parallel.parallelize",
     "RayCallback": "tune.trial",
     "Routers": "nn.moe",
+    "Stages": "stages",
     "UserError": "errors",
     "add_lora": "models.lora",
     "evaluate": "evaluation.evaluate",

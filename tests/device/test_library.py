@@ -8,6 +8,7 @@ import polymoe
 from polymoe.kernels.linear import linear
 from tests.device.devices import cases_on_devices, on_devices
 from tests.helpers.tiny import some_tokens, tiny_model
+from tests.stages.cases import Training
 
 LAYERS = {
     "grouped": {"scores": "sigmoid", "correction_bias": True, "groups": 2, "top_groups": 1, "shared_expert_size": 8},
@@ -95,3 +96,17 @@ def with_an_odd_number_of_outputs(device):
 def test_a_linear_layer_that_is_padded_gives_what_it_does_on_the_cpu(device):
     found = device.call(with_an_odd_number_of_outputs, device.name)
     torch.testing.assert_close(found, with_an_odd_number_of_outputs("cpu"), rtol=1e-4, atol=1e-4)
+
+
+def train_in_stages(device):
+    training = Training("recomputed", device)
+    training.optimizer.param_groups[0]["eps"] = 0.01  # Adam would blow up the rounding of tiny gradients
+    grams = dict(training.run(range(5)).update(5).gram)
+    return grams, {name: weight.cpu() for name, weight in training.stages.merge().state_dict().items()}
+
+
+@on_devices("without_fp64")
+def test_stages_train_are_monitored_and_merge_as_on_the_cpu(device):
+    tolerance = 0.01 if device.name == "cuda" else 1e-3
+    found = device.call(train_in_stages, device.name)
+    torch.testing.assert_close(found, train_in_stages("cpu"), rtol=tolerance, atol=tolerance)

@@ -63,14 +63,15 @@ class Monitor:
         seed: int = 0,
         prefix: int | Sequence[int] | CommonPrefix | None = None,
     ) -> None:
-        names = [] if isinstance(tasks, str | int) else list(tasks)
-        if not names or len(set(names)) < len(names) or not all(isinstance(name, str) for name in names):
-            raise UserError(f"Monitor: found tasks={tasks!r}. Give a list of different names.")
+        names = check_task_names(tasks, "Monitor")
         for name, value, least in (("buckets", buckets, 1), ("every", every, 0), ("seed", seed, 0)):
             if not isinstance(value, int) or value < least:
                 raise UserError(f"Monitor: found {name}={value!r}. Give an integer from {least} up.")
         self.tasks, self.exact, self.buckets, self.every, self._seed = names, exact, buckets, every, seed
-        self.model, self._watched, self.catalog = model, (watch, watch_inputs), Catalog(model, watch, watch_inputs)
+        self.model, self.catalog = model, Catalog(model, watch, watch_inputs)
+        # By name, since a pattern might match modules that are added later.
+        modules, inputs = ([g.name for g in self.catalog.groups if g.kind == kind] for kind in ("module", "input"))
+        self._watched = modules, inputs
         self._prefix = _prefix_rule(prefix, len(names))
         self.history = History(names, self.catalog.groups, has_prefix=self._prefix is not None)
         self._other_buckets: int | None = None
@@ -131,6 +132,13 @@ class Monitor:
         """This is balancing's only way into the monitor, and not meant for users. See `TaskGradients`."""
         catalog = self._plan_for(scope, is_due=False).catalog
         return TaskGradients(catalog, partial(self._start_step, scope), keep)
+
+    def follow_model(self) -> None:
+        """From the next step on, the groups consist of the weights that train now. It is internal, for `Stages`."""
+        self.catalog = Catalog(self.model, *self._watched)
+        self._plan, self._trains = TracePlan(self.catalog), []
+        if self._step is not None and not self._step.has_begun:
+            self._step = None
 
     def finish(self, loss_scale: float = 1.0, *, example_weights: Any = 1.0) -> StepResult:
         """Ends an optimizer step, on all ranks together, which get the same result. Neither argument changes `gram`.
@@ -267,6 +275,13 @@ class Monitor:
             found = layout.probe(partial(leaks_when_packed, body))  # at a tensor rank's own tokens
             self._leaks[body] = any(layout.tensor.gather(found, "the probe of packed documents"))
         return self._leaks[body]
+
+
+def check_task_names(tasks: Any, place: str) -> list[str]:
+    names = [] if isinstance(tasks, str | int) else list(tasks)
+    if not names or len(set(names)) < len(names) or not all(isinstance(name, str) for name in names):
+        raise UserError(f"{place}: found tasks={tasks!r}. Give a list of different names.")
+    return names
 
 
 def _prefix_rule(prefix: Any, num_tasks: int) -> PrefixRule | None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from polymoe.kernels.packed import PackedWeight
 from polymoe.nn.local_experts import local_experts
 from polymoe.nn.packed_experts import packed_weight
+from polymoe.nn.staged_lora import staged_weights
 
 ROUTER_NAMES = ("router", "gate")
 # How a block keeps its experts: in transformers' layout, which the kernel runs; as a list of modules; as weights that
@@ -125,4 +126,6 @@ def kernel_weights(experts: nn.Module) -> dict[str, Tensor]:
             weights[f"{name}_bias"] = side.bias
         if adapters is not None:
             weights |= {f"{name}_lora_a": adapters[side.attribute].a, f"{name}_lora_b": adapters[side.attribute].b}
+        if hasattr(experts, "staged"):
+            weights |= staged_weights(name, experts.get_submodule(f"staged.{side.attribute}"))
     return weights

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from polymoe.kernels import ActivationLike, GradientFactors, RowContext, experts
@@ -12,6 +13,7 @@ from polymoe.kernels.activations import WITH_GATE, ClampedSwiGLU
 from polymoe.kernels.arguments import GradientSink
 from polymoe.nn.block import stacked_weights
 from polymoe.nn.context import context_of
+from polymoe.nn.staged_lora import StagedSink
 
 IMPLEMENTATION = "polymoe"
 
@@ -53,6 +55,8 @@ def run_on_kernel(
     context: RowContext | None,
 ) -> Tensor:
     """Calls `polymoe.experts` with the module's weights, adapters and backend."""
+    if hasattr(module, "staged") and any(staged.in_use for staged in module.staged.values()):
+        return _run_in_stages(module, activation, x_NH, expert_NK, weight_NK, context)
     (up, down), factors = stacked_weights(module), {}
     masks: dict[str, Tensor] = {}
     for name, side in (("gate_up", up), ("down", down)) if hasattr(module, "lora") else ():
@@ -64,6 +68,38 @@ def run_on_kernel(
     options = {"activation": activation, "gate_up_bias": up.bias, "down_bias": down.bias, **factors}
     backend = getattr(module, "backend", "auto")
     return experts(x_NH, up.matrix, down.matrix, expert_NK, weight_NK, backend, context=context, **options)
+
+
+def _run_in_stages(
+    module: Any,
+    activation: ActivationLike,
+    x_NH: Tensor,
+    expert_NK: Tensor,
+    weight_NK: Tensor,
+    context: RowContext | None,
+) -> Tensor:
+    """α₀ goes on the first projection's input and on the second's output. It differs by expert, so every choice runs
+    as a token of its own."""
+    up, down = stacked_weights(module)
+    up_staged, down_staged = module.staged[up.attribute], module.staged[down.attribute]
+    (up_E11, up_lora), (down_E11, down_lora) = up_staged.joined(), down_staged.joined()
+    # Unlike indexing, a look-up sums its gradient in a fixed order.
+    scale_NK2 = F.embedding(expert_NK.clamp(0, len(up_E11) - 1), torch.cat([up_E11, down_E11], dim=2)[:, 0])
+    x_RH, weight_R1 = (scale_NK2[..., :1] * x_NH[:, None]).flatten(0, 1), (scale_NK2[..., 1] * weight_NK).reshape(-1, 1)
+    if (context := _by_choice(context, expert_NK.shape[1])) is not None and context.sink is not None:
+        sides = {"gate_up": (up_staged, up.matrix, up_E11), "down": (down_staged, down.matrix, down_E11)}
+        context = replace(context, sink=StagedSink(context.sink, sides))
+    down_bias = None if down.bias is None else (down.bias / down_E11[:, 0]).to(down.bias.dtype)
+    options = {"gate_up_bias": up.bias, "down_bias": down_bias, "gate_up_lora": up_lora, "down_lora": down_lora}
+    rows = x_RH.to(x_NH.dtype), up.matrix, down.matrix, expert_NK.reshape(-1, 1), weight_R1
+    y_RH = experts(*rows, getattr(module, "backend", "auto"), activation=activation, context=context, **options)
+    return y_RH.unflatten(0, expert_NK.shape).sum(dim=1, dtype=x_NH.dtype)
+
+
+def _by_choice(context: RowContext | None, choices: int) -> RowContext | None:
+    if context is None or context.groups is None:
+        return context
+    return replace(context, groups=context.groups.repeat_interleave(choices))
 
 
 @dataclass(frozen=True)
@@ -93,10 +129,8 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
 
     # The norm comes before the weighting, so every choice runs as a token of its own, with weight one.
     choices, expert_R = top_k_index.shape[1], top_k_index.flatten()
-    if context is not None and context.groups is not None:
-        context = replace(context, groups=context.groups.repeat_interleave(choices))
     x_RH, ones_R1 = hidden_states.repeat_interleave(choices, dim=0), torch.ones_like(top_k_weights).reshape(-1, 1)
-    y_RH = run(x_RH, expert_R[:, None], ones_R1, context)
+    y_RH = run(x_RH, expert_R[:, None], ones_R1, _by_choice(context, choices))
     known_R = expert_R.clamp(0, len(module.down_proj) - 1)
     y_NKH = module._apply_post_expert_norm(y_RH, known_R).unflatten(0, top_k_index.shape)
     weight_NK = top_k_weights.masked_fill((known_R != expert_R).view_as(top_k_index), 0)

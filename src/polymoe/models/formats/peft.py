@@ -24,6 +24,7 @@ from polymoe.models.new_tokens import grow_vocabulary
 from polymoe.models.streaming import edit
 from polymoe.nn.block import find_blocks, is_experts, stacked_weights
 from polymoe.nn.lora import LoraAdapter, LoraLinear
+from polymoe.nn.staged_lora import refuse_stages
 from polymoe.parallel.gradients import is_sharded
 from polymoe.parallel.state_dict import is_split
 
@@ -46,6 +47,7 @@ _NamedFactors = Iterator[tuple[str, tuple[Tensor, Tensor]]]
 
 def save_lora(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Saves the adapters from `add_lora` for `peft.PeftModel.from_pretrained`."""
+    refuse_stages(model, "save_lora")
     _save_adapter(model, Path(folder), model, getattr(model, "name_or_path", None))
 
 

@@ -22,6 +22,7 @@ from polymoe.nn.lora import EmbeddingAdapter, LoraAdapter, LoraLinear, add_to_em
 from polymoe.nn.packed_experts import packed_weights, set_frozen_weight
 from polymoe.nn.slices import sliced_weights
 from polymoe.nn.stacked_experts import IMPLEMENTATION, implementation_of, switch_to_kernel
+from polymoe.nn.staged_lora import refuse_stages
 from polymoe.parallel.parallelize import parallel_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -50,6 +51,7 @@ def add_lora(
     """
     alpha = rank if alpha is None else alpha
     _check_arguments(rank, alpha, targets, layers, dropout)
+    refuse_stages(model, "add_lora")
     if has_lora(model):
         raise UserError("add_lora: this model already has adapters. Call merge_lora first.")
     if parallel_of(model) is not None:
@@ -112,6 +114,7 @@ def merge_lora(model: _Model) -> _Model:
 
     Packed experts are widened first, since their codes are too coarse to take the update.
     """
+    refuse_stages(model, "merge_lora")
     if not has_lora(model):
         raise UserError("merge_lora: this model has no adapters from add_lora.")
     if sliced_weights(model):

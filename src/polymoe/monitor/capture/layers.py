@@ -10,6 +10,7 @@ from polymoe.monitor.gram.accumulator import Accumulator
 from polymoe.nn.linear import KernelLinear
 from polymoe.nn.lora import EmbeddingAdapter, LoraAdapter, LoraLinear
 from polymoe.nn.moe.gating import Router
+from polymoe.nn.staged_lora import StagedLinear
 
 _Product = tuple[Tensor, Tensor, Tensor]  # a weight, and its gradient's left and right factors
 
@@ -24,7 +25,7 @@ def _is_transposed_linear(module: nn.Module) -> bool:
 
 def known_weights(module: Any) -> set[Tensor]:
     """Returns the parameters that `attribute_layer` can handle."""
-    if any(_runs(module, kind) for kind in (LoraLinear, LoraAdapter, EmbeddingAdapter)):
+    if any(_runs(module, kind) for kind in (LoraLinear, LoraAdapter, EmbeddingAdapter, StagedLinear)):
         return set(module.parameters())
     is_embedding = _runs(module, nn.Embedding) and not module.scale_grad_by_freq
     if is_embedding or _runs(module, nn.Linear) or _runs(module, KernelLinear) or _is_transposed_linear(module):
@@ -99,6 +100,8 @@ def _products(module: Any, grad_RO: Tensor, x_RI: Tensor) -> list[_Product]:
         scaled_a, scaled_b = (scale * factor.to(x_RI.dtype) for factor in (a, b))
         return [(a, (scaled_b.T @ grad_RO.T).T, x_RI), (b, grad_RO, (scaled_a @ x_RI.T).T)]
     products = [(module.weight, x_RI, grad_RO) if _is_transposed_linear(module) else (module.weight, grad_RO, x_RI)]
+    if isinstance(module, StagedLinear) and module.staged.in_use:
+        products = list(module.staged.products(module.weight, grad_RO, x_RI))
     if module.bias is not None:
         products.append((module.bias, grad_RO, x_RI.new_ones(len(x_RI), 1)))
     return products + (_products(module.lora, grad_RO, x_RI) if isinstance(module, LoraLinear) else [])

@@ -53,7 +53,7 @@ def make_arms(problem: Problem, seed: int) -> dict[str, nn.Module]:
 
 
 def train(model: nn.Module, problem: Problem, steps: int, per_task: int, every: int, seed: int) -> list[Snapshot]:
-    """With the optimizer of the world-model example. Keeps a copy at the start, and after `every` steps."""
+    """Keeps a copy at the start, and after `every` steps."""
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=3e-3, total_steps=steps)
     routers = polymoe.Routers(model) if isinstance(model.layers[0], polymoe.MoE) else None

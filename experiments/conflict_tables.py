@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from experiments.intervals import mean_interval
+from experiments.intervals import difference, markdown, mean_interval
 
 Seeds = Sequence[dict[str, Any]]
 
@@ -49,7 +49,7 @@ def _by_place(seeds: Seeds) -> str:
         rows += [row(f"{place.title()}, dense", place, "dense"), row(f"{place.title()}, MoE", place, "moe")]
         rows += [row(f"Δ at the same {same}", place, "difference", same) for same in ("step", "loss")]
     rows += [row(label, place, "moe") for place, label in _MOE_PARTS.items()]
-    return _markdown(["Place", *_CONFLICT, "Pairs, %", "Error"], rows)
+    return markdown(["Place", *_CONFLICT, "Pairs, %", "Error"], rows)
 
 
 def _conflict_by_step(seeds: Seeds) -> str:
@@ -59,7 +59,7 @@ def _conflict_by_step(seeds: Seeds) -> str:
         return [step, *cells, f"{error:.2f}"]
 
     header = ["Step", "Block's mean conflict, dense", "MoE", "Δ", "Max conflict, dense", "MoE", "Δ", "Error"]
-    return _markdown(header, [row(*point) for point in _steps(seeds)])
+    return markdown(header, [row(*point) for point in _steps(seeds)])
 
 
 def _progress_by_step(seeds: Seeds) -> str:
@@ -76,7 +76,7 @@ def _progress_by_step(seeds: Seeds) -> str:
         return [step, *losses, excess("step"), excess("loss"), *routing]
 
     header = ["Step", "Loss, dense", "MoE", "Δ, %", "Δ once matched, %", "Divergence", "Noise floor", "Overlap"]
-    return _markdown(header, [row(*point) for point in _steps(seeds)])
+    return markdown(header, [row(*point) for point in _steps(seeds)])
 
 
 def _steps(seeds: Seeds) -> list[tuple[str, slice]]:
@@ -85,12 +85,4 @@ def _steps(seeds: Seeds) -> list[tuple[str, slice]]:
 
 
 def _cell(by_seed: np.ndarray, arm: str) -> str:
-    """A difference is bold if its interval leaves out 0."""
-    interval = mean_interval(by_seed)
-    is_clear = arm == "difference" and abs(interval.mean) > interval.half_width
-    return f"**{interval:+.3f}**" if is_clear else f"{interval:+.3f}"
-
-
-def _markdown(header: list[str], rows: list[list[str]]) -> str:
-    head, *body = (f"| {' | '.join(row)} |" for row in (header, *rows))
-    return "\n".join([head, "|---" * len(header) + "|", *body])
+    return difference(by_seed) if arm == "difference" else f"{mean_interval(by_seed):+.3f}"

@@ -1,4 +1,4 @@
-"""A mean over seeds, with its 95% interval."""
+"""A mean over seeds with its 95% interval, and tables of such means."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -23,3 +23,14 @@ def mean_interval(values: Iterable[float]) -> Interval:
         raise ValueError(f"An interval needs at least 2 values, and found {len(sample)}.")
     standard_error = sample.std(ddof=1) / np.sqrt(len(sample))
     return Interval(float(sample.mean()), float(stdtrit(len(sample) - 1, 0.975) * standard_error))
+
+
+def difference(by_seed: Iterable[float]) -> str:
+    """It is bold if its interval leaves out 0."""
+    interval = mean_interval(by_seed)
+    return f"**{interval:+.3f}**" if abs(interval.mean) > interval.half_width else f"{interval:+.3f}"
+
+
+def markdown(header: list[str], rows: list[list[str]]) -> str:
+    head, *body = (f"| {' | '.join(row)} |" for row in (header, *rows))
+    return "\n".join([head, "|---" * len(header) + "|", *body])

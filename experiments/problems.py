@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import polymoe
-from examples import world_model
+from experiments import world_model
 from polymoe.data.demo_corpus import write_demo_corpus
 
 HIDDEN, DEPTH, HEADS, CONTEXT = 64, 2, 4, 32

@@ -55,7 +55,7 @@ class Game:
         self.task, self.random, self.interactions = task, random, 0
         self.environment: Any = gymnasium.make(task.name)
         space = self.environment.action_space
-        if isinstance(space, gymnasium.spaces.Discrete):
+        if isinstance(space, gymnasium.spaces.Discrete):  # CartPole has only two, so it gets one of them twice
             self.actions = np.minimum(np.arange(ACTIONS), space.n - 1)
         else:
             self.actions = np.linspace(space.low, space.high, ACTIONS)
@@ -67,6 +67,7 @@ class Game:
         self.exploring: list[int] = []
 
     def observe(self, observation: np.ndarray) -> None:
+        """Brings each feature to about ±2. Some have no bound, or one that they never come near."""
         self.state = np.zeros(STATE, np.float32)
         self.state[: len(observation)] = 2 * observation / self.environment.observation_space.high.clip(max=4)
 
@@ -80,7 +81,7 @@ class Game:
                 self.is_over = True
                 break
         self.observe(observation)
-        reward = 0.1 * (self.total - total) / (self.task.usual_reward * self.task.repeat)
+        reward = 0.1 * (self.total - total) / (self.task.usual_reward * self.task.repeat)  # keeps values small
         return [*state, *self.state, action, reward, has_ended]
 
 
@@ -171,7 +172,8 @@ class Actor:
     def sample(self, model: nn.Module, count: int = BATCH) -> Examples:
         """An action's value is its real reward, and that of the best plan from the state that it really led to."""
         rows = torch.tensor(np.stack([self.replay[row] for row in self.random.integers(len(self.replay), size=count)]))
-        states, following, (actions, rewards, endings) = rows[:, :STATE], rows[:, STATE:-3], rows.T[-3:]
+        states, following, rest = rows.split([STATE, STATE, 3], dim=1)
+        actions, rewards, endings = rest.unbind(dim=1)
         task_ids = torch.full([count], self.number)
         values = rewards + DISCOUNT * (1 - endings) * plan(model, following, task_ids, depth=2).amax(dim=1)
         return Examples(task_ids, states, actions.long(), following, rewards, endings, values)
@@ -220,18 +222,24 @@ class Learner:
         # Tasks with low returns weigh more, and ever more so as the temperature falls.
         self.balancer = polymoe.Balancer(self.monitor, "score", temperature=(10, 1), steps=1000)
         limits = {"adapters": 3, "min_steps": min_steps, "max_steps": 1000, "seed": seed}
-        self.stages = polymoe.Stages(model, NAMES, self.optimizer, self.monitor, heads=["encoder", "head"], **limits)
-        # A running average of the weights does the planning, since it is steadier than the latest ones.
+        self.stages = polymoe.Stages(model, NAMES, self.optimizer, heads=["encoder", "head"], **limits)
+        # A running average of the weights does the planning, since it is steadier than the latest ones. It is a
+        # copy of the model, and must be made after the stages to have their adapters.
         self.planner = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9)).eval()
+        self.result: Any = None  # what the monitor saw in the last step
 
-    def learn(self, batches: list[Examples]) -> Any:
-        """Takes a step on a batch of each of this rank's tasks, and returns what the monitor saw."""
+    def learn(self, batches: list[Examples]) -> None:
+        """Takes a step on a batch of each of this rank's tasks."""
         batch, unsolved = Examples(*map(torch.cat, zip(*batches, strict=True))), self.stages.unsolved
-        task_ids, example_ids, count = batch.task_ids, torch.arange(len(batch.states)) % BATCH, BATCH * len(TASKS)
-        is_unsolved = torch.tensor([name in unsolved for name in NAMES])[task_ids]
-        for weights in self.balancer.passes(unsolved):
-            # To the monitor, -1 means an example of no task.
-            with self.monitor.record(task_ids.where(is_unsolved, -1), example_ids), self.routers.record(task_ids):
+        task_ids = batch.task_ids
+        count = BATCH * len(TASKS)  # the examples of all ranks, since their gradients are summed
+        # The monitor knows an example by its place in its task's batch, on whichever rank that is. It leaves out the
+        # task -1, while the routers still have to balance those examples.
+        example_ids = torch.arange(BATCH).repeat(len(batches))
+        monitored_ids = task_ids.where(torch.tensor([name in unsolved for name in NAMES])[task_ids], -1)
+
+        for weights in self.balancer.passes(unsolved):  # this method takes one pass, and gives a solved task 1
+            with self.monitor.record(monitored_ids, example_ids), self.routers.record(task_ids):
                 loss = (weights[task_ids] * example_losses(self.model, batch)).sum() / count
                 (loss + self.routers.loss(count, weights[task_ids])).backward()
         self.parallel.finish(max_norm=1.0)  # sums the ranks' gradients
@@ -239,7 +247,7 @@ class Learner:
         self.optimizer.zero_grad()
         self.routers.finish()
         self.planner.update_parameters(self.model)
-        return self.monitor.finish(example_weights=weights)
+        self.result = self.monitor.finish(example_weights=weights)  # it takes the changing weights out again
 
 
 # 6. The loop. Each rank acts in its own tasks, and all ranks learn together.
@@ -257,7 +265,7 @@ def from_all_ranks(own: dict[str, Any]) -> dict[str, Any]:
 
 def run_round(learner: Learner, actors: list[Actor], recalls: bool = True) -> dict[str, float]:
     """Acts and learns in the tasks that are unsolved, and returns their mean returns after that."""
-    planner, stages, returns = learner.planner, learner.stages, {}
+    planner, stages = learner.planner, learner.stages
     active = [actor for actor in actors if actor.task.name in stages.unsolved]
     for step in range(1, ROUND + 1):
         for actor in active if step % 2 == 0 else ():
@@ -265,15 +273,20 @@ def run_round(learner: Learner, actors: list[Actor], recalls: bool = True) -> di
         # Adapters act on all tasks, so the model would unlearn a solved one unless it were held to its predictions.
         memories = [actor.recall() for actor in actors if recalls and actor not in active]
         learner.learn([actor.sample(planner) for actor in active] + memories)
-        if step < ROUND:
+        if step < ROUND:  # the last step is counted below, once it is known what it has solved
             stages.step()
 
+    returns, solved = {}, []
     for actor in active:
-        mean = actor.test(planner, 8)  # the whole test is worth its time only if a few episodes look good
-        returns[actor.task] = mean = actor.test(planner, EPISODES) if mean >= actor.task.threshold else mean
+        mean = actor.test(planner, 8)
+        if mean >= actor.task.threshold:  # only then is the whole test worth its time
+            mean = actor.test(planner, EPISODES)
         if mean >= actor.task.threshold:
             actor.remember(planner)
-    stages.step([actor.task.name for actor in active if actor.memory is not None])
+            solved.append(actor.task.name)
+        returns[actor.task] = mean
+    stages.step(solved)
+    # A score is 0 for random actions, and 1 at the threshold.
     scores = {t.name: (mean - t.random_return) / (t.threshold - t.random_return) for t, mean in returns.items()}
     learner.balancer.observe(from_all_ranks(scores))
     return from_all_ranks({task.name: mean for task, mean in returns.items()})
@@ -293,6 +306,7 @@ def main(rounds: int, seed: int, report: str) -> None:
         means = [f"{name} {mean:.0f}{'' if name in stages.unsolved else ' (solved)'}" for name, mean in returns.items()]
         if world.rank == 0:
             print(f"Step {number * ROUND}, stage {stage}: {', '.join(means)}", flush=True)
+            path = polymoe.write_report(learner.monitor, report)  # it can be read while the run goes on
         if not stages.unsolved:
             break
 
@@ -303,7 +317,7 @@ def main(rounds: int, seed: int, report: str) -> None:
             solved = "never" if task.name in stages.unsolved else f"{latest[task.name]:.1f}"
             print(f"{task.name:26}{task.threshold:9.0f}{solved:>13}{mean:12.1f}{interactions:14,}")
         print("", *learner.monitor.findings(), sep="\n")
-        print(f"The report is {polymoe.write_report(learner.monitor, report)}\n")
+        print(f"The report is {path}\n")
         kept = sum(final[task.name][1] >= task.threshold for task in TASKS)
         print(f"In a last test on new episodes, the final model reached {kept} of the thresholds.")
         print(f"Solved {len(TASKS) - len(stages.unsolved)} of {len(TASKS)}")
@@ -311,10 +325,12 @@ def main(rounds: int, seed: int, report: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=MOST_ROUNDS, help=f"the most rounds of {ROUND} steps")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--report", default="runs/multitask_rl.html")
+    parser.add_argument("--rounds", type=int, default=MOST_ROUNDS, help="the most rounds (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="for the weights and the episodes (default: %(default)s)")
+    parser.add_argument("--report", default="runs/multitask_rl.html", help="the monitor's (default: %(default)s)")
     arguments = parser.parse_args()
+    if arguments.rounds < 1 or arguments.seed < 0:
+        parser.error("Give --rounds from 1 up, and --seed from 0 up.")
     torch.set_num_threads(1)  # the model is too small to gain from more
     if "RANK" in os.environ:  # torchrun sets it
         dist.init_process_group("gloo")

@@ -28,6 +28,7 @@ PROBED_ROUNDS = (1, 3, 6)
 PROBED_EXAMPLES = 4096  # of each task
 
 Run = dict[str, Any]
+Results = dict[str, list[Run]]
 
 
 class Arm(NamedTuple):
@@ -43,7 +44,7 @@ ARMS = {
     "Dense, no stages": Arm(is_dense=True, has_stages=False),
     "MoE, stages, no recall": Arm(recalls=False),
 }
-EXAMPLE = next(iter(ARMS))
+KINDS = ("stages", "no stages")
 
 
 def probe_replays(learner: rl.Learner, actors: list[rl.Actor], seed: int) -> Figures:
@@ -82,36 +83,55 @@ def run_arm(rounds: int, name: str, seed: int) -> Run:
     }
 
 
-def interactions_table(results: dict[str, list[Run]]) -> str:
-    thresholds, rows = [task.threshold for task in rl.TASKS], []
-    totals = {name: np.array([sum(run["interactions"]) for run in runs]) for name, runs in results.items()}
-    for name, runs in results.items():
-        # Ratios are averaged by their logarithms.
-        mean, half_width = mean_interval(np.log(totals[name] / totals[EXAMPLE]))
-        ratio = f"{math.exp(mean):.2f} ({math.exp(mean - half_width):.2f} to {math.exp(mean + half_width):.2f})"
-        solved, kept = np.array([run["solved"] for run in runs]), np.array([run["final"] for run in runs]) >= thresholds
-        cells = [f"{mean_interval(totals[name] / 1000):.0f}", "" if name == EXAMPLE else ratio]
-        rows.append([name, *cells, f"{solved.sum()} of {solved.size}", f"{kept.sum()} of {kept.size}"])
-    return markdown(["Arm", "Interactions, thousands", "Over the first row's", "Solved", "Solved at the end"], rows)
+def arms_table(results: Results) -> str:
+    def row(name: str, runs: list[Run]) -> list[str]:
+        solved = np.array([run["solved"] for run in runs])
+        kept = np.array([run["final"] for run in runs]) >= [task.threshold for task in rl.TASKS]
+        thousands, steps = mean_interval(_interactions(runs) / 1000), mean_interval(run["steps"] for run in runs)
+        return [
+            name,
+            f"{thousands:.0f}",
+            f"{steps:.0f}",
+            *(f"{tasks.sum()} of {tasks.size}" for tasks in (solved, kept)),
+        ]
+
+    header = ["Arm", "Interactions, thousands", "Steps", "Solved", "Still solved at the end"]
+    return markdown(header, [row(*item) for item in results.items()])
 
 
-def probes_table(results: dict[str, list[Run]], kind: str) -> str:
-    """`kind` is "stages" or "no stages". A run that has ended stays at its last figures."""
+def ratios_table(results: Results) -> str:
+    def row(first: str, second: str) -> list[str]:
+        """Each seed gives a ratio, and those are averaged by their logarithms."""
+        mean, half = mean_interval(np.log(_interactions(results[first]) / _interactions(results[second])))
+        return [first, second, f"{math.exp(mean):.2f}", f"{math.exp(mean - half):.2f} to {math.exp(mean + half):.2f}"]
 
-    def row(step: str) -> list[str]:
+    pairs = [(f"{block}, stages", f"{block}, no stages") for block in ("MoE", "Dense")]
+    pairs += [(f"MoE, {kind}", f"Dense, {kind}") for kind in KINDS]
+    return markdown(["Interactions of", "Over those of", "Ratio", "95% interval"], [row(*pair) for pair in pairs])
+
+
+def _interactions(runs: list[Run]) -> np.ndarray:
+    return np.array([sum(run["interactions"]) for run in runs])
+
+
+def probes_table(results: Results) -> str:
+    def row(label: str, step: str, kind: str) -> list[str]:
         def values(block: str, key: str) -> np.ndarray:
-            return np.array(
-                [run["probes"].get(step, run["probes"]["Last"])[key] for run in results[f"{block}, {kind}"]]
-            )
+            probes = [run["probes"] for run in results[f"{block}, {kind}"]]
+            return np.array([by_step.get(step, by_step["Last"])[key] for by_step in probes])  # a run may have ended
 
-        cells = [step]
+        cells = [label]
         for key in ("block/mean", "block/max"):
             dense, moe = values("Dense", key), values("MoE", key)
             cells += [f"{dense.mean():+.3f}", f"{moe.mean():+.3f}", difference(moe - dense)]
         return cells + [f"{mean_interval(values('MoE', f'routing/{key}')):.2f}" for key in ("divergence", "overlap")]
 
-    header = [f"Step, {kind}", "Mean conflict, dense", "MoE", "Δ", "Max, dense", "MoE", "Δ", "Divergence", "Overlap"]
-    return markdown(header, [*map(row, [*(str(number * rl.ROUND) for number in PROBED_ROUNDS), "Last"])])
+    *early, late = (str(number * rl.ROUND) for number in PROBED_ROUNDS)
+    rows = [row(step, step, "stages") for step in early]  # no stage has begun by then
+    rows += [row(f"{step}, {kind}", step, kind) for step in (late, "Last") for kind in KINDS]
+    return markdown(
+        ["Step", "Mean conflict, dense", "MoE", "Δ", "Max, dense", "MoE", "Δ", "Divergence", "Overlap"], rows
+    )
 
 
 def main(seeds: int, rounds: int, output: Path, mapper: Any = map) -> None:
@@ -120,7 +140,7 @@ def main(seeds: int, rounds: int, output: Path, mapper: Any = map) -> None:
     for (name, _), run in zip(jobs, mapper(partial(run_arm, rounds), *zip(*jobs, strict=True)), strict=True):
         results[name].append(run)
         output.write_text(json.dumps(results), encoding="utf-8")
-    print(interactions_table(results), *(probes_table(results, kind) for kind in ("stages", "no stages")), sep="\n\n")
+    print(arms_table(results), ratios_table(results), probes_table(results), sep="\n\n")
 
 
 if __name__ == "__main__":

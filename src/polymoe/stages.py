@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from polymoe.errors import UserError, suggest
 from polymoe.monitor.catalog import matching_modules
-from polymoe.monitor.monitor import Monitor, check_task_names
+from polymoe.monitor.monitor import check_task_names
 from polymoe.nn.block import find_blocks, is_experts, stacked_weights
 from polymoe.nn.linear import KernelLinear
 from polymoe.nn.lora import LoraAdapter
@@ -36,11 +36,10 @@ class Stages:
         optimizer.step()
         stages.step(solved)  # the names of any tasks that have reached their targets
 
-    In a process group, make it on every rank, after `parallelize`.
+    A `Monitor` follows the stages by itself. In a process group, make this on every rank, after `parallelize`.
 
     Args:
-        optimizer: it gets the adapters, each in the parameter group of the weight that it adapts.
-        monitor: in each stage, it compares the tasks on the weights that train in it.
+        optimizer: the layers that it trains get adapters, which join their weights' parameter groups.
         heads: names or patterns of the modules that train in all stages, and get no adapters.
         adapters: the most stages after stage 0.
         min_steps: the least length of stage 0.
@@ -53,7 +52,6 @@ class Stages:
         model: nn.Module,
         tasks: Sequence[str],
         optimizer: Optimizer,
-        monitor: Monitor | None = None,
         *,
         heads: Sequence[str] = (),
         adapters: int = 4,
@@ -67,13 +65,19 @@ class Stages:
         for name, (value, least) in numbers.items():
             if not isinstance(value, int) or value < least:
                 raise UserError(f"Stages: found {name}={value!r}. Give an integer from {least} up.")
-        _check_parts(model, optimizer, monitor)
+        _check_parts(model, optimizer)
         self.tasks = check_task_names(tasks, "Stages")
-        self._model, self._optimizer, self._monitor = model, optimizer, monitor
+        self._model, self._optimizer = model, optimizer
         self._adapters, self._min_steps, self._max_steps = adapters, min_steps, max_steps or math.inf
         in_heads = {part for _, head in matching_modules(model, heads, "heads", True) for part in head.modules()}
-        if not (layers := list(_adaptable(model, in_heads))):
-            raise UserError(f"Stages: found no linear layer or experts in {type(model).__name__} outside the heads.")
+        groups = {
+            weight: group for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad
+        }
+        if not (layers := list(_adaptable(model, in_heads, groups))):
+            raise UserError(
+                f"Stages: the optimizer trains no linear layer or experts of this {type(model).__name__} outside the "
+                "heads, so nothing would get an adapter."
+            )
         of_heads = {weight for module in in_heads for weight in module.parameters()}
         self._base = [weight for weight in model.parameters() if weight.requires_grad and weight not in of_heads]
         moe_layers = (layer for layer in model.modules() if isinstance(layer, MoE) and layer.router not in in_heads)
@@ -86,7 +90,7 @@ class Stages:
         for encoder in (part for part in model.modules() if isinstance(part, nn.TransformerEncoder)):
             self._set_until_merge(encoder, "use_nested_tensor", False)  # adapters cannot take those
         self._staged = [staged for layer in layers for staged in _adapters_of(layer)]
-        _add_to_optimizer(optimizer, model, layers)
+        _add_to_optimizer(groups, model, layers)
         self._solved: set[str] = set()
         self._begin(0)
 
@@ -95,14 +99,20 @@ class Stages:
         """These tasks are still in training."""
         return [task for task in self.tasks if task not in self._solved]
 
-    def step(self, solved: Collection[str] = ()) -> bool:
+    def step(self, solved: Iterable[str] = ()) -> bool:
         """Counts an optimizer step, and returns whether a new stage begins. A task that is solved stays so.
 
         All ranks call it together, and a task is solved once any of them says so.
         """
         self._require_adapters()
-        if isinstance(solved, Mapping):  # all its keys would count, whatever their values
-            raise UserError("Stages.step: found a dict. Give a list with the names of the solved tasks.")
+        if (loaded := max(staged.loaded_stage for staged in self._staged)) > self.stage:
+            raise UserError(
+                f"Stages.step: the model's weights are from stage {loaded}, and this is stage {self.stage}. To resume, "
+                "load the state of Stages too. To begin again from those weights, merge them and make a new Stages."
+            )
+        # All of a dict's keys would count, whatever their values.
+        if isinstance(solved, Mapping) or not isinstance(solved, Iterable):
+            raise UserError(f"Stages.step: found a {type(solved).__name__}. Give a list of the solved tasks' names.")
         names = [solved] if isinstance(solved, str) else list(solved)
         for name in (name for name in names if name not in self.tasks):
             raise UserError(f"Stages.step: {name!r} is not one of the tasks. {suggest(str(name), self.tasks)}")
@@ -148,8 +158,6 @@ class Stages:
         for undo in self._undo:
             undo()
         self._staged = []
-        if self._monitor is not None:
-            self._monitor.follow_model()
         return self._model
 
     def _require_adapters(self) -> None:
@@ -177,10 +185,8 @@ class Stages:
     def _begin(self, stage: int) -> None:
         self.stage, self._steps, self._solved_before = stage, 0, len(self._solved)
         for staged in self._staged:
-            staged.in_use = stage
+            staged.stage = stage
         self._train_in(stage)
-        if self._monitor is not None:
-            self._monitor.follow_model()
 
     def _train_in(self, stage: int) -> None:
         trained = {weight for staged in self._staged for weight in staged.trained_in(stage)} if stage else {*self._base}
@@ -196,13 +202,17 @@ def _do_nothing(*_: object) -> None:
     pass
 
 
-def _adaptable(model: nn.Module, in_heads: set[nn.Module]) -> Iterator[nn.Module]:
+def _adaptable(model: nn.Module, in_heads: set[nn.Module], trained: Collection[Tensor]) -> Iterator[nn.Module]:
     """Leaves out routers, linear layers with code of their own, and weights that a merge would change for others."""
     routers = (block.router.module for block in find_blocks(model, any_storage=True) if block.router is not None)
     left_out = in_heads.union(*(router.modules() for router in routers))
-    owners = Counter[object](weight for module in model.modules() for weight in module.parameters(recurse=False))
+    owners = Counter(weight for module in model.modules() for weight in module.parameters(recurse=False))
     for module in (module for module in model.modules() if module not in left_out):
-        if is_experts(module) or (type(module) in (nn.Linear, KernelLinear) and owners[module.weight] == 1):
+        if is_experts(module):
+            weights = [getattr(module, side.attribute) for side in stacked_weights(module)]
+        else:
+            weights = [module.weight] if type(module) in (nn.Linear, KernelLinear) else []
+        if weights and all(weight in trained and owners[weight] == 1 for weight in weights):
             yield module
 
 
@@ -214,12 +224,11 @@ def _adapters_of(layer: Any) -> dict[StagedLora, tuple[Tensor, Tensor]]:
     return {staged: (weight, weight.mT if layer.is_transposed else weight) for staged, weight in weights.items()}
 
 
-def _add_to_optimizer(optimizer: Optimizer, model: nn.Module, layers: Sequence[nn.Module]) -> None:
+def _add_to_optimizer(groups: Mapping[Tensor, dict[str, Any]], model: nn.Module, layers: Sequence[nn.Module]) -> None:
     """A new group would be unknown to a scheduler of the learning rate."""
     names = {weight: name for name, weight in model.named_parameters()}
-    groups = {weight: group for group in optimizer.param_groups for weight in group["params"]}
     for staged, (base, _) in (item for layer in layers for item in _adapters_of(layer).items()):
-        group = groups.get(base, optimizer.param_groups[0])
+        group = groups[base]
         group["params"] += staged.parameters()
         if "param_names" in group:
             group["param_names"] += [names[weight] for weight in staged.parameters()]
@@ -232,13 +241,10 @@ def _remove_from_optimizer(optimizer: Optimizer, weights: set[Tensor]) -> None:
             group[key][:] = compress(group[key], stays)
 
 
-def _check_parts(model: nn.Module, optimizer: object, monitor: object) -> None:
-    if not isinstance(optimizer, Optimizer) or type(optimizer).__name__ == "ZeroRedundancyOptimizer":
-        raise UserError(f"Stages: found a {type(optimizer).__name__} as the optimizer. Give one of torch.optim.")
-    if set(model.parameters()).isdisjoint(weight for group in optimizer.param_groups for weight in group["params"]):
-        raise UserError("Stages: the optimizer has none of this model's weights. Give the one that trains it.")
-    if not isinstance(monitor, Monitor | None):
-        raise UserError(f"Stages: found a {type(monitor).__name__} as the monitor. Give a polymoe.Monitor, or None.")
+def _check_parts(model: nn.Module, optimizer: object) -> None:
+    # These two keep lists of the weights besides their parameter groups.
+    if not isinstance(optimizer, Optimizer) or type(optimizer).__name__ in ("LBFGS", "ZeroRedundancyOptimizer"):
+        raise UserError(f"Stages: found a {type(optimizer).__name__} as the optimizer. Give one such as AdamW or SGD.")
     if any(isinstance(module, LoraAdapter) for module in model.modules()):
         raise UserError("Stages: this model has adapters already. Merge them first.")
     if packed_weights(model):

@@ -73,8 +73,8 @@ def check_command(words):
             check_polymoe(rest)
         case ["torchrun", *rest]:
             launch = parse_torchrun(rest)
-            assert (launch.module, launch.training_script) == (True, "polymoe")
-            check_polymoe(launch.training_script_args)
+            program = [launch.training_script] if launch.module else ["python", launch.training_script]
+            check_command([*program, *launch.training_script_args])
         case ["vllm", "serve", _, *arguments]:
             assert {word for word in arguments if word.startswith("--")} <= VLLM_OPTIONS
         case ["transformers", "serve", _, *arguments]:

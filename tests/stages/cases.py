@@ -41,7 +41,7 @@ def losses_of(y):
 class Training:
     """Each stage lasts two steps."""
 
-    def __init__(self, layer="gated", device="cpu", monitored=True, seed=0, **options):
+    def __init__(self, layer="gated", device="cpu", seed=0, **options):
         torch.manual_seed(seed)
         self.plain = Net(layer, **options)
         self.model, self.device = deepcopy(self.plain).to(device), device
@@ -50,7 +50,7 @@ class Training:
         self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.95)
         self.routers = polymoe.Routers(self.model, self.parallel.sum)
         self.monitor = polymoe.Monitor(self.model, TASKS, exact=True, watch=["", "first*"])
-        parts = self.model, TASKS, self.optimizer, self.monitor if monitored else None
+        parts = self.model, TASKS, self.optimizer
         self.stages = polymoe.Stages(*parts, heads=["head"], adapters=3, rank=2, max_steps=2, seed=seed)
 
     def update(self, step):

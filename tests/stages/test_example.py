@@ -36,7 +36,8 @@ def learn_given_batches():
     learner.optimizer.param_groups[0]["eps"] = 1e-3  # Adam would blow up the rounding of tiny gradients
     learner.balancer.observe(rl.from_all_ranks({actor.task.name: 5.0 * actor.number for actor in actors}))
     for step in range(1, 11):
-        result = learner.learn([actor.sample(teacher) for actor in actors])
+        learner.learn([actor.sample(teacher) for actor in actors])
+        result = learner.result
         learner.stages.step([actor.task.name for actor in actors if step == 6 and actor.number < 2])
         routing = {name: layer.counts for name, layer in result.routing.items()}
         results.append((result.present, dict(result.gram), dict(result.input_gram), routing))
@@ -86,8 +87,8 @@ def test_the_experiment_runs_and_its_probes_leave_training_as_it_was(tmp_path, c
     experiment.main(2, 2, tmp_path / "figures.json")
     printed, runs = capsys.readouterr().out, json.loads((tmp_path / "figures.json").read_text())
     assert all(f"| {name} | " in printed for name in experiment.ARMS)
-    assert printed.count("| Last | ") == 2
+    assert printed.count("| Last, ") == 2
 
     monkeypatch.setattr(experiment, "PROBED_ROUNDS", ())
-    unprobed = experiment.run_arm(2, experiment.EXAMPLE, 0)["probes"]["Last"]
-    assert unprobed == pytest.approx(runs[experiment.EXAMPLE][0]["probes"]["Last"], nan_ok=True)
+    unprobed = experiment.run_arm(2, "MoE, stages", 0)["probes"]["Last"]
+    assert unprobed == pytest.approx(runs["MoE, stages"][0]["probes"]["Last"], nan_ok=True)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from copy import deepcopy
 
 import pytest
@@ -24,9 +25,9 @@ def assert_same_with_gradients(found, expected, model):
     assert_close(*(torch.autograd.grad(losses_of(y).sum(), weights) for y in (found, expected)), atol=1e-4, rtol=1e-4)
 
 
-def in_stage(model, stage, monitor=None, **options):
+def in_stage(model, stage, **options):
     """Returns stages in which all that has trained so far is far from its start."""
-    stages = polymoe.Stages(model, TASKS, torch.optim.SGD(model.parameters()), monitor, max_steps=1, **options)
+    stages = polymoe.Stages(model, TASKS, torch.optim.SGD(model.parameters()), max_steps=1, **options)
     for _ in range(stage):
         stages.step()
         for name, weight in trained(model).items():
@@ -88,7 +89,7 @@ def test_a_linear_layer_matches_for_any_shape(stage, rank, shape, has_bias):
 def test_a_transformers_model_matches_and_merges(family):
     model, tokens, task_ids = tiny_model(family, "eager"), some_tokens(3), torch.arange(3)
     plain, monitor = deepcopy(model), polymoe.Monitor(model, TASKS, exact=True)
-    stages = in_stage(model, 2, monitor)
+    stages = in_stage(model, 2)
     assert_same_with_gradients(model(tokens).logits, plain_call(plain, model, tokens).logits, model)
 
     expected, name = plain_call(plain, model, tokens).logits, "model.layers.0.mlp.experts"
@@ -119,12 +120,29 @@ def test_in_16_bits_the_adapters_stay_wide(dtype):
     assert training.monitor.finish().gram["moe"].sum().item() == pytest.approx(squared_norm.item(), rel=0.03)
 
 
-def test_a_monitor_that_was_not_given_goes_on_with_the_gradients_of_the_base():
-    training = Training("biased", monitored=False).run(range(5))
-    model, x = deepcopy(training.model).requires_grad_(), inputs(5)
-    losses = losses_of(plain_call(training.plain, model, x))
-    base = [weight for name, weight in model.named_parameters() if "staged" not in name]
-    assert_close(training.update(5).gram[""], plain_gram(losses, TASK_IDS, base), atol=1e-5, rtol=1e-3)
+def test_a_monitor_that_is_made_later_and_watches_every_module_follows_too():
+    training = Training()
+    training.monitor = polymoe.Monitor(training.model, TASKS, exact=True, watch=["*"], every=5)
+    model = training.run(range(4)).model
+
+    def assert_measured():
+        expected = plain_gram(losses_of(model(inputs(0))), TASK_IDS, list(trained(model).values()))
+        assert_close(training.update(0).gram[""], expected, atol=1e-5, rtol=1e-3)
+
+    assert_measured()
+    training.stages.merge()
+    for step in range(4):
+        training.update(step)
+    assert_measured()
+
+
+def test_a_layer_that_is_frozen_in_a_later_stage_shows_the_gradient_that_it_would_get():
+    training = Training("biased").run(range(5))
+    training.model.moe.requires_grad_(False)
+    model = deepcopy(training.model).requires_grad_()
+    in_use = [weight for name, weight in model.moe.named_parameters() if not re.search(r"(adapters|thetas)\.2", name)]
+    expected = plain_gram(losses_of(plain_call(training.plain, model, inputs(5))), TASK_IDS, in_use)
+    assert_close(training.update(5).gram["moe"], expected, atol=1e-5, rtol=1e-3)
 
 
 def test_a_balancer_weighs_the_weights_of_the_stage():
@@ -159,13 +177,16 @@ def test_resuming_is_exact_in_any_stage_and_order(steps, order):
 
 
 def test_the_weights_alone_decide_the_outputs_of_a_copy_or_a_loaded_model():
-    training, loaded = Training(), Training(seed=1).model
+    training, loaded = Training(), Training(seed=1)
     target = deepcopy(training.model)
     model = training.run(range(6)).model
-    loaded.load_state_dict(model.state_dict())
+    loaded.model.load_state_dict(model.state_dict())
     for copy, weight in zip(target.state_dict().values(), model.state_dict().values(), strict=True):
         copy.copy_(weight)
-    assert_close([target(inputs(0)), loaded(inputs(0))], [model(inputs(0))] * 2)
+    assert_close([target(inputs(0)), loaded.model(inputs(0))], [model(inputs(0))] * 2)
+    with pytest.raises(polymoe.UserError, match="weights are from stage 2, and this is stage 0"):
+        loaded.stages.step()
+    assert_close(loaded.stages.merge()(inputs(0)), model(inputs(0)))
 
 
 @pytest.mark.parametrize("layer", KINDS)
@@ -211,14 +232,20 @@ def test_a_tied_weight_gets_no_adapter_so_that_merging_cannot_change_its_other_u
     assert_close(stages.merge()(tokens), expected)
 
 
-def test_an_adapter_joins_the_group_of_its_weight_and_a_frozen_weight_stays_frozen():
-    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+def test_an_adapter_joins_the_group_of_its_weight_and_a_layer_that_does_not_train_gets_none():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
     model[2].requires_grad_(False)
-    groups = [{"params": model[number].named_parameters(str(number)), "lr": number} for number in range(2)]
-    optimizer, state = torch.optim.Adam(groups), torch.get_rng_state()
-    stages = polymoe.Stages(model, TASKS, optimizer)
+    groups = [{"params": model[n].named_parameters(str(n)), "lr": 0.1 + n} for n in range(3)]
+    optimizer, state, before = torch.optim.Adam(groups), torch.get_rng_state(), deepcopy(model[2:].state_dict())
+    stages = polymoe.Stages(model, TASKS, optimizer, max_steps=1)
     assert torch.equal(state, torch.get_rng_state())
-    for group, layers in zip(optimizer.param_groups, ({"0", "2"}, {"1"}), strict=True):
-        assert {name[0] for name in group["param_names"]} == layers
-        assert [model.get_parameter(name) for name in group["param_names"]] == group["params"]
-    assert set(trained(stages.merge())) == {name for group in optimizer.param_groups for name in group["param_names"]}
+    for number, group in enumerate(optimizer.param_groups):
+        assert group["param_names"] == [name for name, _ in model[number].named_parameters(str(number))]
+        assert group["params"] == list(model[number].parameters())
+    for _ in range(3):
+        model(torch.randn(2, 4)).sum().backward()
+        optimizer.step()
+        stages.step()
+    assert_close(stages.merge()[2:].state_dict(), before, rtol=0, atol=0)
+    assert {name[0] for name in trained(model)} == set("013")
+    assert [len(group["param_names"]) for group in optimizer.param_groups] == [2, 2, 2]

@@ -16,6 +16,7 @@ from polymoe.nn.block import Block, Submodule, find_blocks, is_experts, kernel_w
 from polymoe.nn.local_experts import LocalExperts, local_experts
 from polymoe.nn.packed_experts import weight_shapes
 from polymoe.nn.slices import Slice, sliced_weights
+from polymoe.nn.staged_lora import staged_modules
 
 # What a balancer weighs: all the weights that train as one group, or each routed expert.
 Scope = Literal["model", "experts"]
@@ -202,8 +203,11 @@ def _chosen(weights: Iterable[Tensor]) -> list[Tensor]:
 def matching_modules(
     model: nn.Module, patterns: Sequence[str], argument: str, need_weights: bool
 ) -> Iterator[Submodule]:
-    modules = dict(model.named_modules())
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    passing = staged_modules(model)  # they come and go, while a monitor's groups stay
+    modules = {name: module for name, module in model.named_modules() if module not in passing}
+    for pattern in patterns if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]:
+        if not isinstance(pattern, str):
+            raise UserError(f"{argument}: found a {type(pattern).__name__}. Give names, as in `named_modules()`.")
         names = [pattern] if pattern in modules else [name for name in modules if fnmatchcase(name, pattern)]
         if not names:
             raise UserError(f"{argument}: no module is called {pattern!r}. {suggest(pattern, _examples(modules))}")

@@ -48,6 +48,9 @@ class RankLayout:
         """Gives the weights as the optimizer knows them, and not any gathered copies."""
         return list(self._model.parameters() if self.parallel is None else self.parallel.named_parameters().values())
 
+    def trained(self) -> set[nn.Parameter]:
+        return {weight for weight in self.weights() if weight.requires_grad}
+
     def holders(self, of_split_experts: bool) -> Ranks:
         """Returns the ranks that each have a part of the gradient of the same whole weights."""
         return self.parallel.mesh.replicas if self.parallel is not None and of_split_experts else Ranks.world()
@@ -75,7 +78,7 @@ class RankLayout:
         if self.parallel is None:
             return run()
         # FSDP would sum zeros for every weight that trains.
-        learning = [weight for weight in self.weights() if weight.requires_grad]
+        learning = self.trained()
         try:
             for weight in learning:
                 weight.requires_grad_(False)

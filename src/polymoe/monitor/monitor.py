@@ -68,17 +68,14 @@ class Monitor:
             if not isinstance(value, int) or value < least:
                 raise UserError(f"Monitor: found {name}={value!r}. Give an integer from {least} up.")
         self.tasks, self.exact, self.buckets, self.every, self._seed = names, exact, buckets, every, seed
-        self.model, self.catalog = model, Catalog(model, watch, watch_inputs)
-        # By name, since a pattern might match modules that are added later.
-        modules, inputs = ([g.name for g in self.catalog.groups if g.kind == kind] for kind in ("module", "input"))
-        self._watched = modules, inputs
+        self.model, self._watched, self.catalog = model, (watch, watch_inputs), Catalog(model, watch, watch_inputs)
         self._prefix = _prefix_rule(prefix, len(names))
         self.history = History(names, self.catalog.groups, has_prefix=self._prefix is not None)
         self._other_buckets: int | None = None
         self._leaks: dict[nn.Module, bool] = {}
         self._plan = TracePlan(self.catalog)
         self._balancing_plans: dict[tuple[Scope, bool], TracePlan] = {}
-        self._trains: list[bool] = []  # for each weight, when those were made
+        self._trained = self.catalog.layout.trained()  # when those were made
         self._has_compared_ranks = False
         self._step: MonitorStep | None = None
 
@@ -132,13 +129,6 @@ class Monitor:
         """This is balancing's only way into the monitor, and not meant for users. See `TaskGradients`."""
         catalog = self._plan_for(scope, is_due=False).catalog
         return TaskGradients(catalog, partial(self._start_step, scope), keep)
-
-    def follow_model(self) -> None:
-        """From the next step on, the groups consist of the weights that train now. It is internal, for `Stages`."""
-        self.catalog = Catalog(self.model, *self._watched)
-        self._plan, self._trains = TracePlan(self.catalog), []
-        if self._step is not None and not self._step.has_begun:
-            self._step = None
 
     def finish(self, loss_scale: float = 1.0, *, example_weights: Any = 1.0) -> StepResult:
         """Ends an optimizer step, on all ranks together, which get the same result. Neither argument changes `gram`.
@@ -239,14 +229,21 @@ class Monitor:
 
     def _plan_for(self, scope: Scope | None, is_due: bool) -> TracePlan:
         """Says what a step traces for a balancer of this scope, and for the monitor if it is due."""
+        if scope is not None or is_due:
+            self._follow_model()
         if scope is None:
             return self._plan
-        if (trains := [weight.requires_grad for weight in self.catalog.layout.weights()]) != self._trains:
-            self._trains, self._balancing_plans = trains, {}
         if (scope, is_due) not in self._balancing_plans:
             catalog = Catalog(self.model, *self._watched, scope, balanced_only=not is_due)
             self._balancing_plans[scope, is_due] = TracePlan(catalog)
         return self._balancing_plans[scope, is_due]
+
+    def _follow_model(self) -> None:
+        """A group covers the weights that train, and those change, as at each stage of `Stages`."""
+        if (trained := self.catalog.layout.trained()) != self._trained:
+            self._trained, self._balancing_plans = trained, {}
+            if (catalog := Catalog(self.model, *self._watched)).groups == self.catalog.groups:
+                self.catalog, self._plan = catalog, TracePlan(catalog)
 
     def _start_step(self, scope: Scope | None) -> MonitorStep:
         """Several readers of one scope share a step, if all come before its first microbatch."""

@@ -31,12 +31,17 @@ class StagedLora(nn.Module):
         # The first is the base's. The last adapter needs none, since only a later stage would train it.
         self.thetas = nn.ParameterList(torch.zeros_like(adapter.b[..., :1, :1]) for adapter in made)
         self.requires_grad_(False)
-        self.in_use = 0  # later adapters are known to add nothing, and are skipped
-        self.register_load_state_dict_post_hook(_use_what_was_loaded)
+        self.stage = self.loaded_stage = 0
+        self.register_load_state_dict_post_hook(_note_loaded_stage)
+
+    @property
+    def in_use(self) -> int:
+        """Later adapters are known to add nothing, and are skipped."""
+        return max(self.stage, self.loaded_stage)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy skips nothing: it may be a target network, whose weights follow the model's into later stages."""
-        return super().__getstate__() | {"in_use": len(self.adapters)}
+        return super().__getstate__() | {"stage": len(self.adapters)}
 
     def trained_in(self, stage: int) -> list[nn.Parameter]:
         return [*self.adapters[stage - 1].parameters(), *list(self.thetas)[:stage]]
@@ -74,11 +79,10 @@ class StagedLora(nn.Module):
             weight.copy_(scale * (weight + b @ a))
 
 
-def _use_what_was_loaded(staged: StagedLora, _: object) -> None:
+def _note_loaded_stage(staged: StagedLora, _: object) -> None:
     """The weights alone decide the outputs, even if the state of `Stages` is never loaded."""
-    for stage, (theta, adapter) in enumerate(zip(staged.thetas, staged.adapters, strict=True), start=1):
-        if stage > staged.in_use and (theta.any() or adapter.b.any()):
-            staged.in_use = stage
+    pairs = enumerate(zip(staged.thetas, staged.adapters, strict=True), start=1)
+    staged.loaded_stage = max((stage for stage, (theta, adapter) in pairs if theta.any() or adapter.b.any()), default=0)
 
 
 class StagedLinear(nn.Linear):
@@ -93,8 +97,16 @@ class StagedLinear(nn.Linear):
         return linear((scale_11[0] * input).to(input.dtype), self.weight, self.bias, factors)
 
 
+def staged_modules(model: nn.Module) -> set[nn.Module]:
+    """Returns all the modules that `Stages` has added."""
+    added = (child for module in model.modules() for name, child in module.named_children() if name == "staged")
+    return {
+        part for child in added if any(isinstance(m, StagedLora) for m in child.modules()) for part in child.modules()
+    }
+
+
 def refuse_stages(model: nn.Module, place: str) -> None:
-    if any(isinstance(module, StagedLora) for module in model.modules()):
+    if staged_modules(model):
         raise UserError(f"{place}: this model has the adapters of Stages. Call Stages.merge first.")
 
 

@@ -19,6 +19,7 @@ from tests.helpers.ranks import run_ranks
 from tests.kernels.cases import TRITON_DEVICE, needs_cuda, needs_triton
 from tests.kernels.interpreter import interpret_without_a_gpu
 from tests.monitor.oracle import TASKS, assert_grams, task_gradients
+from tests.stages.cases import TASK_IDS, Training, inputs, losses_of, trained
 
 pytestmark = needs_triton
 GROUPS = 3  # and one more for padding
@@ -212,6 +213,20 @@ def test_balancing_copes_with_an_idle_expert():
                 model(x).sin().sum().backward()
         gradients.append([weight.grad for weight in model.parameters()])
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", [{"exact": True}, pytest.param({"buckets": 32}, marks=pytest.mark.slow)])
+def test_stages_are_measured_as_by_another_backend(mode):
+    training = Training("biased", TRITON_DEVICE, backend="reference").run(range(5))
+    found = []
+    for backend in ("triton", "reference"):
+        training.model.moe.experts.backend = backend
+        training.model.zero_grad()
+        monitor = polymoe.Monitor(training.model, TASKS, **mode)
+        with monitor.record(TASK_IDS):
+            losses_of(training.model(inputs(0, TRITON_DEVICE))).sum().backward()
+        found.append((monitor.finish().gram, [weight.grad for weight in trained(training.model).values()]))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-5)
 
 
 def test_the_sketch_equals_that_of_another_backend():

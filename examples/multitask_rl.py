@@ -169,10 +169,14 @@ class Actor:
             if game.is_over:
                 game.reset()
 
+    def draw(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the states, the next states and the rest of some transitions."""
+        rows = torch.tensor(np.stack([self.replay[row] for row in self.random.integers(len(self.replay), size=count)]))
+        return rows.split([STATE, STATE, 3], dim=1)
+
     def sample(self, model: nn.Module, count: int = BATCH) -> Examples:
         """An action's value is its real reward, and that of the best plan from the state that it really led to."""
-        rows = torch.tensor(np.stack([self.replay[row] for row in self.random.integers(len(self.replay), size=count)]))
-        states, following, rest = rows.split([STATE, STATE, 3], dim=1)
+        states, following, rest = self.draw(count)
         actions, rewards, endings = rest.unbind(dim=1)
         task_ids = torch.full([count], self.number)
         values = rewards + DISCOUNT * (1 - endings) * plan(model, following, task_ids, depth=2).amax(dim=1)
@@ -181,7 +185,8 @@ class Actor:
     @torch.no_grad()
     def remember(self, model: nn.Module) -> None:
         """Notes what the model predicts now that it solves the task, for any action in the states that it has met."""
-        task_ids, states, *_ = self.sample(model, 8192)
+        states, *_ = self.draw(8192)
+        task_ids = torch.full([len(states)], self.number)
         actions = torch.tensor(self.random.integers(ACTIONS, size=len(states)))
         following, rewards, endings, values = model(states, actions, task_ids)
         self.memory = Examples(task_ids, states, actions, following, rewards, endings.sigmoid(), values)
@@ -226,10 +231,9 @@ class Learner:
         # A running average of the weights does the planning, since it is steadier than the latest ones. It is a
         # copy of the model, and must be made after the stages to have their adapters.
         self.planner = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9)).eval()
-        self.result: Any = None  # what the monitor saw in the last step
 
-    def learn(self, batches: list[Examples]) -> None:
-        """Takes a step on a batch of each of this rank's tasks."""
+    def learn(self, batches: list[Examples]) -> Any:
+        """Takes a step on a batch of each of this rank's tasks, and returns what the monitor saw in it."""
         batch, unsolved = Examples(*map(torch.cat, zip(*batches, strict=True))), self.stages.unsolved
         task_ids = batch.task_ids
         count = BATCH * len(TASKS)  # the examples of all ranks, since their gradients are summed
@@ -247,7 +251,7 @@ class Learner:
         self.optimizer.zero_grad()
         self.routers.finish()
         self.planner.update_parameters(self.model)
-        self.result = self.monitor.finish(example_weights=weights)  # it takes the changing weights out again
+        return self.monitor.finish(example_weights=weights)  # it takes the changing weights out again
 
 
 # 6. The loop. Each rank acts in its own tasks, and all ranks learn together.
@@ -284,12 +288,14 @@ def run_round(learner: Learner, actors: list[Actor], recalls: bool = True) -> di
         if mean >= actor.task.threshold:
             actor.remember(planner)
             solved.append(actor.task.name)
-        returns[actor.task] = mean
+        returns[actor.task.name] = mean
     stages.step(solved)
-    # A score is 0 for random actions, and 1 at the threshold.
-    scores = {t.name: (mean - t.random_return) / (t.threshold - t.random_return) for t, mean in returns.items()}
-    learner.balancer.observe(from_all_ranks(scores))
-    return from_all_ranks({task.name: mean for task, mean in returns.items()})
+    returns = from_all_ranks(returns)
+    for task in (task for task in TASKS if task.name in returns):
+        # A score is 0 for random actions, and 1 at the threshold.
+        score = (returns[task.name] - task.random_return) / (task.threshold - task.random_return)
+        learner.balancer.observe({task.name: score})
+    return returns
 
 
 def main(rounds: int, seed: int, report: str) -> None:

@@ -3,7 +3,6 @@
 python -m experiments.conflict
 """
 
-import argparse
 import json
 import sys
 import time
@@ -15,6 +14,7 @@ import torch
 
 from experiments.arms import Snapshot, active_parameters, at_same_loss, make_arms, total_parameters, train
 from experiments.conflict_tables import tables
+from experiments.intervals import seeds_and_output
 from experiments.probe import Figures, probe
 from experiments.problems import Problem, language_problem, world_problem
 
@@ -72,11 +72,5 @@ def main(designs: dict[str, Design], seeds: int, output: Path) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--output", type=Path, default=Path("runs/conflict.json"), help="for every seed's figures")
-    arguments = parser.parse_args()
-    if arguments.seeds < 2:
-        parser.error(f"--seeds: found {arguments.seeds}. An interval needs at least 2.")
     torch.set_num_threads(1)  # the models are too small to gain from more
-    main(DESIGNS, arguments.seeds, arguments.output)
+    main(DESIGNS, *seeds_and_output(__doc__, "runs/conflict.json"))

@@ -1,6 +1,8 @@
-"""A mean over seeds with its 95% interval, and tables of such means."""
+"""What the experiments over seeds share: a mean with its 95% interval, its tables, and the command line."""
 
-from collections.abc import Iterable
+import argparse
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -25,12 +27,26 @@ def mean_interval(values: Iterable[float]) -> Interval:
     return Interval(float(sample.mean()), float(stdtrit(len(sample) - 1, 0.975) * standard_error))
 
 
+def bold_if_clear(interval: Interval, spec: str, chance: float = 0.0) -> str:
+    """It is bold if the interval leaves out chance."""
+    return f"**{interval:{spec}}**" if abs(interval.mean - chance) > interval.half_width else f"{interval:{spec}}"
+
+
 def difference(by_seed: Iterable[float]) -> str:
-    """It is bold if its interval leaves out 0."""
-    interval = mean_interval(by_seed)
-    return f"**{interval:+.3f}**" if abs(interval.mean) > interval.half_width else f"{interval:+.3f}"
+    return bold_if_clear(mean_interval(by_seed), "+.3f")
 
 
-def markdown(header: list[str], rows: list[list[str]]) -> str:
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     head, *body = (f"| {' | '.join(row)} |" for row in (header, *rows))
     return "\n".join([head, "|---" * len(header) + "|", *body])
+
+
+def seeds_and_output(description: str | None, output: str) -> tuple[int, Path]:
+    """Reads them from an experiment's command line."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--output", type=Path, default=Path(output), help="for every seed's figures")
+    arguments = parser.parse_args()
+    if arguments.seeds < 2:
+        parser.error(f"--seeds: found {arguments.seeds}. An interval needs at least 2.")
+    return arguments.seeds, arguments.output

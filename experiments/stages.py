@@ -3,7 +3,6 @@
 python -m experiments.stages
 """
 
-import argparse
 import json
 import math
 from concurrent.futures import ProcessPoolExecutor
@@ -18,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from examples import multitask_rl as rl
-from experiments.intervals import difference, markdown, mean_interval
+from experiments.intervals import difference, markdown, mean_interval, seeds_and_output
 from experiments.probe import Figures, probe
 from experiments.problems import Problem
 
@@ -144,11 +143,6 @@ def main(seeds: int, rounds: int, output: Path, mapper: Any = map) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--output", type=Path, default=Path("runs/stages.json"), help="for every seed's figures")
-    arguments = parser.parse_args()
-    if arguments.seeds < 2:
-        parser.error(f"--seeds: found {arguments.seeds}. An interval needs at least 2.")
+    seeds, output = seeds_and_output(__doc__, "runs/stages.json")
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as processes:
-        main(arguments.seeds, rl.MOST_ROUNDS, arguments.output, processes.map)
+        main(seeds, rl.MOST_ROUNDS, output, processes.map)

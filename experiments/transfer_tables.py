@@ -3,14 +3,14 @@
 A pair that does not count is NaN. Pairs that share a task are not independent, so intervals leave out whole tasks.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import rankdata
 
-from experiments.intervals import Interval, mean_interval
+from experiments.intervals import Interval, bold_if_clear, markdown, mean_interval
 
 Matrix = NDArray[np.float64]
 Statistic = Callable[[Matrix, Matrix], float]  # of a predictor and the gains
@@ -68,7 +68,7 @@ def changes_table(tasks: Sequence[str], before: Matrix, gains_by_seed: Matrix) -
         for task, row in zip(tasks, gains_by_seed.mean(axis=0), strict=True)
     ]
     start = ["Loss at the start", *(f"{loss:.2f}" for loss in before)]
-    return _table(["Change in loss, %, after training on", *tasks], [*rows, start])
+    return markdown(["Change in loss, %, after training on", *tasks], [*rows, start])
 
 
 def ranking_table(
@@ -88,7 +88,7 @@ def ranking_table(
         "Finds harm": _column(finds_harm, predictors, others, chance=0.5),
     }
     labels = [*predictors, *(f"{a} − {b.lower()}" for a, b in combinations(predictors, 2)), "Another seed"]
-    return _table(["Predictor", *columns], zip(labels, *columns.values(), strict=True))
+    return markdown(["Predictor", *columns], zip(labels, *columns.values(), strict=True))
 
 
 def verdict_table(verdicts: NDArray[np.str_], gains_by_seed: Matrix) -> str:
@@ -102,7 +102,7 @@ def verdict_table(verdicts: NDArray[np.str_], gains_by_seed: Matrix) -> str:
         [verdict, *(str((outcome & others & (verdicts == verdict)).sum()) for outcome in outcomes.values())]
         for verdict in np.unique(verdicts[others])
     ]
-    return _table(["Verdict", *outcomes], rows)
+    return markdown(["Verdict", *outcomes], rows)
 
 
 def _column(
@@ -120,9 +120,4 @@ def _cell(interval: Interval, chance: float) -> str:
     """It is bold if the interval leaves out chance. There is no interval if all harm involves one task."""
     if np.isnan(interval.half_width):
         return "" if np.isnan(interval.mean) else f"{interval.mean:+.2f}"
-    return f"**{interval:+.2f}**" if abs(interval.mean - chance) > interval.half_width else f"{interval:+.2f}"
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    first, *rest = (f"| {' | '.join(row)} |" for row in (header, *rows))
-    return "\n".join([first, "|---" * len(header) + "|", *rest])
+    return bold_if_clear(interval, "+.2f", chance)

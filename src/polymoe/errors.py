@@ -64,6 +64,11 @@ def suggest(found: str, known: Iterable[str], otherwise: str | None = None) -> s
     return otherwise or f"Choose from: {', '.join(by_lower.values())}."
 
 
+def require_integer(place: str, name: str, value: object, least: int) -> None:
+    if not isinstance(value, int) or value < least:
+        raise UserError(f"{place}: found {name}={value!r}. Give an integer from {least} up.")
+
+
 def require(package: str, extra: str, place: str) -> None:
     if find_spec(package) is None:
         raise missing_extra(package, extra, place)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from polymoe.errors import UserError, suggest
+from polymoe.errors import UserError, require_integer, suggest
 from polymoe.monitor.catalog import matching_modules
 from polymoe.monitor.monitor import check_task_names
 from polymoe.nn.block import find_blocks, is_experts, stacked_weights
@@ -60,11 +60,11 @@ class Stages:
         max_steps: int | None = None,
         seed: int = 0,
     ) -> None:
-        numbers = {"adapters": (adapters, 1), "rank": (rank, 1), "min_steps": (min_steps, 0), "seed": (seed, 0)}
-        numbers |= {} if max_steps is None else {"max_steps": (max_steps, 1)}
-        for name, (value, least) in numbers.items():
-            if not isinstance(value, int) or value < least:
-                raise UserError(f"Stages: found {name}={value!r}. Give an integer from {least} up.")
+        numbers = ("adapters", adapters, 1), ("rank", rank, 1), ("min_steps", min_steps, 0), ("seed", seed, 0)
+        for name, value, least in numbers:
+            require_integer("Stages", name, value, least)
+        if max_steps is not None:
+            require_integer("Stages", "max_steps", max_steps, 1)
         _check_parts(model, optimizer)
         self.tasks = check_task_names(tasks, "Stages")
         self._model, self._optimizer = model, optimizer

@@ -36,8 +36,7 @@ def learn_given_batches():
     learner.optimizer.param_groups[0]["eps"] = 1e-3  # Adam would blow up the rounding of tiny gradients
     learner.balancer.observe(rl.from_all_ranks({actor.task.name: 5.0 * actor.number for actor in actors}))
     for step in range(1, 11):
-        learner.learn([actor.sample(teacher) for actor in actors])
-        result = learner.result
+        result = learner.learn([actor.sample(teacher) for actor in actors])
         learner.stages.step([actor.task.name for actor in actors if step == 6 and actor.number < 2])
         routing = {name: layer.counts for name, layer in result.routing.items()}
         results.append((result.present, dict(result.gram), dict(result.input_gram), routing))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from polymoe.balance.methods import BalanceMethod, Situation, build_method
-from polymoe.errors import UserError, suggest
+from polymoe.errors import UserError, require_integer, suggest
 from polymoe.evidence.history import Group
 from polymoe.kernels.devices import to_device
 from polymoe.monitor.monitor import Monitor
@@ -49,8 +49,7 @@ class Balancer:
     ) -> None:
         if not isinstance(monitor, Monitor):
             raise UserError(f"Balancer: found a {type(monitor).__name__}. Give polymoe.Monitor(model, tasks).")
-        if not isinstance(seed, int) or seed < 0:
-            raise UserError(f"Balancer: found seed={seed!r}. Give an integer from 0 up.")
+        require_integer("Balancer", "seed", seed, 0)
         if not isinstance(method, str) and (options or not isinstance(method, BalanceMethod)):
             raise UserError("Balancer: give a method's name and its options, or an instance of a BalanceMethod alone.")
         self.method = build_method(method, "Balancer", options) if isinstance(method, str) else method

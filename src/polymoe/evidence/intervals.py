@@ -38,7 +38,7 @@ def estimate_cosines(products_BCP: Array, weights_BP: Array, num_tasks: int) -> 
 
     # A pair's norms come from the blocks that had both tasks. One task may go on alone, with gradients of another size.
     has_both_BP = weights_BP > 0
-    mean_CP, shift_BCP, blocks_P = _mean(products_BCP, weights_BP)
+    mean_CP, shift_BCP, _ = _mean(products_BCP, weights_BP)
     (first_CP, first_shift_BCP, first_blocks_P), (second_CP, second_shift_BCP, second_blocks_P) = (
         _mean(products_BCP[..., square] * has_both_BP[:, None], weights_BP[:, square] * has_both_BP)
         for square in (diagonal[first], diagonal[second])
@@ -53,7 +53,7 @@ def estimate_cosines(products_BCP: Array, weights_BP: Array, num_tasks: int) -> 
         for left, right in ((shift_BCP, shift_BCP), (shift_BCP, scale_shift_BCP), (scale_shift_BCP, scale_shift_BCP))
     )
 
-    blocks_P = np.minimum.reduce([blocks_P, first_blocks_P, second_blocks_P])
+    blocks_P = np.minimum(first_blocks_P, second_blocks_P)
     freedom_P = np.where(blocks_P >= MIN_BLOCKS, blocks_P - 1, np.nan)
     quantile_P = stdtrit(freedom_P, (1 + CONFIDENCE) / 2) ** 2
     a, b = 1 - quantile_P * scale_variance, cosine_CP - quantile_P * covariance

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from polymoe.errors import UserError
+from polymoe.errors import UserError, require_integer
 from polymoe.evidence.diagnosis import Diagnosis, diagnose
 from polymoe.evidence.findings import findings
 from polymoe.evidence.history import History
@@ -65,8 +65,7 @@ class Monitor:
     ) -> None:
         names = check_task_names(tasks, "Monitor")
         for name, value, least in (("buckets", buckets, 1), ("every", every, 0), ("seed", seed, 0)):
-            if not isinstance(value, int) or value < least:
-                raise UserError(f"Monitor: found {name}={value!r}. Give an integer from {least} up.")
+            require_integer("Monitor", name, value, least)
         self.tasks, self.exact, self.buckets, self.every, self._seed = names, exact, buckets, every, seed
         self.model, self._watched, self.catalog = model, (watch, watch_inputs), Catalog(model, watch, watch_inputs)
         self._prefix = _prefix_rule(prefix, len(names))
